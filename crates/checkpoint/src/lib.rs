@@ -1,0 +1,1 @@
+//! Checkpoint files, the Hugging Face hub and the quantiser.

@@ -1,0 +1,1 @@
+//! The f64 reference and the gates that every back end passes.

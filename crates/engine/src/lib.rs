@@ -1,0 +1,1 @@
+//! Scheduler, state ledger, prompt cache and drafters.

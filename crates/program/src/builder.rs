@@ -1,0 +1,289 @@
+//! Builds a [`Program`], checking shapes as it goes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::{
+    Activation, Attend, CacheId, CacheSpec, Conv, Error, Experts, FoldId, FoldSpec, Matrix, Node, Op, PageGroup,
+    Program, Recur, RecurRule, Rotary, Route, RowSet, Value, Vector,
+};
+
+/// Ops do not return errors, so that a family reads like its formulas: the first misfit is kept, and
+/// [`finish`](Self::finish) reports it. See [`Op`] for what each one computes.
+#[derive(Debug, Default)]
+pub struct Builder {
+    nodes: Vec<Node>,
+    caches: Vec<CacheSpec>,
+    page_groups: Vec<PageGroup>,
+    folds: Vec<FoldSpec>,
+    misfit: Option<String>,
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn width(&self, value: Value) -> usize {
+        self.nodes[value.0].width
+    }
+
+    pub fn embed(&mut self, table: Matrix) -> Value {
+        self.push(table.columns(), Op::Embed { table })
+    }
+
+    pub fn norm(&mut self, input: Value, group: usize, epsilon: f32, weight: Option<Vector>) -> Value {
+        let width = self.width(input);
+        self.require(divides(group, width), || format!("norm groups of {group} do not divide {width} columns"));
+        if let Some(length) = weight.as_ref().map(|weight| weight.len()) {
+            self.require(length == group || length == width, || format!("{length} norm weights for {width} columns"));
+        }
+        self.push(width, Op::Norm { input, group, epsilon, weight })
+    }
+
+    pub fn linear(&mut self, input: Value, weight: Matrix, bias: Option<Vector>) -> Value {
+        let width = self.width(input);
+        self.require(weight.columns() == width, || format!("{weight:?} is given {width} inputs"));
+        let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.rows());
+        self.require(bias_fits, || format!("the bias of {weight:?} has the wrong length"));
+        self.push(weight.rows(), Op::Linear { input, weight, bias })
+    }
+
+    pub fn activate(&mut self, input: Value, function: Activation) -> Value {
+        self.push(self.width(input), Op::Activate { input, function })
+    }
+
+    pub fn add(&mut self, left: Value, right: Value) -> Value {
+        let (width, other) = (self.width(left), self.width(right));
+        self.require(width == other, || format!("cannot add {other} columns to {width}"));
+        self.push(width, Op::Add { left, right })
+    }
+
+    pub fn mul(&mut self, left: Value, right: Value) -> Value {
+        let (width, other) = (self.width(left), self.width(right));
+        self.require(width == other || other == 1, || format!("cannot multiply {width} columns by {other}"));
+        self.push(width, Op::Mul { left, right })
+    }
+
+    pub fn scale(&mut self, input: Value, factor: f32) -> Value {
+        self.scale_columns(input, Arc::new([factor]))
+    }
+
+    pub fn scale_columns(&mut self, input: Value, factors: Vector) -> Value {
+        let (width, count) = (self.width(input), factors.len());
+        self.require(count == width || count == 1, || format!("{count} factors for {width} columns"));
+        self.push(width, Op::Scale { input, factors })
+    }
+
+    pub fn columns(&mut self, input: Value, start: usize, width: usize) -> Value {
+        let whole = self.width(input);
+        self.require(width > 0 && start + width <= whole, || format!("no {width} columns from {start} in {whole}"));
+        self.push(width, Op::Columns { input, start })
+    }
+
+    pub fn rope(&mut self, input: Value, rotary: Arc<Rotary>) -> Value {
+        let (width, head, pairs) = (self.width(input), rotary.head_width, rotary.frequencies.len());
+        let fits = divides(head, width) && pairs > 0 && 2 * pairs <= head;
+        self.require(fits, || format!("cannot rotate {pairs} pairs in heads of {head} over {width} columns"));
+        self.push(width, Op::Rope { input, rotary })
+    }
+
+    /// Stores `key` and `value` in a new cache, which later layers may read too, and attends over it.
+    pub fn attend(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        head_width: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> (Value, CacheId) {
+        let (keys, values) = (self.width(key), self.width(value));
+        let fits = keys == values && divides(head_width, keys);
+        self.require(fits, || format!("{keys} key and {values} value columns are not heads of {head_width}"));
+        self.require(window != Some(0), || "an attention window of 0".to_owned());
+        let group = self.page_groups.iter().position(|group| group.window == window).unwrap_or_else(|| {
+            self.page_groups.push(PageGroup { window });
+            self.page_groups.len() - 1
+        });
+        let cache = CacheId(self.caches.len());
+        self.caches.push(CacheSpec { heads: keys / head_width.max(1), head_width, group });
+        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale }), cache)
+    }
+
+    /// Attends over the keys and values of an earlier [`attend`](Self::attend).
+    pub fn attend_shared(&mut self, query: Value, cache: CacheId, scale: f32) -> Value {
+        self.push_attend(Attend { query, fresh: None, cache, scale })
+    }
+
+    fn push_attend(&mut self, attend: Attend) -> Value {
+        let (width, CacheSpec { heads, head_width, .. }) = (self.width(attend.query), self.caches[attend.cache.0]);
+        let fits = divides(heads * head_width, width);
+        self.require(fits, || format!("{width} query columns do not share {heads} heads of {head_width} evenly"));
+        self.push(width, Op::Attend(attend))
+    }
+
+    pub fn conv(&mut self, input: Value, taps: usize, weight: Vector, bias: Option<Vector>) -> Value {
+        let channels = self.width(input);
+        let fits = taps > 1 && weight.len() == channels * taps && bias.as_ref().is_none_or(|b| b.len() == channels);
+        self.require(fits, || format!("convolution weights do not fit {channels} channels of {taps} taps"));
+        let fold = self.push_fold(FoldSpec::Conv { channels, taps });
+        self.push(channels, Op::Conv(Conv { input, taps, weight, bias, fold }))
+    }
+
+    pub fn recur(
+        &mut self,
+        rule: RecurRule,
+        [query, key, value]: [Value; 3],
+        key_width: usize,
+        log_decay: Value,
+        strength: Value,
+    ) -> Value {
+        let (keys, values, value_heads) = (self.width(key), self.width(value), self.width(log_decay));
+        let key_heads = keys / key_width.max(1);
+        let fits = self.width(query) == keys
+            && self.width(strength) == value_heads
+            && divides(key_width, keys)
+            && divides(key_heads, value_heads)
+            && divides(value_heads, values);
+        self.require(fits, || format!("{value_heads} recurrent heads do not fit {keys} keys and {values} values"));
+        let value_width = values / value_heads.max(1);
+        let fold = self.push_fold(FoldSpec::Recur { key_heads, key_width, value_heads, value_width });
+        self.push(values, Op::Recur(Recur { rule, query, key, value, log_decay, strength, fold }))
+    }
+
+    pub fn route(&mut self, route: Route) -> Value {
+        let (experts, active) = (self.width(route.logits), route.active);
+        self.require((1..=experts).contains(&active), || format!("cannot route to {active} of {experts} experts"));
+        let bias_fits = route.selection_bias.as_ref().is_none_or(|bias| bias.len() == experts);
+        self.require(bias_fits, || format!("the selection bias does not fit {experts} experts"));
+        self.push(experts, Op::Route(route))
+    }
+
+    pub fn experts(&mut self, experts: Experts) -> Value {
+        let (width, count) = (self.width(experts.input), self.width(experts.routes));
+        let routed = matches!(&self.nodes[experts.routes.0].op, Op::Route(route) if route.active == experts.active);
+        self.require(routed, || "experts need a route with as many active experts".to_owned());
+        let hidden = experts.up.first().map_or(0, Matrix::rows);
+        let inward = experts.gate.iter().chain([&experts.up]).map(|list| (list, [hidden, width]));
+        for (list, shape) in inward.chain([(&experts.down, [width, hidden])]) {
+            self.require(list.len() == count, || format!("{} matrices for {count} experts", list.len()));
+            for matrix in list {
+                let fits = [matrix.rows(), matrix.columns()] == shape && matrix.format() == list[0].format();
+                self.require(fits, || format!("{matrix:?} should be {shape:?} {}", list[0].format()));
+            }
+        }
+        self.push(width, Op::Experts(experts))
+    }
+
+    /// Ends the program at `logits`.
+    ///
+    /// Work that feeds no state is only wanted for the rows that ask for a pick: the head, and the last layer's
+    /// feed-forward block too. So [`Op::SelectRows`] goes in as early as it can, and unread nodes are dropped.
+    pub fn finish(self, logits: Value) -> crate::Result<Program> {
+        if let Some(misfit) = self.misfit {
+            return Err(Error::InvalidProgram(misfit));
+        }
+        let wanted = wanted_rows(&self.nodes, logits);
+        let mut nodes: Vec<Node> = Vec::new();
+        let mut placed: HashMap<(Value, RowSet), Value> = HashMap::new();
+        let mut place = |nodes: &mut Vec<Node>, value: Value, rows: RowSet, node: Option<Node>| {
+            if let Some(&found) = placed.get(&(value, rows)) {
+                return found;
+            }
+            nodes.push(node.unwrap_or_else(|| {
+                let input = placed[&(value, RowSet::All)];
+                Node { op: Op::SelectRows { input }, width: nodes[input.0].width, rows }
+            }));
+            placed.insert((value, rows), Value(nodes.len() - 1));
+            Value(nodes.len() - 1)
+        };
+        for (index, (mut node, rows)) in self.nodes.into_iter().zip(wanted).enumerate() {
+            let Some(rows) = rows else { continue };
+            for input in node.op.inputs_mut() {
+                *input = place(&mut nodes, *input, rows, None);
+            }
+            place(&mut nodes, Value(index), rows, Some(Node { rows, ..node }));
+        }
+        place(&mut nodes, logits, RowSet::Picked, None);
+        Ok(Program { nodes, caches: self.caches, page_groups: self.page_groups, folds: self.folds })
+    }
+
+    fn push(&mut self, width: usize, op: Op) -> Value {
+        self.nodes.push(Node { op, width, rows: RowSet::All });
+        Value(self.nodes.len() - 1)
+    }
+
+    fn push_fold(&mut self, fold: FoldSpec) -> FoldId {
+        self.folds.push(fold);
+        FoldId(self.folds.len() - 1)
+    }
+
+    fn require(&mut self, holds: bool, misfit: impl FnOnce() -> String) {
+        if !holds && self.misfit.is_none() {
+            self.misfit = Some(misfit());
+        }
+    }
+}
+
+fn divides(part: usize, whole: usize) -> bool {
+    part > 0 && whole.is_multiple_of(part)
+}
+
+/// The rows that each node must be computed for, or `None` if the logits do not depend on it.
+fn wanted_rows(nodes: &[Node], logits: Value) -> Vec<Option<RowSet>> {
+    let mut wanted = vec![None; nodes.len()];
+    let mut read_caches = Vec::new();
+    wanted[logits.0] = Some(RowSet::Picked);
+    for (index, node) in nodes.iter().enumerate().rev() {
+        if let Op::Attend(attend) = &node.op {
+            if wanted[index].is_some() {
+                read_caches.push(attend.cache);
+            } else if attend.fresh.is_some() && read_caches.contains(&attend.cache) {
+                wanted[index] = Some(RowSet::All);
+            }
+        }
+        let Some(rows) = wanted[index] else { continue };
+        let rows = if node.op.reads_step() { RowSet::All } else { rows };
+        wanted[index] = Some(rows);
+        for input in node.op.inputs() {
+            if wanted[input.0] != Some(RowSet::All) {
+                wanted[input.0] = Some(rows);
+            }
+        }
+    }
+    wanted
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Builder, FloatType, Matrix, RowSet};
+
+    fn matrix(name: &str, rows: usize, columns: usize) -> Matrix {
+        Matrix::from_values(name, [rows, columns], FloatType::F32, &vec![1.0; rows * columns]).unwrap()
+    }
+
+    #[test]
+    fn rows_are_selected_after_the_last_stateful_op() {
+        let mut builder = Builder::new();
+        let embedded = builder.embed(matrix("table", 4, 8));
+        builder.scale(embedded, 2.0);
+        let (attended, _) = builder.attend([embedded; 3], 8, None, 1.0);
+        let sum = builder.add(embedded, attended);
+        let logits = builder.linear(sum, matrix("head", 4, 8), None);
+        let program = builder.finish(logits).unwrap();
+        let listing: Vec<_> = program.nodes().iter().map(|node| (node.op.name(), node.rows)).collect();
+        let (all, picked) = (RowSet::All, RowSet::Picked);
+        let selection = ("select rows", picked);
+        assert_eq!(
+            listing,
+            [("embed", all), ("attend", all), selection, selection, ("add", picked), ("linear", picked)]
+        );
+    }
+
+    #[test]
+    fn a_misfit_names_its_matrix() {
+        let mut builder = Builder::new();
+        let embedded = builder.embed(matrix("table", 4, 8));
+        let logits = builder.linear(embedded, matrix("lm_head", 4, 6), None);
+        assert!(builder.finish(logits).unwrap_err().to_string().contains("lm_head [4, 6] f32 is given 8 inputs"));
+    }
+}

@@ -1,0 +1,31 @@
+//! The seam between model families, back ends and the engine.
+//!
+//! A family builds a [`Program`] once, at load. A [`Backend`] turns it into an [`Executor`], which runs [`Step`]s.
+//! Every executor keeps one contract: **a row's bits depend on the weights and on the tokens up to that row, and on
+//! nothing else.**
+//!
+//! This crate knows no files, devices or families.
+
+mod arena;
+mod backend;
+mod builder;
+mod error;
+mod format;
+mod matrix;
+mod op;
+mod pick;
+mod program;
+mod step;
+
+pub use arena::{Lifetime, place_buffers};
+pub use backend::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT};
+pub use builder::Builder;
+pub use error::{Error, Result};
+pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
+pub use matrix::{Matrix, MatrixSource, Vector};
+pub use op::{
+    Activation, Attend, CacheId, Conv, Experts, FoldId, Op, Recur, RecurRule, Rotary, Route, RouteScore, Value,
+};
+pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
+pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
+pub use step::{Folded, PageId, PageTable, Segment, SlotId, Step, Token, Transfer};

@@ -1,0 +1,194 @@
+//! Handles to weights. A matrix is read only when a back end packs it, a few rows at a time, so building a program
+//! costs no memory and loading never holds two copies.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Error, FloatType, Format, Result, Rows};
+
+/// A small weight, such as a norm's or a bias, widened to f32.
+pub type Vector = Arc<[f32]>;
+
+/// Where a matrix's rows come from: a file, a quantiser, a generator. Read from many threads at once.
+pub trait MatrixSource: Send + Sync {
+    /// Appends `rows`, which lie inside the matrix, to `into`. The same rows always give the same bytes.
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()>;
+}
+
+/// A `rows` x `columns` weight, stored `[outputs, inputs]`.
+///
+/// Clones compare equal and nothing else does, which is how a back end sees that a head is tied to the embedding.
+#[derive(Clone)]
+pub struct Matrix(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    rows: usize,
+    columns: usize,
+    format: Format,
+    source: Box<dyn MatrixSource>,
+}
+
+impl Matrix {
+    pub fn new(
+        name: impl Into<String>,
+        [rows, columns]: [usize; 2],
+        format: Format,
+        source: impl MatrixSource + 'static,
+    ) -> Result<Self> {
+        let name = name.into();
+        if rows == 0 || columns == 0 {
+            return Err(Error::InvalidProgram(format!("{name} is empty")));
+        }
+        format.check(columns).map_err(|cause| Error::Unsupported(format!("{name}: {cause}")))?;
+        Ok(Self(Arc::new(Inner { name, rows, columns, format, source: Box::new(source) })))
+    }
+
+    /// A matrix held in memory.
+    pub fn from_rows(name: impl Into<String>, shape: [usize; 2], format: Format, rows: Rows) -> Result<Self> {
+        let name = name.into();
+        if !rows.has_shape(format, shape[0], shape[1]) {
+            return Err(Error::InvalidProgram(format!("{name} does not hold {shape:?} weights in {format}")));
+        }
+        Self::new(name, shape, format, InMemory { rows, count: shape[0] })
+    }
+
+    /// A float matrix held in memory, from row-major `values`.
+    pub fn from_values(name: impl Into<String>, shape: [usize; 2], float: FloatType, values: &[f32]) -> Result<Self> {
+        let mut rows = Rows::default();
+        values.iter().for_each(|&value| float.append(value, &mut rows.codes));
+        Self::from_rows(name, shape, Format::Float(float), rows)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.0.columns
+    }
+
+    pub fn format(&self) -> Format {
+        self.0.format
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.rows() * self.columns()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.rows() * self.format().stored_bytes(self.columns())
+    }
+
+    /// Replaces the contents of `into` with `rows`. On success `into` has exactly their shape.
+    pub fn read(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let failed = |cause: String| Error::Read { name: self.name().to_owned(), cause };
+        if rows.start > rows.end || rows.end > self.rows() {
+            return Err(failed(format!("rows {rows:?} are outside its {}", self.rows())));
+        }
+        into.clear();
+        self.0.source.append(rows.clone(), into)?;
+        if !into.has_shape(self.format(), rows.len(), self.columns()) {
+            return Err(failed(format!("rows {rows:?} came with the wrong size")));
+        }
+        Ok(())
+    }
+
+    /// The weights of `rows` as row-major f32.
+    pub fn decode(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let mut stored = Rows::default();
+        self.read(rows.clone(), &mut stored)?;
+        let mut weights = vec![0.0; rows.len() * self.columns()];
+        for (row, into) in weights.chunks_exact_mut(self.columns()).enumerate() {
+            stored.decode(self.format(), row, into);
+        }
+        Ok(weights)
+    }
+
+    /// The matrix made of these runs of rows, in order: one expert of a stack, or one part of a fused projection.
+    pub fn select_rows(&self, runs: impl IntoIterator<Item = Range<usize>>) -> Result<Self> {
+        let runs: Vec<_> = runs.into_iter().collect();
+        if let Some(run) = runs.iter().find(|run| run.end > self.rows()) {
+            return Err(Error::InvalidProgram(format!("{} has no rows {run:?}", self.name())));
+        }
+        let shape = [runs.iter().map(Range::len).sum(), self.columns()];
+        Self::new(self.name(), shape, self.format(), Selection { whole: self.clone(), runs })
+    }
+}
+
+impl PartialEq for Matrix {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Matrix {}
+
+impl Hash for Matrix {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Matrix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{}, {}] {}", self.name(), self.rows(), self.columns(), self.format())
+    }
+}
+
+struct InMemory {
+    rows: Rows,
+    count: usize,
+}
+
+impl MatrixSource for InMemory {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let part = |length: usize| rows.start * (length / self.count)..rows.end * (length / self.count);
+        let Rows { codes, scales, biases, row_scales } = &self.rows;
+        into.codes.extend_from_slice(&codes[part(codes.len())]);
+        into.scales.extend_from_slice(&scales[part(scales.len())]);
+        into.biases.extend_from_slice(&biases[part(biases.len())]);
+        into.row_scales.extend_from_slice(&row_scales[part(row_scales.len())]);
+        Ok(())
+    }
+}
+
+struct Selection {
+    whole: Matrix,
+    runs: Vec<Range<usize>>,
+}
+
+impl MatrixSource for Selection {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let mut first = 0;
+        for run in &self.runs {
+            let (start, end) = (rows.start.max(first), rows.end.min(first + run.len()));
+            if start < end {
+                self.whole.0.source.append(run.start + start - first..run.start + end - first, into)?;
+            }
+            first += run.len();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{FloatType, Matrix};
+
+    #[test]
+    fn a_selection_reads_across_its_runs() {
+        let values: Vec<f32> = (0..8u8).map(f32::from).collect();
+        let whole = Matrix::from_values("w", [8, 1], FloatType::F32, &values).unwrap();
+        let part = whole.select_rows([5..8, 0..2]).unwrap();
+        assert_eq!(part.decode(1..4).unwrap(), [6.0, 7.0, 0.0]);
+        assert!(part.decode(4..6).is_err());
+        assert_ne!(part, whole);
+    }
+}

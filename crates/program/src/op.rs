@@ -1,0 +1,251 @@
+//! The ops. Each maps rows to rows; only [`Attend`], [`Conv`] and [`Recur`] look at a stream's earlier rows.
+//!
+//! The comments give exact mathematics. Rounding belongs to the back end, except that caches hold bf16 and folded
+//! state f32. Add an op for new mathematics, never for speed: back ends fuse.
+
+use std::sync::Arc;
+
+use crate::{Matrix, Vector};
+
+/// The output of the node with this index: one row of numbers for each of the node's rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub usize);
+
+/// An index into [`Program::caches`](crate::Program::caches).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CacheId(pub usize);
+
+/// An index into [`Program::folds`](crate::Program::folds).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FoldId(pub usize);
+
+#[derive(Debug, Clone)]
+pub enum Op {
+    /// The table's row for the row's token.
+    Embed {
+        table: Matrix,
+    },
+    /// `x / sqrt(mean(x^2) + epsilon) * weight` over each run of `group` columns. The weight is as long as a group,
+    /// and then shared, or as the row.
+    Norm {
+        input: Value,
+        group: usize,
+        epsilon: f32,
+        weight: Option<Vector>,
+    },
+    /// `weight * x + bias`.
+    Linear {
+        input: Value,
+        weight: Matrix,
+        bias: Option<Vector>,
+    },
+    Activate {
+        input: Value,
+        function: Activation,
+    },
+    Add {
+        left: Value,
+        right: Value,
+    },
+    /// Column by column; a `right` of width 1 multiplies every column.
+    Mul {
+        left: Value,
+        right: Value,
+    },
+    /// Times constants: one for all columns, or one for each.
+    Scale {
+        input: Value,
+        factors: Vector,
+    },
+    /// The input's columns from `start`, as many as the node is wide.
+    Columns {
+        input: Value,
+        start: usize,
+    },
+    /// Rotates each head by the row's position.
+    Rope {
+        input: Value,
+        rotary: Arc<Rotary>,
+    },
+    Attend(Attend),
+    Conv(Conv),
+    Recur(Recur),
+    Route(Route),
+    Experts(Experts),
+    /// Keeps the rows that want a pick. Only [`Builder::finish`](crate::Builder::finish) adds it.
+    SelectRows {
+        input: Value,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
+    GeluTanh,
+    Sigmoid,
+    /// `max(x, 0)^2`; NaN stays NaN.
+    ReluSquared,
+    /// `ln(1 + e^x)`.
+    Softplus,
+    /// `cap * tanh(x / cap)`.
+    SoftCap(f32),
+    /// Either bound may be infinite; NaN stays NaN.
+    Clamp {
+        low: f32,
+        high: f32,
+    },
+}
+
+/// Split-half rotation. With `n` frequencies, element `i < n` of a head pairs with `i + n`, and elements from `2 * n`
+/// on pass through. The angle is the **f32** product `position * frequencies[i]`, as publishers compute it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rotary {
+    pub head_width: usize,
+    pub frequencies: Vec<f32>,
+    /// Multiplies the cosine and the sine (YaRN's attention factor).
+    pub magnitude: f32,
+}
+
+/// Causal `softmax(scale * q . k) * v`. Query head `h` reads cache head `h / (query heads / cache heads)`.
+#[derive(Debug, Clone)]
+pub struct Attend {
+    pub query: Value,
+    /// The keys and values of the step's rows, stored first. `None` reads what an earlier op stored in this cache.
+    pub fresh: Option<(Value, Value)>,
+    pub cache: CacheId,
+    pub scale: f32,
+}
+
+/// Causal depthwise convolution: `bias[c] + sum_j weight[c * taps + j] * x[t - (taps - 1) + j, c]`.
+/// Rows before position 0 are zero.
+#[derive(Debug, Clone)]
+pub struct Conv {
+    pub input: Value,
+    pub taps: usize,
+    pub weight: Vector,
+    pub bias: Option<Vector>,
+    pub fold: FoldId,
+}
+
+/// A linear recurrence with a state `S[key, value]` for each value head, zero before position 0. For each row:
+/// `S *= exp(log_decay)`, then `S += key (x) (strength * update)`, and the output is `S^T query`.
+///
+/// Value head `j` uses the query and key of head `j / (value heads / key heads)`. `log_decay` and `strength` have one
+/// column for each value head.
+#[derive(Debug, Clone)]
+pub struct Recur {
+    pub rule: RecurRule,
+    pub query: Value,
+    pub key: Value,
+    pub value: Value,
+    pub log_decay: Value,
+    pub strength: Value,
+    pub fold: FoldId,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RecurRule {
+    /// Gated DeltaNet: `update = value - S^T key`, with the decayed `S`.
+    Delta,
+    /// Mamba-2: `update = value`. Its B is the key, C the query and its step size the strength.
+    Additive,
+}
+
+/// A weight for each expert: zero except for the `active` experts with the largest `score + selection_bias`, ties to
+/// the lower expert. A chosen expert gets `scale * score`, over the sum of the chosen scores if `normalise`.
+/// A row with a non-finite logit gives NaN to the first `active` experts.
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub logits: Value,
+    pub active: usize,
+    pub score: RouteScore,
+    pub selection_bias: Option<Vector>,
+    pub normalise: bool,
+    pub scale: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RouteScore {
+    Softmax,
+    Sigmoid,
+}
+
+/// `sum_e routes[e] * down_e(hidden_e)`, in ascending order over the experts whose route is not zero, where `hidden_e`
+/// is `activation(gate_e x) * up_e x`, or `activation(up_e x)` with no gates.
+/// All matrices of one list have one shape and one format.
+#[derive(Debug, Clone)]
+pub struct Experts {
+    pub input: Value,
+    /// The output of a [`Route`] with the same `active`.
+    pub routes: Value,
+    pub active: usize,
+    pub activation: Activation,
+    pub gate: Option<Vec<Matrix>>,
+    pub up: Vec<Matrix>,
+    pub down: Vec<Matrix>,
+}
+
+impl Op {
+    /// The values that the op reads.
+    pub fn inputs(&self) -> Vec<Value> {
+        self.clone().inputs_mut().into_iter().map(|value| *value).collect()
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        match self {
+            Self::Embed { .. } => vec![],
+            Self::Norm { input, .. }
+            | Self::Linear { input, .. }
+            | Self::Activate { input, .. }
+            | Self::Scale { input, .. }
+            | Self::Columns { input, .. }
+            | Self::Rope { input, .. }
+            | Self::SelectRows { input }
+            | Self::Conv(Conv { input, .. })
+            | Self::Route(Route { logits: input, .. }) => vec![input],
+            Self::Add { left, right } | Self::Mul { left, right } => vec![left, right],
+            Self::Attend(Attend { query, fresh: None, .. }) => vec![query],
+            Self::Attend(Attend { query, fresh: Some((key, value)), .. }) => vec![query, key, value],
+            Self::Recur(Recur { query, key, value, log_decay, strength, .. }) => {
+                vec![query, key, value, log_decay, strength]
+            }
+            Self::Experts(Experts { input, routes, .. }) => vec![input, routes],
+        }
+    }
+
+    /// The matrices that the op reads.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Embed { table: matrix } | Self::Linear { weight: matrix, .. } => vec![matrix],
+            Self::Experts(Experts { gate, up, down, .. }) => gate.iter().flatten().chain(up).chain(down).collect(),
+            _ => vec![],
+        }
+    }
+
+    /// Whether the op needs to know a row's token, position or stream.
+    pub fn reads_step(&self) -> bool {
+        matches!(self, Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed { .. } => "embed",
+            Self::Norm { .. } => "norm",
+            Self::Linear { .. } => "linear",
+            Self::Activate { .. } => "activate",
+            Self::Add { .. } => "add",
+            Self::Mul { .. } => "mul",
+            Self::Scale { .. } => "scale",
+            Self::Columns { .. } => "columns",
+            Self::Rope { .. } => "rope",
+            Self::Attend(_) => "attend",
+            Self::Conv(_) => "conv",
+            Self::Recur(_) => "recur",
+            Self::Route(_) => "route",
+            Self::Experts(_) => "experts",
+            Self::SelectRows { .. } => "select rows",
+        }
+    }
+}

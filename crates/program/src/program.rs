@@ -1,0 +1,142 @@
+//! A checked, static list of ops, and the state that they keep for each stream.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use crate::{Matrix, Op, Value};
+
+/// Positions in one page of a key-value cache. Page `i` of a stream holds positions from `i * PAGE_TOKENS`.
+pub const PAGE_TOKENS: usize = 64;
+
+/// Made only by [`Builder`](crate::Builder), so its shapes always fit together and inputs precede their readers.
+#[derive(Debug, Clone)]
+pub struct Program {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) caches: Vec<CacheSpec>,
+    pub(crate) page_groups: Vec<PageGroup>,
+    pub(crate) folds: Vec<FoldSpec>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub op: Op,
+    /// Columns of the output.
+    pub width: usize,
+    pub rows: RowSet,
+}
+
+/// The rows that a node is computed for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum RowSet {
+    /// Every row of the step, segment after segment.
+    All,
+    /// The rows that want a pick, in the same order.
+    Picked,
+}
+
+/// One layer's bf16 keys and values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheSpec {
+    pub heads: usize,
+    pub head_width: usize,
+    /// An index into [`Program::page_groups`].
+    pub group: usize,
+}
+
+/// The caches with one window. They share a page table: a page id names a page in each of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PageGroup {
+    /// A query at position `q` sees the keys with `q - k < window`; all earlier keys if `None`.
+    pub window: Option<usize>,
+}
+
+impl PageGroup {
+    /// The first position that a query at `position` sees.
+    pub fn first_visible(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// The indices of the pages that rows at `positions` read or write.
+    pub fn pages_for(&self, positions: Range<usize>) -> Range<usize> {
+        self.first_visible(positions.start) / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
+    }
+}
+
+/// One op's f32 state of fixed size, into which a stream's rows are folded. A slot holds one of each.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FoldSpec {
+    Conv { channels: usize, taps: usize },
+    Recur { key_heads: usize, key_width: usize, value_heads: usize, value_width: usize },
+}
+
+impl Program {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn node(&self, value: Value) -> &Node {
+        &self.nodes[value.0]
+    }
+
+    pub fn caches(&self) -> &[CacheSpec] {
+        &self.caches
+    }
+
+    pub fn page_groups(&self) -> &[PageGroup] {
+        &self.page_groups
+    }
+
+    pub fn folds(&self) -> &[FoldSpec] {
+        &self.folds
+    }
+
+    /// The last node, which has [`RowSet::Picked`] rows. Picks are sampled from it.
+    pub fn logits(&self) -> Value {
+        Value(self.nodes.len() - 1)
+    }
+
+    /// The width of the logits: picks are below it.
+    pub fn vocabulary(&self) -> usize {
+        self.node(self.logits()).width
+    }
+
+    /// The rows of the smallest embedding table: input tokens are below it.
+    pub fn embedded_tokens(&self) -> usize {
+        let tables = self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Embed { table } => Some(table.rows()),
+            _ => None,
+        });
+        tables.min().unwrap_or(0)
+    }
+
+    /// For each value, the nodes that read it, in order and once each.
+    pub fn readers(&self) -> Vec<Vec<Value>> {
+        let mut readers = vec![Vec::new(); self.nodes.len()];
+        for (index, node) in self.nodes.iter().enumerate() {
+            for input in node.op.inputs() {
+                if readers[input.0].last() != Some(&Value(index)) {
+                    readers[input.0].push(Value(index));
+                }
+            }
+        }
+        readers
+    }
+
+    /// Every matrix once, in order of first use.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        let mut seen = HashSet::new();
+        self.nodes.iter().flat_map(|node| node.op.matrices()).filter(|matrix| seen.insert(*matrix)).collect()
+    }
+
+    /// The sum of `measure` over the matrices that multiply one row: a mixture's active experts, and no embedding.
+    pub fn sum_over_active(&self, measure: impl Fn(&Matrix) -> usize) -> usize {
+        let of_node = |node: &Node| match &node.op {
+            Op::Linear { weight, .. } => measure(weight),
+            Op::Experts(experts) => {
+                node.op.matrices().into_iter().map(&measure).sum::<usize>() / experts.up.len() * experts.active
+            }
+            _ => 0,
+        };
+        self.nodes.iter().map(of_node).sum()
+    }
+}

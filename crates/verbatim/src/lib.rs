@@ -1,0 +1,1 @@
+//! An exact, fast LLM inference engine and server.
