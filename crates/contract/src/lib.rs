@@ -1,1 +1,21 @@
-//! The f64 reference and the gates that every back end passes.
+//! The f64 reference of every op, and the gates that every back end passes.
+//!
+//! A *subject* is a tiny program around one op or one fusable shape. A *gate* is a property that must hold of it. A
+//! [`Suite`] runs each pair as a case named `subject/gate`, and a failing case never stops another.
+
+mod gates;
+mod operands;
+mod programs;
+mod reference;
+mod report;
+mod rewrite;
+mod rig;
+mod rounding;
+mod subjects;
+mod suite;
+
+pub use programs::{Agreement, check_long_prompts, check_program, compare_backends, first_differing_op};
+pub use reference::reference_logits;
+pub use report::{Report, Verdict};
+pub use rounding::Rounding;
+pub use suite::Suite;

@@ -1,0 +1,87 @@
+//! Outputs against the f64 reference.
+
+use super::{Misses, ROWS, Trial};
+use crate::reference::{Row, interpret};
+use crate::report::{Checked, Failure};
+
+/// Rows on both sides of the page, tile and span edges. The invariance gates tie all other rows to these.
+pub fn sampled_rows(length: usize) -> Vec<usize> {
+    let edges = [32, 64, 100, 128, 192, 256, 512, 1024, length - 1].into_iter().flat_map(|edge| edge - 1..=edge + 1);
+    let mut rows: Vec<usize> = (0..10).chain(edges).filter(|&row| row < length).collect();
+    rows.sort_unstable();
+    rows.dedup();
+    rows
+}
+
+pub fn within_bounds(trial: &mut Trial) -> Checked {
+    against_reference(trial, |rows, got, wanted| {
+        require_tight_bounds(wanted)?;
+        outside(rows, got, wanted, |bound| bound)
+    })
+}
+
+/// For integer operands whose sums f32 holds exactly, and nothing narrower does.
+pub fn exact(trial: &mut Trial) -> Checked {
+    against_reference(trial, |rows, got, wanted| outside(rows, got, wanted, |_| 0.0))
+}
+
+/// For whole models, where derived bounds grow too wide to say anything. The median ignores a flipped route.
+pub fn close(trial: &mut Trial) -> Checked {
+    against_reference(trial, |rows, got, wanted| {
+        let error = |(&row, wanted): (&usize, &Row)| relative_error(&got[row], wanted.iter().map(|x| x.value));
+        let mut errors: Vec<f64> = rows.iter().zip(wanted).map(error).collect();
+        errors.sort_by(f64::total_cmp);
+        let median = errors[errors.len() / 2];
+        if median < 0.05 { Ok(()) } else { Err(Failure(format!("the median row is off by {median:.3} of its length"))) }
+    })
+}
+
+/// The Euclidean distance over the length of `wanted`; infinite if either is not finite.
+pub fn relative_error(got: &[f32], wanted: impl Iterator<Item = f64>) -> f64 {
+    let (mut error, mut size) = (0.0, f64::MIN_POSITIVE);
+    for (&got, wanted) in got.iter().zip(wanted) {
+        error += (f64::from(got) - wanted).powi(2);
+        size += wanted * wanted;
+    }
+    if error.is_finite() { (error / size).sqrt() } else { f64::INFINITY }
+}
+
+/// Judges one-row steps and wide steps apart, since they may be different kernels.
+fn against_reference(trial: &mut Trial, judge: impl Fn(&[usize], &[Vec<f32>], &[Row]) -> Checked) -> Checked {
+    let narrow = trial.baseline(0)?;
+    let wide = trial.solo(&narrow.tokens, &[ROWS])?;
+    let rows = sampled_rows(narrow.tokens.len());
+    let wanted = interpret(trial.program, trial.rounding, trial.subject.start, &narrow.tokens, &rows)?;
+    match [&narrow.logits, &wide].map(|got| judge(&rows, got, &wanted).err().map(|failure| failure.0)) {
+        [None, None] => Ok(()),
+        [narrow, wide] if narrow == wide => Err(Failure(format!("at any width, {}", narrow.unwrap_or_default()))),
+        sides => {
+            let [narrow, wide] = sides.map(|side| side.unwrap_or_else(|| "right".to_owned()));
+            Err(Failure(format!("one row a step, {narrow}; {ROWS} rows a step, {wide}")))
+        }
+    }
+}
+
+fn outside(rows: &[usize], got: &[Vec<f32>], wanted: &[Row], allowed: fn(f64) -> f64) -> Checked {
+    let mut misses = Misses::default();
+    for (&row, wanted) in rows.iter().zip(wanted) {
+        for (column, (&got, wanted)) in got[row].iter().zip(wanted).enumerate() {
+            let (value, bound) = (wanted.value, allowed(wanted.bound));
+            if !got.is_finite() || (f64::from(got) - value).abs() > bound {
+                misses.note(row, column, || format!("got {got:e}, wanted {value:.7e} within {bound:.1e}"));
+            }
+        }
+    }
+    misses.verdict(wanted.len() * wanted[0].len(), || "off the reference".to_owned())
+}
+
+/// A gate whose bounds are as large as its values would pass anything.
+fn require_tight_bounds(wanted: &[Row]) -> Checked {
+    let is_tight =
+        |row: &&Row| row.iter().map(|x| x.bound).sum::<f64>() <= 0.2 * row.iter().map(|x| x.value.abs()).sum::<f64>();
+    let tight = wanted.iter().filter(is_tight).count();
+    if 4 * tight >= wanted.len() {
+        return Ok(());
+    }
+    Err(Failure(format!("the subject is at fault: only {tight} of {} rows have useful bounds", wanted.len())))
+}

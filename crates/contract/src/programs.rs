@@ -1,0 +1,127 @@
+//! Checks of a program that the caller brings, such as a model family.
+
+use verbatim_program::{Backend, Error, Limits, Op, PAGE_TOKENS, Program, Result, Value};
+
+use crate::gates::{relative_error, same_bits};
+use crate::operands::Random;
+use crate::report::{Checked, Failure};
+use crate::rewrite::up_to;
+use crate::rig::{Logits, Rig};
+use crate::subjects::Subject;
+use crate::suite::{judge, try_subject};
+use crate::{Report, Rounding};
+
+/// Runs the invariance gates on a small program: widths, batches, repeats, rollback, transfers and running ahead.
+pub fn check_program(backend: &dyn Backend, name: &str, program: &Program) -> Report {
+    Report { verdicts: try_subject(backend, Rounding::NONE, &Subject::given(name, program), &|_| {}) }
+}
+
+/// Prompts of each length, and two rows decoded after them, must give the same bits at every chunk size. A chunk size
+/// is left out where it would take more than 300 steps.
+pub fn check_long_prompts(backend: &dyn Backend, name: &str, program: &Program, lengths: &[usize]) -> Report {
+    const WIDEST: usize = 2048;
+    let longest = lengths.iter().max().map_or(0, |length| length + 2);
+    let tokens = Random::new(3).tokens(longest, program.embedded_tokens());
+    let mut loaded = None;
+    let mut check = |length: usize| {
+        let rig = match &mut loaded {
+            Some(rig) => rig,
+            None => loaded.insert(load_for_one_stream(backend, program, WIDEST, 1, longest)?),
+        };
+        let (prompt, decoded) = tokens[..length + 2].split_at(length);
+        let wanted = prompt_then_decode(rig, prompt, decoded, WIDEST)?;
+        [1, 7, 128, 509].into_iter().filter(|&chunk| length <= 300 * chunk).try_for_each(|chunk| {
+            let got = prompt_then_decode(rig, prompt, decoded, chunk)?;
+            same_bits(length - 1, &got, &wanted, || format!("chunks of {chunk} against {WIDEST}"))
+        })
+    };
+    Report {
+        verdicts: lengths.iter().map(|&length| judge(format!("{name}/prompt{length}"), || check(length))).collect(),
+    }
+}
+
+fn load_for_one_stream(
+    backend: &dyn Backend,
+    program: &Program,
+    rows: usize,
+    picks: usize,
+    context: usize,
+) -> Checked<Rig> {
+    Rig::load(
+        backend,
+        program,
+        Limits { rows, picks, segments: 1, tentative: 0, context },
+        context.div_ceil(PAGE_TOKENS),
+    )
+}
+
+fn prompt_then_decode(rig: &mut Rig, prompt: &[u32], decoded: &[u32], chunk: usize) -> Checked<Logits> {
+    let (mut stream, mut logits) = (rig.open(0), Logits::new());
+    for tokens in prompt.chunks(chunk).chain(decoded.chunks(1)) {
+        let picks = usize::from(stream.position + tokens.len() >= prompt.len());
+        let segment = rig.segment(&mut stream, tokens, picks);
+        logits.extend(rig.run(vec![segment])?);
+    }
+    rig.close(stream);
+    Ok(logits)
+}
+
+/// How far apart two back ends' logits are. An error is a row's Euclidean distance over its length.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Agreement {
+    pub median_error: f64,
+    pub worst_error: f64,
+    /// The share of rows whose likeliest token is the same.
+    pub same_top: f64,
+}
+
+/// Runs `tokens` on both back ends, which are loaded one after the other.
+pub fn compare_backends(
+    first: &dyn Backend,
+    second: &dyn Backend,
+    program: &Program,
+    tokens: &[u32],
+) -> Result<Agreement> {
+    let logits = |backend| load_for_one_stream(backend, program, 64, 64, tokens.len())?.solo(0, tokens, &[64, 1, 1, 9]);
+    let (first, second) = (logits(first).map_err(device_error)?, logits(second).map_err(device_error)?);
+    let top = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+    let pairs = || first.iter().zip(&second);
+    let mut errors: Vec<f64> = pairs().map(|(a, b)| relative_error(a, b.iter().copied().map(f64::from))).collect();
+    errors.sort_by(f64::total_cmp);
+    let &worst_error = errors.last().ok_or_else(|| Error::InvalidStep("no tokens to compare".to_owned()))?;
+    let same_top = pairs().filter(|(a, b)| top(a) == top(b)).count() as f64 / errors.len() as f64;
+    Ok(Agreement { median_error: errors[errors.len() / 2], worst_error, same_top })
+}
+
+/// Describes the op at which steps of several rows part from one-row steps on `tokens`, if they do. It bisects, and
+/// loads the program up to an op for each probe.
+pub fn first_differing_op(backend: &dyn Backend, program: &Program, tokens: &[u32]) -> Result<Option<String>> {
+    let difference = |last: usize| -> Result<Option<Failure>> {
+        let mut rig =
+            load_for_one_stream(backend, &up_to(program, Value(last))?, 64, 64, tokens.len()).map_err(device_error)?;
+        let narrow = rig.solo(0, tokens, &[1]).map_err(device_error)?;
+        let wide = rig.solo(0, tokens, &[17, 2, 5, 9, 64]).map_err(device_error)?;
+        Ok(same_bits(0, &wide, &narrow, || describe(program, last)).err())
+    };
+    let (mut low, mut high) = (0, program.logits().0);
+    let Some(mut found) = difference(high)? else { return Ok(None) };
+    while low < high {
+        let middle = (low + high) / 2;
+        match difference(middle)? {
+            Some(failure) => (high, found) = (middle, failure),
+            None => low = middle + 1,
+        }
+    }
+    Ok(Some(found.0))
+}
+
+fn describe(program: &Program, index: usize) -> String {
+    match &program.nodes()[index].op {
+        Op::Linear { weight, .. } => format!("op {index}, linear {weight:?}"),
+        op => format!("op {index}, {}", op.name()),
+    }
+}
+
+fn device_error(failure: Failure) -> Error {
+    Error::Device(failure.0)
+}

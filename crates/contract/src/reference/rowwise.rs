@@ -1,0 +1,72 @@
+//! Ops that read one row and no matrix.
+
+use std::f64::consts::FRAC_2_PI;
+
+use verbatim_program::{Activation, Rotary};
+
+use super::Row;
+use crate::rounding::{Bounded, ULP, sum_error};
+
+pub fn add(left: &[Bounded], right: &[Bounded]) -> Row {
+    left.iter().zip(right).map(|(&a, &b)| a + b).collect()
+}
+
+pub fn mul(left: &[Bounded], right: &[Bounded]) -> Row {
+    left.iter().zip(right.iter().cycle()).map(|(&a, &b)| a * b).collect()
+}
+
+pub fn norm(input: &[Bounded], group: usize, epsilon: f32, weight: Option<&[f32]>) -> Row {
+    let mut weights = weight.unwrap_or(&[1.0]).iter().cycle().copied().map(Bounded::exact);
+    let mut output = Row::new();
+    for run in input.chunks(group) {
+        let mean = |part: fn(Bounded) -> f64| run.iter().map(|&x| part(x * x)).sum::<f64>() / group as f64;
+        let square = Bounded { value: mean(|x| x.value), bound: mean(|x| x.bound) };
+        let square = square.widened(square.value * sum_error(group)) + Bounded::exact(epsilon);
+        let factor = square.map(|square| square.max(f64::MIN_POSITIVE).sqrt().recip()).rounded(4.0);
+        let factor = if square.value.is_nan() { square } else { factor };
+        output.extend(run.iter().zip(&mut weights).map(|(&x, weight)| x * factor * weight));
+    }
+    output
+}
+
+pub fn activate(input: &[Bounded], function: Activation) -> Row {
+    input.iter().map(|&x| activation(x, function)).collect()
+}
+
+pub fn activation(x: Bounded, function: Activation) -> Bounded {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    // Rounding the argument of an exponential costs as many ulps as the argument is large.
+    let exponential_ulps = 8.0 + 2.0 * x.value.abs();
+    // `1 + tanh`, `1 - 2 / (1 + e^x)` and `ln(1 + e^x)` cancel, so their error is absolute.
+    let cancelled = 8.0 * ULP;
+    match function {
+        Activation::Silu => x.map(|x| x * sigmoid(x)).rounded(exponential_ulps),
+        Activation::Sigmoid => x.map(sigmoid).rounded(exponential_ulps),
+        Activation::GeluTanh => x
+            .map(|x| x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()))
+            .widened(cancelled * x.value.abs()),
+        Activation::ReluSquared => x.map(|x| if x < 0.0 { 0.0 } else { x * x }).rounded(1.0),
+        Activation::Softplus => x.map(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()).rounded(8.0).widened(cancelled),
+        Activation::SoftCap(cap) => {
+            let cap = f64::from(cap);
+            x.map(|x| cap * (x / cap).tanh()).widened(cancelled * cap)
+        }
+        Activation::Clamp { low, high } => x.map(|x| x.clamp(low.into(), high.into())),
+    }
+}
+
+pub fn rope(input: &[Bounded], rotary: &Rotary, position: usize) -> Row {
+    let mut output = input.to_vec();
+    let (pairs, magnitude) = (rotary.frequencies.len(), f64::from(rotary.magnitude));
+    for (index, frequency) in rotary.frequencies.iter().enumerate() {
+        let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
+        let [sine, negated, cosine] =
+            [sine, -sine, cosine].map(|x| Bounded { value: x * magnitude, bound: 3.0 * ULP * magnitude });
+        for head in output.chunks_mut(rotary.head_width) {
+            let (first, second) = (head[index], head[index + pairs]);
+            head[index] = first * cosine + second * negated;
+            head[index + pairs] = second * cosine + first * sine;
+        }
+    }
+    output
+}

@@ -1,0 +1,58 @@
+//! Programs derived from a program.
+
+use std::collections::HashMap;
+
+use verbatim_program::{Attend, Builder, Conv, Experts, FoldSpec, Op, Program, Recur, Result, Route, Value};
+
+/// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
+pub fn unfused(program: &Program) -> Result<Program> {
+    rebuild(program, program.logits(), true)
+}
+
+/// The program whose logits are the output of `last`.
+pub fn up_to(program: &Program, last: Value) -> Result<Program> {
+    rebuild(program, last, false)
+}
+
+fn rebuild(program: &Program, last: Value, fenced: bool) -> Result<Program> {
+    let mut builder = Builder::new();
+    let mut values: Vec<Value> = Vec::new();
+    let mut caches = HashMap::new();
+    for node in &program.nodes()[..=last.0] {
+        let new = |value: Value| values[value.0];
+        let output = match node.op.clone() {
+            Op::Embed { table } => builder.embed(table),
+            Op::Norm { input, group, epsilon, weight } => builder.norm(new(input), group, epsilon, weight),
+            Op::Linear { input, weight, bias } => builder.linear(new(input), weight, bias),
+            Op::Activate { input, function } => builder.activate(new(input), function),
+            Op::Add { left, right } => builder.add(new(left), new(right)),
+            Op::Mul { left, right } => builder.mul(new(left), new(right)),
+            Op::Scale { input, factors } => builder.scale_columns(new(input), factors),
+            Op::Columns { input, start } => builder.columns(new(input), start, node.width),
+            Op::Rope { input, rotary } => builder.rope(new(input), rotary),
+            Op::Attend(Attend { query, fresh: None, cache, scale }) => {
+                builder.attend_shared(new(query), caches[&cache], scale)
+            }
+            Op::Attend(Attend { query, fresh: Some((key, value)), cache, scale }) => {
+                let spec = program.caches()[cache.0];
+                let window = program.page_groups()[spec.group].window;
+                let (output, copy) = builder.attend([query, key, value].map(new), spec.head_width, window, scale);
+                caches.insert(cache, copy);
+                output
+            }
+            Op::Conv(Conv { input, taps, weight, bias, .. }) => builder.conv(new(input), taps, weight, bias),
+            Op::Recur(Recur { rule, query, key, value, log_decay, strength, fold }) => {
+                let FoldSpec::Recur { key_width, .. } = program.folds()[fold.0] else {
+                    unreachable!("the builder gives a recurrence its own kind of fold")
+                };
+                builder.recur(rule, [query, key, value].map(new), key_width, new(log_decay), new(strength))
+            }
+            Op::Route(route) => builder.route(Route { logits: new(route.logits), ..route }),
+            Op::Experts(op) => builder.experts(Experts { input: new(op.input), routes: new(op.routes), ..op }),
+            Op::SelectRows { input } => new(input),
+        };
+        let fence = fenced && !matches!(node.op, Op::Route(_) | Op::SelectRows { .. });
+        values.push(if fence { builder.scale(output, 1.0) } else { output });
+    }
+    builder.finish(values[last.0])
+}

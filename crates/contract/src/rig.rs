@@ -1,0 +1,172 @@
+//! A loaded program, and the least bookkeeping that makes valid steps for it.
+
+use verbatim_program::{
+    Backend, Executor, Folded, Limits, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Segment, Step, Token,
+    Transfer,
+};
+
+use crate::operands::Random;
+use crate::report::{Checked, Failure};
+
+/// One row for each pick.
+pub type Logits = Vec<Vec<f32>>;
+
+pub struct Rig {
+    pub executor: Box<dyn Executor>,
+    groups: Vec<PageGroup>,
+    pages: Vec<Pool>,
+    slots: Option<Pool>,
+    vocabulary: usize,
+}
+
+pub struct Stream {
+    /// Of the next row.
+    pub position: usize,
+    tables: Vec<PageTable>,
+    folded: Option<Folded>,
+}
+
+impl Rig {
+    /// `pages` is the size of each page group's pool; there is a slot for each of the limits' segments.
+    pub fn load(backend: &dyn Backend, program: &Program, limits: Limits, pages: usize) -> Checked<Self> {
+        let groups = program.page_groups().to_vec();
+        let slots = if program.folds().is_empty() { 0 } else { limits.segments };
+        let executor = backend.load(program, &limits, &Pools { pages: vec![pages; groups.len()], slots }, &|_| {})?;
+        let mut random = Random::new(1);
+        Ok(Self {
+            executor,
+            pages: groups.iter().map(|_| Pool::new(pages, &mut random)).collect(),
+            slots: (slots > 0).then(|| Pool::new(slots, &mut random)),
+            groups,
+            vocabulary: program.vocabulary(),
+        })
+    }
+
+    pub fn open(&mut self, position: usize) -> Stream {
+        let folded = self.slots.as_mut().map(|slots| Folded { slot: slots.take(), kept: 0 });
+        Stream { position, tables: vec![PageTable::default(); self.groups.len()], folded }
+    }
+
+    /// The next stream to be opened gets this one's pages, in reverse, and its slot.
+    pub fn close(&mut self, stream: Stream) {
+        for (pool, table) in self.pages.iter_mut().zip(stream.tables) {
+            table.pages.into_iter().for_each(|page| pool.release(page));
+        }
+        if let (Some(slots), Some(folded)) = (&mut self.slots, stream.folded) {
+            slots.release(folded.slot);
+        }
+    }
+
+    /// A stream that shares the full pages of `original`, and the transfers that copy the rest of its state.
+    pub fn fork(&mut self, original: &Stream) -> (Stream, Vec<Transfer>) {
+        let (mut copy, mut transfers) = (self.open(original.position), Vec::new());
+        for (group, (pool, table)) in self.pages.iter_mut().zip(&original.tables).enumerate() {
+            copy.tables[group].first = table.first;
+            for (index, &from) in (table.first..).zip(&table.pages) {
+                let to = if index < original.position / PAGE_TOKENS { pool.share(from) } else { pool.take() };
+                transfers.extend((to != from).then_some(Transfer::Page { group, from, to }));
+                copy.tables[group].pages.push(to);
+            }
+        }
+        if let (Some(from), Some(to)) = (original.folded, &mut copy.folded) {
+            to.kept = from.kept;
+            transfers.push(Transfer::Slot { from: from.slot, to: to.slot });
+        }
+        (copy, transfers)
+    }
+
+    /// The stream's next rows, of which the last `picks` are picked greedily.
+    pub fn segment(&mut self, stream: &mut Stream, tokens: &[u32], picks: usize) -> Segment {
+        let positions = stream.position..stream.position + tokens.len();
+        for ((group, pool), table) in self.groups.iter().zip(&mut self.pages).zip(&mut stream.tables) {
+            let needed = group.pages_for(positions.clone());
+            table.pages.drain(..needed.start - table.first).for_each(|page| pool.release(page));
+            table.first = needed.start;
+            table.pages.resize_with(table.pages.len().max(needed.len()), || pool.take());
+        }
+        let segment = Segment {
+            start: positions.start,
+            tokens: tokens.iter().copied().map(Token::Known).collect(),
+            pages: stream.tables.clone(),
+            folded: stream.folded,
+            tentative: 0,
+            picks: vec![Pick::default(); picks],
+        };
+        stream.position = positions.end;
+        stream.keep(0, 0);
+        segment
+    }
+
+    pub fn run(&mut self, segments: Vec<Segment>) -> Checked<Logits> {
+        self.step(&Step { transfers: Vec::new(), segments })
+    }
+
+    pub fn step(&mut self, step: &Step) -> Checked<Logits> {
+        let (outcomes, picks) = (self.executor.run(step)?.len(), step.picks());
+        let logits = if picks == 0 { Vec::new() } else { self.executor.logits()? };
+        if outcomes != picks || logits.len() != picks * self.vocabulary {
+            return Err(Failure(format!("{outcomes} outcomes and {} logits for {picks} picks", logits.len())));
+        }
+        Ok(logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect())
+    }
+
+    /// Every row's logits for a stream that runs alone, in steps whose widths cycle through `widths`.
+    pub fn solo(&mut self, start: usize, tokens: &[u32], widths: &[usize]) -> Checked<Logits> {
+        let (mut stream, mut logits) = (self.open(start), Logits::new());
+        for chunk in cut(tokens, widths) {
+            let segment = self.segment(&mut stream, chunk, chunk.len());
+            logits.extend(self.run(vec![segment])?);
+        }
+        self.close(stream);
+        Ok(logits)
+    }
+}
+
+impl Stream {
+    /// Keeps the first `kept` of the last segment's `tentative` rows.
+    pub fn keep(&mut self, kept: usize, tentative: usize) {
+        self.position -= tentative - kept;
+        if let Some(folded) = &mut self.folded {
+            folded.kept = kept;
+        }
+    }
+}
+
+/// `tokens` in runs whose lengths cycle through `widths`.
+pub fn cut<'a>(mut tokens: &'a [u32], widths: &'a [usize]) -> impl Iterator<Item = &'a [u32]> {
+    widths
+        .iter()
+        .cycle()
+        .map_while(move |&width| tokens.split_off(..width.min(tokens.len())).filter(|run| !run.is_empty()))
+}
+
+/// Reference-counted ids, handed out shuffled at first and then last in, first out.
+struct Pool {
+    free: Vec<u32>,
+    users: Vec<u32>,
+}
+
+impl Pool {
+    fn new(size: usize, random: &mut Random) -> Self {
+        let mut free: Vec<u32> = (0..size as u32).collect();
+        random.shuffle(&mut free);
+        Self { free, users: vec![0; size] }
+    }
+
+    fn take(&mut self) -> u32 {
+        let id = self.free.pop().expect("a gate stays within the pools that it asked for");
+        self.share(id)
+    }
+
+    fn share(&mut self, id: u32) -> u32 {
+        self.users[id as usize] += 1;
+        id
+    }
+
+    fn release(&mut self, id: u32) {
+        self.users[id as usize] -= 1;
+        if self.users[id as usize] == 0 {
+            self.free.push(id);
+        }
+    }
+}
