@@ -1,1 +1,23 @@
-//! Checkpoint files, the Hugging Face hub and the quantiser.
+//! Checkpoints: fetching them, reading their settings and tensors, quantising them and naming them by a digest.
+//!
+//! Every file is untrusted, and every error names the file, key or tensor at fault. This crate knows no family.
+
+mod checkpoint;
+mod config;
+mod digest;
+mod error;
+mod names;
+mod parallel;
+mod quantize;
+mod random;
+mod safetensors;
+mod save;
+mod scheme;
+mod stored;
+
+pub use checkpoint::{Checkpoint, LoadOptions, Role};
+pub use config::Config;
+pub use error::{Error, Result};
+pub use names::{ExpertNames, Fused};
+pub use quantize::Quantization;
+pub use safetensors::has_weights;

@@ -1,0 +1,205 @@
+//! Hands out a checkpoint's weights by name, whether they are stored, quantised on the way or random.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use verbatim_program::{FloatType, Format, Matrix, Vector};
+
+use crate::names::{self, Nesting};
+use crate::safetensors::append_widened;
+use crate::scheme::Scheme;
+use crate::stored::{Shape, Stored};
+use crate::{Config, Error, ExpertNames, Fused, Quantization, Result, quantize, random};
+
+/// Most weights in one tensor: more than any model has, and few enough that sizes in bits cannot overflow.
+const MAX_MATRIX: usize = 1 << 40;
+const MAX_VECTOR: usize = 1 << 24;
+const COMPARED_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct LoadOptions {
+    /// Quantises float weights as they are read, or gives random weights their formats.
+    pub quantization: Option<Quantization>,
+    /// Needs only the config. Without `quantization`, the config's own settings name the formats.
+    pub random_weights: bool,
+}
+
+/// What a matrix is for, which decides whether it is quantised and how large its random weights are.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Projection,
+    /// A small projection whose errors cost much, and which stays float.
+    Router,
+    /// A table of rows whose entries have about this root mean square.
+    Embedding {
+        rms: f32,
+    },
+}
+
+/// A weight that was handed out, under the plain name that it is saved by.
+#[derive(Debug)]
+pub(crate) enum Used {
+    /// The members of a stack, or one matrix.
+    Matrices {
+        module: String,
+        stacked: bool,
+        members: Vec<Matrix>,
+    },
+    Vector {
+        name: String,
+        shape: Vec<usize>,
+        float: FloatType,
+        values: Vector,
+    },
+}
+
+/// Names are those of a text-only checkpoint (`model.layers.0.mlp.up_proj`), however the files nest them.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub(crate) folder: PathBuf,
+    pub(crate) config: Config,
+    pub(crate) quantization: Option<Quantization>,
+    /// `None` for random weights.
+    pub(crate) stored: Option<Stored>,
+    pub(crate) used: Vec<Used>,
+    scheme: Scheme,
+    skipped: Vec<String>,
+    /// Every name that a matrix was known by.
+    aliases: Vec<String>,
+}
+
+impl Checkpoint {
+    /// Reads the headers of the weight files in `folder`, whose `config.json` is `config`.
+    pub fn open(folder: &Path, config: Config, options: &LoadOptions) -> Result<Self> {
+        options.quantization.as_ref().map(Quantization::check).transpose()?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            scheme: Scheme::read(folder, &config)?,
+            config,
+            quantization: options.quantization.clone(),
+            stored: if options.random_weights { None } else { Some(Stored::open(folder)?) },
+            used: Vec::new(),
+            skipped: Vec::new(),
+            aliases: Vec::new(),
+        })
+    }
+
+    /// The shape of a tensor in the files, which tells layouts apart. Random weights have none.
+    pub fn stored_shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.stored.as_ref()?.find(name)?.shape)
+    }
+
+    /// Whether the files hold weights for `module` that are not just a copy of those of `original`.
+    pub fn has_own_weights(&self, module: &str, original: &str) -> Result<bool> {
+        let codes = |module| self.stored.as_ref().and_then(|stored| stored.find(&stored.codes_name(module)?));
+        let Some(own) = codes(module) else { return Ok(false) };
+        let Some(other) = codes(original).filter(|other| other.bytes == own.bytes) else { return Ok(true) };
+        for start in (0..own.bytes).step_by(COMPARED_BYTES) {
+            let bytes = start..own.bytes.min(start + COMPARED_BYTES);
+            if own.read(bytes.clone())? != other.read(bytes)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The weight of `module`, as `[outputs, inputs]`. Nothing is read yet.
+    pub fn matrix(&mut self, module: &str, [rows, columns]: [usize; 2], role: Role) -> Result<Matrix> {
+        let matrix = self.find(&[module], Shape { stack: None, rows, columns }, role)?;
+        self.aliases.push(module.to_owned());
+        self.used.push(Used::Matrices { module: module.to_owned(), stacked: false, members: vec![matrix.clone()] });
+        Ok(matrix)
+    }
+
+    /// One projection of each of `count` experts.
+    pub fn experts(&mut self, names: &ExpertNames, count: usize, [rows, columns]: [usize; 2]) -> Result<Vec<Matrix>> {
+        let first = names.of(0);
+        let whole = Fused { name: names.stacked.clone(), part: 0, parts: 1 };
+        let is_stored = |fused: &&Fused| self.stored.as_ref().is_some_and(|s| s.codes_name(&fused.name).is_some());
+        let members: Result<Vec<Matrix>> = match [&whole].into_iter().chain(&names.fused).find(is_stored) {
+            Some(Fused { name, part, parts }) => {
+                let shape = Shape { stack: Some(count), rows: parts * rows, columns };
+                let stack = self.find(&[name, &names.stacked, &first], shape, Role::Projection)?;
+                let starts = (0..count).map(|expert| (expert * parts + part) * rows);
+                starts.map(|start| Ok(stack.select_rows(Some(start..start + rows))?)).collect()
+            }
+            None => {
+                let shape = Shape { stack: None, rows, columns };
+                (0..count)
+                    .map(|expert| self.find(&[&names.of(expert), &names.stacked], shape, Role::Projection))
+                    .collect()
+            }
+        };
+        let members = members?;
+        self.aliases.extend([first, names.stacked.clone()]);
+        self.used.push(Used::Matrices { module: names.stacked.clone(), stacked: true, members: members.clone() });
+        Ok(members)
+    }
+
+    /// A small tensor, flattened. Random weights are drawn from `typical`.
+    pub fn vector(&mut self, name: &str, shape: &[usize], typical: Range<f32>) -> Result<Vector> {
+        let length = checked_size(name, shape, MAX_VECTOR)?;
+        let (float, values) = match &mut self.stored {
+            None => (self.scheme.float, random::vector(name, length, typical, self.scheme.float)),
+            Some(stored) => {
+                let (tensor, mut values) = (stored.take(name)?, Vec::new());
+                tensor.expect_shape(shape)?;
+                append_widened(tensor.float()?, &tensor.read(0..tensor.bytes)?, &mut values);
+                (tensor.float()?, values)
+            }
+        };
+        let values = Vector::from(values);
+        self.used.push(Used::Vector { name: name.to_owned(), shape: shape.to_vec(), float, values: values.clone() });
+        Ok(values)
+    }
+
+    /// Lets the tensors that match `pattern` go unused. Patterns are as in [`Quantization::overrides`].
+    pub fn skip(&mut self, pattern: impl Into<String>) {
+        self.skipped.push(pattern.into());
+    }
+
+    /// Fails if a stored tensor was neither used nor skipped, or if a width was given for a module that is not there.
+    pub fn check_complete(&self) -> Result<()> {
+        for (pattern, _) in self.quantization.iter().flat_map(|settings| &settings.overrides) {
+            let plain = names::plain(pattern);
+            if !self.aliases.iter().any(|name| names::matches(&plain, name)) {
+                return Err(Error::Quantization(format!("no module matches {pattern:?}")));
+            }
+        }
+        self.stored.as_ref().map_or(Ok(()), |stored| stored.check_all_taken(&self.skipped))
+    }
+
+    /// How MLX would nest this model's names.
+    pub(crate) fn saved_nesting(&self) -> Nesting {
+        let is_nested = self.stored.as_ref().is_some_and(|stored| stored.nesting != Nesting::None);
+        if is_nested || self.config.has("text_config") { Nesting::Mlx } else { Nesting::None }
+    }
+
+    /// Reads by the first of `aliases`; settings may use any of them.
+    fn find(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
+        let (module, columns, delicate) = (aliases[0], shape.columns, role == Role::Router);
+        checked_size(module, &shape.of(shape.rows, columns), MAX_MATRIX)?;
+        let Some(stored) = &mut self.stored else {
+            let format = match &self.quantization {
+                Some(settings) => settings.format(aliases, columns, self.scheme.float, delicate),
+                None => self.scheme.format(aliases, columns, role),
+            };
+            let rms = if let Role::Embedding { rms } = role { rms } else { (columns as f32).sqrt().recip() };
+            return random::matrix(module, [shape.all_rows(), columns], format, rms);
+        };
+        let matrix = stored.matrix(module, shape)?;
+        match (&self.quantization, matrix.format()) {
+            (None, _) => Ok(matrix),
+            (Some(settings), Format::Float(float)) => {
+                quantize::quantized(matrix, settings.format(aliases, columns, float, delicate))
+            }
+            (Some(_), _) => Err(Error::AlreadyQuantized),
+        }
+    }
+}
+
+fn checked_size(name: &str, shape: &[usize], most: usize) -> Result<usize> {
+    let size = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
+    size.filter(|size| (1..=most).contains(size))
+        .ok_or_else(|| Error::tensor(name, format!("cannot have the shape {shape:?} that the config implies")))
+}

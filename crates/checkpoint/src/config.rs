@@ -1,0 +1,192 @@
+//! JSON settings as people and Python save them, with errors that name the key.
+
+use std::fmt::{Debug, Display};
+use std::path::Path;
+use std::{fs, io};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::At;
+use crate::{Error, Result};
+
+/// Far above any real dimension, and low enough that the product of two cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+/// One JSON object of a settings file. A `null` counts as absent.
+#[derive(Debug, Clone)]
+pub struct Config {
+    file: String,
+    /// The keys that lead to this object, each followed by a dot.
+    prefix: String,
+    entries: Map<String, Value>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &fs::read(path).at(path)?)
+    }
+
+    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
+        match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => Self::parse(path, &bytes.at(path)?).map(Some),
+        }
+    }
+
+    /// `path` only names the file in errors.
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let text = decode(bytes).ok_or_else(|| Error::file(path, "not UTF-8 or UTF-16 text"))?;
+        let entries = serde_json::from_str(&quote_non_finite(&text))
+            .map_err(|cause| Error::file(path, format!("not a JSON object: {cause}")))?;
+        let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { file, prefix: String::new(), entries })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.value(key).is_some()
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn entries(&self) -> &Map<String, Value> {
+        &self.entries
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| T::deserialize(value).map_err(|cause| self.error(key, format!("is invalid: {cause}")));
+        self.value(key).map(parse).transpose()
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.error(key, "is missing"))
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    /// A positive count or dimension.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.size_up_to(key, MAX_SIZE)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        if self.has(key) { self.size(key) } else { Ok(default) }
+    }
+
+    pub fn size_up_to(&self, key: &str, most: usize) -> Result<usize> {
+        match self.get(key)? {
+            size if (1..=most).contains(&size) => Ok(size),
+            size => Err(self.error(key, format!("is {size}, but must be from 1 to {most}"))),
+        }
+    }
+
+    /// A number that stays above zero and finite in f32. It is required if there is no `default`.
+    pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
+        let number = default.map_or_else(|| self.get(key), |default| self.or(key, default))?;
+        if number > 0.0 && (number as f32).is_normal() {
+            Ok(number)
+        } else {
+            Err(self.error(key, format!("is {number:?}, but must be a positive 32-bit float")))
+        }
+    }
+
+    /// The object under `key`.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let section = |entries| Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), entries };
+        Ok(self.optional(key)?.map(section))
+    }
+
+    /// The settings of the language model, which a multimodal checkpoint nests.
+    pub fn text(&self) -> Result<Self> {
+        Ok(self.section("text_config")?.unwrap_or_else(|| self.clone()))
+    }
+
+    /// Refuses any value of `key` but the `supported` ones. An absent key is accepted.
+    pub fn only<T: Debug>(&self, key: &str, supported: &[T]) -> Result<()>
+    where
+        Value: PartialEq<T>,
+    {
+        match self.value(key) {
+            Some(value) if !supported.iter().any(|allowed| value == allowed) => Err(self.unsupported(key, supported)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn unsupported<T: Debug>(&self, key: &str, supported: &[T]) -> Error {
+        let value = self.value(key).unwrap_or(&Value::Null);
+        let instead = if supported.is_empty() { String::new() } else { format!(" (supported: {supported:?})") };
+        self.error(key, format!("is {value}, which is not supported{instead}"))
+    }
+
+    /// An error about `key`. `cause` reads on from the key: "is missing".
+    pub fn error(&self, key: &str, cause: impl Display) -> Error {
+        let key = format!("{}{key}", self.prefix).escape_debug().to_string();
+        Error::Setting { file: self.file.clone(), key, cause: cause.to_string() }
+    }
+}
+
+/// Windows editors add a byte-order mark, and PowerShell writes UTF-16.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+/// Python writes bare `Infinity` and `NaN`, which are not JSON. They become the objects that transformers writes.
+fn quote_non_finite(text: &str) -> String {
+    let mut quoted = String::with_capacity(text.len());
+    let (mut rest, mut in_string, mut escaped) = (text, false, false);
+    while let Some(next) = rest.chars().next() {
+        if !in_string && let Some(word) = ["Infinity", "-Infinity", "NaN"].iter().find(|word| rest.starts_with(*word)) {
+            quoted.push_str(&format!(r#"{{"__float__":"{word}"}}"#));
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = in_string && !escaped && next == '\\';
+        quoted.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    quoted
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::Config;
+
+    fn parse(bytes: &[u8]) -> Config {
+        Config::parse(Path::new("model/config.json"), bytes).unwrap()
+    }
+
+    #[test]
+    fn reads_what_editors_and_python_save() {
+        let text = "\u{feff}{\r\n\"a\": 3, \"limit\": [0.0, Infinity], \"s\": \"NaN \\\" NaN\"\r\n}";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for config in [parse(text.as_bytes()), parse(&utf16)] {
+            assert_eq!(config.size("a").unwrap(), 3);
+            assert_eq!(config.value("limit").unwrap()[1]["__float__"], "Infinity");
+            assert_eq!(config.get::<String>("s").unwrap(), "NaN \" NaN");
+        }
+    }
+
+    #[test]
+    fn errors_name_the_key() {
+        let text = parse(br#"{"text_config": {"a": 0, "b": "x", "c": null}}"#).text().unwrap();
+        let message = |key| text.size(key).unwrap_err().to_string();
+        assert!(message("a").starts_with("config.json: text_config.a is 0, but"));
+        assert!(message("b").starts_with("config.json: text_config.b is invalid"));
+        assert_eq!(message("c"), "config.json: text_config.c is missing");
+        assert!(text.only("b", &["y"]).unwrap_err().to_string().contains(r#"b is "x", which is not supported"#));
+    }
+}

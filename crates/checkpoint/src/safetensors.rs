@@ -1,0 +1,257 @@
+//! Reads the headers of safetensors files, and their tensors by position, so that nothing stays resident.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use verbatim_program::{FloatType, e4m3_value};
+
+use crate::error::At;
+use crate::{Config, Error, Result};
+
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// The metadata key under which the quantiser records the version of what it wrote.
+pub(crate) const VERSION_KEY: &str = "verbatim_format";
+pub(crate) const VERSION: &str = "1";
+
+#[derive(Debug)]
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+/// A tensor's entry in a header.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub data_offsets: [u64; 2],
+}
+
+/// A tensor whose bytes are known to lie inside its file and, for the types that can be read, to fit its shape.
+#[derive(Debug, Clone)]
+pub(crate) struct Tensor {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    start: u64,
+    shard: Arc<Shard>,
+}
+
+pub(crate) fn float_name(float: FloatType) -> &'static str {
+    match float {
+        FloatType::Bf16 => "BF16",
+        FloatType::F16 => "F16",
+        FloatType::F32 => "F32",
+    }
+}
+
+fn element_bytes(dtype: &str) -> Option<usize> {
+    match dtype {
+        "U8" | "F8_E4M3" | "F8_E8M0" => Some(1),
+        "BF16" | "F16" => Some(2),
+        "U32" | "F32" => Some(4),
+        _ => None,
+    }
+}
+
+/// How to widen the numbers of a tensor.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Number {
+    Float(FloatType),
+    E4m3,
+    E8m0,
+}
+
+impl Tensor {
+    pub fn float(&self) -> Result<FloatType> {
+        let found =
+            [FloatType::Bf16, FloatType::F16, FloatType::F32].into_iter().find(|&f| float_name(f) == self.dtype);
+        found.ok_or_else(|| self.wrong_type("BF16, F16 or F32"))
+    }
+
+    pub fn wrong_type(&self, expected: &str) -> Error {
+        Error::tensor(&self.name, format!("has type {}, but should be {expected}", self.dtype.escape_debug()))
+    }
+
+    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+        if self.shape == shape {
+            return Ok(());
+        }
+        Err(Error::tensor(&self.name, format!("has shape {:?}, but the config implies {shape:?}", self.shape)))
+    }
+
+    pub fn append_bytes(&self, bytes: Range<usize>, into: &mut Vec<u8>) -> io::Result<()> {
+        let filled = into.len();
+        into.resize(filled + bytes.len(), 0);
+        self.shard.file.read_exact_at(&mut into[filled..], self.start + bytes.start as u64)
+    }
+
+    pub fn append_numbers(&self, number: Number, elements: Range<usize>, into: &mut Vec<f32>) -> io::Result<()> {
+        let width = if let Number::Float(float) = number { float.bytes() } else { 1 };
+        let mut bytes = Vec::new();
+        self.append_bytes(elements.start * width..elements.end * width, &mut bytes)?;
+        match number {
+            Number::Float(float) => append_widened(float, &bytes, into),
+            Number::E4m3 => into.extend(bytes.into_iter().map(e4m3_value)),
+            Number::E8m0 => into.extend(bytes.into_iter().map(|byte| match byte {
+                0 => f32::MIN_POSITIVE / 2.0,
+                255 => f32::NAN,
+                exponent => f32::from_bits(u32::from(exponent) << 23),
+            })),
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
+        let mut read = Vec::new();
+        self.append_bytes(bytes, &mut read).at(&self.shard.path)?;
+        Ok(read)
+    }
+}
+
+/// Appends little-endian floats as f32.
+pub(crate) fn append_widened(float: FloatType, bytes: &[u8], into: &mut Vec<f32>) {
+    match float {
+        // A plain shift, unlike the general conversion, is vectorised.
+        FloatType::Bf16 => into
+            .extend(bytes.as_chunks().0.iter().map(|&pair| f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16))),
+        FloatType::F16 => into.extend(bytes.as_chunks().0.iter().map(|&pair| half::f16::from_le_bytes(pair).to_f32())),
+        FloatType::F32 => into.extend(bytes.as_chunks().0.iter().map(|&quad| f32::from_le_bytes(quad))),
+    }
+}
+
+/// The tensors of all of a checkpoint's files.
+#[derive(Debug, Default)]
+pub(crate) struct Shards {
+    pub files: Vec<Arc<Shard>>,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+impl Shards {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let names = weight_files(folder, &file_names(folder)?)?;
+        if names.is_empty() {
+            return Err(Error::file(folder, "no .safetensors files (GGUF and PyTorch .bin files are not supported)"));
+        }
+        let mut shards = Self::default();
+        names.iter().try_for_each(|name| shards.add(folder.join(name)))?;
+        Ok(shards)
+    }
+
+    fn add(&mut self, path: PathBuf) -> Result<()> {
+        let shard = Arc::new(Shard { file: File::open(&path).at(&path)?, path });
+        let (header, data) = read_header(&shard)?;
+        for (name, entry) in header {
+            if name == "__metadata__" {
+                if let Some(version) = entry.get(VERSION_KEY).filter(|version| *version != VERSION) {
+                    let cause = format!("written in format {version} by a newer Verbatim; this one reads {VERSION}");
+                    return Err(Error::file(&shard.path, cause));
+                }
+                continue;
+            }
+            let tensor = locate(&name, &entry, &shard, &data)
+                .map_err(|cause| Error::tensor(&name, format!("in {} {cause}", shard.path.display())))?;
+            if let Some(twin) = self.tensors.insert(name, tensor) {
+                let (first, second) = (twin.shard.path.display(), shard.path.display());
+                return Err(Error::tensor(&twin.name, format!("is in both {first} and {second}")));
+            }
+        }
+        self.files.push(shard);
+        Ok(())
+    }
+}
+
+/// The header's entries, and where in the file the data lies.
+fn read_header(shard: &Shard) -> Result<(serde_json::Map<String, serde_json::Value>, Range<u64>)> {
+    let Shard { path, file } = shard;
+    let size = file.metadata().at(path)?.len();
+    let mut prefix = [0; 8];
+    if size >= 8 {
+        file.read_exact_at(&mut prefix, 0).at(path)?;
+    }
+    if &prefix == b"version " {
+        return Err(Error::file(path, "a Git LFS pointer, not the weights: run `git lfs pull`"));
+    }
+    let length = u64::from_le_bytes(prefix);
+    if length > MAX_HEADER_BYTES || 8 + length > size {
+        return Err(Error::file(path, "truncated, or not a safetensors file"));
+    }
+    let mut text = vec![0; length as usize];
+    file.read_exact_at(&mut text, 8).at(path)?;
+    let header =
+        serde_json::from_slice(&text).map_err(|cause| Error::file(path, format!("invalid header: {cause}")))?;
+    Ok((header, 8 + length..size))
+}
+
+fn locate(
+    name: &str,
+    entry: &serde_json::Value,
+    shard: &Arc<Shard>,
+    data: &Range<u64>,
+) -> std::result::Result<Tensor, String> {
+    let Entry { dtype, shape, data_offsets: [start, end] } =
+        Entry::deserialize(entry).map_err(|cause| format!("has an invalid header: {cause}"))?;
+    if start > end || end > data.end - data.start {
+        return Err("lies outside the file, which may be truncated".to_owned());
+    }
+    let bytes = (end - start) as usize;
+    if let Some(width) = element_bytes(&dtype)
+        && shape.iter().try_fold(width, |product, &size| product.checked_mul(size)) != Some(bytes)
+    {
+        return Err(format!("has {bytes} bytes, which do not fit {dtype} {shape:?}"));
+    }
+    Ok(Tensor { name: name.to_owned(), dtype, shape, bytes, start: data.start + start, shard: Arc::clone(shard) })
+}
+
+/// The names of the files in `folder`, sorted. Broken links are left out.
+pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).at(folder)?.collect::<io::Result<Vec<_>>>().at(folder)?;
+    let files = entries.into_iter().filter(|entry| entry.path().is_file());
+    let mut names: Vec<String> = files.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// The files that hold the weights, given the names on offer. Only the index is read from `folder`.
+/// Repositories often hold a second copy, such as `consolidated.safetensors`, which this leaves out.
+pub(crate) fn weight_files(folder: &Path, offered: &[String]) -> Result<Vec<String>> {
+    let is_offered = |name: &str| offered.iter().any(|other| other == name);
+    if is_offered(SINGLE) {
+        return Ok(vec![SINGLE.to_owned()]);
+    }
+    if is_offered(INDEX) {
+        let index = Config::read(&folder.join(INDEX))?;
+        let listed: BTreeSet<String> = index.get::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+        if let Some(name) = listed.iter().find(|name| !is_plain_name(name)) {
+            return Err(index.error("weight_map", format!("names {name:?}, which is not a file beside it")));
+        }
+        // Some converters copy the index of their source, which then names none of their own files.
+        if listed.iter().any(|name| is_offered(name)) {
+            return Ok(listed.into_iter().collect());
+        }
+    }
+    let all = offered.iter().filter(|name| name.ends_with(".safetensors") && is_plain_name(name));
+    let (usual, others): (Vec<_>, Vec<_>) = all.cloned().partition(|name| name.starts_with("model"));
+    Ok(if usual.is_empty() { others } else { usual })
+}
+
+/// Whether `name` is a visible file directly inside a folder.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
+}
+
+/// Whether `folder` holds every one of its weight files.
+pub fn has_weights(folder: &Path) -> bool {
+    let needed = file_names(folder).and_then(|names| weight_files(folder, &names));
+    needed.is_ok_and(|names| !names.is_empty() && names.iter().all(|name| folder.join(name).is_file()))
+}

@@ -1,0 +1,211 @@
+//! Writes the weights that a model used as an MLX checkpoint.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use verbatim_program::{FloatType, Format, Matrix, Progress, Rows};
+
+use crate::checkpoint::Used;
+use crate::error::At;
+use crate::names::Nesting;
+use crate::safetensors::{self, Entry, INDEX, SINGLE, VERSION, VERSION_KEY, float_name};
+use crate::{Checkpoint, Error, Quantization, Result, parallel};
+
+/// A new file is begun once one holds this much.
+const SHARD_BYTES: u64 = 5 << 30;
+/// Weights in one thread's share of work.
+const JOB_WEIGHTS: usize = 1 << 21;
+
+/// Whether a file of this name holds settings, a tokenizer or a chat template.
+pub(crate) fn is_companion(name: &str) -> bool {
+    let known = ["chat_template.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"];
+    let is_likely = name.starts_with("tokenizer") || name.ends_with("config.json") || name.ends_with(".jinja");
+    safetensors::is_plain_name(name) && !name.ends_with(".py") && (is_likely || known.contains(&name))
+}
+
+impl Checkpoint {
+    /// Writes the weights handed out so far, quantised, to the folder `out`, with the config, tokenizer and licence.
+    /// `out` must not exist, or be empty, and appears only when it is complete.
+    /// `progress` is told of each matrix's stored bytes as they are written.
+    pub fn save(&self, out: &Path, progress: Progress) -> Result<()> {
+        let settings = self.quantization.as_ref().ok_or_else(|| Error::Quantization("no width was given".into()))?;
+        if out.exists() && fs::read_dir(out).at(out)?.next().is_some() {
+            return Err(Error::file(out, "already exists and is not empty"));
+        }
+        let out = fs::canonicalize(out).or_else(|_| std::path::absolute(out)).at(out)?;
+        let parent = out.parent().unwrap_or(&out);
+        fs::create_dir_all(parent).at(parent)?;
+        let scratch = tempfile::Builder::new().prefix(".verbatim-partial-").tempdir_in(parent).at(parent)?;
+        // A temporary folder is private; one made inside it has the user's usual permissions.
+        let staged = scratch.path().join("model");
+        fs::create_dir(&staged).at(&staged)?;
+        self.write_weights(&staged, progress)?;
+        self.copy_companions(&staged)?;
+        write_json(&staged.join("config.json"), &self.saved_config(settings))?;
+        for path in safetensors::file_names(&staged)?.iter().map(|name| staged.join(name)) {
+            File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
+        }
+        fs::rename(&staged, &out).at(&out)
+    }
+
+    fn write_weights(&self, folder: &Path, progress: Progress) -> Result<()> {
+        let mut shards = vec![Plan::default()];
+        for used in &self.used {
+            if shards.last().is_some_and(|shard| shard.bytes >= SHARD_BYTES) {
+                shards.push(Plan::default());
+            }
+            let last = shards.len() - 1;
+            shards[last].add(used, self.saved_nesting())?;
+        }
+        let mut weight_map = Map::new();
+        for (index, shard) in shards.iter().enumerate() {
+            let name = match shards.len() {
+                1 => SINGLE.to_owned(),
+                count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+            };
+            shard.write(&folder.join(&name), progress)?;
+            weight_map.extend(shard.header.keys().map(|tensor| (tensor.clone(), json!(name))));
+        }
+        let total: u64 = shards.iter().map(|shard| shard.bytes).sum();
+        write_json(&folder.join(INDEX), &json!({"metadata": {"total_size": total}, "weight_map": weight_map}))
+    }
+
+    fn copy_companions(&self, folder: &Path) -> Result<()> {
+        let is_wanted = |name: &String| {
+            (is_companion(name) && name != "hf_quant_config.json")
+                || ["LICENSE", "NOTICE"].iter().any(|n| name.starts_with(n))
+        };
+        for name in safetensors::file_names(&self.folder)?.into_iter().filter(is_wanted) {
+            let (from, to) = (self.folder.join(&name), folder.join(&name));
+            fs::write(&to, fs::read(&from).at(&from)?).at(&to)?;
+        }
+        Ok(())
+    }
+
+    fn saved_config(&self, settings: &Quantization) -> Value {
+        let describe = |bits, group| json!({"group_size": group, "bits": bits, "mode": "affine"});
+        let mut quantization = describe(settings.bits, settings.group);
+        for used in &self.used {
+            let Used::Matrices { module, members, .. } = used else { continue };
+            quantization[self.saved_nesting().stored(module)] = match members[0].format() {
+                Format::Affine { bits, group, .. } if (bits, group) == (settings.bits, settings.group) => continue,
+                Format::Affine { bits, group, .. } => describe(bits, group),
+                _ => json!(false),
+            };
+        }
+        let mut config = Value::Object(self.config.entries().clone());
+        config["quantization"] = quantization.clone();
+        config["quantization_config"] = quantization;
+        config
+    }
+}
+
+fn write_json(path: &Path, value: &Value) -> Result<()> {
+    fs::write(path, format!("{value:#}\n")).at(path)
+}
+
+/// One file's header, and the work of filling it. Every size is known beforehand, so threads write in any order.
+#[derive(Default)]
+struct Plan<'a> {
+    header: Map<String, Value>,
+    bytes: u64,
+    jobs: Vec<Job<'a>>,
+}
+
+/// Offsets count from the end of the header.
+enum Job<'a> {
+    Floats {
+        values: &'a [f32],
+        float: FloatType,
+        offset: u64,
+    },
+    /// The offsets are of the first row's codes, scales and biases.
+    Rows {
+        matrix: &'a Matrix,
+        rows: Range<usize>,
+        offsets: [u64; 3],
+    },
+}
+
+impl<'a> Plan<'a> {
+    fn add(&mut self, used: &'a Used, nesting: Nesting) -> Result<()> {
+        match used {
+            Used::Vector { name, shape, float, values } => {
+                let offset = self.reserve(nesting.stored(name), float_name(*float), shape.clone(), float.bytes());
+                self.jobs.push(Job::Floats { values, float: *float, offset });
+                Ok(())
+            }
+            Used::Matrices { module, stacked, members } => {
+                self.add_matrices(&nesting.stored(module), *stacked, members)
+            }
+        }
+    }
+
+    fn add_matrices(&mut self, module: &str, stacked: bool, members: &'a [Matrix]) -> Result<()> {
+        let (rows, columns, format) = (members[0].rows(), members[0].columns(), members[0].format());
+        let shape = |last: usize| stacked.then_some(members.len()).into_iter().chain([rows, last]).collect();
+        let (code_bytes, groups) = (format.code_bytes(columns), format.groups(columns));
+        let weight = format!("{module}.weight");
+        let (starts, group_bytes) = match format {
+            Format::Float(float) => ([self.reserve(weight, float_name(float), shape(columns), float.bytes()), 0, 0], 0),
+            Format::Affine { scale_type: float, .. } => {
+                let codes = self.reserve(weight, "U32", shape(code_bytes / 4), 4);
+                let [scales, biases] = ["scales", "biases"].map(|part| {
+                    self.reserve(format!("{module}.{part}"), float_name(float), shape(groups), float.bytes())
+                });
+                ([codes, scales, biases], groups * float.bytes())
+            }
+            _ => return Err(Error::AlreadyQuantized),
+        };
+        let batch = JOB_WEIGHTS.div_ceil(columns);
+        for (member, matrix) in members.iter().enumerate() {
+            for first in (0..rows).step_by(batch) {
+                let offset =
+                    |part: usize, row_bytes: usize| starts[part] + ((member * rows + first) * row_bytes) as u64;
+                let offsets = [offset(0, code_bytes), offset(1, group_bytes), offset(2, group_bytes)];
+                self.jobs.push(Job::Rows { matrix, rows: first..rows.min(first + batch), offsets });
+            }
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, name: String, dtype: &str, shape: Vec<usize>, element_bytes: usize) -> u64 {
+        let start = self.bytes;
+        self.bytes += (shape.iter().product::<usize>() * element_bytes) as u64;
+        self.header.insert(name, json!(Entry { dtype: dtype.to_owned(), shape, data_offsets: [start, self.bytes] }));
+        start
+    }
+
+    fn write(&self, path: &Path, progress: Progress) -> Result<()> {
+        let mut header = Value::Object(self.header.clone());
+        header["__metadata__"] = json!({"format": "mlx", VERSION_KEY: VERSION});
+        let mut header = header.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let file = File::create(path).at(path)?;
+        file.write_all_at(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat(), 0).at(path)?;
+        let put = |bytes: &[u8], offset: u64| file.write_all_at(bytes, 8 + header.len() as u64 + offset).at(path);
+        parallel::map(&self.jobs, |job, read: &mut Rows| match job {
+            Job::Floats { values, float, offset } => put(&narrowed(values, *float), *offset),
+            Job::Rows { matrix, rows, offsets } => {
+                matrix.read(rows.clone(), read)?;
+                put(&read.codes, offsets[0])?;
+                if let Format::Affine { scale_type, .. } = matrix.format() {
+                    put(&narrowed(&read.scales, scale_type), offsets[1])?;
+                    put(&narrowed(&read.biases, scale_type), offsets[2])?;
+                }
+                progress(rows.len() * matrix.format().stored_bytes(matrix.columns()));
+                Ok(())
+            }
+        })?;
+        Ok(())
+    }
+}
+
+fn narrowed(values: &[f32], float: FloatType) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(values.len() * float.bytes());
+    values.iter().for_each(|&value| float.append(value, &mut bytes));
+    bytes
+}

@@ -1,0 +1,177 @@
+//! A checkpoint's quantisation settings, in each library's spelling.
+//!
+//! They refuse unsupported methods by name, and give random weights their formats. Stored tensors speak for themselves.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use regex_lite::Regex;
+use serde_json::Value;
+use verbatim_program::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP};
+
+use crate::names::{self, Nesting};
+use crate::{Config, Result, Role};
+
+#[derive(Debug)]
+pub(crate) struct Scheme {
+    /// The type of whatever is not quantised.
+    pub float: FloatType,
+    /// Formats by plain module name.
+    named: HashMap<String, Format>,
+    /// For the other modules; the first match wins.
+    rules: Vec<(Target, Format)>,
+}
+
+#[derive(Debug)]
+enum Target {
+    Pattern(String),
+    Regex(Regex),
+    Projections,
+    Everything,
+}
+
+impl Scheme {
+    pub fn read(folder: &Path, config: &Config) -> Result<Self> {
+        let text = config.text()?;
+        let mut scheme = Self { float: float_type([&text, config])?, named: HashMap::new(), rules: Vec::new() };
+        let sections = [(config, "quantization"), (config, "quantization_config"), (&text, "quantization_config")];
+        if let Some(settings) = sections.iter().find_map(|(from, key)| from.section(key).transpose()).transpose()? {
+            match settings.optional::<String>("quant_method")?.as_deref() {
+                None if settings.has("bits") => scheme.read_mlx(&settings)?,
+                None | Some("modelopt") => scheme.read_modelopt(&settings, "ignore")?,
+                Some("fp8") => scheme.read_fp8(&settings)?,
+                Some("compressed-tensors") => scheme.read_compressed_tensors(&settings)?,
+                Some(_) => return Err(settings.unsupported("quant_method", &["modelopt", "fp8", "compressed-tensors"])),
+            }
+        } else if let Some(file) = Config::read_if_present(&folder.join("hf_quant_config.json"))? {
+            scheme.read_modelopt(&file.section("quantization")?.unwrap_or(file), "exclude_modules")?;
+        }
+        Ok(scheme)
+    }
+
+    /// The format of a module known by any of `aliases`.
+    pub fn format(&self, aliases: &[&str], columns: usize, role: Role) -> Format {
+        let covers = |target: &Target, name: &str| match target {
+            Target::Pattern(pattern) => names::matches(pattern, name),
+            Target::Regex(regex) => [Nesting::None, Nesting::Transformers]
+                .iter()
+                .any(|nesting| regex.find(&nesting.stored(name)).is_some_and(|found| found.start() == 0)),
+            Target::Projections => role == Role::Projection,
+            Target::Everything => role != Role::Router,
+        };
+        let by_rule = || self.rules.iter().find(|(target, _)| aliases.iter().any(|name| covers(target, name)));
+        let found = aliases.iter().find_map(|name| self.named.get(*name)).or_else(|| Some(&by_rule()?.1));
+        found.copied().filter(|format| format.check(columns).is_ok()).unwrap_or(Format::Float(self.float))
+    }
+
+    fn read_mlx(&mut self, settings: &Config) -> Result<()> {
+        let usual = self.mlx_format(settings)?;
+        self.rules.push((Target::Everything, usual));
+        for (module, value) in settings.entries() {
+            let format = match value {
+                Value::Bool(true) => usual,
+                Value::Bool(false) => Format::Float(self.float),
+                Value::Object(_) => settings.section(module)?.map_or(Ok(usual), |own| self.mlx_format(&own))?,
+                _ => continue,
+            };
+            self.named.insert(names::plain(module), format);
+        }
+        Ok(())
+    }
+
+    fn mlx_format(&self, settings: &Config) -> Result<Format> {
+        settings.only("mode", &["affine", "nvfp4"])?;
+        if settings.value("mode").is_some_and(|mode| mode == "nvfp4") {
+            return Ok(Format::Nvfp4);
+        }
+        settings.only("bits", &Format::AFFINE_BITS)?;
+        settings.only("group_size", &Format::AFFINE_GROUPS)?;
+        let (bits, group) = (settings.or("bits", 4)?, settings.or("group_size", 64)?);
+        Ok(Format::Affine { bits, group, scale_type: self.float })
+    }
+
+    fn read_modelopt(&mut self, settings: &Config, exclusions: &str) -> Result<()> {
+        let format_of = |settings: &Config| match settings.get::<String>("quant_algo")?.as_str() {
+            "NVFP4" | "W4A16_NVFP4" => settings.only("group_size", &[NVFP4_GROUP]).map(|()| Format::Nvfp4),
+            "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => Ok(Format::Fp8),
+            _ => Err(settings.unsupported("quant_algo", &["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"])),
+        };
+        if let Some(layers) = settings.section("quantized_layers")? {
+            for module in layers.entries().keys() {
+                if let Some(own) = layers.section(module)? {
+                    self.named.insert(names::plain(module), format_of(&own)?);
+                }
+            }
+            return Ok(());
+        }
+        self.add_rules(settings, exclusions, Format::Float(self.float))?;
+        self.rules.push((Target::Projections, format_of(settings)?));
+        Ok(())
+    }
+
+    fn read_fp8(&mut self, settings: &Config) -> Result<()> {
+        settings.only("fmt", &["e4m3"])?;
+        let float = Format::Float(self.float);
+        if !settings.has("modules_to_not_convert") {
+            self.named.insert("lm_head".to_owned(), float);
+        }
+        self.add_rules(settings, "modules_to_not_convert", float)?;
+        self.add_rules(settings, "ignored_layers", float)?;
+        self.rules.push((Target::Projections, fp8_format(settings, "weight_block_size")?));
+        Ok(())
+    }
+
+    fn read_compressed_tensors(&mut self, settings: &Config) -> Result<()> {
+        self.add_rules(settings, "ignore", Format::Float(self.float))?;
+        let Some(groups) = settings.section("config_groups")? else { return Ok(()) };
+        for name in groups.entries().keys() {
+            let Some(group) = groups.section(name)? else { continue };
+            let Some(weights) = group.section("weights")? else { continue };
+            weights.only("type", &["float"])?;
+            let format = match weights.get::<usize>("num_bits")? {
+                4 => weights.only("group_size", &[NVFP4_GROUP]).map(|()| Format::Nvfp4)?,
+                8 => {
+                    weights.only("strategy", &["tensor", "channel", "block"])?;
+                    fp8_format(&weights, "block_structure")?
+                }
+                _ => return Err(weights.unsupported("num_bits", &[4, 8])),
+            };
+            self.add_rules(&group, "targets", format)?;
+        }
+        // A name outranks a class, whichever group comes first.
+        self.rules.sort_by_key(|(target, _)| matches!(target, Target::Projections));
+        Ok(())
+    }
+
+    fn add_rules(&mut self, settings: &Config, key: &str, format: Format) -> Result<()> {
+        for target in settings.or::<Vec<String>>(key, Vec::new())? {
+            let target = match target.strip_prefix("re:").map(Regex::new) {
+                Some(Ok(regex)) => Target::Regex(regex),
+                // Python's look-around is not understood. That can only give some random weights another format.
+                Some(Err(_)) => continue,
+                None if target == "Linear" => Target::Projections,
+                None => Target::Pattern(names::plain(&target)),
+            };
+            self.rules.push((target, format));
+        }
+        Ok(())
+    }
+}
+
+fn fp8_format(settings: &Config, block_key: &str) -> Result<Format> {
+    match settings.optional::<[usize; 2]>(block_key)? {
+        None => Ok(Format::Fp8),
+        Some([FP8_BLOCK, FP8_BLOCK]) => Ok(Format::Fp8Block),
+        Some(_) => Err(settings.unsupported(block_key, &[[FP8_BLOCK; 2]])),
+    }
+}
+
+fn float_type(configs: [&Config; 2]) -> Result<FloatType> {
+    let mut places = configs.into_iter().flat_map(|config| ["dtype", "torch_dtype"].map(|key| (config, key)));
+    let named = places.find_map(|(config, key)| config.optional::<String>(key).transpose()).transpose()?;
+    Ok(match named.as_deref() {
+        Some("float16") => FloatType::F16,
+        Some("float32") => FloatType::F32,
+        _ => FloatType::Bf16,
+    })
+}

@@ -1,0 +1,90 @@
+//! Grouped-query attention.
+
+use std::sync::Arc;
+
+use verbatim_checkpoint::{Config, Result};
+use verbatim_program::{CacheId, Rotary, Value};
+
+use super::Net;
+
+const MAX_HEAD_WIDTH: usize = 4096;
+
+/// The settings of one kind of attention layer. A family with unusual projections calls the steps one by one.
+#[derive(Debug, Clone)]
+pub(crate) struct Attention {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_width: usize,
+    pub rotary: Option<Arc<Rotary>>,
+    pub window: Option<usize>,
+    pub scale: f32,
+    /// Whether each head of the queries and keys is normalised before it is rotated.
+    pub head_norms: bool,
+    /// Whether the query, key and value projections have biases.
+    pub input_bias: bool,
+    pub output_bias: bool,
+}
+
+impl Attention {
+    /// Full attention with no rotation and no norms. Without `head_dim`, the heads share out the hidden size.
+    pub fn read(config: &Config) -> Result<Self> {
+        let heads = config.size("num_attention_heads")?;
+        let head_width = match config.has("head_dim") {
+            true => config.size_up_to("head_dim", MAX_HEAD_WIDTH)?,
+            false => config.size("hidden_size")? / heads,
+        };
+        let key_heads = config.size_or("num_key_value_heads", heads)?;
+        if !heads.is_multiple_of(key_heads) {
+            return Err(config.error("num_key_value_heads", format!("does not divide the {heads} attention heads")));
+        }
+        let bias = config.or("attention_bias", false)?;
+        Ok(Self {
+            heads,
+            key_heads,
+            head_width,
+            rotary: None,
+            window: None,
+            scale: (head_width as f64).sqrt().recip() as f32,
+            head_norms: false,
+            input_bias: bias,
+            output_bias: bias,
+        })
+    }
+
+    /// The whole block, from the normalised input to the output projection.
+    pub fn apply(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
+        let query = self.query(net, at, x)?;
+        let (key, value) = (self.key(net, at, x)?, self.value(net, at, x)?);
+        let (mixed, _) = self.attend(net, at, [query, key, value])?;
+        self.output(net, at, mixed, x)
+    }
+
+    pub fn query(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
+        net.affine(&format!("{at}.q_proj"), x, self.heads * self.head_width, self.input_bias)
+    }
+
+    pub fn key(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
+        net.affine(&format!("{at}.k_proj"), x, self.key_heads * self.head_width, self.input_bias)
+    }
+
+    pub fn value(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
+        net.affine(&format!("{at}.v_proj"), x, self.key_heads * self.head_width, self.input_bias)
+    }
+
+    /// Normalises and rotates the queries and keys, and attends.
+    pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
+        let query = self.position(net, &format!("{at}.q_norm"), query)?;
+        let key = self.position(net, &format!("{at}.k_norm"), key)?;
+        Ok(net.ops.attend([query, key, value], self.head_width, self.window, self.scale))
+    }
+
+    /// Projects `mixed` back to the width of the block's input `x`.
+    pub fn output(&self, net: &mut Net, at: &str, mixed: Value, x: Value) -> Result<Value> {
+        net.affine(&format!("{at}.o_proj"), mixed, net.ops.width(x), self.output_bias)
+    }
+
+    fn position(&self, net: &mut Net, norm: &str, heads: Value) -> Result<Value> {
+        let heads = if self.head_norms { net.norm_heads(norm, heads, self.head_width)? } else { heads };
+        Ok(self.rotary.clone().map_or(heads, |rotary| net.ops.rope(heads, rotary)))
+    }
+}

@@ -1,0 +1,114 @@
+//! Rotary frequencies, and the ways of stretching them for long contexts.
+//!
+//! A frequency is multiplied by positions in the millions, so its last bit matters: these are computed in f32, in the
+//! steps that publishers take, with `libm` so that every machine gets the same bits.
+
+use std::f64::consts::TAU;
+use std::sync::Arc;
+
+use verbatim_checkpoint::{Config, Result};
+use verbatim_program::Rotary;
+
+use super::Net;
+
+const KINDS: [&str; 5] = ["default", "linear", "llama3", "yarn", "proportional"];
+
+/// A family's defaults, and where in the config its rotary settings are.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Rope {
+    pub theta: f64,
+    /// The share of each head that is rotated, or `None` if the family always rotates all of it.
+    pub share: Option<f64>,
+    /// The section of `rope_parameters`, for a family with settings for each type of layer.
+    pub layer_type: Option<&'static str>,
+}
+
+impl Rope {
+    pub const STANDARD: Self = Self { theta: 10_000.0, share: None, layer_type: None };
+
+    /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+    pub fn read(self, net: &mut Net, config: &Config, head_width: usize) -> Result<Arc<Rotary>> {
+        let mut section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
+        if let Some(layer_type) = self.layer_type {
+            let own = section.map(|all| all.section(layer_type)).transpose()?.flatten();
+            section = Some(own.ok_or_else(|| config.error("rope_parameters", format!("lacks {layer_type}")))?);
+        }
+        let holder = |key| section.as_ref().filter(|section| section.has(key)).unwrap_or(config);
+        let theta = holder("rope_theta").positive("rope_theta", Some(self.theta))?;
+        let share_holder = holder("partial_rotary_factor");
+        let share = share_holder.positive("partial_rotary_factor", Some(self.share.unwrap_or(1.0)))?;
+        let pairs = (head_width as f64 * share) as usize / 2;
+        if share > 1.0 || (self.share.is_none() && share != 1.0) {
+            return Err(share_holder.unsupported("partial_rotary_factor", &[self.share.unwrap_or(1.0)]));
+        }
+        let mut rotary = Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0 };
+        let Some(scaling) = section else { return Ok(Arc::new(rotary)) };
+        let kind_key = if scaling.has("rope_type") { "rope_type" } else { "type" };
+        match scaling.or(kind_key, "default".to_owned())?.as_str() {
+            "default" => {}
+            "linear" => slow_down(&mut rotary, scaling.positive("factor", None)?),
+            "llama3" => llama3(&mut rotary, &scaling, net.context)?,
+            "yarn" => net.context = yarn(&mut rotary, &scaling, theta, net.context)?,
+            "proportional" => {
+                // The pairs span the whole head, and those past the share stand still.
+                rotary.frequencies = frequencies(theta, head_width / 2);
+                rotary.frequencies[pairs..].fill(0.0);
+                slow_down(&mut rotary, scaling.positive("factor", Some(1.0))?);
+            }
+            _ => return Err(scaling.unsupported(kind_key, &KINDS)),
+        }
+        Ok(Arc::new(rotary))
+    }
+}
+
+fn frequencies(theta: f64, pairs: usize) -> Vec<f32> {
+    let period = |pair: usize| libm::pow(f64::from(theta as f32), f64::from(pair as f32 / pairs as f32)) as f32;
+    (0..pairs).map(|pair| period(pair).recip()).collect()
+}
+
+fn slow_down(rotary: &mut Rotary, factor: f64) {
+    rotary.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
+}
+
+/// Keeps short wavelengths, stretches long ones, and blends those between.
+fn llama3(rotary: &mut Rotary, scaling: &Config, context: usize) -> Result<()> {
+    let number = |key| scaling.positive(key, None).map(|number| number as f32);
+    let (factor, low, high) = (number("factor")?, number("low_freq_factor")?, number("high_freq_factor")?);
+    let original = scaling.size_or("original_max_position_embeddings", context)? as f32;
+    for frequency in &mut rotary.frequencies {
+        let turns = original / (TAU as f32 / *frequency);
+        if turns <= low {
+            *frequency /= factor;
+        } else if turns < high {
+            let kept = (turns - low) / (high - low);
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+    }
+    Ok(())
+}
+
+/// Blends by the pair's index, and sharpens attention. Returns the stretched context length.
+fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, context: usize) -> Result<usize> {
+    let original = scaling.size_or("original_max_position_embeddings", context)? as f64;
+    let factor = scaling.positive("factor", Some(context as f64 / original))?;
+    let width = 2.0 * rotary.frequencies.len() as f64;
+    let pair_with = |turns: f64| width * libm::log(original / (turns * TAU)) / (2.0 * libm::log(theta));
+    let mut first = pair_with(scaling.positive("beta_fast", Some(32.0))?);
+    let mut last = pair_with(scaling.positive("beta_slow", Some(1.0))?);
+    if scaling.or("truncate", true)? {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min(width - 1.0));
+    let span = if first == last { 0.001 } else { last - first };
+    for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
+        let kept = 1.0 - ((pair as f32 - first as f32) / span as f32).clamp(0.0, 1.0);
+        *frequency = *frequency / factor as f32 * (1.0 - kept) + *frequency * kept;
+    }
+    let sharpening = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * libm::log(factor) + 1.0 };
+    let usual = match (scaling.or("mscale", 0.0)?, scaling.or("mscale_all_dim", 0.0)?) {
+        (own, all) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
+        _ => sharpening(1.0),
+    };
+    rotary.magnitude = scaling.positive("attention_factor", Some(usual))? as f32;
+    Ok(context.max((original * factor) as usize))
+}

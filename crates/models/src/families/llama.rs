@@ -1,0 +1,25 @@
+//! Llama, and the models that share its class, such as SmolLM2.
+
+use verbatim_checkpoint::{Config, Result};
+use verbatim_program::{Activation, Value};
+
+use crate::blocks::{Attention, Net, Rope, layer_count};
+
+pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
+    config.only("hidden_act", &["silu", "swish"])?;
+    config.only("rope_interleaved", &[false])?;
+    let mut attention = Attention::read(config)?;
+    attention.rotary = Some(Rope::STANDARD.read(net, config, attention.head_width)?);
+    let (mlp_width, mlp_bias) = (config.size("intermediate_size")?, config.or("mlp_bias", false)?);
+
+    let (mut h, embedding) = net.embed("model.embed_tokens", config, 1.0)?;
+    for layer in 0..layer_count(config)? {
+        let at = |module: &str| format!("model.layers.{layer}.{module}");
+        h = net.residual(&at("input_layernorm"), h, |net, x| attention.apply(net, &at("self_attn"), x))?;
+        h = net.residual(&at("post_attention_layernorm"), h, |net, x| {
+            net.gated_mlp(&at("mlp"), x, mlp_width, Activation::Silu, mlp_bias)
+        })?;
+    }
+    let h = net.norm("model.norm", h)?;
+    net.head(h, embedding)
+}
