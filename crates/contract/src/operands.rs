@@ -10,6 +10,11 @@ pub const ONE_NAN: u32 = CLEAN_TOKENS as u32;
 pub const ONE_INFINITY: u32 = ONE_NAN + 1;
 pub const ALL_NAN: u32 = ONE_NAN + 2;
 
+/// `count` seeded tokens below `limit`.
+pub fn random_tokens(seed: u64, count: usize, limit: usize) -> Vec<u32> {
+    Random::new(seed).tokens(count, limit)
+}
+
 /// SplitMix64.
 pub struct Random(u64);
 

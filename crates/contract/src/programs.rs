@@ -1,6 +1,6 @@
 //! Checks of a program that the caller brings, such as a model family.
 
-use verbatim_program::{Backend, Error, Limits, Op, PAGE_TOKENS, Program, Result, Value};
+use verbatim_program::{Backend, Error, Op, Program, Result, Value};
 
 use crate::gates::{relative_error, same_bits};
 use crate::operands::Random;
@@ -26,7 +26,7 @@ pub fn check_long_prompts(backend: &dyn Backend, name: &str, program: &Program, 
     let mut check = |length: usize| {
         let rig = match &mut loaded {
             Some(rig) => rig,
-            None => loaded.insert(load_for_one_stream(backend, program, WIDEST, 1, longest)?),
+            None => loaded.insert(Rig::for_one_stream(backend, program, [WIDEST, 1], longest)?),
         };
         let (prompt, decoded) = tokens[..length + 2].split_at(length);
         let wanted = prompt_then_decode(rig, prompt, decoded, WIDEST)?;
@@ -38,21 +38,6 @@ pub fn check_long_prompts(backend: &dyn Backend, name: &str, program: &Program, 
     Report {
         verdicts: lengths.iter().map(|&length| judge(format!("{name}/prompt{length}"), || check(length))).collect(),
     }
-}
-
-fn load_for_one_stream(
-    backend: &dyn Backend,
-    program: &Program,
-    rows: usize,
-    picks: usize,
-    context: usize,
-) -> Checked<Rig> {
-    Rig::load(
-        backend,
-        program,
-        Limits { rows, picks, segments: 1, tentative: 0, context },
-        context.div_ceil(PAGE_TOKENS),
-    )
 }
 
 fn prompt_then_decode(rig: &mut Rig, prompt: &[u32], decoded: &[u32], chunk: usize) -> Checked<Logits> {
@@ -82,8 +67,9 @@ pub fn compare_backends(
     program: &Program,
     tokens: &[u32],
 ) -> Result<Agreement> {
-    let logits = |backend| load_for_one_stream(backend, program, 64, 64, tokens.len())?.solo(0, tokens, &[64, 1, 1, 9]);
-    let (first, second) = (logits(first).map_err(device_error)?, logits(second).map_err(device_error)?);
+    let logits =
+        |backend| Rig::for_one_stream(backend, program, [64, 64], tokens.len())?.solo(0, tokens, &[64, 1, 1, 9]);
+    let (first, second) = (logits(first)?, logits(second)?);
     let top = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
     let pairs = || first.iter().zip(&second);
     let mut errors: Vec<f64> = pairs().map(|(a, b)| relative_error(a, b.iter().copied().map(f64::from))).collect();
@@ -97,10 +83,9 @@ pub fn compare_backends(
 /// loads the program up to an op for each probe.
 pub fn first_differing_op(backend: &dyn Backend, program: &Program, tokens: &[u32]) -> Result<Option<String>> {
     let difference = |last: usize| -> Result<Option<Failure>> {
-        let mut rig =
-            load_for_one_stream(backend, &up_to(program, Value(last))?, 64, 64, tokens.len()).map_err(device_error)?;
-        let narrow = rig.solo(0, tokens, &[1]).map_err(device_error)?;
-        let wide = rig.solo(0, tokens, &[17, 2, 5, 9, 64]).map_err(device_error)?;
+        let mut rig = Rig::for_one_stream(backend, &up_to(program, Value(last))?, [64, 64], tokens.len())?;
+        let narrow = rig.solo(0, tokens, &[1])?;
+        let wide = rig.solo(0, tokens, &[17, 2, 5, 9, 64])?;
         Ok(same_bits(0, &wide, &narrow, || describe(program, last)).err())
     };
     let (mut low, mut high) = (0, program.logits().0);
@@ -120,8 +105,4 @@ fn describe(program: &Program, index: usize) -> String {
         Op::Linear { weight, .. } => format!("op {index}, linear {weight:?}"),
         op => format!("op {index}, {}", op.name()),
     }
-}
-
-fn device_error(failure: Failure) -> Error {
-    Error::Device(failure.0)
 }

@@ -1,16 +1,16 @@
 //! A loaded program, and the least bookkeeping that makes valid steps for it.
 
 use verbatim_program::{
-    Backend, Executor, Folded, Limits, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Segment, Step, Token,
-    Transfer,
+    Backend, Error, Executor, Folded, Limits, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Result, Segment,
+    Step, Token, Transfer,
 };
 
 use crate::operands::Random;
-use crate::report::{Checked, Failure};
 
 /// One row for each pick.
 pub type Logits = Vec<Vec<f32>>;
 
+/// Drives an executor with no scheduler, for checks and benchmarks.
 pub struct Rig {
     pub executor: Box<dyn Executor>,
     groups: Vec<PageGroup>,
@@ -28,7 +28,7 @@ pub struct Stream {
 
 impl Rig {
     /// `pages` is the size of each page group's pool; there is a slot for each of the limits' segments.
-    pub fn load(backend: &dyn Backend, program: &Program, limits: Limits, pages: usize) -> Checked<Self> {
+    pub fn load(backend: &dyn Backend, program: &Program, limits: Limits, pages: usize) -> Result<Self> {
         let groups = program.page_groups().to_vec();
         let slots = if program.folds().is_empty() { 0 } else { limits.segments };
         let executor = backend.load(program, &limits, &Pools { pages: vec![pages; groups.len()], slots }, &|_| {})?;
@@ -40,6 +40,21 @@ impl Rig {
             groups,
             vocabulary: program.vocabulary(),
         })
+    }
+
+    /// For one stream of up to `context` tokens, in steps of up to `rows` rows and `picks` picks.
+    pub fn for_one_stream(
+        backend: &dyn Backend,
+        program: &Program,
+        [rows, picks]: [usize; 2],
+        context: usize,
+    ) -> Result<Self> {
+        Self::load(
+            backend,
+            program,
+            Limits { rows, picks, segments: 1, tentative: 0, context },
+            context.div_ceil(PAGE_TOKENS),
+        )
     }
 
     pub fn open(&mut self, position: usize) -> Stream {
@@ -59,11 +74,20 @@ impl Rig {
 
     /// A stream that shares the full pages of `original`, and the transfers that copy the rest of its state.
     pub fn fork(&mut self, original: &Stream) -> (Stream, Vec<Transfer>) {
+        self.branch(original, original.position / PAGE_TOKENS)
+    }
+
+    /// A stream with pages of its own, and the transfers that copy all the state of `original`.
+    pub fn copy(&mut self, original: &Stream) -> (Stream, Vec<Transfer>) {
+        self.branch(original, 0)
+    }
+
+    fn branch(&mut self, original: &Stream, shared_pages: usize) -> (Stream, Vec<Transfer>) {
         let (mut copy, mut transfers) = (self.open(original.position), Vec::new());
         for (group, (pool, table)) in self.pages.iter_mut().zip(&original.tables).enumerate() {
             copy.tables[group].first = table.first;
             for (index, &from) in (table.first..).zip(&table.pages) {
-                let to = if index < original.position / PAGE_TOKENS { pool.share(from) } else { pool.take() };
+                let to = if index < shared_pages { pool.share(from) } else { pool.take() };
                 transfers.extend((to != from).then_some(Transfer::Page { group, from, to }));
                 copy.tables[group].pages.push(to);
             }
@@ -97,21 +121,21 @@ impl Rig {
         segment
     }
 
-    pub fn run(&mut self, segments: Vec<Segment>) -> Checked<Logits> {
+    pub fn run(&mut self, segments: Vec<Segment>) -> Result<Logits> {
         self.step(&Step { transfers: Vec::new(), segments })
     }
 
-    pub fn step(&mut self, step: &Step) -> Checked<Logits> {
+    pub fn step(&mut self, step: &Step) -> Result<Logits> {
         let (outcomes, picks) = (self.executor.run(step)?.len(), step.picks());
         let logits = if picks == 0 { Vec::new() } else { self.executor.logits()? };
         if outcomes != picks || logits.len() != picks * self.vocabulary {
-            return Err(Failure(format!("{outcomes} outcomes and {} logits for {picks} picks", logits.len())));
+            return Err(Error::Device(format!("{outcomes} outcomes and {} logits for {picks} picks", logits.len())));
         }
         Ok(logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect())
     }
 
     /// Every row's logits for a stream that runs alone, in steps whose widths cycle through `widths`.
-    pub fn solo(&mut self, start: usize, tokens: &[u32], widths: &[usize]) -> Checked<Logits> {
+    pub fn solo(&mut self, start: usize, tokens: &[u32], widths: &[usize]) -> Result<Logits> {
         let (mut stream, mut logits) = (self.open(start), Logits::new());
         for chunk in cut(tokens, widths) {
             let segment = self.segment(&mut stream, chunk, chunk.len());
@@ -154,7 +178,7 @@ impl Pool {
     }
 
     fn take(&mut self) -> u32 {
-        let id = self.free.pop().expect("a gate stays within the pools that it asked for");
+        let id = self.free.pop().expect("callers stay within the pools that they asked for");
         self.share(id)
     }
 

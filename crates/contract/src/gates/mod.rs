@@ -113,7 +113,7 @@ impl<'a> Trial<'a> {
     }
 
     fn solo(&mut self, tokens: &[u32], widths: &[usize]) -> Checked<Logits> {
-        self.rig.solo(self.subject.start, tokens, widths)
+        Ok(self.rig.solo(self.subject.start, tokens, widths)?)
     }
 }
 
