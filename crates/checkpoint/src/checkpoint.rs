@@ -116,7 +116,7 @@ impl Checkpoint {
         let first = names.of(0);
         let whole = Fused { name: names.stacked.clone(), part: 0, parts: 1 };
         let is_stored = |fused: &&Fused| self.stored.as_ref().is_some_and(|s| s.codes_name(&fused.name).is_some());
-        let members: Result<Vec<Matrix>> = match [&whole].into_iter().chain(&names.fused).find(is_stored) {
+        let members: Result<Vec<Matrix>> = match [&whole, &names.fused].into_iter().find(is_stored) {
             Some(Fused { name, part, parts }) => {
                 let shape = Shape { stack: Some(count), rows: parts * rows, columns };
                 let stack = self.find(&[name, &names.stacked, &first], shape, Role::Projection)?;

@@ -53,7 +53,7 @@ pub struct ExpertNames {
     pub stacked: String,
     /// A module for each expert, with `{}` in place of its number.
     pub separate: String,
-    pub fused: Option<Fused>,
+    pub fused: Fused,
 }
 
 /// A tensor `[experts, parts * rows, columns]`, of which the projection is part number `part`.

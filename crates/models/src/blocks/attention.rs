@@ -7,7 +7,7 @@ use verbatim_program::{CacheId, Rotary, Value};
 
 use super::Net;
 
-const MAX_HEAD_WIDTH: usize = 4096;
+pub(crate) const MAX_HEAD_WIDTH: usize = 4096;
 
 /// The settings of one kind of attention layer. A family with unusual projections calls the steps one by one.
 #[derive(Debug, Clone)]
@@ -76,6 +76,12 @@ impl Attention {
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
         let key = self.position(net, &format!("{at}.k_norm"), key)?;
         Ok(net.ops.attend([query, key, value], self.head_width, self.window, self.scale))
+    }
+
+    /// Attends over the keys and values that an earlier layer stored.
+    pub fn attend_shared(&self, net: &mut Net, at: &str, query: Value, cache: CacheId) -> Result<Value> {
+        let query = self.position(net, &format!("{at}.q_norm"), query)?;
+        Ok(net.ops.attend_shared(query, cache, self.scale))
     }
 
     /// Projects `mixed` back to the width of the block's input `x`.

@@ -2,7 +2,7 @@
 
 use verbatim_checkpoint::{Config, Result};
 
-const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_LAYERS: usize = 1024;
 
 pub(crate) fn layer_count(config: &Config) -> Result<usize> {
     config.size_up_to("num_hidden_layers", MAX_LAYERS)

@@ -2,10 +2,14 @@
 
 mod attention;
 mod layers;
+mod mixture;
 mod net;
+mod recurrent;
 mod rope;
 
-pub(crate) use attention::Attention;
-pub(crate) use layers::{layer_count, sliding_windows};
+pub(crate) use attention::{Attention, MAX_HEAD_WIDTH};
+pub(crate) use layers::{MAX_LAYERS, layer_count, sliding_windows, special_layers};
+pub(crate) use mixture::Mixture;
 pub(crate) use net::Net;
+pub(crate) use recurrent::{convolve, log_decay, step_size};
 pub(crate) use rope::Rope;

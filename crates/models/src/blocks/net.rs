@@ -20,7 +20,7 @@ pub(crate) struct Net<'a> {
     /// Added to every norm's stored weights.
     pub norm_offset: f32,
     /// What the config says about tying the head to the embedding.
-    tied: Option<bool>,
+    pub tied: Option<bool>,
 }
 
 pub(crate) struct Embedding {
@@ -38,7 +38,7 @@ impl<'a> Net<'a> {
             context: text.size_up_to("max_position_embeddings", usize::MAX)?,
             epsilon: text.positive("rms_norm_eps", Some(1e-6))? as f32,
             norm_offset: 0.0,
-            tied: config.optional("tie_word_embeddings")?.or(text.optional("tie_word_embeddings")?),
+            tied: config.optional("tie_word_embeddings")?.max(text.optional("tie_word_embeddings")?),
         })
     }
 
@@ -109,6 +109,16 @@ impl<'a> Net<'a> {
         let x = self.norm(norm, h)?;
         let y = branch(self, x)?;
         Ok(self.ops.add(h, y))
+    }
+
+    /// `h + after(branch(before(h)))`, where both are norms.
+    pub fn sandwich(
+        &mut self,
+        [before, after]: [&str; 2],
+        h: Value,
+        branch: impl FnOnce(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        self.residual(before, h, |net, x| branch(net, x).and_then(|y| net.norm(after, y)))
     }
 
     /// `function(gate) * input`.

@@ -1,7 +1,11 @@
 //! One file for each family.
 
+mod gemma4;
 mod llama;
+mod nemotron_h;
 mod qwen;
+mod qwen3_5;
+mod ricursive;
 
 use verbatim_checkpoint::{Config, Result};
 use verbatim_program::Value;
@@ -11,7 +15,17 @@ use crate::blocks::Net;
 /// Adds a model's ops, given the text section of its config, and returns its logits.
 type Build = fn(&mut Net, &Config) -> Result<Value>;
 
-const FAMILIES: [(&str, Build); 3] = [("llama", llama::build), ("qwen2", qwen::qwen2), ("qwen3", qwen::qwen3)];
+const FAMILIES: [(&str, Build); 9] = [
+    ("gemma4", gemma4::build),
+    ("llama", llama::build),
+    ("nemotron_h", nemotron_h::build),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_5", qwen3_5::dense),
+    ("qwen3_5_moe", qwen3_5::mixture),
+    ("ricursive", ricursive::build),
+];
 
 pub(crate) fn find(config: &Config) -> Result<(&'static str, Build)> {
     let model_type: String = config.get("model_type")?;

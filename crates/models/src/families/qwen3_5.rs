@@ -1,0 +1,99 @@
+//! Qwen3.5, 3.6 and 3.8, dense and mixtures: gated DeltaNet, with gated attention in every fourth layer.
+
+use verbatim_checkpoint::{Config, Result, Role};
+use verbatim_program::{Activation, RecurRule, Value, Vector};
+
+use crate::blocks::{Attention, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, log_decay, special_layers, step_size};
+
+/// Added to the sum of squares when DeltaNet's queries and keys are scaled to unit length.
+const UNIT_EPSILON: f32 = 1e-6;
+
+pub(super) fn dense(net: &mut Net, config: &Config) -> Result<Value> {
+    let width = config.size("intermediate_size")?;
+    build(net, config, |net, at, x| net.gated_mlp(at, x, width, Activation::Silu, false))
+}
+
+pub(super) fn mixture(net: &mut Net, config: &Config) -> Result<Value> {
+    config.only("norm_topk_prob", &[true])?;
+    let (mixture, width) =
+        (Mixture::read(config, "num_experts", true)?, config.size("shared_expert_intermediate_size")?);
+    build(net, config, |net, at, x| {
+        let routed = mixture.swiglu(net, at, x)?;
+        let gate = net.weights.matrix(&format!("{at}.shared_expert_gate"), [1, net.ops.width(x)], Role::Router)?;
+        let gate = net.ops.linear(x, gate, None);
+        let gate = net.ops.activate(gate, Activation::Sigmoid);
+        let shared = net.gated_mlp(&format!("{at}.shared_expert"), x, width, Activation::Silu, false)?;
+        let shared = net.ops.mul(shared, gate);
+        Ok(net.ops.add(routed, shared))
+    })
+}
+
+fn build(net: &mut Net, config: &Config, mlp: impl Fn(&mut Net, &str, Value) -> Result<Value>) -> Result<Value> {
+    config.only("hidden_act", &["silu", "swish"])?;
+    config.only("output_gate_type", &["silu", "swish"])?;
+    config.only("attn_output_gate", &[true])?;
+    config.only("attention_bias", &[false])?;
+    let mut attention = Attention { head_norms: true, ..Attention::read(config)? };
+    // The sections of the multimodal rotary all turn by the same position in text.
+    attention.rotary = Some(Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?);
+    let interval = config.size_or("full_attention_interval", 4)?;
+    let recurrent = special_layers(config, "linear_attention", |layer| !(layer + 1).is_multiple_of(interval))?;
+    // MLX's converters add the 1 to the norms' weights when they transpose the convolutions.
+    let conv = |layer| net.weights.stored_shape(&format!("model.layers.{layer}.linear_attn.conv1d.weight"));
+    net.norm_offset = if matches!((0..recurrent.len()).find_map(conv), Some([_, _, 1])) { 0.0 } else { 1.0 };
+    ["visual", "vision_tower", "mtp"].into_iter().for_each(|part| net.weights.skip(part));
+
+    let (mut h, embedding) = net.embed("model.embed_tokens", config, 1.0)?;
+    for (layer, is_recurrent) in recurrent.into_iter().enumerate() {
+        let at = |module: &str| format!("model.layers.{layer}.{module}");
+        h = net.residual(&at("input_layernorm"), h, |net, x| match is_recurrent {
+            true => delta_net(net, config, &at("linear_attn"), x),
+            false => gated_attention(net, &attention, &at("self_attn"), x),
+        })?;
+        h = net.residual(&at("post_attention_layernorm"), h, |net, x| mlp(net, &at("mlp"), x))?;
+    }
+    let h = net.norm("model.norm", h)?;
+    net.head(h, embedding)
+}
+
+fn gated_attention(net: &mut Net, attention: &Attention, at: &str, x: Value) -> Result<Value> {
+    let Attention { heads, head_width, .. } = *attention;
+    // Each head's rows are its query and then its gate.
+    let both = net.projection(&format!("{at}.q_proj"), x, 2 * heads * head_width)?;
+    let half = |which| (0..heads).map(move |head| (2 * head + which) * head_width..(2 * head + which + 1) * head_width);
+    let query = net.ops.linear(x, both.select_rows(half(0))?, None);
+    let (key, value) = (attention.key(net, at, x)?, attention.value(net, at, x)?);
+    let gate = net.ops.linear(x, both.select_rows(half(1))?, None);
+    let (mixed, _) = attention.attend(net, at, [query, key, value])?;
+    let gated = net.gate(mixed, gate, Activation::Sigmoid);
+    attention.output(net, at, gated, x)
+}
+
+fn delta_net(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
+    let key_width = config.size_up_to("linear_key_head_dim", MAX_HEAD_WIDTH)?;
+    let (heads, value_width) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
+    let (keys, values) = (config.size("linear_num_key_heads")? * key_width, heads * value_width);
+
+    let mixed = net.linear(&format!("{at}.in_proj_qkv"), x, 2 * keys + values)?;
+    let gate = net.linear(&format!("{at}.in_proj_z"), x, values)?;
+    let strength = net.linear(&format!("{at}.in_proj_b"), x, heads)?;
+    let step = net.projection(&format!("{at}.in_proj_a"), x, heads)?;
+    let step = step_size(net, at, x, step)?;
+    let decay = log_decay(net, at, step)?;
+    let strength = net.ops.activate(strength, Activation::Sigmoid);
+
+    let mixed = convolve(net, at, mixed, config.size("linear_conv_kernel_dim")?, false)?;
+    // A head of unit mean square has length sqrt(width).
+    let root = (key_width as f32).sqrt();
+    let [query, key] = [(0, 1.0 / key_width as f32), (keys, 1.0 / root)].map(|(start, factor)| {
+        let part = net.ops.columns(mixed, start, keys);
+        net.ops.norm(part, key_width, UNIT_EPSILON / key_width as f32, Some(Vector::from(vec![factor; key_width])))
+    });
+    let value = net.ops.columns(mixed, 2 * keys, values);
+    let output = net.ops.recur(RecurRule::Delta, [query, key, value], key_width, decay, strength);
+
+    let gains = net.gains(&format!("{at}.norm"), value_width, 0.0)?;
+    let output = net.ops.norm(output, value_width, net.epsilon, Some(gains));
+    let output = net.gate(output, gate, Activation::Silu);
+    net.linear(&format!("{at}.out_proj"), output, net.ops.width(x))
+}
