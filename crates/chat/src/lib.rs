@@ -1,1 +1,142 @@
-//! Tokenizers, chat templates and reply parsing.
+//! Between conversations and token ids: the tokenizer, the chat template, grammars, and the reading of replies.
+//!
+//! [`Chat::prompt`] turns a [`Conversation`] into tokens and [`Rules`]. From the rules come the [`Guide`] that
+//! constrains the reply and the [`Reader`] that splits it into [`Piece`]s. This crate knows no HTTP and no engine.
+
+mod conversation;
+mod dialect;
+mod error;
+mod files;
+mod grammar;
+mod history;
+mod prompt;
+mod reader;
+mod schema;
+mod template;
+mod tokenizer;
+
+use std::borrow::Cow;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use serde_json::{Map, Value};
+
+pub use self::conversation::{Call, Conversation, Effort, Ending, Format, Message, Role, Thinking, Tool, ToolChoice};
+use self::dialect::Dialect;
+pub use self::error::{Error, Result};
+pub use self::files::SamplingDefaults;
+use self::files::{Configs, file_error, read_text};
+use self::grammar::Compiler;
+pub use self::grammar::Guide;
+pub use self::prompt::{Opening, Prompt, Rules};
+pub use self::reader::{Piece, Reader, Summary};
+use self::template::Template;
+use self::tokenizer::Tokenizer;
+
+/// All that a checkpoint says about text.
+pub struct Chat {
+    tokenizer: Option<Arc<Tokenizer>>,
+    template: Option<Template>,
+    dialect: Dialect,
+    arguments_as_text: bool,
+    named_tokens: Map<String, Value>,
+    end_tokens: Vec<u32>,
+    /// Tokens that replies are parsed by.
+    marker_tokens: Vec<u32>,
+    sampling: SamplingDefaults,
+    compiler: OnceLock<Result<Compiler>>,
+}
+
+impl Chat {
+    /// Reads a checkpoint's folder, which need have neither tokenizer nor template. `template` replaces the folder's,
+    /// and `vocabulary` is the model's, which may be larger than the tokenizer's.
+    pub fn load(folder: &Path, template: Option<&Path>, vocabulary: usize) -> Result<Self> {
+        let configs = Configs::read(folder)?;
+        let file = match template {
+            Some(path) => Some((path.to_owned(), read_text(path)?.ok_or_else(|| file_error(path, "no such file"))?)),
+            None => configs.template()?,
+        };
+        let source = file.as_ref().map_or("", |(_, source)| source);
+        let template =
+            file.as_ref().map(|(path, _)| Template::compile(source).map_err(|error| file_error(path, error)));
+        let template = template.transpose()?;
+        let tokenizer = Tokenizer::load(&folder.join("tokenizer.json"), vocabulary, source)?;
+        let id = |text: &str| tokenizer.as_ref()?.id(text);
+
+        let (dialect, named_tokens) = (Dialect::of(source), configs.named_tokens());
+        let mut end_tokens = configs.end_token_ids();
+        end_tokens.extend(named_tokens.get("eos_token").and_then(Value::as_str).and_then(id));
+        end_tokens.retain(|&token| (token as usize) < vocabulary);
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        Ok(Self {
+            arguments_as_text: template.as_ref().is_some_and(prompt::takes_arguments_as_text),
+            marker_tokens: dialect.marker_texts().into_iter().filter_map(id).collect(),
+            tokenizer: tokenizer.map(Arc::new),
+            sampling: configs.sampling(),
+            compiler: OnceLock::new(),
+            template,
+            dialect,
+            named_tokens,
+            end_tokens,
+        })
+    }
+
+    /// From `config.json`, `generation_config.json` and the tokenizer's config together.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        self.sampling
+    }
+
+    /// `bos_token`, `eos_token` and their like, as text.
+    pub fn named_tokens(&self) -> &Map<String, Value> {
+        &self.named_tokens
+    }
+
+    /// Raw text, in which control tokens act. It gets the tokenizer's start token, unless it begins with it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokenizer()?.encode(text, true)
+    }
+
+    /// Raw text with nothing added.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokenizer()?.encode(text, false)
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let decoded = self.tokenizer.as_ref().and_then(|tokenizer| tokenizer.decode(tokens).ok());
+        decoded.unwrap_or_else(|| tokens.iter().map(|&token| self.token_text(token)).collect())
+    }
+
+    /// With no tokenizer, `token_id:N`.
+    pub fn token_bytes(&self, token: u32) -> Cow<'_, [u8]> {
+        match &self.tokenizer {
+            Some(tokenizer) => tokenizer.bytes(token).into(),
+            None => format!("token_id:{token}").into_bytes().into(),
+        }
+    }
+
+    /// A name for the token that no token with other bytes has: its text, or else as in `bytes:\xe2\x80`.
+    pub fn token_text(&self, token: u32) -> String {
+        match std::str::from_utf8(&self.token_bytes(token)) {
+            Ok("") => format!("token_id:{token}"),
+            Ok(text) => text.to_owned(),
+            Err(_) => {
+                self.token_bytes(token).iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"))
+            }
+        }
+    }
+
+    fn is_visible(&self, token: u32) -> bool {
+        self.tokenizer.as_ref().is_none_or(|tokenizer| !tokenizer.is_special(token))
+            || self.marker_tokens.contains(&token)
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_deref().ok_or(Error::NoTokenizer)
+    }
+}

@@ -1,0 +1,97 @@
+//! How a model marks reasoning and tool calls, as its template shows.
+
+use crate::Effort;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Markers {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+}
+
+const THINK: Markers = Markers { open: "<think>", close: "</think>" };
+const THOUGHT_CHANNEL: Markers = Markers { open: "<|channel>thought", close: "<channel|>" };
+/// Stands on both sides of a string in Gemma's calls.
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CallSyntax {
+    /// `<tool_call>{"name": …, "arguments": …}</tool_call>`
+    TaggedJson,
+    /// `{"name": …, "parameters": …}` as the whole reply.
+    BareJson,
+    /// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`
+    Xml,
+    /// `<|tool_call>call:NAME{KEY:VALUE}<tool_call|>`
+    Gemma,
+}
+
+impl CallSyntax {
+    pub(crate) fn markers(self) -> Option<Markers> {
+        match self {
+            Self::TaggedJson | Self::Xml => Some(Markers { open: "<tool_call>", close: "</tool_call>" }),
+            Self::Gemma => Some(Markers { open: "<|tool_call>", close: "<tool_call|>" }),
+            Self::BareJson => None,
+        }
+    }
+
+    /// What a call's body begins with.
+    pub(crate) fn lead(self) -> &'static str {
+        match self {
+            Self::TaggedJson | Self::BareJson => "{",
+            Self::Xml => "<function=",
+            Self::Gemma => "call:",
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Dialect {
+    pub(crate) reasoning: Markers,
+    pub(crate) calls: CallSyntax,
+    /// Whether the template prints tools and calls. If not, they are written into the messages' text.
+    pub(crate) native_tools: bool,
+    /// The levels that the template names.
+    efforts: Vec<Effort>,
+}
+
+impl Dialect {
+    pub(crate) fn of(template: &str) -> Self {
+        let has = |text: &str| template.contains(text);
+        let native = if has("<|tool_call>") {
+            Some(CallSyntax::Gemma)
+        } else if has("<tool_call>") && has("<parameter=") {
+            Some(CallSyntax::Xml)
+        } else if has("<tool_call>") && (has("\"arguments\"") || has("\\\"arguments\\\"")) {
+            Some(CallSyntax::TaggedJson)
+        } else if has("tool_calls") && has("\"parameters\": ") {
+            Some(CallSyntax::BareJson)
+        } else {
+            None
+        };
+        let named = |level: &Effort| has(&format!("'{}'", level.name())) || has(&format!("\"{}\"", level.name()));
+        Self {
+            reasoning: if has("<|channel>") { THOUGHT_CHANNEL } else { THINK },
+            calls: native.unwrap_or(CallSyntax::TaggedJson),
+            native_tools: native.is_some(),
+            efforts: Effort::ALL.into_iter().filter(named).collect(),
+        }
+    }
+
+    /// The nearest level that the template has, the higher of two. One that names only its default takes any level.
+    pub(crate) fn nearest_effort(&self, wanted: Effort) -> Effort {
+        let nearest = self.efforts.iter().rev().min_by_key(|&&level| (level as u8).abs_diff(wanted as u8));
+        nearest.copied().filter(|_| self.efforts.len() > 1).unwrap_or(wanted)
+    }
+
+    /// The texts that replies are parsed by, which stay visible even where the tokenizer calls them special.
+    pub(crate) fn marker_texts(&self) -> Vec<&'static str> {
+        let calls = self.calls.markers().into_iter().flat_map(|markers| [markers.open, markers.close]);
+        let quote = (self.calls == CallSyntax::Gemma).then_some(GEMMA_QUOTE);
+        [self.reasoning_opener(), self.reasoning.close].into_iter().chain(calls).chain(quote).collect()
+    }
+
+    /// The tag with which reasoning opens, without the channel name that may follow.
+    pub(crate) fn reasoning_opener(&self) -> &'static str {
+        self.reasoning.open.split_inclusive('>').next().unwrap_or_default()
+    }
+}

@@ -1,0 +1,25 @@
+use std::path::PathBuf;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+    #[error("this model has no tokenizer.json, so it takes only token ids")]
+    NoTokenizer,
+    #[error("this model has no chat template; give one with --chat-template")]
+    NoTemplate,
+    #[error("the text cannot be tokenised: {0}")]
+    Tokenize(String),
+    #[error("the chat template refused the conversation: {0}")]
+    Template(String),
+    #[error("the template argument `{0}` is set by the server")]
+    ReservedArgument(String),
+    #[error("the output format cannot be enforced: {0}")]
+    Format(String),
+    #[error("the schema of the strict tool `{name}` cannot be enforced: {problem}")]
+    Tool { name: String, problem: String },
+    #[error("{0}")]
+    ToolChoice(String),
+}

@@ -1,0 +1,106 @@
+//! The small files beside a checkpoint's weights.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// The publisher's sampling settings, from `generation_config.json`.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+pub(crate) fn file_error(path: &Path, problem: impl ToString) -> Error {
+    Error::File { path: path.to_owned(), problem: problem.to_string() }
+}
+
+/// The file's text without a byte-order mark, or `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(file_error(path, error)),
+    }
+}
+
+/// Null if there is no such file.
+fn read_json(path: &Path) -> Result<Value> {
+    read_text(path)?
+        .map_or(Ok(Value::Null), |text| serde_json::from_str(&text).map_err(|error| file_error(path, error)))
+}
+
+pub(crate) struct Configs {
+    folder: PathBuf,
+    model: Value,
+    generation: Value,
+    tokenizer: Value,
+    special_tokens: Value,
+}
+
+impl Configs {
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            folder: folder.to_owned(),
+            model: read_json(&folder.join("config.json"))?,
+            generation: read_json(&folder.join("generation_config.json"))?,
+            tokenizer: read_json(&folder.join("tokenizer_config.json"))?,
+            special_tokens: read_json(&folder.join("special_tokens_map.json"))?,
+        })
+    }
+
+    /// The end tokens that are given by id, in any of the places where they may be.
+    pub(crate) fn end_token_ids(&self) -> Vec<u32> {
+        [&self.generation, &self.model, &self.model["text_config"]]
+            .into_iter()
+            .map(|config| &config["eos_token_id"])
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(|id| u32::try_from(id.as_u64()?).ok())
+            .collect()
+    }
+
+    /// `bos_token`, `eos_token` and their like, which templates print.
+    pub(crate) fn named_tokens(&self) -> Map<String, Value> {
+        [&self.special_tokens, &self.tokenizer]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flatten()
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| Some((name.clone(), token.as_str().or(token["content"].as_str())?.into())))
+            .collect()
+    }
+
+    /// The chat template and the file that holds it, in transformers' order of preference.
+    pub(crate) fn template(&self) -> Result<Option<(PathBuf, String)>> {
+        let own_file = self.folder.join("chat_template.jinja");
+        if let Some(source) = read_text(&own_file)? {
+            return Ok(Some((own_file, source)));
+        }
+        let processor = read_json(&self.folder.join("chat_template.json"))?;
+        let places = [("tokenizer_config.json", &self.tokenizer), ("chat_template.json", &processor)];
+        Ok(places.into_iter().find_map(|(file, config)| {
+            let source = match &config["chat_template"] {
+                Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
+                single => single,
+            };
+            Some((self.folder.join(file), source.as_str()?.to_owned()))
+        }))
+    }
+
+    pub(crate) fn sampling(&self) -> SamplingDefaults {
+        let number = |name: &str| self.generation[name].as_f64().map(|value| value as f32);
+        SamplingDefaults {
+            temperature: number("temperature"),
+            top_k: self.generation["top_k"].as_u64().and_then(|count| count.try_into().ok()),
+            top_p: number("top_p"),
+            min_p: number("min_p"),
+            repetition_penalty: number("repetition_penalty"),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Writes the Lark grammar of a reply: its format, its calls, or either.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use serde_json::{Value, json};
+
+use super::values::Values;
+use crate::dialect::CallSyntax;
+use crate::{Format, Tool};
+
+/// One space, or one line break and its indent: room to lay JSON out, and none to loop in.
+const JSON_WHITE_SPACE: &str = r"\x20|\n[\x20\t]{0,20}";
+pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
+
+#[derive(Default)]
+pub(super) struct Lark {
+    definitions: Vec<String>,
+    subgrammars: Vec<GrammarWithLexer>,
+}
+
+pub(super) fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// A terminal expression for the texts of `body` that do not contain `marker`.
+pub(super) fn without(body: &str, marker: &str) -> String {
+    format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", quoted(marker))
+}
+
+impl Lark {
+    /// Names a rule that is defined later, so that it can refer to itself.
+    pub(super) fn declare(&mut self) -> usize {
+        self.definitions.push(String::new());
+        self.definitions.len() - 1
+    }
+
+    pub(super) fn define(&mut self, rule: usize, body: &str) -> String {
+        self.definitions[rule] = format!("rule{rule}: {body}");
+        format!("rule{rule}")
+    }
+
+    pub(super) fn rule(&mut self, body: &str) -> String {
+        let rule = self.declare();
+        self.define(rule, body)
+    }
+
+    /// One lexeme, which the lexer matches without the parser's help.
+    pub(super) fn terminal(&mut self, body: &str) -> String {
+        let name = format!("TERMINAL{}", self.definitions.len());
+        self.definitions.push(format!("{name}: {body}"));
+        name
+    }
+
+    pub(super) fn json(&mut self, schema: &Value, spaced: bool) -> String {
+        let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+        schema["x-guidance"] = match spaced {
+            true => json!({"whitespace_pattern": JSON_WHITE_SPACE}),
+            false => json!({"whitespace_flexible": false}),
+        };
+        self.rule(&format!("%json {schema}"))
+    }
+
+    pub(super) fn format(&mut self, format: &Format) -> String {
+        let mut subgrammar = match format {
+            Format::JsonSchema(schema) => return self.json(schema, true),
+            Format::Choice(choices) => {
+                return self.terminal(&choices.iter().map(|choice| quoted(choice)).collect::<Vec<_>>().join(" | "));
+            }
+            Format::Regex(regex) => GrammarWithLexer::from_regex(regex),
+            Format::Lark(source) => GrammarWithLexer::from_lark(source.clone()),
+        };
+        subgrammar.name = Some("answer".into());
+        self.subgrammars.push(subgrammar);
+        self.rule("@answer")
+    }
+
+    /// One call, between its markers. Unless `checked`, it may have any arguments.
+    pub(super) fn call(&mut self, syntax: CallSyntax, tool: &Tool, checked: bool) -> Result<String, String> {
+        let schema = if checked { arguments_schema(tool) } else { json!({"type": "object"}) };
+        let name = &tool.name;
+        let json_head = |key: &str| quoted(&format!("{{\"name\": {}, \"{key}\": ", quoted(name)));
+        let (head, arguments, tail) = match syntax {
+            CallSyntax::TaggedJson => (json_head("arguments"), self.json(&schema, true), "}"),
+            CallSyntax::BareJson => (json_head("parameters"), self.json(&schema, true), "}"),
+            CallSyntax::Xml => {
+                (quoted(&format!("<function={name}>\n")), Values::new(self, &schema).xml_parameters()?, "</function>")
+            }
+            CallSyntax::Gemma => (quoted(&format!("call:{name}")), Values::new(self, &schema).gemma_arguments()?, ""),
+        };
+        let tail = if tail.is_empty() { String::new() } else { quoted(tail) };
+        Ok(self.rule(&format!("{head} {arguments} {tail}")))
+    }
+
+    /// What follows the first opening marker, given the rules of the calls that may be made.
+    pub(super) fn calls_after_marker(&mut self, syntax: CallSyntax, calls: &[String], single: bool) -> String {
+        let call = self.rule(&calls.join(" | "));
+        let Some(markers) = syntax.markers() else { return call };
+        let line = if syntax == CallSyntax::Gemma { "" } else { "\n" };
+        let lead = if line.is_empty() { "" } else { r#""\n"?"# };
+        let closed = self.rule(&format!("{lead} {call} {}", quoted(&format!("{line}{}", markers.close))));
+        if single {
+            return closed;
+        }
+        self.rule(&format!("{closed} ({} {closed})*", quoted(&format!("{line}{}", markers.open))))
+    }
+
+    pub(super) fn finish(self, start: &str) -> TopLevelGrammar {
+        let mut grammar = TopLevelGrammar::from_lark(format!("start: {start}\n{}\n", self.definitions.join("\n")));
+        grammar.grammars.extend(self.subgrammars);
+        grammar
+    }
+}
+
+/// The tool's schema, narrowed to an object with no keys but those it lists, if it lists any.
+fn arguments_schema(tool: &Tool) -> Value {
+    let mut schema = tool.parameters.clone().filter(Value::is_object).unwrap_or_else(|| json!({"properties": {}}));
+    if schema.get("type").is_none() {
+        schema["type"] = "object".into();
+    }
+    let is_plain = ["additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"]
+        .iter()
+        .all(|keyword| schema.get(keyword).is_none());
+    if is_plain && schema.get("properties").is_some() {
+        schema["additionalProperties"] = false.into();
+    }
+    schema
+}
