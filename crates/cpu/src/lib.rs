@@ -1,1 +1,112 @@
-//! The CPU back end.
+//! The CPU back end. A row has the same bits on every instruction set and with any number of threads.
+//!
+//! `lower` turns a program into a `plan` of `kernels`, which are written once over the vector layer in `simd` and read
+//! weights packed into `panels`. `docs/cpu.md` gives the order of every sum.
+
+#![allow(unsafe_code)]
+// Tiles index several arrays of registers with the same constant-bounded counters.
+#![allow(clippy::needless_range_loop)]
+
+mod ceilings;
+mod executor;
+mod isa;
+mod kernels;
+mod lower;
+mod memory;
+mod panels;
+mod plan;
+mod pool;
+mod simd;
+mod state;
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use verbatim_program::{Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result};
+
+use crate::executor::CpuExecutor;
+pub use crate::isa::Isa;
+use crate::isa::Vectors;
+use crate::pool::Pool;
+use crate::state::StateLayout;
+
+/// Must change whenever any bit of any result does.
+const ARITHMETIC: &str = "cpu-1";
+const MAX_THREADS: usize = 1024;
+
+/// An instruction set and a pool of threads. Clones, and the executors that they load, share the pool.
+#[derive(Clone)]
+pub struct Cpu {
+    isa: Isa,
+    vectors: Vectors,
+    pool: Arc<Pool>,
+}
+
+impl Cpu {
+    /// By default, a thread for each processor that the process may use, and the fastest instruction set.
+    pub fn new(threads: Option<usize>, isa: Option<Isa>) -> Result<Self> {
+        let threads =
+            threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Unsupported(format!("{threads} threads (1 to {MAX_THREADS} are possible)")));
+        }
+        let isa = isa.or_else(|| Isa::available().pop()).unwrap_or(Isa::Scalar);
+        let vectors = isa.detect().ok_or_else(|| {
+            let available: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
+            Error::Unsupported(format!("this processor lacks {isa} (it has {})", available.join(", ")))
+        })?;
+        Ok(Self { isa, vectors, pool: Arc::new(Pool::new(threads)?) })
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+}
+
+impl Backend for Cpu {
+    fn describe(&self) -> String {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+        let plural = if self.threads() == 1 { "" } else { "s" };
+        format!("{} ({}, {} thread{plural})", brand.unwrap_or("CPU"), self.isa, self.threads())
+    }
+
+    fn arithmetic(&self) -> String {
+        ARITHMETIC.to_owned()
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        let system =
+            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+        if system.total_memory() == 0 {
+            return Err(Error::Unsupported("this system does not say how much memory it has".to_owned()));
+        }
+        // A container's own count of free memory takes cached files as used, though they give way.
+        let in_container =
+            system.cgroup_limits().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
+        Ok(usize::try_from(system.available_memory().min(in_container)).unwrap_or(usize::MAX))
+    }
+
+    fn measure_ceilings(&self) -> Result<Ceilings> {
+        ceilings::measure(self.vectors, &self.pool)
+    }
+
+    fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
+        let (plan, state) = (lower::lower(program, limits), StateLayout::new(program, limits));
+        Ok(Footprint {
+            weights: plan.weight_bytes,
+            scratch: plan.scratch_bytes,
+            page: state.page_bytes,
+            slot: state.slot_bytes,
+        })
+    }
+
+    fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(CpuExecutor::load(self.clone(), program, *limits, pools.clone(), progress)?))
+    }
+}

@@ -1,0 +1,132 @@
+//! Keys and values in pages. Both are bf16 panels, so attention's two products are the tiles of a linear layer.
+
+use std::ops::Range;
+use std::slice;
+
+use verbatim_program::{CacheId, CacheSpec, FloatType, Format, PAGE_TOKENS, Segment};
+
+use crate::isa::vectorised;
+use crate::kernels::Frame;
+use crate::memory::Grid;
+use crate::simd::{LANES, Simd, bf16_slot};
+
+pub const FORMAT: Format = Format::Float(FloatType::Bf16);
+/// Sixteen bf16.
+pub const COLUMN_BYTES: usize = 2 * LANES;
+pub const VALUE_PANEL_BYTES: usize = PAGE_TOKENS * COLUMN_BYTES;
+
+/// One head's part of a page: a panel for each sixteen keys, whose lanes are positions; then a panel for each sixteen
+/// elements of the values, whose columns are positions.
+#[derive(Clone, Copy)]
+pub struct HeadLayout {
+    pub width: usize,
+    pub key_panel_bytes: usize,
+    pub values_offset: usize,
+    pub bytes: usize,
+}
+
+impl HeadLayout {
+    pub fn new(width: usize) -> Self {
+        let key_panel_bytes = width * COLUMN_BYTES;
+        let values_offset = PAGE_TOKENS / LANES * key_panel_bytes;
+        Self { width, key_panel_bytes, values_offset, bytes: values_offset + width.div_ceil(LANES) * VALUE_PANEL_BYTES }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Cache<'a> {
+    frame: &'a Frame<'a>,
+    id: CacheId,
+    pub spec: CacheSpec,
+}
+
+/// One head of one stream.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    cache: Cache<'a>,
+    segment: &'a Segment,
+    index: usize,
+    pub layout: HeadLayout,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(frame: &'a Frame, id: CacheId) -> Self {
+        Self { frame, id, spec: frame.program.caches()[id.0] }
+    }
+
+    pub fn head(self, segment: &'a Segment, index: usize) -> Head<'a> {
+        Head { cache: self, segment, index, layout: HeadLayout::new(self.spec.head_width) }
+    }
+
+    pub fn store(self, keys: Grid, values: Grid) {
+        let (frame, CacheSpec { heads, head_width, .. }) = (self.frame, self.spec);
+        // A key goes to a cache line for every two of its elements.
+        let floats = frame.tokens.len().div_ceil(frame.segments.len().max(1)) * head_width * LANES;
+        frame.for_each(frame.segments.len() * heads, floats, |task| {
+            let ((first_row, segment), index) = (frame.segments[task / heads], task % heads);
+            let (head, columns) = (self.head(segment, index), index * head_width..(index + 1) * head_width);
+            for (row, position) in (first_row..).zip(segment.positions()) {
+                // SAFETY: earlier kernels wrote the rows. No other segment writes the page, and no other task this
+                // head of it; nothing reads the cache in this loop.
+                let (key, value, page) = unsafe {
+                    let page = slice::from_raw_parts_mut(head.page(position).cast(), head.layout.bytes / COLUMN_BYTES);
+                    (&keys.row(row)[columns.clone()], &values.row(row)[columns.clone()], page)
+                };
+                vectorised!(frame.vectors, v => store(v, key, value, position % PAGE_TOKENS, page));
+            }
+        });
+    }
+}
+
+impl Head<'_> {
+    /// The head's part of the page that holds `position`.
+    pub fn page(&self, position: usize) -> *mut u8 {
+        let Cache { frame, id, spec } = self.cache;
+        let page = self.segment.pages[spec.group].page_of(position);
+        frame.state.page(spec.group, page, id.0, self.index * self.layout.bytes, self.layout.bytes)
+    }
+
+    /// The head's part of the first page that the segment reads.
+    pub fn first_page(&self) -> *mut u8 {
+        self.page(self.cache.frame.program.page_groups()[self.cache.spec.group].first_visible(self.segment.start))
+    }
+
+    /// Whether the stream has reached `position`.
+    pub fn holds(&self, position: usize) -> bool {
+        position < self.segment.positions().end
+    }
+}
+
+/// The parts of `positions` that lie in one page each.
+pub fn by_page(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let pages = positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS);
+    let part = move |page| positions.start.max(page * PAGE_TOKENS)..positions.end.min((page + 1) * PAGE_TOKENS);
+    pages.map(part).filter(|part| !part.is_empty())
+}
+
+#[inline(always)]
+fn store<V: Simd>(v: V, key: &[f32], value: &[f32], position: usize, page: &mut [[u16; LANES]]) {
+    let (keys, values) = page.split_at_mut(PAGE_TOKENS / LANES * key.len());
+    let key_panel = &mut keys[position / LANES * key.len()..][..key.len()];
+    for (columns, key) in key_panel.chunks_mut(LANES).zip(key.chunks(LANES)) {
+        for (column, element) in columns.iter_mut().zip(to_bf16(v, key)) {
+            column[bf16_slot(position % LANES)] = element;
+        }
+    }
+    for (panel, value) in values.chunks_mut(PAGE_TOKENS).zip(value.chunks(LANES)) {
+        for (lane, element) in to_bf16(v, value).into_iter().enumerate() {
+            panel[position][bf16_slot(lane)] = element;
+        }
+    }
+}
+
+/// Rounds up to sixteen values to nearest even.
+#[inline(always)]
+fn to_bf16<V: Simd>(v: V, values: &[f32]) -> [u16; LANES] {
+    let mut rounded = [0; LANES];
+    for (rounded, value) in rounded.iter_mut().zip(v.lanes(v.load_or(values, 0.0))) {
+        let bits = value.to_bits();
+        *rounded = if value.is_nan() { 0x7fc0 } else { (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16 };
+    }
+    rounded
+}

@@ -1,0 +1,201 @@
+//! Attention of a few queries over one span. A position that a query does not see never enters its sums.
+
+use std::ops::Range;
+use std::ptr;
+
+use verbatim_program::PAGE_TOKENS;
+
+use super::SPAN;
+use super::cache::{COLUMN_BYTES, FORMAT, Head, VALUE_PANEL_BYTES, by_page};
+use crate::isa::{Vectors, vectorised};
+use crate::kernels::math::{exp, largest, map_columns};
+use crate::kernels::tile::{Ahead, MAX_ROWS, Tile};
+use crate::simd::{LANES, Simd};
+
+const SCORE_STRIDE: usize = SPAN + LANES;
+
+/// What a query has made of some keys, as floats: a vector that starts with the largest score and the sum of
+/// `exp(score - largest)`, and then the values weighted likewise.
+pub struct Summary;
+
+impl Summary {
+    const LARGEST: usize = 0;
+    const MASS: usize = 1;
+
+    pub fn floats(head_width: usize) -> usize {
+        LANES + head_width.next_multiple_of(LANES)
+    }
+
+    pub fn clear(summary: &mut [f32]) {
+        summary.fill(0.0);
+        // Not minus infinity, which could not be subtracted from itself.
+        summary[Self::LARGEST] = f32::MIN;
+    }
+
+    pub fn fold(vectors: Vectors, next: &[f32], total: &mut [f32]) {
+        let (before, fresh) = (total[Self::LARGEST], next[Self::LARGEST]);
+        let (largest, old, new) = if fresh > before {
+            (fresh, libm::expf(before - fresh), 1.0)
+        } else {
+            (before, 1.0, libm::expf(fresh - before))
+        };
+        vectorised!(vectors, v => map_columns!(v, total, (a = total, b = next) => v.fma(b, v.splat(new), a * v.splat(old))));
+        total[Self::LARGEST] = largest;
+    }
+
+    pub fn finish(vectors: Vectors, total: &[f32], output: &mut [f32]) {
+        vectorised!(vectors, v => map_columns!(v, output, (sum = total[LANES..]) => sum / v.splat(total[Self::MASS])));
+    }
+}
+
+/// Those queries of a tile that see some of a span. The starts of their keys ascend, and so do the ends.
+#[derive(Default)]
+pub struct Queries<'a> {
+    count: usize,
+    ids: [usize; MAX_ROWS],
+    scaled: [&'a [f32]; MAX_ROWS],
+    keys: [Range<usize>; MAX_ROWS],
+}
+
+impl<'a> Queries<'a> {
+    pub fn new(all: impl Iterator<Item = (usize, &'a [f32], Range<usize>)>) -> Self {
+        let mut queries = Self::default();
+        for (id, scaled, keys) in all.filter(|(_, _, keys)| !keys.is_empty()) {
+            let at = queries.count;
+            (queries.ids[at], queries.scaled[at], queries.keys[at], queries.count) = (id, scaled, keys, at + 1);
+        }
+        queries
+    }
+}
+
+pub struct Workspace<'a> {
+    head: Head<'a>,
+    vectors: Vectors,
+    /// For each query, by position in the span: first scores, then weights.
+    scores: &'a mut [f32],
+    summaries: &'a mut [f32],
+}
+
+impl<'a> Workspace<'a> {
+    pub fn floats(head_width: usize) -> usize {
+        MAX_ROWS * (SCORE_STRIDE + Summary::floats(head_width))
+    }
+
+    pub fn new(head: Head<'a>, vectors: Vectors, scratch: &'a mut [f32]) -> Self {
+        assert_eq!(scratch.len(), Self::floats(head.layout.width));
+        let (scores, summaries) = scratch.split_at_mut(MAX_ROWS * SCORE_STRIDE);
+        Self { head, vectors, scores, summaries }
+    }
+
+    pub fn summarise(&mut self, queries: &Queries, take: &mut dyn FnMut(usize, &[f32])) {
+        let keys = &queries.keys[..queries.count];
+        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return };
+        let floats = Summary::floats(self.head.layout.width);
+        self.score(queries, first.start..last.end);
+        for ((keys, scores), summary) in
+            keys.iter().zip(self.scores.chunks_mut(SCORE_STRIDE)).zip(self.summaries.chunks_mut(floats))
+        {
+            Summary::clear(summary);
+            let seen = keys.start % SPAN..keys.start % SPAN + keys.len();
+            [summary[Summary::LARGEST], summary[Summary::MASS]] =
+                vectorised!(self.vectors, v => weigh(v, scores, seen));
+        }
+        // All the queries go together over the keys that they all see, and each alone over the rest of its own.
+        let common = last.start..first.end.max(last.start);
+        for (row, keys) in keys.iter().enumerate() {
+            self.add_values(row..row + 1, keys.start..keys.end.min(common.start));
+        }
+        self.add_values(0..keys.len(), common.clone());
+        for (row, keys) in keys.iter().enumerate() {
+            self.add_values(row..row + 1, common.end..keys.end);
+        }
+        for (&id, summary) in queries.ids[..queries.count].iter().zip(self.summaries.chunks(floats)) {
+            take(id, summary);
+        }
+    }
+
+    /// Scores whole panels, so some lanes may be stale keys. Lanes do not mix.
+    fn score(&mut self, queries: &Queries, keys: Range<usize>) {
+        let layout = self.head.layout;
+        for part in by_page(keys.clone()) {
+            let (page, first) = (self.head.page(part.start), part.start / LANES * LANES);
+            let next = if part.end < keys.end {
+                self.head.page(part.end)
+            } else {
+                self.head.page(keys.start).wrapping_add(layout.values_offset)
+            };
+            let tile = Tile {
+                format: FORMAT,
+                weights: page.wrapping_add(first % PAGE_TOKENS / LANES * layout.key_panel_bytes),
+                panel_bytes: layout.key_panel_bytes,
+                panels: (part.end - first).div_ceil(LANES),
+                columns: layout.width,
+                inputs: queries.scaled.map(<[f32]>::as_ptr),
+                rows: queries.count,
+                output: self.scores[first % SPAN..].as_mut_ptr(),
+                output_stride: SCORE_STRIDE,
+                resume: false,
+                ahead: Ahead::by(next.addr().wrapping_sub(page.addr())),
+            };
+            // SAFETY: the panels lie in the head's page, the queries are a head wide, and the scores are a span wide.
+            unsafe { tile.multiply(self.vectors) };
+        }
+    }
+
+    fn add_values(&mut self, rows: Range<usize>, keys: Range<usize>) {
+        let layout = self.head.layout;
+        let floats = Summary::floats(layout.width);
+        for part in by_page(keys) {
+            let values = self.head.page(part.start).wrapping_add(layout.values_offset);
+            let mut inputs = [ptr::null(); MAX_ROWS];
+            for (input, row) in inputs.iter_mut().zip(rows.clone()) {
+                *input = self.scores[row * SCORE_STRIDE + part.start % SPAN..].as_ptr();
+            }
+            let tile = Tile {
+                format: FORMAT,
+                weights: values.wrapping_add(part.start % PAGE_TOKENS * COLUMN_BYTES),
+                panel_bytes: VALUE_PANEL_BYTES,
+                panels: layout.width.div_ceil(LANES),
+                columns: part.len(),
+                inputs,
+                rows: rows.len(),
+                output: self.summaries[rows.start * floats + LANES..].as_mut_ptr(),
+                output_stride: floats,
+                resume: true,
+                ahead: Ahead::by(self.after_values(part.start).addr().wrapping_sub(values.addr())),
+            };
+            // SAFETY: the columns lie in the head's page and in the rows of scores, and a summary has a vector for
+            // each panel.
+            unsafe { tile.multiply(self.vectors) };
+        }
+    }
+
+    /// A guess at what is read after the values of the page that holds `position`.
+    fn after_values(&self, position: usize) -> *const u8 {
+        let (head, next) = (&self.head, (position + 1).next_multiple_of(PAGE_TOKENS));
+        if !head.holds(next) {
+            head.first_page().wrapping_add(head.layout.bytes)
+        } else if next.is_multiple_of(SPAN) {
+            head.page(next)
+        } else {
+            head.page(next).wrapping_add(head.layout.values_offset)
+        }
+    }
+}
+
+/// Turns the scores in `seen` into weights, and returns the largest score and the sum of the weights. The weight at
+/// position `p` is summed in lane `p % 16`.
+#[inline(always)]
+fn weigh<V: Simd>(v: V, scores: &mut [f32], seen: Range<usize>) -> [f32; 2] {
+    let whole = seen.start / LANES * LANES..seen.end.next_multiple_of(LANES);
+    scores[whole.start..seen.start].fill(f32::NEG_INFINITY);
+    scores[seen.end..whole.end].fill(f32::NEG_INFINITY);
+    let scores = &mut scores[whole];
+    let (largest, mut mass) = (largest(v, scores, f32::MIN), v.splat(0.0));
+    for chunk in scores.as_chunks_mut().0 {
+        let weights = exp(v, v.load(chunk) - v.splat(largest));
+        v.store(weights, chunk);
+        mass = mass + weights;
+    }
+    [largest, v.sum_lanes(mass)]
+}

@@ -1,0 +1,70 @@
+//! Causal depthwise convolution.
+//!
+//! A slot holds a history of inputs: the last `taps - 1` firm rows, and then the tentative rows. Keeping `k` of those
+//! just moves the window on by `k`.
+
+use std::ops::Range;
+use std::slice;
+
+use verbatim_program::{Conv, Segment, Value};
+
+use super::Frame;
+use super::math::map_columns;
+use crate::isa::vectorised;
+use crate::memory::with_scratch;
+use crate::simd::Simd;
+
+const TASK_CHANNELS: usize = 512;
+
+pub fn history_floats(channels: usize, taps: usize, tentative: usize) -> usize {
+    (taps - 1 + tentative) * channels
+}
+
+pub fn run(frame: &Frame, conv: &Conv, by_tap: &[f32], output: Value) {
+    let channels = frame.grid(output).shape.width;
+    let parts = channels.div_ceil(TASK_CHANNELS);
+    frame.pool.run(frame.segments.len() * parts, &|task| {
+        let first = task % parts * TASK_CHANNELS;
+        let part = first..channels.min(first + TASK_CHANNELS);
+        convolve(frame, conv, by_tap, output, frame.segments[task / parts], part);
+    });
+}
+
+fn convolve(frame: &Frame, conv: &Conv, by_tap: &[f32], output: Value, segment: (usize, &Segment), part: Range<usize>) {
+    let ((first_row, segment), input, output) = (segment, frame.grid(conv.input), frame.grid(output));
+    let (channels, past) = (output.shape.width, conv.taps - 1);
+    let folded = segment.folded.expect("a checked segment has a slot");
+    let slot = frame.state.fold(folded.slot, conv.fold);
+    let history = |row: usize| {
+        assert!(row * channels + part.end <= slot.len());
+        // SAFETY: inside the slot, whose channels in `part` belong to this task. One such slice lives at a time.
+        unsafe { slice::from_raw_parts_mut(slot.cast::<f32>().add(row * channels + part.start), part.len()) }
+    };
+    with_scratch(past * part.len(), |window| {
+        for (row, saved) in window.chunks_mut(part.len()).enumerate() {
+            if segment.start == 0 { saved.fill(0.0) } else { saved.copy_from_slice(history(folded.kept + row)) }
+        }
+        // The window, and then the segment's rows.
+        let source = |index: usize| match index.checked_sub(past) {
+            // SAFETY: an earlier kernel wrote the input.
+            Some(row) => unsafe { &input.row(first_row + row)[part.clone()] },
+            None => &window[index * part.len()..][..part.len()],
+        };
+        for row in 0..segment.tokens.len() {
+            // SAFETY: these channels of the segment's rows belong to this task.
+            let sums = unsafe { output.part_mut(first_row + row, part.clone()) };
+            match &conv.bias {
+                Some(bias) => sums.copy_from_slice(&bias[part.clone()]),
+                None => sums.fill(0.0),
+            }
+            for (tap, weights) in by_tap.chunks(channels).enumerate() {
+                let (weights, inputs) = (&weights[part.clone()], source(row + tap));
+                vectorised!(frame.vectors, v => map_columns!(v, sums, (w = weights, x = inputs, sum = sums) => v.fma(w, x, sum)));
+            }
+        }
+        let firm = segment.tokens.len() - segment.tentative;
+        for row in 0..past + segment.tentative {
+            history(row).copy_from_slice(source(firm + row));
+        }
+    });
+}

@@ -1,0 +1,112 @@
+//! The ops that map one row to one row.
+
+use verbatim_program::{Op, Rotary, Value};
+
+use super::Frame;
+use super::math::{activate, map_columns};
+use super::quantise::quantise;
+use super::route::route;
+use crate::isa::vectorised;
+use crate::plan::{Stage, Work};
+use crate::simd::{LANES, Simd};
+
+pub fn run(frame: &Frame, stages: &[Stage], rows: usize) {
+    let floats = stages.iter().map(|stage| frame.grid(stage.output).shape.width).sum();
+    frame.for_each(rows, floats, |row| stages.iter().for_each(|stage| run_stage(frame, stage, row)));
+}
+
+fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
+    // SAFETY: this task alone has this row of the kernel's buffers, and a stage does not read its own output.
+    let (output, read) = unsafe { (frame.grid(stage.output).row_mut(row), |value: Value| frame.grid(value).row(row)) };
+    let vectors = frame.vectors;
+    match &stage.work {
+        Work::Embed(panels) => {
+            let token = frame.tokens[row] as usize;
+            // SAFETY: weights are written only while loading.
+            let panel = unsafe { frame.weights.bytes(panels.offset_of(token / LANES), panels.panel_bytes) };
+            vectorised!(vectors, _v => panels.decode(panel, token % LANES, output));
+        }
+        Work::Angles(rotary) => angles(rotary, frame.positions[row], output),
+        &Work::Rope { input, angles, head_width } => {
+            let (input, angles) = (read(input), read(angles));
+            vectorised!(vectors, v => rope(v, input, angles, head_width, output));
+        }
+        &Work::Quantise { input, kind } => quantise(vectors, kind, read(input), output),
+        &Work::Op(Op::SelectRows { input }) => {
+            // SAFETY: the input has all rows, so an earlier kernel wrote it.
+            output.copy_from_slice(unsafe { frame.grid(input).row(frame.picked_rows[row]) });
+        }
+        Work::Op(op) => run_op(frame, op, &read, output),
+    }
+}
+
+fn run_op<'a>(frame: &Frame, op: &Op, read: &dyn Fn(Value) -> &'a [f32], output: &mut [f32]) {
+    let vectors = frame.vectors;
+    match op {
+        Op::Norm { input, group, epsilon, weight } => {
+            let input = read(*input);
+            vectorised!(vectors, v => norm(v, input, *group, *epsilon, weight.as_deref(), output));
+        }
+        &Op::Activate { input, function } => {
+            output.copy_from_slice(read(input));
+            activate(vectors, function, output);
+        }
+        &Op::Add { left, right } => {
+            let (left, right) = (read(left), read(right));
+            vectorised!(vectors, v => map_columns!(v, output, (a = left, b = right) => a + b));
+        }
+        &Op::Mul { left, right } => multiply(frame, read(left), read(right), output),
+        Op::Scale { input, factors } => multiply(frame, read(*input), factors, output),
+        &Op::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
+        Op::Route(settings) => route(settings, read(settings.logits), output),
+        op => unreachable!("{} has a kernel of its own", op.name()),
+    }
+}
+
+fn multiply(frame: &Frame, left: &[f32], right: &[f32], output: &mut [f32]) {
+    vectorised!(frame.vectors, v => match *right {
+        [factor] => map_columns!(v, output, (a = left) => a * v.splat(factor)),
+        _ => map_columns!(v, output, (a = left, b = right) => a * b),
+    });
+}
+
+#[inline(always)]
+fn norm<V: Simd>(v: V, input: &[f32], group: usize, epsilon: f32, weight: Option<&[f32]>, output: &mut [f32]) {
+    for (index, (input, output)) in input.chunks(group).zip(output.chunks_mut(group)).enumerate() {
+        let mut squares = v.splat(0.0);
+        for chunk in input.chunks(LANES) {
+            let x = v.load_or(chunk, 0.0);
+            squares = v.fma(x, x, squares);
+        }
+        let inverse = v.splat(1.0 / (v.sum_lanes(squares) / group as f32 + epsilon).sqrt());
+        match weight {
+            Some(weight) => {
+                let weight = if weight.len() == group { weight } else { &weight[index * group..] };
+                map_columns!(v, output, (x = input, weight = weight) => x * inverse * weight);
+            }
+            None => map_columns!(v, output, (x = input) => x * inverse),
+        }
+    }
+}
+
+fn angles(rotary: &Rotary, position: usize, output: &mut [f32]) {
+    let (cosines, sines) = output.split_at_mut(rotary.frequencies.len());
+    for ((frequency, cosine), sine) in rotary.frequencies.iter().zip(cosines).zip(sines) {
+        let (sin, cos) = libm::sincosf(position as f32 * frequency);
+        (*cosine, *sine) = (cos * rotary.magnitude, sin * rotary.magnitude);
+    }
+}
+
+#[inline(always)]
+fn rope<V: Simd>(v: V, input: &[f32], angles: &[f32], head_width: usize, output: &mut [f32]) {
+    let pairs = angles.len() / 2;
+    let (cosines, sines) = angles.split_at(pairs);
+    for (input, output) in input.chunks(head_width).zip(output.chunks_mut(head_width)) {
+        let (first, second) = input.split_at(pairs);
+        let (low, rest) = output.split_at_mut(pairs);
+        let (high, still) = rest.split_at_mut(pairs);
+        map_columns!(v, low, (a = first, b = second, cos = cosines, sin = sines) => a * cos - b * sin);
+        map_columns!(v, high, (a = first, b = second, cos = cosines, sin = sines) => b * cos + a * sin);
+        map_columns!(v, still, (x = input[2 * pairs..]) => x);
+    }
+}

@@ -1,0 +1,230 @@
+//! Picks tokens, as `verbatim_program`'s `pick` module defines them, without sorting the vocabulary.
+//!
+//! The admitted tokens are those above some logit. So the sampler runs the Gumbel race, asks whether the winner is
+//! admitted, and if not, races again among the tokens above it. Each race discards a random share of the mass that is
+//! left, so about `1 + ln(1 / top_p)` are needed.
+
+use std::sync::OnceLock;
+
+use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
+
+use super::Frame;
+use super::math::{all_finite, exp, largest};
+use crate::isa::{Vectors, vectorised};
+use crate::memory::with_scratch;
+use crate::simd::{LANES, Simd};
+
+/// Masses are summed in sixteen f32 lanes over runs of this many tokens, and the runs in f64.
+const RUN: usize = 1024;
+/// Tokens whose noise is made together: a vector of Philox counters.
+const NOISE_TOKENS: usize = 4 * LANES;
+
+pub fn run(frame: &Frame) -> Vec<Outcome> {
+    let picks: Vec<&Pick> = frame.segments.iter().flat_map(|(_, segment)| &segment.picks).collect();
+    let logits = frame.grid(frame.program.logits());
+    let outcomes: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
+    frame.for_each(picks.len(), 4 * logits.shape.width, |index| {
+        let position = frame.positions[frame.picked_rows[index]] + 1;
+        // SAFETY: the last kernel has ended.
+        let logits = unsafe { logits.row(index) };
+        outcomes[index].get_or_init(|| pick(frame.vectors, logits, picks[index], position as u32));
+    });
+    outcomes.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+fn pick(vectors: Vectors, logits: &[f32], pick: &Pick, position: u32) -> Outcome {
+    if !vectorised!(vectors, _v => all_finite(logits)) {
+        return Err(NoPick::NonFinite);
+    }
+    let padded = logits.len().next_multiple_of(NOISE_TOKENS);
+    let peak = vectorised!(vectors, v => largest(v, logits, f32::MIN));
+    let log_total = libm::log(vectorised!(vectors, v => total_mass(v, logits, peak))) as f32;
+    let logprob = |token: u32| logits[token as usize] - peak - log_total;
+    let token = if pick.sampler.temperature == 0.0 && pick.adjustments.is_empty() && pick.allowed.is_none() {
+        likeliest(vectors, logits, 1)[0]
+    } else {
+        with_scratch(3 * padded, |scratch| {
+            let (adjusted, scratch) = scratch.split_at_mut(padded);
+            adjust(logits, pick, adjusted);
+            choose(vectors, adjusted, &pick.sampler, position, scratch)
+        })?
+    };
+    let top = likeliest(vectors, logits, pick.top_logprobs).into_iter().map(|token| (token, logprob(token))).collect();
+    Ok(Picked { token, logprob: logprob(token), top, scored: pick.score.map(logprob) })
+}
+
+/// The sum of `exp(logit - peak)`.
+#[inline(always)]
+fn total_mass<V: Simd>(v: V, logits: &[f32], peak: f32) -> f64 {
+    let mut total = 0.0;
+    for run in logits.chunks(RUN) {
+        let mut sum = v.splat(0.0);
+        for chunk in run.chunks(LANES) {
+            sum = sum + exp(v, v.load_or(chunk, f32::NEG_INFINITY) - v.splat(peak));
+        }
+        total += f64::from(v.sum_lanes(sum));
+    }
+    total
+}
+
+fn adjust(logits: &[f32], pick: &Pick, adjusted: &mut [f32]) {
+    adjusted[..logits.len()].copy_from_slice(logits);
+    adjusted[logits.len()..].fill(f32::NEG_INFINITY);
+    for adjustment in &pick.adjustments {
+        let logit = &mut adjusted[adjustment.token as usize];
+        *logit = if *logit > 0.0 { *logit / adjustment.repetition } else { *logit * adjustment.repetition };
+        *logit += adjustment.offset;
+    }
+    let Some(allowed) = &pick.allowed else { return };
+    for (index, logits) in adjusted.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        let word = allowed.get(index).copied().unwrap_or(0);
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *logit };
+        }
+    }
+}
+
+/// The lanes whose bits are set.
+#[inline(always)]
+fn lanes_of(mut mask: u16) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = mask.trailing_zeros() as usize;
+        mask &= mask.wrapping_sub(1);
+        (lane < LANES).then_some(lane)
+    })
+}
+
+/// Up to `count` tokens above minus infinity, from the largest down, ties to the lower id.
+fn likeliest(vectors: Vectors, logits: &[f32], count: usize) -> Vec<u32> {
+    if count == 0 {
+        return Vec::new();
+    }
+    // Adding zero makes the two zeros equal.
+    let order = |a: &u32, b: &u32| (logits[*b as usize] + 0.0).total_cmp(&(logits[*a as usize] + 0.0)).then(a.cmp(b));
+    let (mut found, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    vectorised!(vectors, v => for (index, chunk) in logits.chunks(LANES).enumerate() {
+        let above = v.less_mask(v.splat(floor), v.load_or(chunk, f32::NEG_INFINITY));
+        if above != 0 {
+            found.extend(lanes_of(above).map(|lane| (index * LANES + lane) as u32));
+            if found.len() / 2 >= count {
+                floor = logits[*found.select_nth_unstable_by(count - 1, order).1 as usize];
+                found.truncate(count);
+            }
+        }
+    });
+    found.sort_unstable_by(order);
+    found.truncate(count);
+    found
+}
+
+fn choose(
+    vectors: Vectors,
+    logits: &[f32],
+    sampler: &Sampler,
+    position: u32,
+    scratch: &mut [f32],
+) -> Result<u32, NoPick> {
+    let top_k = Some(sampler.top_k as usize).filter(|&k| sampler.temperature > 0.0 && k > 0 && k < logits.len());
+    let leaders = likeliest(vectors, logits, top_k.unwrap_or(1));
+    let (Some(&first), Some(&last)) = (leaders.first(), leaders.last()) else { return Err(NoPick::NothingAllowed) };
+    let peak = logits[first as usize];
+    if sampler.temperature == 0.0 || peak == f32::INFINITY {
+        return Ok(first);
+    }
+    let (masses, draws) = scratch.split_at_mut(logits.len());
+    let mut race = Race { logits, masses, draws, peak, temperature: sampler.temperature };
+    // Only tokens above the floor take part.
+    let mut floor = if top_k.is_some() { logits[last as usize].next_down() } else { f32::NEG_INFINITY };
+    vectorised!(vectors, v => race.prepare(v, floor, sampler, position));
+    let mass_above = |logit: f32| vectorised!(vectors, v => race.mass_above(v, logit));
+    let nucleus = (sampler.top_p < 1.0).then(|| f64::from(sampler.top_p) * mass_above(floor));
+    loop {
+        let winner = vectorised!(vectors, v => race.winner(v, floor, first as usize));
+        floor = logits[winner];
+        if floor == peak || race.masses[winner] >= sampler.min_p && nucleus.is_none_or(|mass| mass_above(floor) < mass)
+        {
+            return Ok(winner as u32);
+        }
+    }
+}
+
+/// The arrays are as long as each other, a multiple of [`NOISE_TOKENS`].
+struct Race<'a> {
+    logits: &'a [f32],
+    /// `exp((logit - peak) / temperature)` above the first floor, and zero below.
+    masses: &'a mut [f32],
+    /// The `u` of each token's noise, wherever a token is above the first floor.
+    draws: &'a mut [f32],
+    peak: f32,
+    temperature: f32,
+}
+
+impl Race<'_> {
+    #[inline(always)]
+    fn prepare<V: Simd>(&mut self, v: V, floor: f32, sampler: &Sampler, position: u32) {
+        let groups = self.logits.chunks(NOISE_TOKENS).zip(self.masses.chunks_mut(NOISE_TOKENS));
+        for (index, ((logits, masses), draws)) in groups.zip(self.draws.as_chunks_mut().0).enumerate() {
+            let mut entered = 0;
+            for (logits, masses) in logits.as_chunks().0.iter().zip(masses.as_chunks_mut().0) {
+                let logits = v.load(logits);
+                let mass = exp(v, (logits - v.splat(self.peak)) / v.splat(self.temperature));
+                v.store(v.if_less(v.splat(floor), logits, mass, v.splat(0.0)), masses);
+                entered |= v.less_mask(v.splat(floor), logits);
+            }
+            if entered != 0 {
+                draw(sampler, position, (index * LANES) as u32, draws);
+            }
+        }
+    }
+
+    /// Rounding is monotonic, so this never grows with `logit`, and the admitted tokens have no gaps.
+    #[inline(always)]
+    fn mass_above<V: Simd>(&self, v: V, logit: f32) -> f64 {
+        let mut total = 0.0;
+        for (logits, masses) in self.logits.chunks(RUN).zip(self.masses.chunks(RUN)) {
+            let mut sum = v.splat(0.0);
+            for (logits, masses) in logits.as_chunks().0.iter().zip(masses.as_chunks().0) {
+                sum = sum + v.if_less(v.splat(logit), v.load(logits), v.load(masses), v.splat(0.0));
+            }
+            total += f64::from(v.sum_lanes(sum));
+        }
+        total
+    }
+
+    /// Noise is at most `-ln u`, so only a token whose mass exceeds `u * exp(best)` can win. Few do, and only they need
+    /// logarithms. `leader` is any token above the floor.
+    #[inline(always)]
+    fn winner<V: Simd>(&self, v: V, floor: f32, leader: usize) -> usize {
+        // Far wider than any rounding on either side of that bound.
+        const MARGIN: f32 = 0.01;
+        let (mut winner, mut best) = (leader, self.score(leader));
+        let mut bar = libm::expf(best - MARGIN);
+        let chunks = self.logits.as_chunks().0.iter().zip(self.masses.as_chunks().0).zip(self.draws.as_chunks().0);
+        for (index, ((logits, masses), draws)) in chunks.enumerate() {
+            let entered = v.less_mask(v.splat(floor), v.load(logits));
+            for lane in lanes_of(entered & v.less_mask(v.load(draws) * v.splat(bar), v.load(masses))) {
+                let (token, score) = (index * LANES + lane, self.score(index * LANES + lane));
+                if score > best || score == best && token < winner {
+                    (winner, best, bar) = (token, score, libm::expf(score - MARGIN));
+                }
+            }
+        }
+        winner
+    }
+
+    fn score(&self, token: usize) -> f32 {
+        (self.logits[token] - self.peak) / self.temperature - libm::logf(-libm::log1pf(-self.draws[token]))
+    }
+}
+
+/// The `u` of sixteen quads of tokens. The first loop is shaped for the compiler to vectorise across quads.
+#[inline(always)]
+fn draw(sampler: &Sampler, position: u32, first_quad: u32, draws: &mut [f32; NOISE_TOKENS]) {
+    let mut words = [[0; 4]; LANES];
+    for (quad, words) in words.iter_mut().enumerate() {
+        *words = noise_bits(sampler.seed, sampler.choice, position, first_quad.wrapping_add(quad as u32));
+    }
+    for (draw, &word) in draws.iter_mut().zip(words.as_flattened()) {
+        *draw = ((word as f32 + 0.5) / 4_294_967_296.0).min(1f32.next_down());
+    }
+}

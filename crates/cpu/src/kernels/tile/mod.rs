@@ -1,0 +1,199 @@
+//! The innermost product: a few rows of activations times a few panels, summed in registers.
+//!
+//! A lane is one output, and each output is one chain along the columns. So a tile's shape never changes a bit, and
+//! each instruction set takes the shapes that suit its registers.
+
+mod float;
+mod integer;
+
+use std::ops::Range;
+
+use verbatim_program::{FloatType, Format};
+
+use self::float::{Bf16, F16, F32, Fp8};
+use self::integer::{Affine, Nvfp4};
+use super::quantise::BlockKind;
+use crate::isa::{Vectors, with_token};
+use crate::simd::{LANES, Simd, VECTOR_BYTES};
+
+pub const MAX_ROWS: usize = 6;
+
+pub struct Tile {
+    pub format: Format,
+    /// The first of `panels` panels, `panel_bytes` apart.
+    pub weights: *const u8,
+    pub panel_bytes: usize,
+    pub panels: usize,
+    pub columns: usize,
+    /// The first `rows` are used: floats, or [`Block`](super::quantise::Block)s if the format has a [`BlockKind`].
+    pub inputs: [*const f32; MAX_ROWS],
+    pub rows: usize,
+    /// `rows` rows, `output_stride` apart, with a whole vector for each panel.
+    pub output: *mut f32,
+    pub output_stride: usize,
+    /// Whether the chains go on from what the output holds, and not from zero. Only for float inputs.
+    pub resume: bool,
+    pub ahead: Ahead,
+}
+
+/// What to prefetch: first the line `offset` bytes past the start of each panel, and then `step` bytes further for
+/// each line of the panel that is read.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub offset: usize,
+    pub step: usize,
+}
+
+impl Ahead {
+    /// Keeps `distance` bytes in front of the reads.
+    pub fn by(distance: usize) -> Self {
+        Self { offset: distance, step: VECTOR_BYTES }
+    }
+
+    #[inline(always)]
+    fn fetch<V: Simd, const P: usize>(&mut self, v: V, panels: [*const u8; P], lines: usize) {
+        for _ in 0..lines {
+            for panel in panels {
+                v.prefetch(panel.wrapping_add(self.offset));
+            }
+            self.offset = self.offset.wrapping_add(self.step);
+        }
+    }
+}
+
+/// The most rows in a tile, given how many vectors fit in registers.
+const fn max_rows(registers: usize, integer: bool) -> usize {
+    match registers {
+        1 => 1,
+        8 if integer => 4,
+        _ => MAX_ROWS,
+    }
+}
+
+/// The panels that a tile works on at once: enough chains to hide the latency of a multiply-add.
+const fn panels_at_once(registers: usize, integer: bool, rows: usize) -> usize {
+    match (registers, integer) {
+        (32, false) => 4,
+        (32, true) => 2,
+        (8, false) if rows <= 3 => 2,
+        _ => 1,
+    }
+}
+
+/// How an instruction set cuts some rows into tiles of nearly equal height.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    rows: usize,
+    pub tiles: usize,
+    /// A tile wastes no work if it has a multiple of this many panels.
+    pub panels: usize,
+}
+
+impl Tiling {
+    pub fn new(vectors: Vectors, format: Format, rows: usize) -> Self {
+        fn registers<V: Simd>(_: V) -> usize {
+            V::REGISTERS
+        }
+        let (registers, integer) = (with_token!(vectors, v => registers(v)), BlockKind::of(format).is_some());
+        let tiles = rows.div_ceil(max_rows(registers, integer));
+        Self { rows, tiles, panels: panels_at_once(registers, integer, rows / tiles) }
+    }
+
+    pub fn rows_of(self, tile: usize) -> Range<usize> {
+        self.rows * tile / self.tiles..self.rows * (tile + 1) / self.tiles
+    }
+}
+
+/// Sums over one kind of panel.
+trait Chain {
+    const INTEGER: bool;
+
+    /// Adds the products of the tile's `R` rows and these `P` panels to `sums`.
+    ///
+    /// # Safety
+    /// The panels and the tile's inputs must be readable, and hold the tile's columns in its format.
+    unsafe fn extend<V: Simd, const R: usize, const P: usize>(
+        v: V,
+        tile: &Tile,
+        panels: [*const u8; P],
+        sums: &mut [[V::Floats; P]; R],
+    );
+}
+
+impl Tile {
+    /// # Safety
+    /// The pointers must be valid as their fields describe, nobody else may use the output or write the rest, and the
+    /// rows must be those of one tile of a [`Tiling`].
+    pub unsafe fn multiply(&self, vectors: Vectors) {
+        // SAFETY: the caller's promise.
+        unsafe { with_token!(vectors, v => self.by_format(v)) }
+    }
+
+    unsafe fn by_format<V: Simd>(&self, v: V) {
+        let by_rows = match self.format {
+            Format::Float(FloatType::Bf16) => Self::by_rows::<V, Bf16>,
+            Format::Float(FloatType::F16) => Self::by_rows::<V, F16>,
+            Format::Float(FloatType::F32) => Self::by_rows::<V, F32>,
+            Format::Fp8 | Format::Fp8Block => Self::by_rows::<V, Fp8>,
+            Format::Nvfp4 => Self::by_rows::<V, Nvfp4>,
+            Format::Affine { bits: 2, .. } => Self::by_rows::<V, Affine<2>>,
+            Format::Affine { bits: 3, .. } => Self::by_rows::<V, Affine<3>>,
+            Format::Affine { bits: 4, .. } => Self::by_rows::<V, Affine<4>>,
+            Format::Affine { bits: 5, .. } => Self::by_rows::<V, Affine<5>>,
+            Format::Affine { bits: 6, .. } => Self::by_rows::<V, Affine<6>>,
+            Format::Affine { .. } => Self::by_rows::<V, Affine<8>>,
+        };
+        // SAFETY: the promise of `multiply`, and the chain is that of the format.
+        unsafe { by_rows(self, v) }
+    }
+
+    unsafe fn by_rows<V: Simd, C: Chain>(&self, v: V) {
+        // The conditions are constant, so only the shapes that an instruction set uses are compiled.
+        macro_rules! shapes {
+            ($($rows:literal),+) => {$(shapes!($rows by 1); shapes!($rows by 2); shapes!($rows by 4);)+};
+            ($rows:literal by $panels:literal) => {
+                if const {
+                    $rows <= max_rows(V::REGISTERS, C::INTEGER)
+                        && $panels == panels_at_once(V::REGISTERS, C::INTEGER, $rows)
+                } {
+                    if self.rows == $rows {
+                        // SAFETY: the promise of `multiply`.
+                        return v.enter(#[inline(always)] move || unsafe { self.run::<V, C, $rows, $panels>(v) });
+                    }
+                }
+            };
+        }
+        shapes!(1, 2, 3, 4, 5, 6);
+        unreachable!("a tile of {} rows", self.rows);
+    }
+
+    #[inline(always)]
+    unsafe fn run<V: Simd, C: Chain, const R: usize, const P: usize>(&self, v: V) {
+        for first in (0..self.panels).step_by(P) {
+            let (mut panels, mut outputs) = ([self.weights; P], [self.output; P]);
+            let mut sums = [[v.splat(0.0); P]; R];
+            // SAFETY: the promise of `multiply` covers every panel below `self.panels`, and `R` rows of output.
+            unsafe {
+                for p in 0..P {
+                    // Spare places repeat the last panel, and store the same sums again.
+                    let panel = (first + p).min(self.panels - 1);
+                    panels[p] = self.weights.add(panel * self.panel_bytes);
+                    outputs[p] = self.output.add(panel * LANES);
+                }
+                if !C::INTEGER && self.resume {
+                    for r in 0..R {
+                        for p in 0..P {
+                            sums[r][p] = v.load(&*outputs[p].add(r * self.output_stride).cast());
+                        }
+                    }
+                }
+                C::extend(v, self, panels, &mut sums);
+                for r in 0..R {
+                    for p in 0..P {
+                        v.store(sums[r][p], &mut *outputs[p].add(r * self.output_stride).cast());
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A program as the CPU runs it: a list of kernels over placed buffers and packed matrices.
+
+use std::sync::Arc;
+
+use verbatim_program::{Activation, Attend, Conv, Matrix, Op, Recur, Rotary, RowSet, Value, Vector};
+
+use crate::kernels::quantise::BlockKind;
+use crate::memory::Shape;
+use crate::panels::Panels;
+
+pub struct Plan {
+    pub kernels: Vec<Kernel>,
+    /// By [`Value`]: first the program's nodes, of which those fused away have no rows, then the kernels' own buffers.
+    pub buffers: Vec<Buffer>,
+    pub scratch_bytes: usize,
+    pub matrices: Vec<(Matrix, Panels)>,
+    pub weight_bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub offset: usize,
+    pub shape: Shape,
+}
+
+/// Threads meet only between kernels, and between the few phases of attention and of experts. The buffers that one
+/// kernel uses never overlap.
+pub enum Kernel {
+    /// Takes each row through all the stages while it is in cache.
+    Rows {
+        rows: RowSet,
+        stages: Vec<Stage>,
+    },
+    /// Products that do not depend on each other.
+    Products {
+        rows: RowSet,
+        products: Vec<Product>,
+    },
+    Attend {
+        attend: Attend,
+        spans: Value,
+        output: Value,
+    },
+    /// `by_tap` is the weight as `[taps, channels]`.
+    Conv {
+        conv: Conv,
+        by_tap: Vec<f32>,
+        output: Value,
+    },
+    Recur {
+        recur: Recur,
+        output: Value,
+    },
+    Experts {
+        rows: RowSet,
+        mixture: Mixture,
+    },
+}
+
+pub struct Stage {
+    pub work: Work,
+    pub output: Value,
+}
+
+pub enum Work {
+    /// An op that needs only one row of each input.
+    Op(Op),
+    Embed(Panels),
+    /// The cosines and then the sines of the row's position, for every layer that rotates alike.
+    Angles(Arc<Rotary>),
+    Rope {
+        input: Value,
+        angles: Value,
+        head_width: usize,
+    },
+    Quantise {
+        input: Value,
+        kind: BlockKind,
+    },
+}
+
+/// `activation(main + bias) * times + residual`, each step rounded as the op that it stands for.
+pub struct Product {
+    pub main: Factor,
+    pub bias: Option<Vector>,
+    pub activation: Option<Activation>,
+    pub times: Option<Factor>,
+    pub residual: Option<Value>,
+    pub output: Value,
+}
+
+/// A matrix, and its input in the form that it multiplies.
+#[derive(Clone, Copy)]
+pub struct Factor {
+    pub panels: Panels,
+    pub input: Value,
+}
+
+/// Between its products, a mixture has a row for each choice of an expert by a row, grouped by expert.
+pub struct Mixture {
+    pub routes: Value,
+    pub active: usize,
+    /// For each expert, into its hidden rows.
+    pub inward: Vec<Product>,
+    /// Rounds the hidden rows, if the outward matrices take blocks.
+    pub between: Option<Stage>,
+    pub outward: Vec<Product>,
+    pub output: Value,
+}
