@@ -150,7 +150,8 @@ impl Stored {
         let name = inverse.into_iter().find(|name| self.find(name).is_some());
         let name = name.unwrap_or_else(|| format!("{module}.weight_scale"));
         let scales = self.take(&name)?;
-        if rows_per_scale(&scales, shape).is_some() {
+        let names_blocks = name.ends_with("_inv") && scales.shape.len() >= 2;
+        if !names_blocks && rows_per_scale(&scales, shape).is_some() {
             return Ok((Format::Fp8, Groups::None, Some(self.row_scales(&name, shape, |scale| scale)?)));
         }
         scales.expect_shape(&shape.of(shape.rows.div_ceil(FP8_BLOCK), shape.columns.div_ceil(FP8_BLOCK)))?;

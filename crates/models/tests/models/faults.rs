@@ -1,0 +1,190 @@
+//! Broken and unsupported checkpoints get an error that names the cause, and never a panic.
+
+use std::fs;
+use std::path::Path;
+
+use proptest::prelude::{Just, ProptestConfig, Strategy, any, prop_oneof, proptest};
+use proptest::sample::{Index, select};
+use serde_json::{Value, json};
+use verbatim_models::{LoadOptions, SamplingDefaults, has_weights, load};
+
+use crate::{RANDOM, as_stored, edited, read_json, tiny_names};
+
+#[track_caller]
+fn assert_refused(folder: &Path, expected: &str) {
+    let message = load(folder, &LoadOptions::default()).map(drop).unwrap_err().to_string();
+    assert!(message.contains(expected), "{message}");
+}
+
+/// Rewrites the header of the folder's first weight file.
+fn edit_header(folder: &Path, edit: impl FnOnce(&mut Value)) {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let path = paths.filter(|path| path.extension().is_some_and(|kind| kind == "safetensors")).min().unwrap();
+    let bytes = fs::read(&path).unwrap();
+    let (header, data) = bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
+    let mut header = serde_json::from_slice(header).unwrap();
+    edit(&mut header);
+    let header = header.to_string();
+    fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()).unwrap();
+}
+
+#[test]
+fn settings_are_refused_by_name() {
+    let cases = [
+        ("llama", json!({"model_type": "gpt2"}), r#"model_type is "gpt2", which is not supported"#),
+        ("llama", json!({"architectures": ["LlamaForSequenceClassification"]}), "architectures is"),
+        ("llama", json!({"hidden_act": "gelu"}), r#"hidden_act is "gelu""#),
+        ("llama", json!({"hidden_size": null}), "config.json: hidden_size is missing"),
+        ("llama", json!({"num_key_value_heads": 3}), "num_key_value_heads does not divide"),
+        ("llama", json!({"rope_scaling": {"rope_type": "longrope"}}), r#"rope_scaling.rope_type is "longrope""#),
+        ("llama", json!({"rope_scaling": {"type": "linear"}}), "rope_scaling.factor is missing"),
+        ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor is 0.5"),
+        ("llama", json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), r#"quant_method is "awq""#),
+        ("llama", json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), r#"quantization.mode is "mxfp4""#),
+        ("gemma4", json!({"enable_moe_block": true}), "enable_moe_block is true"),
+        ("nemotron_h", json!({"moe_latent_size": 16}), "moe_latent_size is 16"),
+        ("ricursive", json!({"layer_types": ["full_attention"]}), "layer_types lists 1 layers"),
+    ];
+    for (name, changes, expected) in cases {
+        assert_refused(edited(name, changes).path(), expected);
+    }
+}
+
+#[test]
+fn missing_extra_and_misshapen_tensors_are_named() {
+    let cases = [
+        ("llama", json!({"num_hidden_layers": 3}), "tensor model.layers.2.input_layernorm.weight is missing"),
+        ("llama", json!({"num_hidden_layers": 1}), "tensor model.layers.1.input_layernorm.weight is not part of"),
+        (
+            "llama",
+            json!({"intermediate_size": 96}),
+            "gate_proj.weight has shape [128, 64], but the config implies [96, 64]",
+        ),
+        ("qwen2", json!({"tie_word_embeddings": false}), "tensor lm_head.weight is missing"),
+        ("qwen3_moe-mlx", json!({"moe_intermediate_size": 64}), "switch_mlp.gate_proj.scales has shape [6, 32, 2]"),
+    ];
+    for (name, changes, expected) in cases {
+        assert_refused(edited(name, changes).path(), expected);
+    }
+    let nested = edited("qwen3_5", json!({}));
+    let name = "model.language_model.layers.0.linear_attn.A_log";
+    edit_header(nested.path(), |header| _ = header.as_object_mut().unwrap().remove(name).unwrap());
+    assert_refused(nested.path(), &format!("tensor {name} is missing"));
+}
+
+#[test]
+fn damaged_files_are_explained() {
+    let folder = edited("qwen2", json!({}));
+    let (folder, weights) = (folder.path(), folder.path().join("model.safetensors"));
+    edit_header(folder, |header| header["__metadata__"] = json!({"verbatim_format": "2"}));
+    assert_refused(folder, "by a newer Verbatim");
+    edit_header(folder, |header| header["__metadata__"] = json!({}));
+    let whole = fs::read(&weights).unwrap();
+    let pointer = b"version https://git-lfs.github.com/spec/v1";
+    for (bytes, expected) in [(&whole[..whole.len() - 1], "truncated"), (b"", "truncated"), (pointer, "Git LFS")] {
+        fs::write(&weights, bytes).unwrap();
+        assert_refused(folder, expected);
+    }
+    fs::remove_file(weights).unwrap();
+    assert_refused(folder, "no .safetensors files");
+}
+
+#[test]
+fn an_index_must_name_files_that_are_beside_it() {
+    let folder = edited("llama", json!({}));
+    assert!(has_weights(folder.path()));
+    let index = folder.path().join("model.safetensors.index.json");
+    let shard = read_json(&index)["weight_map"]["lm_head.weight"].as_str().unwrap().to_owned();
+    fs::remove_file(folder.path().join(&shard)).unwrap();
+    assert!(!has_weights(folder.path()));
+    assert_refused(folder.path(), &shard);
+    fs::write(index, json!({"weight_map": {"w": "../other.safetensors"}}).to_string()).unwrap();
+    assert_refused(folder.path(), "not a file beside it");
+}
+
+#[test]
+fn a_stored_head_is_tied_only_if_it_is_a_copy() {
+    let count = |folder: &Path| as_stored(folder).program.matrices().len();
+    let folder = edited("qwen2", json!({}));
+    let tied = count(folder.path());
+    edit_header(folder.path(), |header| header["lm_head.weight"] = header["model.embed_tokens.weight"].clone());
+    assert_eq!(count(folder.path()), tied);
+    let shift = |offset: &mut Value| *offset = json!(offset.as_u64().unwrap() + 2);
+    edit_header(folder.path(), |h| {
+        h["lm_head.weight"]["data_offsets"].as_array_mut().unwrap().iter_mut().for_each(shift)
+    });
+    assert_eq!(count(folder.path()), tied + 1);
+}
+
+#[test]
+fn generation_settings_join_the_config() {
+    let folder = edited("llama", json!({"eos_token_id": [7, 2]}));
+    let path = folder.path().join("generation_config.json");
+    fs::write(&path, "\u{feff}{\"eos_token_id\": 5,\r\n \"temperature\": 0.6, \"top_k\": 0}").unwrap();
+    let model = as_stored(folder.path());
+    assert_eq!((model.end_tokens, model.context), (vec![2, 5, 7], 16384));
+    assert_eq!(model.sampling, SamplingDefaults { temperature: Some(0.6), ..SamplingDefaults::default() });
+    fs::write(&path, r#"{"top_p": 2}"#).unwrap();
+    assert_refused(folder.path(), "generation_config.json: top_p is 2");
+}
+
+/// The JSON pointer of every value inside `value`.
+fn pointers(value: &Value) -> Vec<String> {
+    let children: Vec<(String, &Value)> = match value {
+        Value::Object(entries) => entries.iter().map(|(key, child)| (key.clone(), child)).collect(),
+        Value::Array(items) => items.iter().enumerate().map(|(index, child)| (index.to_string(), child)).collect(),
+        _ => Vec::new(),
+    };
+    let with_descendants = |(key, child): (String, &Value)| {
+        pointers(child).into_iter().chain([String::new()]).map(move |rest| format!("/{key}{rest}"))
+    };
+    children.into_iter().flat_map(with_descendants).collect()
+}
+
+fn overwrite(document: &mut Value, edits: Vec<(Index, Value)>) {
+    for (place, value) in edits {
+        let pointer = place.get(&pointers(document)).clone();
+        *document.pointer_mut(&pointer).unwrap() = value;
+    }
+}
+
+fn edits() -> impl Strategy<Value = Vec<(Index, Value)>> {
+    let value = prop_oneof![
+        (0..70_u64).prop_map(Value::from),
+        select(&[1_u64 << 12, 1 << 24, 1 << 32, u64::MAX][..]).prop_map(Value::from),
+        select(&[-1.0, 1e-300, 0.5, 1e300][..]).prop_map(Value::from),
+        select(&["", "U8", "U32", "F32", "F8_E4M3", "I64", "yarn", "proportional"][..]).prop_map(Value::from),
+        any::<bool>().prop_map(Value::from),
+        select(vec![json!([]), json!({}), json!([1]), json!([0, 0])]),
+        Just(Value::Null),
+    ];
+    proptest::collection::vec((any::<Index>(), value), 1..4)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_config_loads_or_is_refused(name in select(tiny_names()), edits in edits()) {
+        let folder = edited(&name, json!({}));
+        let mut config = read_json(&folder.path().join("config.json"));
+        overwrite(&mut config, edits);
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        for options in [LoadOptions::default(), RANDOM] {
+            if let Ok(model) = load(folder.path(), &options) {
+                assert!(model.program.vocabulary() > 0 && model.context > 0);
+            }
+        }
+    }
+
+    #[test]
+    fn a_header_that_loads_can_be_read(name in select(tiny_names()), edits in edits()) {
+        let folder = edited(&name, json!({}));
+        edit_header(folder.path(), |header| overwrite(header, edits));
+        if let Ok(model) = load(folder.path(), &LoadOptions::default()) {
+            for matrix in model.program.matrices() {
+                matrix.decode(matrix.rows() - 1..matrix.rows()).unwrap();
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Each family and format against its oracle's logits.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::Value;
+use verbatim_contract::reference_logits;
+use verbatim_program::Op;
+
+use crate::{RANDOM, as_stored, loaded, read_json, testdata, tiny, tiny_names, tokens};
+
+/// Past the tiny models' window of 24 and their first page, and still quick in f64.
+const NEAR: usize = 80;
+
+/// Logits by position. They have a standard deviation near 1.
+fn golden(name: &str) -> BTreeMap<usize, Vec<f64>> {
+    serde_json::from_value(read_json(&testdata(&format!("goldens/{name}.json")))).unwrap()
+}
+
+fn rms_difference(ours: impl ExactSizeIterator<Item = f64>, theirs: &[f64]) -> f64 {
+    assert_eq!(ours.len(), theirs.len());
+    (ours.zip(theirs).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / theirs.len() as f64).sqrt()
+}
+
+#[test]
+fn every_program_computes_its_oracles_logits() {
+    let mut failures = Vec::new();
+    for name in tiny_names() {
+        let logits = reference_logits(&as_stored(&tiny(&name)).program, &tokens(NEAR)).unwrap();
+        for (&position, expected) in golden(&name).range(..NEAR) {
+            // The oracles run in f32, and their logits are kept to five decimals.
+            let error = rms_difference(logits[position].iter().copied(), expected);
+            if error.is_nan() || error > 2e-5 {
+                failures.push(format!("{name} at {position}: {error:.1e}"));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures:?}");
+}
+
+/// At position 100,000 a frequency that is off by one part in 10,000 turns a head by whole radians.
+#[test]
+fn rotary_frequencies_match_to_the_last_bits_at_published_sizes() {
+    let folder = tempfile::tempdir().unwrap();
+    for case in read_json(&testdata("goldens/rotaries.json")).as_array().unwrap() {
+        fs::write(folder.path().join("config.json"), case["config"].to_string()).unwrap();
+        let program = loaded(folder.path(), &RANDOM).program;
+        let mut ops = program.nodes().iter().map(|node| &node.op);
+        let rotary = ops.find_map(|op| if let Op::Rope { rotary, .. } = op { Some(rotary) } else { None }).unwrap();
+        let steps_apart =
+            |ours: f32, theirs: &Value| ours.to_bits().abs_diff((theirs.as_f64().unwrap() as f32).to_bits());
+        let expected = case["frequencies"].as_array().unwrap();
+        assert_eq!(rotary.frequencies.len(), expected.len());
+        let steps: Vec<u32> = rotary.frequencies.iter().zip(expected).map(|(&a, b)| steps_apart(a, b)).collect();
+        assert!(steps.iter().all(|&steps| steps <= 2), "{}: {steps:?}", case["config"]["rope_scaling"]);
+        assert_eq!(steps_apart(rotary.magnitude, &case["magnitude"]), 0);
+    }
+}
