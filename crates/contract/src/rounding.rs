@@ -9,6 +9,9 @@ pub(crate) const ULP: f64 = f32::EPSILON as f64;
 /// The largest relative error of rounding to bf16.
 pub(crate) const BF16_ERROR: f64 = 1.0 / 256.0;
 
+/// What is lost where a factor underflows to zero before it meets a large one.
+const UNDERFLOW: f64 = 1e-33;
+
 /// Where a back end is narrower than f32. Everything else is held to a few f32 roundings.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rounding {
@@ -42,9 +45,9 @@ impl Bounded {
         Self { value: self.value, bound: self.bound + by }
     }
 
-    /// After `count` more f32 operations, each of which may flush a subnormal result.
+    /// After `count` more f32 operations.
     pub fn rounded(self, count: f64) -> Self {
-        self.widened(count * ULP * self.value.abs() + f64::from(f32::MIN_POSITIVE))
+        self.widened(count * ULP * self.value.abs() + UNDERFLOW)
     }
 
     /// Through a smooth function.
@@ -60,11 +63,8 @@ impl Bounded {
     /// Where the whole interval rounds to one bf16 the result is known exactly, which keeps chains of ops tight.
     pub fn to_bf16(self) -> Self {
         let (low, high) = (bf16(self.value - self.bound), bf16(self.value + self.bound));
-        match (low == high, self.bound.is_finite()) {
-            (true, _) => Self::exact(low),
-            (false, true) => Self { value: (low + high) / 2.0, bound: (high - low) / 2.0 },
-            (false, false) => self,
-        }
+        let value = bf16(self.value);
+        Self { value, bound: if self.bound.is_finite() { (high - value).max(value - low) } else { self.bound } }
     }
 }
 
