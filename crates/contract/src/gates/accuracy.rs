@@ -85,3 +85,21 @@ fn require_tight_bounds(wanted: &[Row]) -> Checked {
     }
     Err(Failure(format!("the subject is at fault: only {tight} of {} rows have useful bounds", wanted.len())))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{require_tight_bounds, sampled_rows};
+    use crate::gates::Gate;
+    use crate::reference::interpret;
+    use crate::{Rounding, random_tokens, subjects};
+
+    /// The CPU's are put to use by every test run; these wait for a GPU.
+    #[test]
+    fn bounds_for_cuda_are_tight() {
+        for subject in subjects::all().iter().filter(|subject| subject.gates.contains(&Gate::Accuracy)) {
+            let (tokens, rows) = (random_tokens(0, subject.length, subject.clean_tokens), sampled_rows(subject.length));
+            let wanted = interpret(&(subject.build)().unwrap(), Rounding::CUDA, subject.start, &tokens, &rows).unwrap();
+            require_tight_bounds(&wanted).unwrap_or_else(|failure| panic!("{}: {}", subject.name, failure.0));
+        }
+    }
+}
