@@ -12,6 +12,9 @@ pub enum Error {
     NoTemplate,
     #[error("the text cannot be tokenised: {0}")]
     Tokenize(String),
+    /// The count is an estimate, from the part that was read.
+    #[error("the text has about {tokens} tokens")]
+    TooLong { tokens: usize },
     #[error("the chat template refused the conversation: {0}")]
     Template(String),
     #[error("the template argument `{0}` is set by the server")]

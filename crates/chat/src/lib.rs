@@ -44,6 +44,7 @@ pub struct Chat {
     /// Tokens that replies are parsed by.
     marker_tokens: Vec<u32>,
     sampling: SamplingDefaults,
+    context: usize,
     compiler: OnceLock<Result<Compiler>>,
 }
 
@@ -74,12 +75,18 @@ impl Chat {
             marker_tokens: dialect.marker_texts().into_iter().filter_map(id).collect(),
             tokenizer: tokenizer.map(Arc::new),
             sampling: configs.sampling(),
+            context: usize::MAX,
             compiler: OnceLock::new(),
             template,
             dialect,
             named_tokens,
             end_tokens,
         })
+    }
+
+    /// Long texts with far more tokens than this are refused without being read to their end.
+    pub fn with_context(self, context: usize) -> Self {
+        Self { context, ..self }
     }
 
     /// From `config.json`, `generation_config.json` and the tokenizer's config together.
@@ -98,12 +105,13 @@ impl Chat {
 
     /// Raw text, in which control tokens act. It gets the tokenizer's start token, unless it begins with it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenizer()?.encode(text, true)
+        self.encode_with(text, true)
     }
 
-    /// Raw text with nothing added.
-    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenizer()?.encode(text, false)
+    /// Without `add_special`, nothing is added.
+    pub fn encode_with(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+        self.tokenizer()?.check_length(text, self.context)?;
+        self.tokenizer()?.encode(text, add_special)
     }
 
     /// The text of `tokens`, special ones included.

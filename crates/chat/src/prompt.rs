@@ -51,6 +51,7 @@ impl Chat {
         let tokenizer = self.tokenizer()?;
         let mut variables = self.variables(conversation)?;
         let text = self.render_to_end(&mut variables, ending(conversation))?;
+        tokenizer.check_length(&text, self.context)?;
         let tokens = tokenizer.encode_guarded(&text)?;
 
         let reasoning = self.dialect.reasoning;

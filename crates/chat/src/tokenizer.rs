@@ -13,6 +13,9 @@ use crate::{Error, Result};
 /// split into words. Two in a row stand for the character itself, which Unicode reserves for internal use.
 pub(crate) const GUARD: char = '\u{FDD0}';
 
+/// Longer texts are first counted in slices of this size.
+const SLICE_BYTES: usize = 1 << 18;
+
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// For each id of the model's vocabulary; empty where the tokenizer has no such token.
@@ -76,6 +79,21 @@ impl Tokenizer {
             ids.remove(0);
         }
         Ok(ids)
+    }
+
+    /// Refuses a text that is far over `limit` tokens, before it costs a hundred times its size in memory.
+    pub(crate) fn check_length(&self, text: &str, limit: usize) -> Result<()> {
+        let (mut read, mut tokens) = (0, 0);
+        // Prompts that are likely to fit are not read twice.
+        while text.len() / 16 > limit && text.len() - read > SLICE_BYTES {
+            let end = text.floor_char_boundary(read + SLICE_BYTES);
+            tokens += self.encode(&text[read..end], false)?.len();
+            read = end;
+            if tokens / 2 > limit {
+                return Err(Error::TooLong { tokens: tokens * text.len() / read });
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String> {

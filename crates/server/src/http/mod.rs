@@ -1,0 +1,194 @@
+//! The server's life: accepting connections within limits, and draining them at the end.
+
+mod exchange;
+mod guard;
+mod listener;
+mod page;
+mod routes;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use hyper_util::service::TowerToHyperService;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use self::guard::Guard;
+use self::listener::{Connection, Listener};
+use crate::{Error, Service, Settings};
+
+const MAX_CONNECTIONS: usize = 8192;
+/// For the headers of a connection's first request.
+const FIRST_REQUEST_TIME: Duration = Duration::from_secs(20);
+/// Between one reply and the end of the next request's headers.
+const IDLE_TIME: Duration = Duration::from_secs(300);
+/// Just under the time that Kubernetes gives a process before it kills it.
+const DRAIN_TIME: Duration = Duration::from_secs(25);
+
+#[derive(Clone)]
+pub struct Options {
+    pub host: String,
+    /// 0 takes a free one.
+    pub port: u16,
+    /// In place of the host and port.
+    pub unix_socket: Option<PathBuf>,
+    /// If there are any, every route but `/health` needs one.
+    pub api_keys: Vec<String>,
+    /// Beside `localhost`, `host` and addresses. `*` is any.
+    pub allowed_hosts: Vec<String>,
+    /// Beside the server's own. These get CORS headers. `*` is any.
+    pub allowed_origins: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            host: "127.0.0.1".into(),
+            port: 8080,
+            unix_socket: None,
+            api_keys: Vec::new(),
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+        }
+    }
+}
+
+/// Serves until SIGTERM or SIGINT, and then lets open requests finish. A second signal cuts that short.
+pub fn serve(service: Service, options: Options) -> io::Result<()> {
+    let request = Settings::default().request(&service.chat, Vec::new(), 0);
+    let (sampler, repetition) = (request.sampler, request.penalties.repetition);
+    tracing::info!(
+        "default sampling: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {repetition}",
+        sampler.temperature,
+        sampler.top_k,
+        sampler.top_p,
+        sampler.min_p,
+    );
+    let server = Server::start(service, &options)?;
+    let (mut terminate, mut interrupt) = {
+        let _entered = server.runtime.enter();
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+    };
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    tracing::info!("listening on {}", server.address());
+    server.runtime.block_on(signalled());
+    tracing::info!("finishing the open requests; signal again to stop now");
+    server.drain_until(async { _ = timeout(DRAIN_TIME, signalled()).await });
+    Ok(())
+}
+
+/// A server on threads of its own. Dropping it closes every connection at once.
+pub struct Server {
+    runtime: Runtime,
+    service: Arc<Service>,
+    address: String,
+    stop_accepting: oneshot::Sender<()>,
+    /// Ends when the last connection has closed.
+    connections: JoinHandle<()>,
+}
+
+impl Server {
+    pub fn start(service: Service, options: &Options) -> io::Result<Self> {
+        // The usual soft limit of 1,024 files is below the queue's length.
+        _ = rlimit::increase_nofile_limit(2 * MAX_CONNECTIONS as u64);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads((cores / 4).clamp(1, 4))
+            .max_blocking_threads(cores.clamp(4, 16))
+            .thread_stack_size(16 << 20)
+            .thread_name("verbatim-http")
+            .enable_all()
+            .build()?;
+        let listener = runtime.block_on(async { Listener::bind(options) })?;
+        let (service, address) = (Arc::new(service), listener.address()?);
+        let (stop_accepting, stopped) = oneshot::channel();
+        let connections =
+            runtime.spawn(accept(listener, routes::router(service.clone(), Guard::new(options)), stopped));
+        Ok(Self { runtime, service, address, stop_accepting, connections })
+    }
+
+    /// A URL, or `unix:PATH`.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Takes no more requests, and fails those that are still open after `grace`.
+    pub fn drain(self, grace: Duration) {
+        self.drain_until(async move { sleep(grace).await });
+    }
+
+    fn drain_until(self, deadline: impl Future<Output = ()>) {
+        let Self { runtime, service, stop_accepting, mut connections, .. } = self;
+        service.engine.drain();
+        drop(stop_accepting);
+        let has_closed = runtime.block_on(async {
+            tokio::select! {
+                _ = &mut connections => true,
+                () = deadline => false,
+            }
+        });
+        service.engine.shutdown(Duration::ZERO);
+        if !has_closed {
+            // Streams now end with an error event, which should still reach their clients.
+            runtime.block_on(async { _ = timeout(Duration::from_secs(1), connections).await });
+        }
+        runtime.shutdown_background();
+    }
+}
+
+async fn accept(listener: Listener, router: Router, mut stopped: oneshot::Receiver<()>) {
+    let open = GracefulShutdown::new();
+    let busy = Error::Busy(format!("it has {MAX_CONNECTIONS} connections"));
+    let refusal = crate::api::openai_error(&busy).to_string();
+    let headers = [("content-type", "application/json"), ("retry-after", "1"), ("connection", "close")];
+    let refuser = Router::new().fallback(async move || (axum::http::StatusCode::TOO_MANY_REQUESTS, headers, refusal));
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = &mut stopped => break,
+        };
+        match accepted {
+            Ok(connection) => {
+                let router = if open.count() < MAX_CONNECTIONS { &router } else { &refuser };
+                tokio::spawn(converse(connection, router.clone(), open.watcher()));
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+    drop(listener);
+    open.shutdown().await;
+}
+
+async fn converse(connection: Connection, router: Router, watcher: Watcher) {
+    let (router, has_asked) = (TowerToHyperService::new(router), AtomicBool::new(false));
+    let service = service_fn(|request| {
+        has_asked.store(true, Ordering::Relaxed);
+        router.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIME);
+    let mut served = std::pin::pin!(watcher.watch(http.serve_connection(TokioIo::new(connection), service)));
+    // An error here is the client's leaving, or its breaking HTTP, which hyper has answered.
+    if timeout(FIRST_REQUEST_TIME, &mut served).await.is_err() && has_asked.load(Ordering::Relaxed) {
+        _ = served.await;
+    }
+}
