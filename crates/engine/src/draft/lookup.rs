@@ -1,0 +1,125 @@
+//! Context lookup: finds where the text's last tokens have stood before, and predicts what followed them there.
+
+/// The suffix lengths that are indexed, ascending.
+const ORDERS: [usize; 6] = [1, 2, 3, 5, 8, 16];
+/// Matches are measured up to this length when they are found. They grow past it as they are followed.
+const MEASURED: usize = 32;
+const CELLS_PER_TOKEN: usize = 16;
+const MOST_CELLS: usize = 1 << 22;
+
+/// A stream's tokens, with drafts after them.
+#[derive(Debug, Clone, Copy)]
+pub struct Text<'a> {
+    pub known: &'a [u32],
+    pub drafts: &'a [u32],
+}
+
+impl Text<'_> {
+    fn len(&self) -> usize {
+        self.known.len() + self.drafts.len()
+    }
+
+    pub fn at(&self, position: usize) -> u32 {
+        self.known.get(position).copied().unwrap_or_else(|| self.drafts[position - self.known.len()])
+    }
+
+    /// A hash of each of the suffixes of the first `end` tokens that [`ORDERS`] names, as far as there are tokens.
+    fn hashes(&self, end: usize) -> impl Iterator<Item = (usize, u64)> {
+        let (mut hash, mut length) = (0x243F_6A88_85A3_08D3_u64, 0);
+        ORDERS.into_iter().take_while(move |&order| order <= end).map(move |order| {
+            while length < order {
+                length += 1;
+                hash = (hash.rotate_left(23) ^ u64::from(self.at(end - length))).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+            }
+            (order, hash)
+        })
+    }
+}
+
+/// The `length` tokens before position `next` equal the text's last ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Match {
+    pub next: usize,
+    pub length: usize,
+}
+
+/// Maps each suffix to the position after its latest occurrence, in constant time a token. Cells hold no keys: a
+/// candidate is compared with the text, so a collision loses a match and no input can make it slow.
+#[derive(Debug, Clone)]
+pub struct Lookup {
+    /// Allocated on first use, so that waiting requests hold none. 0 is empty.
+    cells: Vec<u32>,
+    bits: u32,
+    indexed: usize,
+}
+
+impl Lookup {
+    pub fn new(expected_tokens: usize) -> Self {
+        let cells = (expected_tokens * CELLS_PER_TOKEN).clamp(64, MOST_CELLS).next_power_of_two();
+        Self { cells: Vec::new(), bits: cells.ilog2(), indexed: 0 }
+    }
+
+    pub fn indexed(&self) -> usize {
+        self.indexed
+    }
+
+    /// Indexes the tokens that are new since the last call.
+    pub fn index(&mut self, known: &[u32]) {
+        if self.cells.is_empty() {
+            self.cells = vec![0; 1 << self.bits];
+        }
+        let text = Text { known, drafts: &[] };
+        for position in self.indexed..known.len() {
+            text.hashes(position)
+                .for_each(|(_, hash)| self.cells[(hash >> (64 - self.bits)) as usize] = position as u32);
+        }
+        self.indexed = self.indexed.max(known.len());
+    }
+
+    /// The longest match of `text`, which must hold all that is indexed. `before` is that of the text without its
+    /// last token, and is followed for as long as nothing is better.
+    pub fn find(&self, text: Text, before: Option<Match>) -> Option<Match> {
+        let end = text.len();
+        let followed = before.filter(|before| text.at(before.next) == text.at(end - 1));
+        let mut best = followed.map(|Match { next, length }| Match { next: next + 1, length: length + 1 });
+        if best.is_some_and(|best| best.length >= ORDERS[ORDERS.len() - 1]) {
+            return best;
+        }
+        for (order, hash) in text.hashes(end) {
+            let best_length = best.map_or(0, |best| best.length);
+            if order > best_length {
+                let next = *self.cells.get((hash >> (64 - self.bits)) as usize)? as usize;
+                let same = |back: &usize| text.at(next - back) == text.at(end - back);
+                let length = (1..=next.min(MEASURED)).take_while(same).count();
+                if length > best_length {
+                    best = Some(Match { next, length });
+                }
+            }
+        }
+        best
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Lookup, Match, Text};
+
+    fn find(known: &[u32], drafts: &[u32], before: Option<Match>) -> Option<Match> {
+        let mut lookup = Lookup::new(1000);
+        lookup.index(known);
+        lookup.find(Text { known, drafts }, before)
+    }
+
+    #[test]
+    fn the_longest_match_wins_and_then_the_latest() {
+        assert_eq!(find(&[1, 2, 3, 7, 9, 3, 8, 1, 2, 3], &[], None), Some(Match { next: 3, length: 3 }));
+        assert_eq!(find(&[3, 7, 9, 3, 8, 3], &[], None), Some(Match { next: 4, length: 1 }));
+        assert_eq!(find(&[1, 2, 3], &[], None), None);
+    }
+
+    #[test]
+    fn a_loop_is_followed_into_the_drafts() {
+        let before = Some(Match { next: 2, length: 2 });
+        assert_eq!(find(&[5, 5], &[5, 5], before), Some(Match { next: 3, length: 3 }));
+    }
+}

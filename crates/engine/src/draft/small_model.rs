@@ -1,0 +1,120 @@
+//! An ordinary language model as a drafter, with a ledger and a prompt cache like the target's.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use verbatim_program::{Result, Segment, Token};
+
+use super::drafter::{Ask, Drafter, Guess};
+use crate::model::Model;
+use crate::store::{Room, State, Store, common_prefix};
+use crate::stream::StreamId;
+
+struct Reader {
+    state: State,
+    /// The tokens of the state's tentative rows.
+    ahead: Vec<u32>,
+}
+
+impl Reader {
+    /// Keeps the tentative rows that have turned out to be in `known`.
+    fn settle(&mut self, known: &[u32]) {
+        self.state.keep(common_prefix(&self.ahead, known.get(self.state.length()..).unwrap_or_default()));
+        self.ahead.clear();
+    }
+}
+
+pub struct SmallModel {
+    model: Model,
+    readers: BTreeMap<StreamId, Reader>,
+}
+
+impl SmallModel {
+    pub fn new(model: Model) -> Self {
+        Self { model, readers: BTreeMap::new() }
+    }
+
+    /// The rows that the stream lacks, as far as `most_rows` and the memory allow.
+    fn segment(&mut self, ask: &mut Ask, most_rows: usize) -> Option<Segment> {
+        let (store, vocabulary) = (&mut self.model.store, self.model.vocabulary as u32);
+        // A pick needs a row to run.
+        let settled = &ask.known[..ask.known.len() - usize::from(ask.pick.is_some() && ask.drafts.is_empty())];
+        let reader = match self.readers.entry(ask.stream) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(Reader { state: store.open(&store.find(settled), Room::default())?, ahead: Vec::new() })
+            }
+        };
+        // A journal holds one segment, so with folded state the earlier drafts run again.
+        let extends = ask.drafts.len() > reader.ahead.len() && ask.drafts.starts_with(&reader.ahead);
+        if store.folds() || reader.state.length() < ask.known.len() || !extends {
+            reader.settle(settled);
+        }
+        let unread = ask.known.get(reader.state.length()..)?;
+        let cut = store.next_cut(&reader.state, ask.marks).filter(|&cut| cut < ask.known.len());
+        let most_rows = most_rows.min(cut.map_or(usize::MAX, |cut| cut - reader.state.length()));
+        let mut drafts = &ask.drafts[reader.ahead.len()..];
+        if unread.len() + drafts.len() > most_rows {
+            (drafts, ask.pick) = (&[], None);
+        }
+        let tokens = unread.iter().take(most_rows).chain(drafts);
+        let tokens: Vec<_> = tokens.map(|&token| Token::Known(if token < vocabulary { token } else { 0 })).collect();
+        let end = reader.state.length() + reader.ahead.len() + tokens.len();
+        if tokens.is_empty() || !store.reserve(&mut reader.state, end) {
+            return None;
+        }
+        let mut picks = Vec::from_iter(ask.pick.take());
+        picks.iter_mut().for_each(|pick| pick.adjustments.retain(|adjustment| adjustment.token < vocabulary));
+        reader.ahead.extend(drafts);
+        Some(reader.state.advance(tokens, drafts.len(), picks))
+    }
+}
+
+impl Drafter for SmallModel {
+    fn lag(&self, stream: StreamId, tokens: usize) -> usize {
+        let read = self.readers.get(&stream).map_or(0, |reader| reader.state.length() + reader.ahead.len());
+        tokens.saturating_sub(read).max(1)
+    }
+
+    fn pass(&mut self, mut asks: Vec<Ask>) -> Result<Vec<Vec<Guess>>> {
+        let mut guesses = vec![Vec::new(); asks.len()];
+        let (mut segments, mut askers, mut rows_left) = (Vec::new(), Vec::new(), self.model.limits.rows);
+        for (index, ask) in asks.iter_mut().enumerate() {
+            if let Some(segment) = self.segment(ask, rows_left) {
+                rows_left -= segment.tokens.len();
+                segments.push(segment);
+                askers.push(index);
+            }
+        }
+        if segments.is_empty() {
+            return Ok(guesses);
+        }
+        let step = self.model.store.step(segments);
+        let mut outcomes = self.model.executor.run(&step)?.into_iter();
+        for (segment, index) in step.segments.iter().zip(askers) {
+            let Ask { stream, known, marks, .. } = asks[index];
+            let state = &mut self.readers.get_mut(&stream).expect("it has a segment").state;
+            self.model.store.passed(state, known, segment.start..state.length(), marks);
+            let picked = outcomes.by_ref().take(segment.picks.len()).flatten();
+            guesses[index]
+                .extend(picked.map(|picked| Guess { token: picked.token, probability: picked.logprob.exp() }));
+        }
+        Ok(guesses)
+    }
+
+    fn release(&mut self, stream: StreamId, tokens: &[u32]) {
+        if let Some(mut reader) = self.readers.remove(&stream) {
+            reader.settle(tokens);
+            self.model.store.close(reader.state, tokens);
+        }
+    }
+
+    fn store(&self) -> &Store {
+        &self.model.store
+    }
+
+    #[cfg(test)]
+    fn audit(&self) {
+        self.model.store.audit(self.readers.values().map(|reader| &reader.state), self.model.limits.rows);
+    }
+}

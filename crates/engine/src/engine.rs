@@ -1,0 +1,173 @@
+//! The handle through which any thread uses the engine.
+
+use std::ops::Range;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle, ThreadId};
+use std::time::{Duration, Instant};
+
+use verbatim_program::{Backend, Progress};
+
+use crate::scheduler::{Scheduler, wall_clock};
+use crate::stream::RequestId;
+use crate::validate::validate;
+use crate::worker::{Command, Shared, Worker, lock};
+use crate::{Facts, Health, Options, Programs, Refusal, Reply, Request, Sink, StartError, Statistics};
+
+/// A loaded model and the thread that runs it. The thread ends when the last clone and the last [`Ticket`] are dropped.
+#[derive(Debug, Clone)]
+pub struct Engine(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    facts: Facts,
+    /// Most requests that are open at once: those that could run, and the queue.
+    capacity: usize,
+    commands: Sender<Command>,
+    shared: Arc<Mutex<Shared>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    thread_id: ThreadId,
+}
+
+impl Engine {
+    /// Sizes the pools, loads the weights, runs the row check and starts the engine thread.
+    pub fn start(
+        backend: &dyn Backend,
+        programs: Programs,
+        options: &Options,
+        progress: Progress,
+    ) -> Result<Self, StartError> {
+        let (scheduler, facts) = Scheduler::load(backend, programs, options, progress, wall_clock())?;
+        let shared = Shared { health: Health::Serving, statistics: scheduler.statistics(), open: 0, next_request: 0 };
+        let (shared, (commands, inbox)) = (Arc::new(Mutex::new(shared)), mpsc::channel());
+        let worker = Worker::new(scheduler, inbox, shared.clone());
+        let thread = thread::Builder::new().name("engine".to_owned()).spawn(move || worker.run());
+        let thread = thread.map_err(|error| StartError::Thread(error.to_string()))?;
+        Ok(Self(Arc::new(Inner {
+            capacity: facts.plan.parallel.saturating_add(options.max_queue),
+            facts,
+            commands,
+            shared,
+            thread_id: thread.thread().id(),
+            thread: Mutex::new(Some(thread)),
+        })))
+    }
+
+    /// Queues a request. It does not block.
+    pub fn submit(&self, request: Request, sink: Sink) -> Result<Ticket, Refusal> {
+        self.submit_all(vec![(request, sink)]).map(|mut tickets| tickets.remove(0))
+    }
+
+    /// Queues all of the requests, or none.
+    pub fn submit_all(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<Ticket>, Refusal> {
+        let Inner { facts, capacity, commands, shared, .. } = &*self.0;
+        requests.iter().try_for_each(|(request, _)| validate(request, facts.vocabulary, facts.plan.context))?;
+        if requests.len() > *capacity {
+            let problem = format!("lists {} prompts, and the queue holds {capacity}", requests.len());
+            return Err(Refusal::Invalid { field: "prompt", problem });
+        }
+        let mut shared = lock(shared);
+        match &shared.health {
+            Health::Serving if shared.open + requests.len() <= *capacity => {}
+            Health::Serving => {
+                return Err(Refusal::QueueFull { waiting: shared.open.saturating_sub(shared.statistics.running) });
+            }
+            Health::Draining | Health::Stopped => return Err(Refusal::ShuttingDown),
+            Health::Dead(cause) => return Err(Refusal::Dead(cause.clone())),
+        }
+        let ids = shared.next_request..shared.next_request + requests.len() as RequestId;
+        shared.next_request = ids.end;
+        shared.open += requests.len();
+        let requests = ids.clone().zip(requests).map(|(id, (request, sink))| (id, request, sink));
+        commands.send(Command::Add(requests.collect())).map_err(|_| Refusal::ShuttingDown)?;
+        Ok(ids.map(|request| Ticket { engine: self.clone(), request }).collect())
+    }
+
+    /// Runs a request and waits for all of its reply.
+    pub fn complete(&self, request: Request) -> Result<Reply, Refusal> {
+        let (sender, events) = mpsc::channel();
+        let _ticket = self.submit(request, Box::new(move |event| drop(sender.send(event))))?;
+        let mut reply = Reply::default();
+        events.into_iter().for_each(|event| reply.record(event));
+        Ok(reply)
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.0.facts
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        lock(&self.0.shared).statistics
+    }
+
+    pub fn health(&self) -> Health {
+        lock(&self.0.shared).health.clone()
+    }
+
+    /// Refuses new requests from now on, and lets those that were taken finish. It does not block.
+    pub fn drain(&self) {
+        self.0.drain(None);
+    }
+
+    /// Drains, fails whatever is left after `grace`, and waits for the engine thread to end.
+    pub fn shutdown(&self, grace: Duration) {
+        self.0.shutdown(grace);
+    }
+}
+
+impl Inner {
+    fn drain(&self, deadline: Option<Instant>) {
+        let mut shared = lock(&self.shared);
+        if shared.health == Health::Serving {
+            shared.health = Health::Draining;
+        }
+        self.tell(Command::Drain { deadline });
+    }
+
+    fn shutdown(&self, grace: Duration) {
+        self.drain(Instant::now().checked_add(grace));
+        // A sink may own the last handle, and a thread cannot wait for itself.
+        if thread::current().id() != self.thread_id
+            && let Some(thread) = lock(&self.thread).take()
+        {
+            drop(thread.join());
+        }
+    }
+
+    /// A thread that has ended has nothing left to be told about.
+    fn tell(&self, command: Command) {
+        drop(self.commands.send(command));
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.shutdown(Duration::ZERO);
+    }
+}
+
+/// A request that was taken. Dropping it stops every choice that has not finished.
+#[derive(Debug)]
+#[must_use = "dropping a ticket stops its request"]
+pub struct Ticket {
+    engine: Engine,
+    request: RequestId,
+}
+
+impl Ticket {
+    /// Ends a choice after the step that is running. Its tokens may still arrive until its `Finished` does, so a caller
+    /// that has found a stop string discards them.
+    pub fn stop(&self, choice: usize) {
+        self.stop_all(choice..choice.saturating_add(1));
+    }
+
+    fn stop_all(&self, choices: Range<usize>) {
+        self.engine.0.tell(Command::Stop { request: self.request, choices });
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.stop_all(0..usize::MAX);
+    }
+}

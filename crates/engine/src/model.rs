@@ -1,0 +1,25 @@
+//! A loaded program with the bookkeeping of its pools.
+
+use verbatim_program::{Backend, Executor, Limits, Program, Progress, Result};
+
+use crate::plan::ModelPlan;
+use crate::store::Store;
+
+pub struct Model {
+    pub executor: Box<dyn Executor>,
+    pub store: Store,
+    pub limits: Limits,
+    /// Tokens below this can be both read and picked.
+    pub vocabulary: usize,
+}
+
+impl Model {
+    pub fn load(backend: &dyn Backend, program: &Program, plan: &ModelPlan, progress: Progress) -> Result<Self> {
+        Ok(Self {
+            executor: backend.load(program, &plan.limits, &plan.pools, progress)?,
+            store: Store::new(program, &plan.pools, &plan.footprint, plan.cache_bytes),
+            limits: plan.limits,
+            vocabulary: program.vocabulary().min(program.embedded_tokens()),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! What the engine is started with. No option changes a bit of any reply.
+
+use verbatim_program::Program;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Programs<'a> {
+    pub target: &'a Program,
+    /// A small model with the target's tokenizer.
+    pub drafter: Option<&'a Program>,
+}
+
+impl<'a> Programs<'a> {
+    pub(crate) fn drafter_in_use(&self, options: &Options) -> Option<&'a Program> {
+        self.drafter.filter(|_| options.max_drafts > 0)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Options {
+    /// Most streams at once. The plan lowers it if their recurrent state would not fit.
+    pub parallel: usize,
+    /// Most tokens in a stream, prompt and reply together. The plan lowers it to what the memory holds.
+    pub context: usize,
+    /// The one budget for weights, drafter, scratch, caches and snapshots. `None` is 90% of the free memory.
+    pub memory_bytes: Option<usize>,
+    /// Most state kept only for later requests; 0 is off. `None` is whatever running streams leave unused.
+    pub prompt_cache_bytes: Option<usize>,
+    /// Most requests that are open at once, beyond `parallel`.
+    pub max_queue: usize,
+    /// Most prompt rows in a step while some stream decodes. Fewer are taken if they would hold it up for long.
+    pub prefill_chunk: usize,
+    /// Prompt rows in a step while none does.
+    pub prefill_chunk_solo: usize,
+    /// Most drafts for one stream in one step; 0 is plain decoding.
+    pub max_drafts: usize,
+    /// About how many rows make a step take twice as long as one row. The draft policy starts from this guess, and
+    /// then measures.
+    pub doubling_rows: usize,
+    /// The remembered result of the row check for these weights, this arithmetic and this device. `None` runs it.
+    pub row_check: Option<RowCheck>,
+}
+
+impl Options {
+    /// Defaults for a device on which a few rows already cost more than one.
+    pub fn for_cpu(context: usize) -> Self {
+        Self {
+            parallel: 16,
+            context,
+            memory_bytes: None,
+            prompt_cache_bytes: Some(2 << 30),
+            max_queue: 1024,
+            prefill_chunk: 32,
+            prefill_chunk_solo: 256,
+            max_drafts: 15,
+            doubling_rows: 10,
+            row_check: None,
+        }
+    }
+
+    /// Defaults for a device that needs hundreds of rows to be busy.
+    pub fn for_gpu(context: usize) -> Self {
+        Self {
+            parallel: 256,
+            prompt_cache_bytes: None,
+            prefill_chunk: 1024,
+            prefill_chunk_solo: 4096,
+            doubling_rows: 80,
+            ..Self::for_cpu(context)
+        }
+    }
+}
+
+/// Whether wide steps gave the same bits as one-row steps on the loaded weights.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum RowCheck {
+    Passed,
+    /// What differed. The engine then serves one row a step, with no drafts.
+    Failed(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    InvalidOption(String),
+    #[error("the drafter does not fit the model: {0}")]
+    Drafter(String),
+    #[error("the model needs at least {:.2} GiB, and the memory budget is {:.2} GiB", gib(*needed), gib(*budget))]
+    DoesNotFit { needed: usize, budget: usize },
+    #[error(transparent)]
+    Backend(#[from] verbatim_program::Error),
+    #[error("cannot start the engine thread: {0}")]
+    Thread(String),
+}
+
+fn gib(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}

@@ -1,0 +1,48 @@
+//! What the engine says about itself.
+
+use crate::{DraftCounts, Plan, RowCheck};
+
+/// Fixed at start.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Facts {
+    pub plan: Plan,
+    /// Prompt, bias and end tokens are below this.
+    pub vocabulary: usize,
+    pub row_check: RowCheck,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Health {
+    Serving,
+    /// Finishing the requests that it has, and taking no more.
+    Draining,
+    Stopped,
+    /// The device failed, with this cause. Every request has failed.
+    Dead(String),
+}
+
+/// Gauges as of the last step, then counters since the start.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Statistics {
+    /// Streams that hold state.
+    pub running: usize,
+    /// Streams that wait for their first step, or are paused.
+    pub waiting: usize,
+    /// Of the pools: their size, what running streams hold, and what only the prompt cache holds.
+    pub pool_bytes: usize,
+    pub running_bytes: usize,
+    pub cached_bytes: usize,
+
+    pub steps: u64,
+    /// Of the requests that have started, with those taken from the cache.
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub drafts: DraftCounts,
+    /// Times that a stream gave up its state, to be recomputed later.
+    pub pauses: u64,
+    pub evictions: u64,
+    /// Choices.
+    pub finished: u64,
+    pub failed: u64,
+}

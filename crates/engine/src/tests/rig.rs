@@ -1,0 +1,153 @@
+//! Drives a scheduler by hand on a simulated clock, and audits its ledgers after every turn.
+
+use std::sync::{Arc, Mutex};
+
+use verbatim_program::Step;
+
+use super::oracle::{Expected, VOCABULARY, language};
+use crate::scheduler::Scheduler;
+use crate::scripted::backend::{Layout, Scripted, TARGET};
+use crate::{Event, Facts, Options, Programs, Reply, Request, RowCheck, random};
+
+pub const RECURRENT: Layout = Layout { full: true, window: None, folded: true };
+pub const SLIDING: Layout = Layout { full: true, window: Some(100), folded: false };
+pub const LAYOUTS: [Layout; 6] = [
+    Layout::DENSE,
+    RECURRENT,
+    SLIDING,
+    Layout { full: false, window: Some(64), folded: false },
+    Layout { full: false, window: None, folded: true },
+    Layout { full: true, window: Some(3), folded: true },
+];
+
+/// The seconds that a step of the target (`true`) or the drafter takes.
+pub type Cost = Arc<dyn Fn(bool, &Step) -> f64 + Send + Sync>;
+
+#[derive(Debug, Default)]
+pub struct Log {
+    pub seconds: f64,
+    /// The rows of each of the target's steps.
+    pub steps: Vec<usize>,
+    pub steps_ahead: usize,
+    pub drafter_steps: usize,
+    pub drafter_rows: usize,
+}
+
+pub struct Setup {
+    pub layout: Layout,
+    pub drafter: Option<Layout>,
+    pub backend: Scripted,
+    pub options: Options,
+    pub cost: Cost,
+}
+
+impl Setup {
+    pub fn new(layout: Layout) -> Self {
+        let options = Options { row_check: Some(RowCheck::Passed), ..Options::for_cpu(16384) };
+        let cost = |target: bool, step: &Step| (9.0 + step.rows() as f64) * if target { 0.01 } else { 0.0005 };
+        Self { layout, drafter: None, backend: Scripted::new(Arc::new(language)), options, cost: Arc::new(cost) }
+    }
+
+    pub fn start(mut self) -> Rig {
+        let log = Arc::new(Mutex::new(Log::default()));
+        let (written, read) = (log.clone(), log.clone());
+        self.backend.watcher = Some(Arc::new(move |name, step, uncollected| {
+            let mut log = written.lock().unwrap();
+            log.seconds += (self.cost)(name == TARGET, step);
+            log.steps_ahead += uncollected;
+            if name == TARGET {
+                log.steps.push(step.rows());
+            } else {
+                log.drafter_steps += 1;
+                log.drafter_rows += step.rows();
+            }
+        }));
+        let target = self.layout.program(TARGET, VOCABULARY);
+        let drafter = self.drafter.map(|layout| layout.program("drafter", VOCABULARY - 3));
+        let programs = Programs { target: &target, drafter: drafter.as_ref() };
+        let clock = Arc::new(move || read.lock().unwrap().seconds);
+        let (scheduler, facts) = Scheduler::load(&self.backend, programs, &self.options, &|_| {}, clock).unwrap();
+        Rig { scheduler, facts, layout: self.layout, log, replies: Vec::new(), unfinished: Vec::new() }
+    }
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub facts: Facts,
+    pub layout: Layout,
+    pub log: Arc<Mutex<Log>>,
+    pub replies: Vec<Reply>,
+    /// For each request, how many choices have not ended.
+    pub unfinished: Vec<usize>,
+}
+
+impl Rig {
+    pub fn add(&mut self, request: Request) -> usize {
+        crate::validate::validate(&request, self.facts.vocabulary, self.facts.plan.context).unwrap();
+        self.unfinished.push(request.choices);
+        self.scheduler.add(self.replies.len() as u64, request);
+        self.replies.push(Reply::default());
+        self.replies.len() - 1
+    }
+
+    pub fn turn(&mut self) {
+        self.scheduler.turn().unwrap();
+        self.scheduler.audit();
+        for (id, event) in self.scheduler.take_events() {
+            let id = id as usize;
+            if matches!(event, Event::Finished { .. }) {
+                self.unfinished[id] = self.unfinished[id].checked_sub(1).expect("a choice ends once");
+            }
+            self.replies[id].record(event);
+        }
+    }
+
+    pub fn finish(&mut self) {
+        for _ in 0..100_000 {
+            self.turn();
+            if self.scheduler.is_idle() {
+                assert!(self.unfinished.iter().all(|&choices| choices == 0));
+                return assert_eq!(self.scheduler.statistics().running_bytes, 0);
+            }
+        }
+        panic!("the scheduler makes no progress");
+    }
+
+    pub fn expect(&self, request: &Request) -> Expected {
+        Expected::new(self.layout, self.facts.plan.context, request)
+    }
+
+    /// Runs a request, and checks its reply against the oracle's.
+    pub fn complete(&mut self, request: Request) -> Reply {
+        let expected = self.expect(&request);
+        let id = self.add(request);
+        self.finish();
+        expected.check(&self.replies[id]);
+        self.replies[id].clone()
+    }
+
+    pub fn generated(&self, id: usize) -> usize {
+        self.replies[id].choices.first().map_or(0, |choice| choice.tokens.len())
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.log.lock().unwrap().seconds
+    }
+
+    /// The rows that the target has run since the last call.
+    pub fn take_rows(&self) -> usize {
+        self.log.lock().unwrap().steps.drain(..).sum()
+    }
+}
+
+pub fn text(seed: u64, length: usize) -> Vec<u32> {
+    random::tokens(seed, length, 90)
+}
+
+pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request { max_tokens: Some(max_tokens), ..Request::new(prompt) }
+}
+
+pub fn plain(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    Request { drafts: false, ..request(prompt, max_tokens) }
+}
