@@ -1,0 +1,116 @@
+//! Times steps of a model with random weights, kernel by kernel.
+//!
+//! `profile FOLDER BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is 8
+//! streams of 1 row after 128 positions. A trailing `+` lists the kernels; `t` samples with top-p and logprobs.
+
+use std::error::Error;
+use std::path::Path;
+use std::time::Instant;
+
+use verbatim_cuda::{Cuda, CudaExecutor, KernelTime};
+use verbatim_models::{LoadOptions, Quantization};
+use verbatim_program::{
+    Executor, Folded, Limits, PAGE_TOKENS, PageTable, Pick, Pools, Program, Sampler, Segment, Step, Token,
+};
+
+struct Case {
+    streams: usize,
+    rows: usize,
+    depth: usize,
+    lists_kernels: bool,
+    samples: bool,
+}
+
+impl Case {
+    fn parse(text: &str) -> Result<Self, Box<dyn Error>> {
+        let numbers: Vec<usize> = text.trim_end_matches(['+', 't']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
+        let [streams, rows, depth] = numbers[..] else { return Err(format!("{text} is not STREAMSxROWS@DEPTH").into()) };
+        Ok(Self { streams, rows, depth, lists_kernels: text.contains('+'), samples: text.contains('t') })
+    }
+
+    fn pages(&self) -> usize {
+        (self.depth + self.rows).div_ceil(PAGE_TOKENS)
+    }
+
+    /// A few rows are a decode or verify step, with a pick for each; more are a prompt.
+    fn step(&self, program: &Program, seed: u64) -> Step {
+        let sampler = Sampler { temperature: 1.0, top_p: 0.95, seed, ..Sampler::GREEDY };
+        let pick = if self.samples { Pick { sampler, top_logprobs: 1, ..Pick::default() } } else { Pick::default() };
+        let segment = |stream: usize| {
+            let pages = (stream * self.pages()..(stream + 1) * self.pages()).map(|page| page as u32).collect();
+            let token = |row| Token::Known(((stream * self.rows + row) * 7919 % program.embedded_tokens()) as u32);
+            Segment {
+                start: self.depth,
+                tokens: (0..self.rows).map(token).collect(),
+                pages: vec![PageTable { first: 0, pages }; program.page_groups().len()],
+                folded: (!program.folds().is_empty()).then_some(Folded { slot: stream as u32, kept: 0 }),
+                tentative: if self.rows <= 16 { self.rows - 1 } else { 0 },
+                picks: vec![pick.clone(); if self.rows <= 16 { self.rows } else { 1 }],
+            }
+        };
+        Step { transfers: Vec::new(), segments: (0..self.streams).map(segment).collect() }
+    }
+}
+
+fn seconds_per_step(executor: &mut CudaExecutor, steps: &[Step]) -> Result<f64, Box<dyn Error>> {
+    steps[..3].iter().try_for_each(|step| executor.run(step).map(drop))?;
+    let (start, mut done) = (Instant::now(), 1);
+    executor.submit(&steps[0])?;
+    while done < steps.len() && (done < 3 || start.elapsed().as_secs_f64() < 0.1) {
+        executor.submit(&steps[done])?;
+        executor.collect()?;
+        done += 1;
+    }
+    executor.collect()?;
+    Ok(start.elapsed().as_secs_f64() / done as f64)
+}
+
+fn list_kernels(times: &[KernelTime]) {
+    let mut labels: Vec<&str> = Vec::new();
+    for time in times {
+        if !labels.contains(&time.label.as_str()) {
+            labels.push(&time.label);
+        }
+    }
+    for label in labels {
+        let own: Vec<_> = times.iter().filter(|time| time.label == label).collect();
+        let mean = |of: fn(&KernelTime) -> f64| 1e6 * own.iter().map(|time| of(time)).sum::<f64>() / own.len() as f64;
+        let (share, lead, handover) = (mean(|t| t.seconds), mean(|t| t.lead), mean(|t| t.handover));
+        println!("  {:3} x {share:7.1} us (lead {lead:.1}, handover {handover:.1}) {label}", own.len());
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [folder, bits, cases @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS CASE...".into()) };
+    let quantization = Some(bits.parse()?).filter(|&bits| bits > 0).map(|bits| Quantization::new(bits, 64));
+    let program = verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights: true })?.program;
+    let texts = cases;
+    let cases: Vec<_> = cases.iter().filter(|c| !c.contains('=')).map(|case| Case::parse(case)).collect::<Result<_, _>>()?;
+    let most = |of: fn(&Case) -> usize| cases.iter().map(of).max().unwrap_or(1);
+    let (rows, segments) = (most(|case| case.streams * case.rows), most(|case| case.streams));
+    let limits = Limits { rows, picks: rows.min(256), segments, tentative: 15, context: most(|case| case.depth + case.rows) };
+    let pools = Pools { pages: vec![most(|case| case.streams * case.pages()); program.page_groups().len()], slots: segments };
+    *verbatim_cuda::KNOBS.write().unwrap() = "lazy=1".to_owned();
+    let start = Instant::now();
+    let mut executor = Cuda::new()?.executor(&program, &limits, &pools, &|_| ())?;
+    println!("{folder} {bits}: loaded in {:.1} s", start.elapsed().as_secs_f64());
+    for text in texts {
+        if text.contains('=') {
+            *verbatim_cuda::KNOBS.write().unwrap() = format!("lazy=1,{text}");
+            executor.forget();
+            print!("\n[{text}] ");
+            continue;
+        }
+        let case = Case::parse(text)?;
+        let steps: Vec<_> = (0..40).map(|seed| case.step(&program, seed)).collect();
+        let seconds = seconds_per_step(&mut executor, &steps)?;
+        print!("{text}: {:.3} ms; ", 1e3 * seconds);
+        if case.lists_kernels {
+            println!();
+            list_kernels(&executor.profile(&steps[0])?);
+        }
+    }
+    println!();
+    Ok(())
+}

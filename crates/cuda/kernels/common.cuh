@@ -1,0 +1,172 @@
+// What every kernel shares: the step's description, dependent launch, and the layouts of activations.
+// There are no toolkit headers, and implicit FMA contraction is off: every rounding is written out.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INFINITY __uint_as_float(0x7f800000u)
+#define NAN __uint_as_float(0x7fc00000u)
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr u32 NONE = 0xffffffffu;
+constexpr u32 PAGE_TOKENS = 64;
+// Sums that a split product leaves for its reader to add.
+constexpr u32 SEGMENTS = 4;
+
+// The structs below mirror `src/encode.rs`. The host writes them before a step's first kernel starts.
+
+// `count` records from word `first` of the step.
+struct List {
+  u32 first, count;
+};
+
+struct Row {
+  // A token, or `~index` of a pick of the step before.
+  int token;
+  u32 position, segment;
+  // The page that holds this row, in each page group.
+  u32 pages[5];
+};
+
+struct Segment {
+  u32 first_row, rows, start, slot, kept, tentative;
+  // A slot's rings of recent inputs are indexed by position less the positions that were never stored, before this
+  // segment and with it. So a segment's last rows land just after the earlier rows that it reads, and never on them.
+  u32 skipped_before, skipped;
+};
+
+struct Step {
+  List rows, picks, segments;
+  // Host memory.
+  u64 outcomes;
+  // For each kind of attention, its pieces and then its merges.
+  List attention[16];
+
+  template <typename T>
+  METHOD const T* at(u32 word) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const u32*>(this) + word);
+  }
+  METHOD const Row& row(u32 index) const { return at<Row>(rows.first)[index]; }
+  METHOD const Segment& segment(u32 index) const { return at<Segment>(segments.first)[index]; }
+  METHOD u32 count(bool picked) const { return picked ? picks.count : rows.count; }
+};
+
+struct Pick {
+  u32 row;
+  float temperature;
+  u32 top_k;
+  float top_p, min_p;
+  u32 seed[2], choice;
+  List adjustments;
+  // `first` is NONE if every token is allowed.
+  List allowed;
+  u32 top_logprobs, score;
+};
+
+// One of a row's experts, and a tile of rows that go to one expert; see route.cu.
+struct Choice {
+  u32 expert;
+  float weight;
+};
+
+struct Batch {
+  u32 expert, first_row, rows;
+};
+
+// Every kernel starts with these. `trace` is null except when profiling.
+#define STEP_PARAMETERS const Step* __restrict__ step, u64* trace
+
+// Dependent launch. A kernel starts while earlier ones still run, and until `wait` returns it may touch only weights
+// and the step. At least one block must wait, so that a kernel's end implies the end of all before it.
+struct Launch {
+  u64* trace;
+
+  METHOD explicit Launch(u64* trace) : trace(trace) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+    stamp(0);
+  }
+  METHOD ~Launch() { stamp(2); }
+
+  METHOD void wait() const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    stamp(1);
+  }
+
+  METHOD void stamp(int event) const {
+    if (trace && threadIdx.x == 0) {
+      u64 now;
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+      atomicMax(trace + event, now);
+    }
+  }
+};
+
+// Loads of what an earlier kernel wrote. They skip L1, which overlapping kernels may have filled with older bytes.
+DEVICE float load(const float* from) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(from));
+  return value;
+}
+
+DEVICE u32 load(const u32* from) { return __float_as_uint(load(reinterpret_cast<const float*>(from))); }
+
+DEVICE float2 load2(const float* from) {
+  float2 value;
+  asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "l"(from));
+  return value;
+}
+
+DEVICE float4 load4(const float* from) {
+  float4 v;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(from));
+  return v;
+}
+
+// Two floats rounded to nearest even, the first in the low half.
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+// Everything that tensor cores read from shared memory is bf16 in panels of 64 columns, [panel][row][64], with each
+// row's eight 16-byte chunks permuted by the row's low bits (the 128-byte swizzle). It has that layout in global
+// memory too, so a run of rows that starts at a multiple of 8 moves with one flat copy.
+constexpr u32 PANEL_COLUMNS = 64;
+constexpr u32 PANEL_ROW_BYTES = 128;
+
+DEVICE u32 swizzled(u32 row, u32 column) {
+  return row * PANEL_ROW_BYTES + ((column % PANEL_COLUMNS * 2) ^ (row % 8 * 16));
+}
+
+DEVICE u64 panel_offset(u32 panel_rows, u32 row, u32 column) {
+  return u64(column / PANEL_COLUMNS) * panel_rows * PANEL_ROW_BYTES + swizzled(row, column);
+}
+
+// The sum over aligned runs of RUN lanes, by a fixed tree. Every lane gets the same bits.
+template <int RUN>
+DEVICE float lane_sum(float value) {
+  UNROLL for (int distance = 1; distance < RUN; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+template <int RUN>
+DEVICE float lane_max(float value) {
+  UNROLL for (int distance = 1; distance < RUN; distance *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}

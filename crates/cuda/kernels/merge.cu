@@ -1,0 +1,39 @@
+// Folds the spans that attention computed side by side, in order.
+#include "spans.cuh"
+
+// Mirrors `src/stage/attention/pieces.rs`. The query's spans are in slots `partial`, `partial + stride`, and so on.
+struct Merge {
+  u32 query, partial, stride, spans;
+};
+
+// A warp takes one panel of one query and cache head.
+extern "C" __global__ void __launch_bounds__(32)
+merge(STEP_PARAMETERS, u32 kind, const float* partials, u8* to, u32 panel_rows) {
+  const Launch launch(trace);
+  const List merges = step->attention[2 * kind + 1];
+  if (blockIdx.x > 0 && blockIdx.x >= merges.count * HEADS * PANELS) return;
+  launch.wait();
+  for (u32 job = blockIdx.x; job < merges.count * HEADS * PANELS; job += gridDim.x) {
+    const Merge merge = step->at<Merge>(merges.first)[job / (HEADS * PANELS)];
+    const u32 head = job / PANELS % HEADS, within = job % PANELS * PANEL_COLUMNS + 2 * threadIdx.x;
+    Fold fold;
+    float2 folded[1] = {};
+    // Loads go out in batches, because the fold itself is a chain.
+    constexpr u32 BATCH = 16;
+    for (u32 start = 0; start < merge.spans; start += BATCH) {
+      float2 sums[BATCH], totals[BATCH];
+      UNROLL for (u32 i = 0; i < BATCH; i++) {
+        const u32 slot = merge.partial + min(start + i, merge.spans - 1) * merge.stride;
+        sums[i] = load2(partials + partial_offset(slot, head) + within);
+        totals[i] = load2(partials + partial_offset(slot, head) + PARTIAL_PEAK);
+      }
+      UNROLL for (u32 i = 0; i < BATCH; i++) {
+        if (start + i < merge.spans) {
+          fold.admit(totals[i].x, totals[i].y);
+          folded[0] = make_float2(fold.blend(folded[0].x, sums[i].x), fold.blend(folded[0].y, sums[i].y));
+        }
+      }
+    }
+    Output{to, panel_rows}.write(merge.query, head, within, folded, fold.mass);
+  }
+}

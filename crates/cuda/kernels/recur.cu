@@ -1,0 +1,173 @@
+// Linear recurrences (gated DeltaNet and Mamba-2), one row after another with the state in registers, so that a prompt
+// rounds exactly as decoding does.
+//
+// Columns of the state are independent. A block has SLAB columns of one value head of one stream; LANES threads share
+// two columns, and split their keys.
+//
+// Defined by the host: DELTA, KEY_HEADS, KEY (a head's width), VALUE_HEADS, VALUE, LANES, JOURNAL_ROWS.
+#include "maths.cuh"
+
+constexpr u32 THREADS = 128, SLAB = 2 * THREADS / LANES, SLABS = (VALUE + SLAB - 1) / SLAB, QUADS = KEY / LANES / 4;
+constexpr u32 BATCH = KEY > 128 ? 4 : 8;
+
+// A slot holds the state, [block][quad, column][thread], and then a ring of the inputs of tentative rows.
+constexpr u32 BLOCK_FLOATS = SLAB * KEY, JOURNAL_AT = VALUE_HEADS * SLABS * BLOCK_FLOATS;
+constexpr u32 VALUES_AT = KEY_HEADS * KEY, DECAYS_AT = VALUES_AT + VALUE_HEADS * VALUE;
+constexpr u32 STRENGTHS_AT = DECAYS_AT + VALUE_HEADS, ENTRY_FLOATS = (STRENGTHS_AT + VALUE_HEADS + 3) / 4 * 4;
+
+struct Input {
+  const float* first;
+  u32 stride;
+
+  METHOD const float* row(u32 index) const { return first + u64(index) * stride; }
+};
+
+struct Inputs {
+  Input queries, keys, values, log_decays, strengths;
+};
+
+// One row's inputs, as this block needs them.
+struct __align__(16) Staged {
+  float key[KEY], query[KEY], value[SLAB];
+  float log_decay, strength;
+};
+
+// The block's work on one segment: `kept` rows from the journal, and then the segment's own.
+struct Walk {
+  const Inputs& in;
+  const Segment segment;
+  float* const slot;
+  const u32 head = blockIdx.x / SLABS, key_head = head / (VALUE_HEADS / KEY_HEADS), first_column = blockIdx.x % SLABS * SLAB;
+
+  METHOD u32 items() const { return segment.kept + segment.rows; }
+
+  METHOD float* journal(u32 item) const {
+    const u32 skipped = item < segment.kept ? segment.skipped_before : segment.skipped;
+    return slot + JOURNAL_AT + (segment.start - segment.kept + item - skipped) % JOURNAL_ROWS * ENTRY_FLOATS;
+  }
+
+  METHOD const float* source(u32 item, const Input& fresh, u32 journal_at) const {
+    return item < segment.kept ? journal(item) + journal_at : fresh.row(segment.first_row + item - segment.kept);
+  }
+
+  METHOD static void copy_quad(float* to, const float* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+  }
+
+  // Starts to copy a batch of rows. Their scalars come back in registers, one row's to each of the first threads.
+  METHOD float2 fetch(Staged* to, u32 first) const {
+    const u32 item = first + threadIdx.x / (THREADS / BATCH), lane = threadIdx.x % (THREADS / BATCH);
+    if (item < items()) {
+      Staged& row = to[item - first];
+      const float* key = source(item, in.keys, 0) + key_head * KEY;
+      const float* query = source(item, in.queries, 0) + key_head * KEY;
+      const float* value = source(item, in.values, VALUES_AT) + head * VALUE + first_column;
+      for (u32 at = 4 * lane; at < KEY; at += 4 * THREADS / BATCH) {
+        copy_quad(row.key + at, key + at), copy_quad(row.query + at, query + at);
+      }
+      for (u32 at = 4 * lane; at < min(SLAB, VALUE - first_column); at += 4 * THREADS / BATCH) {
+        copy_quad(row.value + at, value + at);
+      }
+    }
+    const u32 own = first + threadIdx.x;
+    if (threadIdx.x >= BATCH || own >= items()) return make_float2(0.0f, 0.0f);
+    return make_float2(load(source(own, in.log_decays, DECAYS_AT) + head),
+                       load(source(own, in.strengths, STRENGTHS_AT) + head));
+  }
+
+  // Blocks that share an input write the same bytes.
+  METHOD void write_journal(const Staged& row, u32 item) const {
+    float* entry = journal(item);
+    for (u32 at = threadIdx.x; at < KEY; at += THREADS) entry[key_head * KEY + at] = row.key[at];
+    for (u32 at = threadIdx.x; at < min(SLAB, VALUE - first_column); at += THREADS) {
+      entry[VALUES_AT + head * VALUE + first_column + at] = row.value[at];
+    }
+    if (threadIdx.x == 0) entry[DECAYS_AT + head] = row.log_decay, entry[STRENGTHS_AT + head] = row.strength;
+  }
+};
+
+struct State {
+  float4 at[QUADS][2];
+
+  // One column's sum with a staged vector: four chains, and then fixed trees.
+  METHOD float dot(const float4 (&vector)[QUADS], int column) const {
+    float4 sum = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+    UNROLL for (u32 q = 0; q < QUADS; q++) {
+      const float4 s = at[q][column], v = vector[q];
+      sum = make_float4(fmaf(s.x, v.x, sum.x), fmaf(s.y, v.y, sum.y), fmaf(s.z, v.z, sum.z), fmaf(s.w, v.w, sum.w));
+    }
+    return lane_sum<LANES>((sum.x + sum.y) + (sum.z + sum.w));
+  }
+
+  METHOD static void read(float4 (&vector)[QUADS], const float* from) {
+    UNROLL for (u32 q = 0; q < QUADS; q++) vector[q] = reinterpret_cast<const float4*>(from)[q * LANES + threadIdx.x % LANES];
+  }
+
+  METHOD float2 advance(const Staged& row) {
+    float4 key[QUADS], query[QUADS];
+    read(key, row.key), read(query, row.query);
+    const float decay = exponential(row.log_decay);
+    UNROLL for (int column = 0; column < 2; column++) {
+      const float value = row.value[threadIdx.x / LANES * 2 + column];
+      const float update = row.strength * (DELTA ? fmaf(-decay, dot(key, column), value) : value);
+      UNROLL for (u32 q = 0; q < QUADS; q++) {
+        float4& s = at[q][column];
+        s = make_float4(fmaf(key[q].x, update, s.x * decay), fmaf(key[q].y, update, s.y * decay),
+                        fmaf(key[q].z, update, s.z * decay), fmaf(key[q].w, update, s.w * decay));
+      }
+    }
+    return make_float2(dot(query, 0), dot(query, 1));
+  }
+};
+
+// The grid is [value head, slab][segments, in turn].
+extern "C" __global__ void __launch_bounds__(THREADS)
+recur(STEP_PARAMETERS, const float* queries, u32 query_stride, const float* keys, u32 key_stride, const float* values,
+      u32 value_stride, const float* log_decays, u32 decay_stride, const float* strengths, u32 strength_stride,
+      float* slots, u64 slot_floats, float* output, u32 output_stride) {
+  const Launch launch(trace);
+  __shared__ Staged staged[2][BATCH];
+  const Inputs in{{queries, query_stride}, {keys, key_stride}, {values, value_stride}, {log_decays, decay_stride},
+                  {strengths, strength_stride}};
+  for (u32 index = blockIdx.y; index < step->segments.count; index += gridDim.y) {
+    const Walk walk{in, step->segment(index), slots + step->segment(index).slot * slot_floats};
+    const Segment& segment = walk.segment;
+    float4* const stored = reinterpret_cast<float4*>(walk.slot + blockIdx.x * BLOCK_FLOATS) + threadIdx.x;
+    // The state was written by an earlier step, so it may be read before the wait.
+    State state = {};
+    if (segment.start != segment.kept) {
+      UNROLL for (u32 i = 0; i < 2 * QUADS; i++) state.at[i / 2][i % 2] = load4(&stored[i * THREADS].x);
+    }
+    if (index == blockIdx.y) launch.wait();
+
+    const u32 settled = walk.items() - segment.tentative, column = walk.first_column + threadIdx.x / LANES * 2;
+    float* const to = output + walk.head * VALUE + column;
+    float2 scalars = walk.fetch(staged[0], 0);
+    for (u32 first = 0; first < walk.items(); first += BATCH) {
+      Staged* const batch = staged[first / BATCH % 2];
+      if (threadIdx.x < BATCH) batch[threadIdx.x].log_decay = scalars.x, batch[threadIdx.x].strength = scalars.y;
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncthreads();
+      scalars = walk.fetch(staged[1 - first / BATCH % 2], first + BATCH);
+      const auto run = [&](u32 item) {
+        const float2 result = state.advance(batch[item - first]);
+        if (item >= segment.kept && threadIdx.x % LANES == 0 && column < VALUE) {
+          *reinterpret_cast<float2*>(to + u64(segment.first_row + item - segment.kept) * output_stride) = result;
+        }
+      };
+      if (first + BATCH < settled) {
+        // Unrolled, one row's output overlaps the next row's update.
+        UNROLL for (u32 i = 0; i < BATCH; i++) run(first + i);
+        continue;
+      }
+      _Pragma("unroll 1") for (u32 item = first; item < min(first + BATCH, walk.items()); item++) {
+        run(item);
+        if (item >= settled) walk.write_journal(batch[item - first], item);
+        if (item + 1 == settled) {
+          UNROLL for (u32 i = 0; i < 2 * QUADS; i++) stored[i * THREADS] = state.at[i / 2][i % 2];
+        }
+      }
+    }
+    __syncthreads();
+  }
+}

@@ -1,0 +1,140 @@
+// A ring of shared-memory slots that one producer warp fills and consumer warps drain.
+// Hopper copies with the bulk copy engine; the portable path has the producer's lanes copy 16 bytes each.
+#pragma once
+#include "common.cuh"
+
+constexpr u32 WARPGROUP = 128;
+
+// Dynamic shared memory, from the first address that suits the swizzle.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(16) u8 dynamic_shared[];
+  return dynamic_shared + (0u - u32(__cvta_generic_to_shared(dynamic_shared))) % 1024;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The thread's warp, in a form that the compiler knows to be the same across the warp.
+DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// Hands the producer warpgroup's registers to the consumers, where a tile needs more than an even share.
+#if HOPPER && SHIFT_REGISTERS
+DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEVICE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(SHIFT_REGISTERS)); }
+#else
+DEVICE void become_producer() {}
+DEVICE void become_consumer() {}
+#endif
+
+// Asks for bytes to be brought into L2. Both arguments are multiples of 16.
+DEVICE void prefetch(const u8* from, u32 bytes) {
+#if HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// Whether copied bytes will be read again before L2 would drop them anyway.
+enum class Reuse { ONCE, AGAIN };
+
+// Each thread keeps its own place in the ring. `barriers` points to 2 * LENGTH words of 8 bytes.
+template <u32 LENGTH>
+struct Ring {
+  u32 barriers, slot = 0, lap = 0;
+
+  METHOD explicit Ring(const u64* barriers) : barriers(shared_address(barriers)) {}
+
+  // Called by every thread, before a block-wide barrier.
+  METHOD void initialise(u32 consumer_warps) const {
+    if (threadIdx.x < LENGTH) {
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(HOPPER ? 1 : 32));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(threadIdx.x)), "r"(consumer_warps));
+#if HOPPER
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+  }
+
+  METHOD void advance() {
+    if (++slot == LENGTH) slot = 0, lap ^= 1;
+  }
+
+  // The producer's side: `open`, copies of `bytes` in all, `close`. The whole warp makes each call.
+  METHOD void open(u32 bytes) const {
+    await(drained(slot), lap ^ 1);
+#if HOPPER
+    if (threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(slot)), "r"(bytes) : "memory");
+    }
+    __syncwarp();
+#endif
+  }
+
+  // Copies `runs` runs of `bytes` each, at most 32 of them.
+  template <Reuse REUSE>
+  METHOD void copy(u32 to, u32 to_stride, const u8* from, u64 from_stride, u32 bytes, u32 runs) const {
+    const u32 lane = threadIdx.x % 32;
+#if HOPPER
+    constexpr u64 EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
+    if (lane == 0) {
+      for (u32 run = 0; run < runs; run++) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+            ::"r"(to + run * to_stride), "l"(from + run * from_stride), "r"(bytes), "r"(filled(slot)),
+            "l"(REUSE == Reuse::ONCE ? EVICT_FIRST : EVICT_NORMAL) : "memory");
+      }
+    }
+#else
+    for (u32 run = 0; run < runs; run++) {
+      for (u32 at = lane * 16; at < bytes; at += 32 * 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + run * to_stride + at),
+                     "l"(from + run * from_stride + at) : "memory");
+      }
+    }
+#endif
+  }
+
+  METHOD void close() {
+#if !HOPPER
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(slot)) : "memory");
+#endif
+    advance();
+  }
+
+  // The producer must outlive its copies.
+  METHOD static void finish() {
+#if !HOPPER
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  }
+
+  // The consumers' side. Every consumer warp acquires and releases every slot.
+  METHOD void acquire() const { await(filled(slot), lap); }
+
+  METHOD void release(u32 used) const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) {
+      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(drained(used)) : "memory");
+    }
+  }
+
+  METHOD void skip() {
+    acquire();
+    release(slot);
+    advance();
+  }
+
+ private:
+  METHOD u32 filled(u32 index) const { return barriers + 8 * index; }
+  METHOD u32 drained(u32 index) const { return barriers + 8 * (LENGTH + index); }
+
+  METHOD static void await(u32 barrier, u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again:\n"
+#if HOPPER
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#endif
+        "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+  }
+};

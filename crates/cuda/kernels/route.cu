@@ -1,0 +1,139 @@
+// Mixtures of experts: choosing each row's experts, and sorting rows by expert for product.cu.
+//
+// Defined by the host: EXPERTS, ACTIVE, and for `route` also SOFTMAX and NORMALISE.
+#include "floats.cuh"
+#include "maths.cuh"
+
+#ifdef SOFTMAX
+
+// A warp for each row; lane l has experts l, l + 32, and so on. Writes a weight for every expert, and the row's
+// choices in ascending order.
+extern "C" __global__ void __launch_bounds__(32)
+route(STEP_PARAMETERS, u32 picked, const float* logits, u32 stride, u32 plane, const float* biases, float scale,
+      float* weights, u32 weight_stride, Choice* choices) {
+  constexpr u32 OWN = (EXPERTS + 31) / 32;
+  const Launch launch(trace);
+  const u32 row = blockIdx.x, lane = threadIdx.x;
+  if (row >= step->count(picked)) return;
+  float bias[OWN], score[OWN], peak = -INFINITY, mass = 0.0f;
+  UNROLL for (u32 i = 0; i < OWN; i++) bias[i] = biases[32 * i + lane];
+  launch.wait();
+
+  const auto is_real = [&](u32 i) { return 32 * i + lane < EXPERTS; };
+  bool finite = true;
+  UNROLL for (u32 i = 0; i < OWN; i++) score[i] = Floats{logits, stride, plane}.one(row, 32 * i + lane);
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    if (is_real(i)) finite &= is_finite(score[i]), peak = fmaxf(peak, score[i]);
+  }
+  finite = __all_sync(ALL_LANES, finite), peak = lane_max<32>(peak);
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    score[i] = !is_real(i) ? 0.0f : SOFTMAX ? exponential(score[i] - peak) : sigmoid(score[i]);
+    mass += score[i];
+  }
+  mass = lane_sum<32>(mass);
+  // Zero is below every key, and marks experts that are taken or not there.
+  u32 keys[OWN], taken = 0;
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    if constexpr (SOFTMAX) score[i] /= mass;
+    keys[i] = !is_real(i) ? 0 : finite ? ordered(score[i] + bias[i]) : 1;
+  }
+  for (u32 rank = 0; rank < ACTIVE; rank++) {
+    u32 key = 0, own = 0;
+    UNROLL for (u32 i = 0; i < OWN; i++) {
+      if (!(taken >> i & 1) && keys[i] > key) key = keys[i], own = i;
+    }
+    const u32 best = __reduce_max_sync(ALL_LANES, key);
+    if (__reduce_min_sync(ALL_LANES, key == best ? 32 * own + lane : NONE) == 32 * own + lane) taken |= 1 << own;
+  }
+  float total = 0.0f;
+  UNROLL for (u32 i = 0; i < OWN; i++) total += taken >> i & 1 ? score[i] : 0.0f;
+  total = NORMALISE ? lane_sum<32>(total) : 1.0f;
+
+  choices += row * ACTIVE;
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    const bool chosen = taken >> i & 1;
+    const float weight = !chosen ? 0.0f : !finite ? NAN : total == 0.0f ? 0.0f : scale * (score[i] / total);
+    const u32 lanes = __ballot_sync(ALL_LANES, chosen);
+    if (is_real(i)) weights[row * weight_stride + 32 * i + lane] = weight;
+    if (chosen) choices[__popc(lanes & ((1u << lane) - 1))] = {32 * i + lane, weight};
+    choices += __popc(lanes);
+  }
+}
+
+#else
+
+constexpr u32 THREADS = 256;
+
+// Replaces each of EXPERTS counts with the sum of those before it, and returns the sum of all. Called by one warp.
+DEVICE u32 prefix_sums(u32* counts) {
+  u32 before = 0;
+  for (u32 expert = threadIdx.x % 32; expert < (EXPERTS + 31) / 32 * 32; expert += 32) {
+    const u32 own = expert < EXPERTS ? counts[expert] : 0;
+    u32 sum = own;
+    UNROLL for (u32 d = 1; d < 32; d *= 2) {
+      const u32 lower = __shfl_up_sync(ALL_LANES, sum, d);
+      sum += threadIdx.x % 32 >= d ? lower : 0;
+    }
+    if (expert < EXPERTS) counts[expert] = before + sum - own;
+    before += __shfl_sync(ALL_LANES, sum, 31);
+  }
+  return before;
+}
+
+// Gives each choice a place among its expert's rows, which start at a multiple of 8, and copies its row there.
+// Each block counts all choices and moves its own share. Places within an expert follow timing, which no row can see.
+extern "C" __global__ void __launch_bounds__(THREADS)
+dispatch(STEP_PARAMETERS, u32 picked, const Choice* choices, const u8* input, u32 input_rows, u32 panels, u32 tile_rows,
+         u32* places, Batch* batches, u8* output, u32 output_rows) {
+  const Launch launch(trace);
+  __shared__ u32 counts[EXPERTS], earlier[EXPERTS], first_places[EXPERTS], first_batches[EXPERTS], place;
+  const u32 entries = step->count(picked) * ACTIVE, share = (entries + gridDim.x - 1) / gridDim.x;
+  const u32 first = blockIdx.x * share, end = min(first + share, entries);
+  if (first >= end) return;
+  for (u32 expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = earlier[expert] = 0;
+  __syncthreads();
+  launch.wait();
+
+  _Pragma("unroll 8") for (u32 entry = threadIdx.x; entry < entries; entry += THREADS) {
+    const u32 expert = load(&choices[entry].expert);
+    atomicAdd(&counts[expert], 1);
+    if (entry < first) atomicAdd(&earlier[expert], 1);
+  }
+  __syncthreads();
+  for (u32 expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    first_places[expert] = (counts[expert] + 7) / 8 * 8;
+    first_batches[expert] = (counts[expert] + tile_rows - 1) / tile_rows;
+  }
+  __syncthreads();
+  if (threadIdx.x < 32) {
+    prefix_sums(first_places);
+  } else if (threadIdx.x < 64 && blockIdx.x == 0) {
+    // The record before the batches counts them.
+    batches->rows = prefix_sums(first_batches);
+  }
+  __syncthreads();
+  for (u32 expert = threadIdx.x; expert < EXPERTS && blockIdx.x == 0; expert += THREADS) {
+    for (u32 done = 0, batch = first_batches[expert]; done < counts[expert]; done += tile_rows) {
+      batches[++batch] = {expert, first_places[expert] + done, min(tile_rows, counts[expert] - done)};
+    }
+  }
+
+  // With few choices the whole block moves one; with many each warp moves its own.
+  const u32 movers = share == 1 ? THREADS : 32;
+  for (u32 entry = first + threadIdx.x / movers; entry < end; entry += THREADS / movers) {
+    u32 own = 0;
+    if (threadIdx.x % movers == 0) {
+      const u32 expert = load(&choices[entry].expert);
+      places[entry] = own = first_places[expert] + atomicAdd(&earlier[expert], 1);
+      if (share == 1) place = own;
+    }
+    if (share == 1) __syncthreads();
+    own = share == 1 ? place : __shfl_sync(ALL_LANES, own, 0);
+    _Pragma("unroll 4") for (u32 column = threadIdx.x % movers * 8; column < panels * PANEL_COLUMNS; column += movers * 8) {
+      const float* from = reinterpret_cast<const float*>(input + panel_offset(input_rows, entry / ACTIVE, column));
+      *reinterpret_cast<float4*>(output + panel_offset(output_rows, own, column)) = load4(from);
+    }
+  }
+}
+
+#endif

@@ -1,0 +1,259 @@
+//! Lays weights out as `kernels/weights.cuh` reads them: tiles of 64 outputs, each a run of blocks of 64 inputs, each
+//! block in the order that a warpgroup's threads want it. A tile is then one flat stream.
+
+use half::{bf16, f16};
+use verbatim_program::{FloatType, Format, Matrix, NVFP4_GROUP, Result, Rows, Vector, affine_code};
+
+use crate::source::Defines;
+
+/// Outputs in a tile, and inputs in a block.
+pub const TILE: usize = 64;
+const THREADS: usize = 128;
+/// A scale and a bias, as f32, finish each output's sum.
+pub const FINISH_BYTES: usize = 8;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Member {
+    pub matrix: Matrix,
+    pub bias: Option<Vector>,
+}
+
+/// Matrices with one format and one input, packed as one.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Pack {
+    pub members: Vec<Member>,
+    /// If set, members come in pairs of gate and up, whose rows alternate by eights so that one thread gets both.
+    /// Either way each member is padded to whole tiles.
+    pub interleaved: bool,
+}
+
+/// Buffers that one thread reuses from tile to tile.
+#[derive(Default)]
+pub struct Workspace {
+    rows: Rows,
+    codes: Vec<u16>,
+}
+
+impl Pack {
+    pub fn stacked(matrices: impl IntoIterator<Item = Matrix>) -> Self {
+        Self { members: matrices.into_iter().map(|matrix| Member { matrix, bias: None }).collect(), interleaved: false }
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout(self.members[0].matrix.format())
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.members.iter().map(|member| member.matrix.rows().div_ceil(TILE)).sum()
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.members[0].matrix.columns().div_ceil(TILE)
+    }
+
+    pub fn tile_bytes(&self) -> usize {
+        self.blocks() * self.layout().block_bytes()
+    }
+
+    /// Where the outputs' scales and biases follow the tiles.
+    pub fn finishes_offset(&self) -> usize {
+        self.tiles() * self.tile_bytes()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.finishes_offset() + self.tiles() * TILE * FINISH_BYTES
+    }
+
+    /// Fills one zeroed tile and its finishes. Returns the stored bytes that it read.
+    pub fn write_tile(&self, mut tile: usize, work: &mut Workspace, words: &mut [u32], finishes: &mut [[f32; 2]]) -> Result<usize> {
+        let together = if self.interleaved { 2 } else { 1 };
+        let mut read = 0;
+        for members in self.members.chunks(together) {
+            let count = members[0].matrix.rows();
+            if let Some(later) = tile.checked_sub(count.div_ceil(TILE) * together) {
+                tile = later;
+                continue;
+            }
+            let rows = (tile * TILE / together).min(count)..((tile + 1) * TILE / together).min(count);
+            for (side, Member { matrix, bias }) in members.iter().enumerate() {
+                matrix.read(rows.clone(), &mut work.rows)?;
+                read += rows.len() * matrix.format().stored_bytes(matrix.columns());
+                for (index, row) in rows.clone().enumerate() {
+                    let place = (index / 8 * together + side) * 8 + index % 8;
+                    let scale = self.layout().write_row(work, index, matrix.columns(), place, words);
+                    finishes[place] = [scale, bias.as_ref().map_or(0.0, |bias| bias[row])];
+                }
+            }
+            break;
+        }
+        Ok(read)
+    }
+}
+
+/// A format as it lies on the device. Floats of every type become bf16, which is what tensor cores multiply.
+#[derive(Debug, Clone, Copy)]
+pub struct Layout(Format);
+
+impl Layout {
+    fn code_words(self) -> usize {
+        THREADS * if let Format::Float(_) = self.0 { 16 } else { self.0.code_bits() }
+    }
+
+    /// Words of scales for the two rows that four threads share.
+    fn record_words(self) -> usize {
+        match self.0 {
+            Format::Float(_) | Format::Fp8 => 0,
+            Format::Affine { group, scale_type, .. } => TILE.div_ceil(group) * scale_type.bytes(),
+            Format::Nvfp4 | Format::Fp8Block => 2,
+        }
+    }
+
+    pub fn block_bytes(self) -> usize {
+        4 * (self.code_words() + THREADS / 4 * self.record_words())
+    }
+
+    pub fn defines(self) -> Defines {
+        let defines = Defines::default().with("BLOCK_BYTES", self.block_bytes());
+        match self.0 {
+            Format::Float(_) => defines.with("FORMAT", "BF16"),
+            Format::Affine { bits, group, scale_type } => defines
+                .with("FORMAT", "AFFINE")
+                .with("BITS", bits)
+                .with("GROUPS", TILE.div_ceil(group))
+                .with("SCALE_TYPE", scale_type.to_string().to_uppercase()),
+            Format::Nvfp4 => defines.with("FORMAT", "NVFP4"),
+            Format::Fp8 => defines.with("FORMAT", "FP8"),
+            Format::Fp8Block => defines.with("FORMAT", "FP8_BLOCK"),
+        }
+    }
+
+    /// Puts row `index` of the workspace's rows at `place` in a tile. Returns the factor of its sums.
+    fn write_row(self, work: &mut Workspace, index: usize, columns: usize, place: usize, tile: &mut [u32]) -> f32 {
+        let Workspace { rows, codes } = work;
+        let stored = &rows.codes[index * self.0.code_bytes(columns)..][..self.0.code_bytes(columns)];
+        self.unpack(stored, columns, codes);
+        let groups = index * self.0.groups(columns)..(index + 1) * self.0.groups(columns);
+        let (scales, biases) = (&rows.scales[groups.clone()], rows.biases.get(groups).unwrap_or_default());
+        let owner = Owner { quad: place / 16 * 8 + place % 8, half: place / 8 % 2 };
+        let blocks = tile.chunks_exact_mut(self.block_bytes() / 4).zip(codes.as_chunks().0);
+        for (block, (words, codes)) in blocks.enumerate() {
+            let (planes, records) = words.split_at_mut(self.code_words());
+            self.write_codes(owner, codes, planes);
+            let record = &mut records[owner.quad * self.record_words()..][..self.record_words()];
+            self.write_scales(owner.half, block, scales, biases, record);
+        }
+        // The kernel's decoding has no NaN, so a row that holds one gets it as its factor.
+        let is_e4m3 = matches!(self.0, Format::Fp8 | Format::Fp8Block);
+        if (is_e4m3 && stored.iter().any(|code| code & 0x7f == 0x7f)) || scales.iter().any(|scale| scale.is_nan()) {
+            return f32::NAN;
+        }
+        rows.row_scales.get(index).unwrap_or(&1.0) * if self.0 == Format::Nvfp4 { 256.0 } else { 1.0 }
+    }
+
+    /// One code for each column, padded with zeros to whole blocks.
+    fn unpack(self, stored: &[u8], columns: usize, codes: &mut Vec<u16>) {
+        codes.clear();
+        match (self.0, self.0.code_bits()) {
+            (Format::Float(FloatType::Bf16), _) => codes.extend(stored.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair))),
+            (Format::Float(float), _) => codes.extend((0..columns).map(|at| bf16::from_f32(float.read(stored, at)).to_bits())),
+            (_, 8) => codes.extend(stored.iter().map(|&code| u16::from(code))),
+            (_, 4) => codes.extend(stored.iter().flat_map(|&pair| [u16::from(pair & 15), u16::from(pair >> 4)])),
+            (_, bits) => codes.extend((0..columns).map(|at| u16::from(affine_code(stored, bits, at)))),
+        }
+        codes.resize(columns.next_multiple_of(TILE), 0);
+    }
+
+    fn write_codes(self, owner: Owner, codes: &[u16; TILE], planes: &mut [u32]) {
+        match (self.0, self.0.code_bits()) {
+            (Format::Float(_), _) => owner.write_plane::<16>(codes, 0, planes),
+            (Format::Nvfp4, _) => owner.write_pairs::<4>(codes, planes, e2m1_bits),
+            (_, 8) => owner.write_plane::<8>(codes, 0, planes),
+            (_, bits) => {
+                let low_bits = if bits >= 4 { 4 } else { 2 };
+                let (low, high) = planes.split_at_mut(low_bits * THREADS);
+                match low_bits {
+                    4 => owner.write_plane::<4>(codes, 0, low),
+                    _ => owner.write_plane::<2>(codes, 0, low),
+                }
+                match bits - low_bits {
+                    2 => owner.write_plane::<2>(codes, low_bits, high),
+                    1 => owner.write_plane::<1>(codes, low_bits, high),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn write_scales(self, half: usize, block: usize, scales: &[f32], biases: &[f32], record: &mut [u32]) {
+        let Some(group) = self.0.group() else { return };
+        let first = block * TILE / group;
+        for (index, &scale) in scales[first..].iter().take(TILE.div_ceil(group)).enumerate() {
+            let entry = 2 * index + half;
+            match self.0 {
+                Format::Affine { scale_type, .. } => {
+                    let both = [scale, biases[first + index]];
+                    let join = |[low, high]: [u16; 2]| u32::from(low) | u32::from(high) << 16;
+                    match scale_type {
+                        FloatType::Bf16 => record[entry] = join(both.map(|value| bf16::from_f32(value).to_bits())),
+                        FloatType::F16 => record[entry] = join(both.map(|value| f16::from_f32(value).to_bits())),
+                        FloatType::F32 => record[2 * entry..][..2].copy_from_slice(&both.map(f32::to_bits)),
+                    }
+                }
+                _ if group == NVFP4_GROUP => record[index / 2] |= e4m3_bits(scale) << (16 * half + 8 * (index % 2)),
+                _ => record[entry] = scale.to_bits(),
+            }
+        }
+    }
+}
+
+/// The four threads that hold a row, and which of their two rows it is.
+#[derive(Clone, Copy)]
+struct Owner {
+    quad: usize,
+    half: usize,
+}
+
+impl Owner {
+    /// Writes `WIDTH` bits of each code, from bit `lowest`.
+    fn write_plane<const WIDTH: usize>(self, codes: &[u16; TILE], lowest: usize, plane: &mut [u32]) {
+        let mask = ((1u32 << WIDTH) - 1) * 0x1_0001;
+        self.write_pairs::<WIDTH>(codes, plane, |pair, index| (pair >> lowest & mask) << (index * WIDTH));
+    }
+
+    /// A thread has `WORDS` words. `arrange` gets two codes, one in each half, and their index in their word.
+    fn write_pairs<const WORDS: usize>(self, codes: &[u16; TILE], plane: &mut [u32], arrange: impl Fn(u32, usize) -> u32) {
+        let (per_word, side_by_side) = (16 / WORDS, WORDS.min(4));
+        for t in 0..4 {
+            for eighth in 0..8 {
+                let (pair, column) = (2 * eighth + self.half, 8 * eighth + 2 * t);
+                let word = pair / per_word;
+                let at = (word / side_by_side * THREADS + 4 * self.quad + t) * side_by_side + word % side_by_side;
+                plane[at] |= arrange(u32::from(codes[column]) | u32::from(codes[column + 1]) << 16, pair % per_word);
+            }
+        }
+    }
+}
+
+/// The inverse of the kernel's `e2m1_pair`.
+fn e2m1_bits(pair: u32, index: usize) -> u32 {
+    let bits = |mask: u32| pair & (mask * 0x1_0001);
+    if index < 3 { (bits(8) << 12 | bits(7) << 6) >> (3 * index) } else { bits(12) << 11 | bits(3) << 10 }
+}
+
+/// The byte of a value that is exact in E4M3. Over 2^120, its f32 has the same exponent and leading mantissa bits.
+fn e4m3_bits(value: f32) -> u32 {
+    let bits = (value * f32::from_bits((127 - 120) << 23)).to_bits();
+    (bits >> 24 & 0x80) | (bits >> 20 & 0x7f)
+}
+
+#[cfg(test)]
+mod tests {
+    use verbatim_program::e4m3_value;
+
+    #[test]
+    fn every_e4m3_value_encodes_to_its_byte() {
+        for byte in (0..=u8::MAX).filter(|byte| byte & 0x7f != 0x7f) {
+            assert_eq!(super::e4m3_bits(e4m3_value(byte)), u32::from(byte));
+        }
+    }
+}

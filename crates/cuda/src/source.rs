@@ -1,0 +1,83 @@
+//! Kernels' source text: files embedded in the binary, specialised by `#define`s.
+
+use std::fmt::{Display, Write};
+use std::sync::{Arc, LazyLock};
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+/// Everything that a kernel may include, by name.
+pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
+    let files = files![
+        "angles.cu", "attention.cu", "ceilings.cu", "common.cuh", "embed.cu", "floats.cuh", "recur.cu", "route.cu", "maths.cuh", "merge.cu", "product.cu",
+        "ring.cuh", "rowwise.cuh", "sample.cu", "spans.cuh", "tensor.cuh", "weights.cuh",
+    ];
+    files.map(|(name, text)| (name, text.to_owned())).into_iter().chain([("wgmma.cuh", wgmma_header())]).collect()
+});
+
+/// A translation unit and the one kernel in it that is wanted.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub entry: &'static str,
+    pub source: Arc<str>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Defines(String);
+
+impl Defines {
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        let _ = writeln!(self.0, "#define {name} {value}");
+        self
+    }
+
+    pub fn flag(self, name: &str, on: bool) -> Self {
+        self.with(name, u8::from(on))
+    }
+
+    pub fn kernel(&self, file: &str, entry: &'static str) -> Kernel {
+        self.kernel_with_body(file, entry, "")
+    }
+
+    pub fn kernel_with_body(&self, file: &str, entry: &'static str, body: &str) -> Kernel {
+        Kernel { entry, source: format!("{}#include \"{file}\"\n{body}", self.0).into() }
+    }
+}
+
+/// A float as source text, to the bit.
+pub fn float_literal(value: f32) -> String {
+    format!("__uint_as_float({:#x}u)", value.to_bits())
+}
+
+/// `wgmma` with its first operand in registers for each tile width, and in shared memory for a tile of scores.
+fn wgmma_header() -> String {
+    let list = |count: usize, item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
+    let parts = |columns: usize| {
+        let count = columns / 2;
+        let sums = list(count, &|index| format!("%{index}"));
+        let instruction = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {{{sums}}}");
+        (count, instruction, list(count, &|index| format!("\"+f\"(sums[{index}])")))
+    };
+    let mut text = String::new();
+    for columns in [8, 16, 32, 64, 96, 128, 160, 176, 192, 256] {
+        let (count, instruction, sums) = parts(columns);
+        let (a, b, transposed) = (list(4, &|index| format!("%{}", count + index)), count + 4, count + 5);
+        let _ = writeln!(
+            text,
+            r#"template <int TRANSPOSED> DEVICE void wgmma(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
+  asm volatile("{instruction}, {{{a}}}, %{b}, 1, 1, 1, %{transposed};"
+               : {sums} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED));
+}}"#
+        );
+    }
+    let (_, instruction, sums) = parts(64);
+    let _ = writeln!(
+        text,
+        r#"DEVICE void wgmma(float (&sums)[32], u64 a, u64 b, u32 keep) {{
+  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %34, 0; {instruction}, %32, %33, keep, 1, 1, 0, 0; }}"
+               : {sums} : "l"(a), "l"(b), "r"(keep));
+}}"#
+    );
+    text
+}

@@ -1,0 +1,28 @@
+/// What kernels are compiled and tiled for. Nothing here but the compute capability can change a bit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Target {
+    /// The compute capability, as in `sm_90`.
+    pub capability: u32,
+    pub processors: usize,
+    /// Most shared memory that one block may have.
+    pub shared_bytes: usize,
+    /// Use `wgmma` and the bulk copy engine instead of the portable instructions.
+    pub hopper: bool,
+}
+
+impl Target {
+    pub fn architecture(&self) -> String {
+        format!("sm_{}{}", self.capability, if self.hopper { "a" } else { "" })
+    }
+
+    /// Whether a kernel may start before the one ahead of it has ended.
+    pub fn has_dependent_launch(&self) -> bool {
+        self.capability >= 90
+    }
+}
+
+pub static KNOBS: std::sync::RwLock<String> = std::sync::RwLock::new(String::new());
+pub fn knob(name: &str, default: usize) -> usize {
+    let knobs = KNOBS.read().unwrap();
+    knobs.split(',').filter_map(|k| k.split_once('=')).rfind(|k| k.0 == name).map_or(default, |k| k.1.parse().unwrap())
+}
