@@ -1,0 +1,104 @@
+//! `verbatim check`.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use verbatim_chat::Chat;
+use verbatim_checkpoint::Fetch;
+use verbatim_contract::{Suite, Verdict, first_differing_op};
+use verbatim_engine::{Workload, check_promises};
+
+use super::say;
+use crate::device::Device;
+use crate::options::positive;
+use crate::source::{Source, Sources};
+use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
+
+/// Text that models continue in predictable ways, so that drafts are accepted too.
+const PROMPTS: [&str; 4] = [
+    "Monday: closed. Tuesday: open from nine to five. Wednesday: open from nine to five. Thursday:",
+    "def area(width, height):\n    return width * height\n\n\ndef perimeter(width, height):\n",
+    "The lighthouse keeper had not seen a ship for eleven years, and so when the sail appeared, she",
+    "Copy this list exactly.\nList: amber, birch, cedar, dune, ember, fjord, grove, heath, inlet, juniper, kelp, \
+     larch, marsh, nettle, oak, pine, quartz, reed, slate, thorn, upland, vale, willow, yarrow.\nList: amber,",
+];
+
+#[derive(Args)]
+pub struct Command {
+    /// A folder or a Hugging Face id. Without it, the back end's kernels are checked
+    model: Option<String>,
+    /// Run only the kernel cases whose names contain one of these
+    #[arg(long, value_name = "TEXT,..", conflicts_with = "model")]
+    only: Option<String>,
+    /// Print every kernel case, and not only those that fail
+    #[arg(long, conflicts_with = "model")]
+    verbose: bool,
+    /// Tokens in each of the model's replies
+    #[arg(long, value_name = "N", value_parser = positive, default_value_t = 32)]
+    max_tokens: usize,
+    #[command(flatten)]
+    device: DeviceOptions,
+    #[command(flatten)]
+    weights: WeightOptions,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let device = Device::open(&self.device)?;
+        say!("{}, arithmetic {}", device.backend().describe(), device.backend().arithmetic())?;
+        match &self.model {
+            Some(model) => self.promises(&device, model),
+            None => self.kernels(&device),
+        }
+    }
+
+    fn kernels(&self, device: &Device) -> Result<()> {
+        let started = Instant::now();
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(12);
+        let suite =
+            Suite::new(device.backend(), device.rounding()).filter(self.only.as_deref().unwrap_or("")).threads(threads);
+        ensure!(!suite.cases().is_empty(), "no case has such a name; `check --verbose` shows them all");
+        let bar = progress::items("checking", suite.cases().len());
+        let report = suite.run(&|verdict: &Verdict| {
+            bar.inc(1);
+            if self.verbose || verdict.failure.is_some() {
+                let _ = bar.suspend(|| say!("{verdict}"));
+            }
+        });
+        bar.finish_and_clear();
+        let (cases, passed) = (report.verdicts.len(), report.verdicts.len() - report.failures().count());
+        say!("{passed} of {cases} cases pass, in {:.0} s", started.elapsed().as_secs_f64())?;
+        ensure!(report.passed(), "the kernel contract does not hold");
+        Ok(())
+    }
+
+    fn promises(&self, device: &Device, model: &str) -> Result<()> {
+        let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
+        let options = self.engine.over(device.engine_defaults(sources.target.model.context));
+        let workload = workload(&sources.target, self.max_tokens)?;
+        let report = check_promises(device.backend(), sources.programs(), &options, &workload)?;
+        say!("{report}")?;
+        if report.passed() {
+            return Ok(());
+        }
+        let tokens = workload.prompts.concat();
+        match first_differing_op(device.backend(), &sources.target.model.program, &tokens[..tokens.len().min(100)])? {
+            Some(op) => bail!("a promise does not hold. The first op that differs is {op}"),
+            None => bail!("a promise does not hold, though every op gives one stream the same bits at each width"),
+        }
+    }
+}
+
+fn workload(source: &Source, reply_tokens: usize) -> Result<Workload> {
+    let program = &source.model.program;
+    let chat = Chat::load(&source.folder, None, program.vocabulary())?;
+    Ok(match PROMPTS.iter().map(|text| chat.encode(text)).collect() {
+        Ok(prompts) => Workload { prompts, reply_tokens },
+        Err(_) => {
+            Workload::random(program.vocabulary().min(program.embedded_tokens()), &[1, 17, 70, 130], reply_tokens)
+        }
+    })
+}

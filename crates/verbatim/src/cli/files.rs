@@ -1,0 +1,59 @@
+//! `verbatim pull` and `verbatim quantize`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use verbatim_checkpoint::{Fetch, Hub};
+use verbatim_models::{LoadOptions, Quantization};
+
+use super::say;
+use crate::{options, progress, source};
+
+#[derive(Args)]
+pub struct Pull {
+    /// A Hugging Face id, `owner/name[@revision]`
+    model: String,
+}
+
+impl Pull {
+    pub fn run(self) -> Result<()> {
+        let folder = Hub::from_env().pull(&self.model, &mut progress::downloads())?;
+        say!("{}", folder.display())
+    }
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    /// A float checkpoint: a folder or a Hugging Face id
+    model: String,
+    /// The new folder to write
+    out: PathBuf,
+    /// 2, 3, 4, 5, 6 or 8
+    #[arg(long, value_name = "N", value_parser = options::bits)]
+    bits: usize,
+    /// Weights that share a scale: 32, 64 or 128
+    #[arg(long, value_name = "G", value_parser = options::group_size, default_value_t = 64)]
+    group_size: usize,
+    /// Another width for some modules, such as `down_proj=6` or `layers.0.*=8`; 0 keeps floats. The last match wins
+    #[arg(long, value_name = "MODULE=N", value_parser = module_bits)]
+    module_bits: Vec<(String, usize)>,
+}
+
+fn module_bits(text: &str) -> Result<(String, usize), String> {
+    let (module, bits) = text.rsplit_once('=').ok_or("expected MODULE=N")?;
+    Ok((module.to_owned(), options::bits_or_zero(bits)?))
+}
+
+impl Quantize {
+    pub fn run(self) -> Result<()> {
+        let folder = source::locate(&self.model, Fetch::Everything)?;
+        let quantization = Quantization { bits: self.bits, group: self.group_size, overrides: self.module_bits };
+        let options = LoadOptions { quantization: Some(quantization), random_weights: false };
+        let model = verbatim_models::load(&folder, &options).with_context(|| format!("cannot load {}", self.model))?;
+        progress::over_matrices("quantising", &[&model.program], |progress| model.save(&self.out, progress))?;
+        let parameters: usize = model.program.matrices().iter().map(|matrix| matrix.parameters()).sum();
+        let bits = 8.0 * progress::stored_bytes(&model.program) as f64 / parameters as f64;
+        say!("wrote {}, at {bits:.2} bits a weight", self.out.display())
+    }
+}

@@ -1,0 +1,144 @@
+//! `verbatim info`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::Args;
+use indicatif::{HumanBytes, HumanCount};
+use serde::Serialize;
+use verbatim_checkpoint::Fetch;
+use verbatim_engine::{Plan, StartError, plan};
+use verbatim_program::Matrix;
+
+use super::say;
+use crate::device::Device;
+use crate::source::Sources;
+use crate::{DeviceOptions, EngineOptions, WeightOptions};
+
+#[derive(Args)]
+pub struct Command {
+    /// A folder or a Hugging Face id, of which only the small files are fetched
+    model: String,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceOptions,
+    #[command(flatten)]
+    weights: WeightOptions,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+#[derive(Serialize)]
+struct Info {
+    model: String,
+    family: &'static str,
+    parameters: usize,
+    /// Those that multiply each token.
+    active_parameters: usize,
+    /// Parameters in each format.
+    formats: BTreeMap<String, usize>,
+    vocabulary: usize,
+    model_context: usize,
+    device: String,
+    fits: bool,
+    /// What serving would have. If the model does not fit, what it would have with enough memory.
+    context: usize,
+    parallel: usize,
+    memory: Memory,
+}
+
+/// In bytes, with the drafter's.
+#[derive(Serialize)]
+struct Memory {
+    weights: usize,
+    scratch: usize,
+    per_token: usize,
+    /// Recurrent and sliding state, which does not grow with the stream.
+    per_stream: usize,
+    /// The pages and slots of all streams and of the prompt cache.
+    pools: usize,
+    total: usize,
+    budget: usize,
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let device = Device::open(&self.device)?;
+        let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Settings)?;
+        let (model, program) = (&sources.target.model, &sources.target.model.program);
+        let options = self.engine.over(device.engine_defaults(model.context));
+        let (fits, plan) = match plan(device.backend(), sources.programs(), &options) {
+            Err(StartError::DoesNotFit { needed, budget }) => {
+                let enough = verbatim_engine::Options { memory_bytes: Some(needed), ..options };
+                let mut plan = plan(device.backend(), sources.programs(), &enough)?;
+                plan.budget_bytes = budget;
+                (false, plan)
+            }
+            planned => (true, planned?),
+        };
+        let mut formats = BTreeMap::new();
+        for matrix in program.matrices() {
+            *formats.entry(matrix.format().to_string()).or_default() += matrix.parameters();
+        }
+        let info = Info {
+            model: self.model,
+            family: model.family,
+            parameters: formats.values().sum(),
+            active_parameters: program.sum_over_active(Matrix::parameters),
+            formats,
+            vocabulary: program.vocabulary(),
+            model_context: model.context,
+            device: device.backend().describe(),
+            fits,
+            context: plan.context,
+            parallel: plan.parallel,
+            memory: Memory::of(&plan),
+        };
+        if self.json { say!("{}", serde_json::to_string_pretty(&info)?) } else { info.print() }
+    }
+}
+
+impl Memory {
+    fn of(plan: &Plan) -> Self {
+        Self {
+            weights: plan.weight_bytes,
+            scratch: plan.scratch_bytes,
+            per_token: plan.bytes_per_token,
+            per_stream: plan.bytes_per_stream,
+            pools: plan.pool_bytes,
+            total: plan.total_bytes(),
+            budget: plan.budget_bytes,
+        }
+    }
+}
+
+impl Info {
+    fn print(&self) -> Result<()> {
+        let (bytes, count) = (|bytes: usize| HumanBytes(bytes as u64), |count: usize| HumanCount(count as u64));
+        let share = |(format, &parameters): (&String, &usize)| {
+            format!("{format} ({:.1}%)", 100.0 * parameters as f64 / self.parameters as f64)
+        };
+        let Memory { weights, scratch, per_token, per_stream, pools, total, budget } = self.memory;
+        let verdict = match self.fits {
+            true => format!("yes: up to {} streams, and {} tokens in one", self.parallel, count(self.context)),
+            false => "no: try --bits 4, or a smaller --context or --prefill-chunk-solo".to_owned(),
+        };
+        let lines = [
+            ("model", self.model.clone()),
+            ("family", self.family.to_owned()),
+            ("parameters", format!("{}, {} active", count(self.parameters), count(self.active_parameters))),
+            ("formats", self.formats.iter().map(share).collect::<Vec<_>>().join(", ")),
+            ("vocabulary", count(self.vocabulary).to_string()),
+            ("context", count(self.model_context).to_string()),
+            ("device", self.device.clone()),
+            ("weights", bytes(weights).to_string()),
+            ("scratch", bytes(scratch).to_string()),
+            ("a stream", format!("{} and {} a token", bytes(per_stream), bytes(per_token))),
+            ("pools", bytes(pools).to_string()),
+            ("total", format!("{} of a budget of {}", bytes(total), bytes(budget))),
+            ("fits", verdict),
+        ];
+        lines.iter().try_for_each(|(name, value)| say!("{name:12}{value}"))
+    }
+}

@@ -1,0 +1,100 @@
+//! The command line. Results go to standard output; logs and progress to standard error.
+
+mod bench;
+mod check;
+mod files;
+mod info;
+mod replay;
+mod run;
+mod serve;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use tracing::level_filters::LevelFilter;
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+/// `println!` that returns an error where that would panic: when the reader has gone.
+macro_rules! say {
+    ($($format:tt)*) => {
+        std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($format)*)))
+            .map_err(anyhow::Error::from)
+    };
+}
+use say;
+
+/// An LLM engine and server that gives the same request the same reply, to the last bit.
+#[derive(Parser)]
+#[command(name = "verbatim", version)]
+enum Command {
+    /// Serve a model over HTTP
+    Serve(serve::Command),
+    /// Stream one reply, or chat in the terminal
+    Run(run::Command),
+    /// Download a model and verify its files
+    Pull(files::Pull),
+    /// Describe a model and the memory that it needs, without loading its weights
+    Info(info::Command),
+    /// Write a quantised checkpoint in MLX's affine format
+    Quantize(files::Quantize),
+    /// Time prefill, decode and verify steps against the hardware's limits
+    Bench(bench::Command),
+    /// Prove the promises on a model, or with no model, check the kernels
+    Check(check::Command),
+    /// Check that a receipt's reply is what its model says
+    Replay(replay::Command),
+    /// Print shell completions
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Exits with 0 on success, 1 on failure, 2 on wrong usage, and 3 for a receipt from another arithmetic.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level).init();
+    match command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<replay::OtherArithmetic>() => {
+            eprintln!("{error}");
+            ExitCode::from(3)
+        }
+        Err(error) => {
+            if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
+                eprintln!("error: {error:#}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(command) => command.run(),
+            Self::Run(command) => command.run(),
+            Self::Pull(command) => command.run(),
+            Self::Info(command) => command.run(),
+            Self::Quantize(command) => command.run(),
+            Self::Bench(command) => command.run(),
+            Self::Check(command) => command.run(),
+            Self::Replay(command) => command.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "verbatim", &mut script);
+                say!("{}", String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        super::Command::command().debug_assert();
+    }
+}

@@ -1,0 +1,84 @@
+//! `verbatim serve`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::DEFAULT_MODEL;
+use crate::{Model, Options};
+
+#[derive(Args)]
+pub struct Command {
+    /// A folder or a Hugging Face id, `owner/name[@revision]`
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: String,
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes a free port, which the log gives
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// Listen on an owner-only socket instead of a port
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["host", "port"])]
+    unix_socket: Option<PathBuf>,
+    /// The id in /v1/models [default: MODEL]
+    #[arg(long, value_name = "ID")]
+    name: Option<String>,
+    /// Require this key. May be repeated
+    #[arg(long, value_name = "KEY", env = "VERBATIM_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    api_key: Vec<String>,
+    /// Require one of the keys in this file, which has one on each line
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Also answer to this Host. May be repeated
+    #[arg(long, value_name = "HOST")]
+    allowed_host: Vec<String>,
+    /// Also answer pages from this Origin. May be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allowed_origin: Vec<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let mut api_keys = self.api_key;
+        if let Some(path) = &self.api_key_file {
+            api_keys.extend(read_keys(path).with_context(|| format!("cannot use the key file {}", path.display()))?);
+        }
+        let listening = verbatim_server::Options {
+            host: self.host,
+            port: self.port,
+            unix_socket: self.unix_socket,
+            api_keys,
+            allowed_hosts: self.allowed_host,
+            allowed_origins: self.allowed_origin,
+        };
+        let model = Model::load_as(&self.model, self.name.as_deref().unwrap_or(&self.model), &self.options)?;
+        Ok(verbatim_server::serve(model.service, listening)?)
+    }
+}
+
+/// A file with no key is an error, since it would leave the server open.
+fn read_keys(path: &Path) -> Result<Vec<String>> {
+    let text = fs::read_to_string(path)?;
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let keys: Vec<String> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
+    ensure!(!keys.is_empty(), "it holds no key");
+    Ok(keys)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keys_are_read_as_editors_save_them() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}first\r\n\r\n second \r\n").unwrap();
+        assert_eq!(super::read_keys(file.path()).unwrap(), ["first", "second"]);
+        std::fs::write(&file, "\u{feff}\r\n").unwrap();
+        assert!(super::read_keys(file.path()).is_err());
+    }
+}

@@ -1,0 +1,61 @@
+//! The only place that names a back end.
+
+use anyhow::{Context, Result};
+use verbatim_contract::Rounding;
+use verbatim_cpu::{Cpu, Isa};
+use verbatim_cuda::Cuda;
+use verbatim_program::Backend;
+
+use crate::{BackendChoice, CpuIsa, DeviceOptions};
+
+pub enum Device {
+    Cpu(Cpu),
+    Cuda(Cuda),
+}
+
+impl Device {
+    pub fn open(options: &DeviceOptions) -> Result<Self> {
+        match options.backend {
+            BackendChoice::Cpu => Self::cpu(options),
+            BackendChoice::Cuda => Ok(Self::Cuda(Cuda::new().context("cannot use CUDA")?)),
+            BackendChoice::Auto => Cuda::new().map(Self::Cuda).or_else(|cause| {
+                tracing::info!("using the CPU: {cause}");
+                Self::cpu(options)
+            }),
+        }
+    }
+
+    pub fn cpu(options: &DeviceOptions) -> Result<Self> {
+        let isa = match options.cpu_isa {
+            CpuIsa::Auto => None,
+            CpuIsa::Scalar => Some(Isa::Scalar),
+            CpuIsa::Avx2 => Some(Isa::Avx2),
+            CpuIsa::Avx512 => Some(Isa::Avx512),
+            CpuIsa::Neon => Some(Isa::Neon),
+        };
+        Ok(Self::Cpu(Cpu::new(options.threads, isa)?))
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        match self {
+            Self::Cpu(cpu) => cpu,
+            Self::Cuda(cuda) => cuda,
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+
+    pub fn rounding(&self) -> Rounding {
+        if self.is_gpu() { Rounding::CUDA } else { Rounding::CPU }
+    }
+
+    pub fn engine_defaults(&self, context: usize) -> verbatim_engine::Options {
+        if self.is_gpu() {
+            verbatim_engine::Options::for_gpu(context)
+        } else {
+            verbatim_engine::Options::for_cpu(context)
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Hashes, and the fingerprint that is made of them.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+/// The files that turn a request into a prompt and settings, and tokens into text.
+const TEXT_FILES: [&str; 5] =
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json", "generation_config.json"];
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn sha256<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
+    hex(&parts.into_iter().fold(Sha256::new(), Digest::chain_update).finalize())
+}
+
+pub fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// Of the tokenizer, template and generation defaults, however an editor has saved them.
+pub fn of_text_files(folder: &Path, template: Option<&Path>, end_tokens: &[u32]) -> String {
+    let paths = TEXT_FILES.iter().map(|name| folder.join(name)).chain(template.map(Path::to_owned));
+    let digests = paths.map(|path| sha256([canonical(&fs::read(path).unwrap_or_default())]));
+    sha256(digests.chain([format!("{end_tokens:?}")]))
+}
+
+fn canonical(bytes: &[u8]) -> String {
+    let bytes = without_byte_order_mark(bytes);
+    match serde_json::from_slice::<Value>(bytes) {
+        Ok(mut json) => {
+            json.sort_all_objects();
+            json.to_string()
+        }
+        Err(_) => String::from_utf8_lossy(bytes).replace("\r\n", "\n"),
+    }
+}
+
+/// Everything but the request that a reply depends on.
+pub struct Fingerprint<'a> {
+    pub weights: &'a str,
+    pub text_files: &'a str,
+    pub arithmetic: &'a str,
+    pub random_weights: bool,
+    pub row_check_failed: bool,
+}
+
+impl std::fmt::Display for Fingerprint<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let random = if self.random_weights { "_random-weights" } else { "" };
+        let failed = if self.row_check_failed { "_row-check-failed" } else { "" };
+        write!(f, "fp_{:.16}_{:.8}_{}{random}{failed}", self.weights, self.text_files, self.arithmetic)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Fingerprint, canonical};
+
+    #[test]
+    fn how_a_file_was_saved_does_not_count() {
+        assert_eq!(canonical(b"\xef\xbb\xbf{\"b\": 1,\r\n \"a\": 2}"), canonical(br#"{"a":2,"b":1}"#));
+        assert_eq!(canonical(b"{{ x }}\r\n"), canonical(b"{{ x }}\n"));
+        assert_ne!(canonical(br#"{"a":2}"#), canonical(br#"{"a":3}"#));
+    }
+
+    #[test]
+    fn the_fingerprint_shows_its_marks() {
+        let hash = "0123456789abcdef0123";
+        let marked = Fingerprint {
+            weights: hash,
+            text_files: hash,
+            arithmetic: "cpu-1",
+            random_weights: true,
+            row_check_failed: true,
+        };
+        assert_eq!(marked.to_string(), "fp_0123456789abcdef_01234567_cpu-1_random-weights_row-check-failed");
+    }
+}

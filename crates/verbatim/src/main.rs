@@ -1,0 +1,5 @@
+//! The `verbatim` command.
+
+fn main() -> std::process::ExitCode {
+    verbatim::cli::main()
+}

@@ -1,0 +1,117 @@
+//! A model that is loaded and ready for requests.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+use verbatim_chat::{Chat, Conversation, Piece};
+use verbatim_checkpoint::Fetch;
+use verbatim_engine::{Engine, RowCheck};
+use verbatim_server::{Reply, Service, Settings};
+
+use crate::device::Device;
+use crate::digest::{self, Fingerprint};
+use crate::receipt::{Provenance, Receipt};
+use crate::remembered::{self, RowCheckMark};
+use crate::source::{Source, Sources};
+use crate::{Options, progress};
+
+/// Any number of threads may share one model. Their requests are batched, which changes no reply.
+pub struct Model {
+    pub(crate) service: Service,
+    fingerprint: String,
+}
+
+impl Model {
+    /// Loads a folder, or a Hugging Face id (`owner/name[@revision]`), which is downloaded on first use.
+    pub fn load(model: &str, options: &Options) -> Result<Self> {
+        Self::load_as(model, model, options)
+    }
+
+    pub(crate) fn load_as(model: &str, served_name: &str, options: &Options) -> Result<Self> {
+        let started = Instant::now();
+        let device = Device::open(&options.device)?;
+        let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)?;
+        if options.weights.random_weights {
+            tracing::warn!("the weights are random, so replies mean nothing");
+        }
+        let (chat, text_files, weights) = read_and_hash(&sources.target, options.chat.chat_template.as_deref())?;
+        let engine = start_engine(&device, &sources, options, &weights)?;
+        let (facts, arithmetic) = (engine.facts(), device.backend().arithmetic());
+        let fingerprint = Fingerprint {
+            weights: &weights,
+            text_files: &text_files,
+            arithmetic: &arithmetic,
+            random_weights: options.weights.random_weights,
+            row_check_failed: facts.row_check != RowCheck::Passed,
+        }
+        .to_string();
+        let (plan, seconds) = (&facts.plan, started.elapsed().as_secs_f64());
+        tracing::info!("loaded {model} on {} in {seconds:.1} s, as {fingerprint}", device.backend().describe());
+        let [weight_bytes, total_bytes] = [plan.weight_bytes, plan.total_bytes()].map(|bytes| HumanBytes(bytes as u64));
+        tracing::info!(
+            "{weight_bytes} of weights, up to {total_bytes} in all; {} streams; a context of {}",
+            plan.parallel,
+            plan.context
+        );
+
+        let provenance = Provenance { model: lasting_name(model), load: options.weights.clone(), weights, arithmetic };
+        let service = Service::new(engine, chat, served_name.to_owned(), fingerprint.clone())
+            .with_receipts(move |record| Receipt::new(&provenance, record).to_json());
+        Ok(Self { service, fingerprint })
+    }
+
+    /// Names the weights and the arithmetic. Equal fingerprints, conversations and settings give equal replies.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    /// Generates a reply, and shows `on_piece` each part as it comes. Breaking there ends the reply early.
+    pub fn chat(
+        &self,
+        conversation: &Conversation,
+        settings: &Settings,
+        on_piece: impl FnMut(&Piece) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        Ok(self.service.converse(conversation, settings, on_piece)?)
+    }
+}
+
+/// The text side, its digest and the weights' digest, each on its own thread.
+fn read_and_hash(source: &Source, template: Option<&Path>) -> Result<(Chat, String, String)> {
+    let Source { folder, model } = source;
+    std::thread::scope(|scope| {
+        let text_files = scope.spawn(|| digest::of_text_files(folder, template, &model.end_tokens));
+        let weights = scope.spawn(|| model.digest(remembered::digests().as_deref()));
+        let chat = Chat::load(folder, template, model.program.vocabulary())?;
+        let weights = digest::hex(&weights.join().expect("hashing does not panic")?);
+        Ok((chat, text_files.join().expect("hashing does not panic"), weights))
+    })
+}
+
+fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: &str) -> Result<Engine> {
+    let backend = device.backend();
+    let mut engine_options = options.engine.over(device.engine_defaults(sources.target.model.context));
+    let widths = (
+        engine_options.parallel,
+        engine_options.prefill_chunk,
+        engine_options.prefill_chunk_solo,
+        engine_options.max_drafts,
+    );
+    let mark = RowCheckMark::new(&format!("{weights} {} {} {widths:?}", backend.arithmetic(), backend.describe()));
+    engine_options.row_check = mark.is_set().then_some(RowCheck::Passed);
+    let engine = progress::over_matrices("loading", &sources.each_program(), |progress| {
+        Engine::start(backend, sources.programs(), &engine_options, progress)
+    })?;
+    if engine.facts().row_check == RowCheck::Passed {
+        mark.set();
+    }
+    Ok(engine)
+}
+
+/// A folder's name that holds from any working directory. A hub id already does.
+fn lasting_name(model: &str) -> String {
+    Path::new(model).canonicalize().map_or_else(|_| model.to_owned(), |path| path.display().to_string())
+}

@@ -1,0 +1,182 @@
+//! The settings of a load, which are also the flags of the commands that load a model.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+const GIB: f64 = (1u64 << 30) as f64;
+const GROUP_SIZE: usize = 64;
+const DRAFTER_BITS: usize = 4;
+
+/// Everything that [`Model::load`](crate::Model::load) can be told.
+#[derive(Debug, Clone, Default, Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub device: DeviceOptions,
+    #[command(flatten)]
+    pub weights: WeightOptions,
+    #[command(flatten)]
+    pub engine: EngineOptions,
+    #[command(flatten)]
+    pub chat: ChatOptions,
+}
+
+/// Where a model runs. Only the back end changes a reply's bits.
+#[derive(Debug, Clone, Default, Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceOptions {
+    /// `auto` takes a usable GPU, and says why when it does not. A named back end never falls back
+    #[arg(long, value_enum, default_value_t)]
+    pub backend: BackendChoice,
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub threads: Option<usize>,
+    /// The CPU's instruction set
+    #[arg(long, value_enum, default_value_t, value_name = "ISA")]
+    pub cpu_isa: CpuIsa,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum CpuIsa {
+    #[default]
+    Auto,
+    Scalar,
+    Avx2,
+    Avx512,
+    Neon,
+}
+
+/// Which weights a checkpoint gives. These change replies.
+#[derive(Debug, Clone, Default, PartialEq, Args, serde::Serialize, serde::Deserialize)]
+#[command(next_help_heading = "Weights")]
+#[serde(deny_unknown_fields)]
+pub struct WeightOptions {
+    /// Quantise a float checkpoint while loading, to 2, 3, 4, 5, 6 or 8 bits
+    #[arg(long, value_name = "N", value_parser = bits)]
+    pub bits: Option<usize>,
+    /// Weights that share a scale under --bits: 32, 64 or 128 [default: 64]
+    #[arg(long, value_name = "G", value_parser = group_size, requires = "bits")]
+    pub group_size: Option<usize>,
+    /// Seeded random weights for the folder's config.json, for timing and tests
+    #[arg(long)]
+    pub random_weights: bool,
+}
+
+/// How requests are scheduled. None of these changes a reply's bits.
+#[derive(Debug, Clone, Default, Args)]
+#[command(next_help_heading = "Engine")]
+pub struct EngineOptions {
+    /// A small model with the same tokenizer, which proposes tokens. Context lookup needs no flag
+    #[arg(long, value_name = "MODEL", conflicts_with = "no_drafts")]
+    pub drafter: Option<String>,
+    /// Quantise a float drafter to this width; 0 keeps it as stored [default: 4]
+    #[arg(long, value_name = "N", value_parser = bits_or_zero)]
+    pub drafter_bits: Option<usize>,
+    /// Plain decoding
+    #[arg(long)]
+    pub no_drafts: bool,
+    /// Most streams at once
+    #[arg(long, value_name = "N|auto", value_parser = parallel, default_value = "auto")]
+    // The full path keeps clap from reading `None` as "flag absent": the parser gives it for `auto`.
+    pub parallel: std::option::Option<usize>,
+    /// Most tokens in a stream, prompt and reply together [default: the model's, or what fits]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub context: Option<usize>,
+    /// The one budget for weights, drafter, caches and scratch [default: 90% of the free memory]
+    #[arg(long, value_name = "X", value_parser = gib)]
+    pub memory_gib: Option<f64>,
+    /// Memory kept for the prompt cache; 0 turns it off
+    #[arg(long, value_name = "X", value_parser = gib)]
+    pub prompt_cache_gib: Option<f64>,
+    /// Requests that may wait [default: 1024]
+    #[arg(long, value_name = "N")]
+    pub max_queue: Option<usize>,
+    /// Prompt rows in a step while others decode
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub prefill_chunk: Option<usize>,
+    /// Prompt rows in a step while none does
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub prefill_chunk_solo: Option<usize>,
+}
+
+/// How conversations become prompts.
+#[derive(Debug, Clone, Default, Args)]
+#[command(next_help_heading = "Chat")]
+pub struct ChatOptions {
+    /// Replace the checkpoint's chat template
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+}
+
+impl WeightOptions {
+    pub(crate) fn to_load_options(&self) -> verbatim_models::LoadOptions {
+        let group = self.group_size.unwrap_or(GROUP_SIZE);
+        let quantization = self.bits.map(|bits| verbatim_models::Quantization::new(bits, group));
+        verbatim_models::LoadOptions { quantization, random_weights: self.random_weights }
+    }
+}
+
+impl EngineOptions {
+    pub(crate) fn drafter_weights(&self, target: &WeightOptions) -> WeightOptions {
+        let bits = Some(self.drafter_bits.unwrap_or(DRAFTER_BITS)).filter(|&bits| bits > 0);
+        WeightOptions { bits, group_size: None, random_weights: target.random_weights }
+    }
+
+    /// A device's `defaults`, with what was set here.
+    pub(crate) fn over(&self, defaults: verbatim_engine::Options) -> verbatim_engine::Options {
+        let bytes = |gib: Option<f64>| gib.map(|gib| (gib * GIB) as usize);
+        verbatim_engine::Options {
+            parallel: self.parallel.unwrap_or(defaults.parallel),
+            context: self.context.map_or(defaults.context, |context| context.min(defaults.context)),
+            memory_bytes: bytes(self.memory_gib).or(defaults.memory_bytes),
+            prompt_cache_bytes: bytes(self.prompt_cache_gib).or(defaults.prompt_cache_bytes),
+            max_queue: self.max_queue.unwrap_or(defaults.max_queue),
+            prefill_chunk: self.prefill_chunk.unwrap_or(defaults.prefill_chunk),
+            prefill_chunk_solo: self.prefill_chunk_solo.unwrap_or(defaults.prefill_chunk_solo),
+            max_drafts: if self.no_drafts { 0 } else { defaults.max_drafts },
+            ..defaults
+        }
+    }
+}
+
+/// A count of rows, tokens, streams or threads. The cap keeps products of such counts from overflowing.
+pub(crate) fn count(text: &str) -> Result<usize, String> {
+    const MOST: usize = 1 << 24;
+    text.parse().ok().filter(|&count| count <= MOST).ok_or_else(|| format!("expected a whole number up to {MOST}"))
+}
+
+pub(crate) fn positive(text: &str) -> Result<usize, String> {
+    Some(count(text)?).filter(|&count| count > 0).ok_or_else(|| "expected at least 1".to_owned())
+}
+
+fn parallel(text: &str) -> Result<Option<usize>, String> {
+    if text == "auto" { Ok(None) } else { positive(text).map(Some) }
+}
+
+fn gib(text: &str) -> Result<f64, String> {
+    text.parse().ok().filter(|gib| (0.0..1e6).contains(gib)).ok_or_else(|| "expected a number of GiB".to_owned())
+}
+
+pub(crate) fn bits(text: &str) -> Result<usize, String> {
+    one_of(text, &verbatim_program::Format::AFFINE_BITS)
+}
+
+pub(crate) fn bits_or_zero(text: &str) -> Result<usize, String> {
+    if text == "0" { Ok(0) } else { bits(text).map_err(|expected| format!("{expected}, or 0")) }
+}
+
+pub(crate) fn group_size(text: &str) -> Result<usize, String> {
+    one_of(text, &verbatim_program::Format::AFFINE_GROUPS)
+}
+
+fn one_of(text: &str, allowed: &[usize]) -> Result<usize, String> {
+    text.parse().ok().filter(|number| allowed.contains(number)).ok_or_else(|| format!("expected one of {allowed:?}"))
+}

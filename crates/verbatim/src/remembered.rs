@@ -1,0 +1,43 @@
+//! Results kept between runs. Losing them costs time and nothing else, so errors here are ignored.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use crate::digest;
+
+/// `$VERBATIM_CACHE`, or `verbatim` in the user's cache folder.
+fn folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable("VERBATIM_CACHE").or_else(|| Some(user_cache()?.join("verbatim")))
+}
+
+pub fn digests() -> Option<PathBuf> {
+    Some(folder()?.join("digests"))
+}
+
+/// An empty file that says that the row check passed. A failure is never remembered.
+pub struct RowCheckMark(Option<PathBuf>);
+
+impl RowCheckMark {
+    /// The mark holds for one build of this program, and for everything that `circumstances` names.
+    pub fn new(circumstances: &str) -> Self {
+        let path = || {
+            let build = fs::metadata(env::current_exe().ok()?).ok()?;
+            let key = format!("{circumstances} {} {:?}", build.len(), build.modified().ok()?);
+            Some(folder()?.join("row-checks-1").join(digest::sha256([key])))
+        };
+        Self(path())
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.as_ref().is_some_and(|path| path.is_file())
+    }
+
+    pub fn set(&self) {
+        if let Some(path) = &self.0 {
+            let _ = path.parent().map(fs::create_dir_all);
+            let _ = fs::write(path, []);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The same checks on each back end. Each runs to the end and then reports every failure.
+
+use std::env;
+use std::path::Path;
+
+use verbatim_contract::{Rounding, Suite, check_long_prompts, check_program, compare_backends, random_tokens};
+use verbatim_cpu::Cpu;
+use verbatim_cuda::Cuda;
+use verbatim_engine::{Options, Programs, Workload, check_promises};
+use verbatim_models::{LoadOptions, Model, Quantization};
+use verbatim_program::{Backend, Format, Program};
+
+use crate::support::{tiny_model, tiny_models};
+
+const PROMPT_LENGTHS: [usize; 7] = [1, 127, 128, 129, 300, 2049, 8000];
+
+/// Each test has a thread to itself, so that the harness and not a pool shares out the cores.
+fn cpu() -> Cpu {
+    Cpu::new(Some(1), None).unwrap()
+}
+
+fn cuda() -> Cuda {
+    Cuda::new().unwrap()
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn load(folder: &str, quantization: Option<Quantization>) -> Model {
+    let random_weights = !verbatim_models::has_weights(Path::new(folder));
+    verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights }).unwrap()
+}
+
+/// `check` gives whether a model passed, and a report.
+fn for_each_tiny_model(check: impl Fn(&str, &Program) -> (bool, String) + Sync) {
+    let names = tiny_models();
+    let passes = |name: &String| {
+        let (passed, report) = check(name, &load(&tiny_model(name), None).program);
+        println!("{name}: {}", if passed { "ok" } else { &report });
+        passed
+    };
+    let failed: Vec<&String> = std::thread::scope(|scope| {
+        let parts = names.chunks(names.len().div_ceil(cores().min(8)));
+        let failures = |part| <[String]>::iter(part).filter(|name| !passes(name)).collect::<Vec<_>>();
+        let workers: Vec<_> = parts.map(|part| scope.spawn(move || failures(part))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    assert!(failed.is_empty(), "{failed:?}");
+}
+
+/// `VERBATIM_CASES=a,b` keeps the cases that contain one of the patterns.
+fn kernels(backend: &dyn Backend, rounding: Rounding) {
+    let suite = Suite::new(backend, rounding).filter(&env::var("VERBATIM_CASES").unwrap_or_default());
+    let report =
+        suite.threads(cores().min(12)).run(&|verdict| verdict.failure.iter().for_each(|_| println!("{verdict}")));
+    assert!(report.passed(), "{} of {} cases fail", report.failures().count(), report.verdicts.len());
+    println!("{report}");
+}
+
+fn families(backend: &dyn Backend) {
+    for_each_tiny_model(|name, program| {
+        let report = check_program(backend, name, program);
+        (report.passed(), report.to_string())
+    });
+}
+
+fn long_prompts(backend: &dyn Backend) {
+    let mixed = [("down_proj", 6), ("v_proj", 8), ("k_proj", 3), ("gate_proj", 5), ("o_proj", 0)];
+    let mixed = Quantization {
+        overrides: mixed.map(|(module, bits)| (module.to_owned(), bits)).into(),
+        ..Quantization::new(4, 32)
+    };
+    for (name, quantization, widths) in
+        [("float", None, 0), ("uniform", Some(Quantization::new(4, 32)), 1), ("mixed", Some(mixed), 5)]
+    {
+        let program = load(&tiny_model("llama"), quantization).program;
+        let has_width = |&&width: &&usize| {
+            program.matrices().iter().any(|m| matches!(m.format(), Format::Affine { bits, .. } if bits == width))
+        };
+        assert_eq!(Format::AFFINE_BITS.iter().filter(has_width).count(), widths);
+        let report = check_long_prompts(backend, name, &program, &PROMPT_LENGTHS);
+        assert!(report.passed(), "{report}");
+    }
+}
+
+/// Each model drafts for itself, so that most drafts are kept and sampling rejects the rest.
+fn promises(backend: &dyn Backend, defaults: fn(usize) -> Options) {
+    for_each_tiny_model(|_, program| {
+        let options = Options { parallel: 8, memory_bytes: Some(512 << 20), prefill_chunk_solo: 256, ..defaults(1024) };
+        let workload =
+            Workload::random(program.vocabulary().min(program.embedded_tokens()), &[1, 30, 64, 129, 200], 24);
+        match check_promises(backend, Programs { target: program, drafter: Some(program) }, &options, &workload) {
+            Ok(report) => (report.passed(), report.to_string()),
+            Err(error) => (false, error.to_string()),
+        }
+    });
+}
+
+/// Rounding alone moves a row by a few percent of its length; a wrong kernel moves it by about its length.
+fn agrees_with_cpu(cpu: &Cpu, program: &Program, tokens: &[u32]) -> (bool, String) {
+    match compare_backends(&cuda(), cpu, program, tokens) {
+        Ok(agreement) => (agreement.median_error < 0.08 && agreement.worst_error.is_finite(), format!("{agreement:?}")),
+        Err(error) => (false, error.to_string()),
+    }
+}
+
+#[test]
+fn cpu_kernels_pass_the_gates() {
+    kernels(&cpu(), Rounding::CPU);
+}
+
+#[test]
+fn cpu_families_pass_the_gates() {
+    families(&cpu());
+}
+
+#[test]
+fn cpu_long_prompts_ignore_the_chunk_size() {
+    long_prompts(&cpu());
+}
+
+#[test]
+fn cpu_promises_hold() {
+    promises(&cpu(), Options::for_cpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_kernels_pass_the_gates() {
+    kernels(&cuda(), Rounding::CUDA);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_families_pass_the_gates() {
+    families(&cuda());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_long_prompts_ignore_the_chunk_size() {
+    long_prompts(&cuda());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_promises_hold() {
+    promises(&cuda(), Options::for_gpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_agrees_with_the_cpu_on_tiny_models() {
+    for_each_tiny_model(|_, program| {
+        agrees_with_cpu(&cpu(), program, &random_tokens(1, 150, program.embedded_tokens()))
+    });
+}
+
+/// A folder with no weights gets random ones. `VERBATIM_BITS` quantises it.
+#[test]
+#[ignore = "needs an NVIDIA GPU, and a model folder in VERBATIM_MODEL"]
+fn cuda_agrees_with_the_cpu_on_a_named_model() {
+    let quantization = env::var("VERBATIM_BITS").ok().map(|bits| Quantization::new(bits.parse().unwrap(), 64));
+    let program = load(&env::var("VERBATIM_MODEL").expect("VERBATIM_MODEL names a folder"), quantization).program;
+    let tokens = random_tokens(1, 75, program.embedded_tokens());
+    let (agrees, report) = agrees_with_cpu(&Cpu::new(None, None).unwrap(), &program, &tokens);
+    println!("{report}");
+    assert!(agrees);
+}

@@ -1,0 +1,85 @@
+//! Each command's results, errors and exit status.
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, assert_mentions, copy_folder, tiny_model, verbatim};
+
+fn json(arguments: &[&str]) -> Value {
+    serde_json::from_str(&verbatim(0, &[arguments, &["--json", "--backend", "cpu"]].concat())).unwrap()
+}
+
+#[test]
+fn wrong_usage_exits_with_2() {
+    for (arguments, named) in [
+        (&["serve", "--bits", "7"][..], "--bits"),
+        (&["serve", "--parallel", "0"], "--parallel"),
+        (&["serve", "--memory-gib", "NaN"], "--memory-gib"),
+        (&["serve", "--api-key", ""], "--api-key"),
+        (&["serve", "--no-drafts", "--drafter", "x"], "--drafter"),
+        (&["quantize", "a", "b", "--bits", "4", "--module-bits", "lm_head"], "MODULE=N"),
+    ] {
+        assert_mentions(&verbatim(2, arguments), named);
+    }
+}
+
+#[test]
+fn failures_exit_with_1_and_name_the_cause() {
+    let (llama, empty) = (tiny_model("llama"), tempfile::tempdir().unwrap());
+    assert_mentions(&verbatim(1, &["info", empty.path().to_str().unwrap()]), "config.json");
+    assert_mentions(&verbatim(1, &["serve", &llama, "--api-key-file", "no-such-file"]), "no-such-file");
+    assert_mentions(&verbatim(1, &["serve", &llama, "--memory-gib", "0.00001"]), "memory budget");
+    assert_mentions(&verbatim(1, &["run", &llama]), "no prompt");
+    assert_mentions(&verbatim(1, &["check", "--only", "no-such-case"]), "no case");
+}
+
+#[test]
+fn info_needs_only_the_config() {
+    let (llama, scratch) = (tiny_model("llama"), tempfile::tempdir().unwrap());
+    std::fs::copy(format!("{llama}/config.json"), scratch.path().join("config.json")).unwrap();
+    let (whole, bare) = (json(&["info", &llama]), json(&["info", scratch.path().to_str().unwrap()]));
+    assert_eq!((&whole["family"], &whole["fits"]), (&json!("llama"), &json!(true)));
+    assert_eq!((&whole["parameters"], &whole["memory"]["weights"]), (&bare["parameters"], &bare["memory"]["weights"]));
+    assert_eq!(json(&["info", &llama, "--memory-gib", "0.00001"])["fits"], false);
+}
+
+#[test]
+fn quantize_writes_what_bits_loads() {
+    let scratch = tempfile::tempdir().unwrap();
+    let model = copy_folder(&tiny_model("llama"), &scratch.path().join("a model"));
+    let out = scratch.path().join("four bits").display().to_string();
+    let bits = ["--bits", "4", "--group-size", "32"];
+    verbatim(0, &[&["quantize", &model, &out], &bits[..]].concat());
+    let reply = |arguments: &[&str]| {
+        let request = json!({"prompt": [5, 6, 7], "max_tokens": 8, "seed": 1, "logprobs": 1});
+        Server::start(arguments).post("/v1/completions", &request)
+    };
+    let (stored, loaded, float) = (reply(&[&out]), reply(&[&[&*model], &bits[..]].concat()), reply(&[&model]));
+    assert_eq!(stored["choices"], loaded["choices"]);
+    assert_ne!(loaded["choices"], float["choices"]);
+    assert_ne!(loaded["system_fingerprint"], float["system_fingerprint"]);
+    assert_mentions(reply(&[&model, "--random-weights"])["system_fingerprint"].as_str().unwrap(), "random-weights");
+}
+
+#[test]
+fn bench_times_the_sizes_asked_for() {
+    let figures = json(&["bench", &tiny_model("llama"), "--prefill", "300", "--streams", "1,3", "--widths", "0"]);
+    let rows =
+        |list: &str| figures[list].as_array().unwrap().iter().map(|f| f["rows"].as_u64().unwrap()).collect::<Vec<_>>();
+    assert_eq!([rows("prefill"), rows("decode"), rows("verify")], [vec![300], vec![1, 3], vec![]]);
+    assert!(figures["decode"][1]["bandwidth_share"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn check_ends_with_a_summary() {
+    assert_mentions(&verbatim(0, &["check", "--backend", "cpu", "--only", "norm/50by50"]), "5 of 5 cases pass");
+    let llama = tiny_model("llama");
+    assert_mentions(
+        &verbatim(0, &["check", &llama, "--backend", "cpu", "--drafter", &llama, "--drafter-bits", "0"]),
+        "drafted",
+    );
+}
+
+#[test]
+fn completions_know_the_flags() {
+    assert_mentions(&verbatim(0, &["completions", "bash"]), "--prefill-chunk-solo");
+}

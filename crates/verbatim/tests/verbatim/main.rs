@@ -1,0 +1,10 @@
+//! The whole engine on each back end, and the command as users run it.
+//!
+//! Tests with `cuda` in their names need an NVIDIA GPU, and those with `real` download SmolLM2-135M-Instruct. Run them
+//! with `--ignored cuda` and `--ignored real`. The `cuda` ones need only this binary, started in the repository's root.
+
+mod backends;
+mod commands;
+mod real;
+mod receipts;
+mod support;

@@ -1,0 +1,105 @@
+//! Receipts, from a server to `replay`.
+
+use std::{env, fs, thread};
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, assert_mentions, copy_folder, testdata, tiny_model, tiny_models, verbatim};
+
+/// Sampled with every kind of setting, from a prompt that passes a page and repeats itself.
+fn request(seed: u64) -> Value {
+    json!({
+        "prompt": (0..70).map(|index| 3 + index * 7 % 40).collect::<Vec<_>>(),
+        "max_tokens": 24, "ignore_eos": true, "seed": seed, "receipt": true,
+        "temperature": 0.9, "top_p": 0.95, "top_k": 40, "presence_penalty": 0.3, "repetition_penalty": 1.1,
+        "logit_bias": {"9": 1.5},
+    })
+}
+
+fn receipt(model: &str) -> Value {
+    Server::start(&[model]).post("/v1/completions", &request(1))["verbatim"]["receipt"].take()
+}
+
+#[track_caller]
+pub fn replay(status: i32, receipt: &(impl ToString + ?Sized), flags: &[&str]) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, receipt.to_string()).unwrap();
+    verbatim(status, &[&["replay", file.path().to_str().unwrap(), "--backend", "cpu"], flags].concat())
+}
+
+/// A change of the CPU's arithmetic must change its id. Then `VERBATIM_RECORD=1` writes these receipts anew.
+#[test]
+fn committed_receipts_replay() {
+    for name in tiny_models() {
+        let (model, path) = (tiny_model(&name), testdata().join(format!("receipts/{name}.json")));
+        if env::var_os("VERBATIM_RECORD").is_some() {
+            let mut receipt = receipt(&model);
+            receipt["model"] = format!("testdata/models/{name}").into();
+            fs::write(&path, format!("{receipt}\n")).unwrap();
+        }
+        verbatim(0, &["replay", path.to_str().unwrap(), "--model", &model, "--backend", "cpu"]);
+    }
+}
+
+#[test]
+fn a_drafted_batched_cached_reply_replays_on_other_instructions() {
+    let llama = tiny_model("llama");
+    let server = Server::start(&[&llama, "--drafter", &llama, "--drafter-bits", "0", "--threads", "2"]);
+    let post = |seed| server.post("/v1/completions", &request(seed));
+    post(0);
+    let replies =
+        thread::scope(|scope| [1, 2, 3, 4].map(|seed| scope.spawn(move || post(seed))).map(|t| t.join().unwrap()));
+    assert!(replies.iter().any(|reply| reply["speculative"]["accepted"].as_u64() > Some(0)), "no draft was kept");
+    for reply in replies {
+        assert!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0));
+        assert_mentions(&replay(0, &reply, &["--threads", "3", "--cpu-isa", "scalar"]), "all 24 tokens");
+    }
+}
+
+#[test]
+fn any_change_is_caught_and_named() {
+    let original = receipt(&tiny_model("llama"));
+    let next = |pointer: &str| json!(original.pointer(pointer).unwrap().as_u64().unwrap() ^ 1);
+    for (pointer, value, status, cause) in [
+        ("/token_ids/5", next("/token_ids/5"), 1, "token 5 differs"),
+        ("/token_ids/23", next("/token_ids/23"), 1, "token 23 differs"),
+        ("/token_ids/2", json!(u32::MAX), 1, "token 2 differs"),
+        ("/token_ids", json!(original["token_ids"].as_array().unwrap()[..10]), 1, "the reply's length"),
+        ("/token_ids", json!([]), 1, "the reply's length"),
+        ("/prompt_token_ids/0", next("/prompt_token_ids/0"), 1, "the prompt"),
+        ("/prompt_token_ids", json!([]), 1, "prompt"),
+        ("/seed", next("/seed"), 1, "the seed or a sampling setting"),
+        ("/sampling/temperature", json!(0.1), 1, "the seed or a sampling setting"),
+        ("/sampling/temperature", json!(-1), 1, "temperature"),
+        ("/load/random_weights", json!(true), 1, "the weights differ"),
+        ("/version", json!(99), 1, "version 99"),
+        ("/arithmetic", json!("cuda-sm90"), 3, "cannot be checked here"),
+    ] {
+        let mut changed = original.clone();
+        *changed.pointer_mut(pointer).unwrap() = value;
+        assert_mentions(&replay(status, &changed, &[]), cause);
+    }
+}
+
+#[test]
+fn one_bit_of_the_weights_is_caught_though_the_file_keeps_its_time() {
+    let scratch = tempfile::tempdir().unwrap();
+    let receipt = receipt(&copy_folder(&tiny_model("llama"), scratch.path()));
+    replay(0, &receipt, &[]);
+    let path = scratch.path().join("model.safetensors");
+    let (mut bytes, modified) = (fs::read(&path).unwrap(), fs::metadata(&path).unwrap().modified().unwrap());
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
+    assert_mentions(&replay(1, &receipt, &[]), "the weights differ");
+}
+
+#[test]
+fn a_receipt_may_be_saved_by_any_editor() {
+    let mut receipt = receipt(&tiny_model("llama"));
+    receipt.sort_all_objects();
+    let text = format!("\u{feff}{receipt:#}\n").replace('\n', "\r\n");
+    replay(0, &text, &[]);
+    assert_mentions(&replay(1, &text[..text.len() / 2], &[]), "not JSON");
+}

@@ -1,0 +1,100 @@
+//! Test data, and the command as a child process.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{fs, thread};
+
+use serde_json::Value;
+
+/// Under the current directory if it is there, so that the test binary can be carried to another machine.
+pub fn testdata() -> PathBuf {
+    let here = Path::new("testdata");
+    if here.is_dir() { here.to_owned() } else { Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata") }
+}
+
+pub fn tiny_model(name: &str) -> String {
+    testdata().join("models").join(name).display().to_string()
+}
+
+/// Every tiny model's name, or with `VERBATIM_MODELS=a,b` those that contain one of the patterns.
+pub fn tiny_models() -> Vec<String> {
+    let patterns = std::env::var("VERBATIM_MODELS").unwrap_or_default();
+    let entries = fs::read_dir(testdata().join("models")).unwrap().map(Result::unwrap);
+    let folders = entries.filter(|entry| entry.path().is_dir()).map(|entry| entry.file_name().into_string().unwrap());
+    let mut names: Vec<_> = folders.filter(|name| patterns.split(',').any(|pattern| name.contains(pattern))).collect();
+    names.sort();
+    assert!(!names.is_empty(), "no tiny models");
+    names
+}
+
+pub fn copy_folder(from: &str, to: &Path) -> String {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+    }
+    to.display().to_string()
+}
+
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_verbatim"));
+    command.args(arguments).env("VERBATIM_CACHE", env!("CARGO_TARGET_TMPDIR")).stdin(Stdio::null());
+    command.env_remove("VERBATIM_API_KEY").env_remove("VERBATIM_LOG");
+    command
+}
+
+/// Runs the command, requires the exit status, and returns standard output, or if it is not 0, standard error.
+#[track_caller]
+pub fn verbatim(status: i32, arguments: &[&str]) -> String {
+    let output = command(arguments).output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(status), "verbatim {arguments:?}\n{stdout}{stderr}");
+    if status == 0 { stdout } else { stderr }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+/// `verbatim serve` on the CPU and a free loopback port.
+pub struct Server {
+    process: Child,
+    address: String,
+}
+
+impl Server {
+    pub fn start(arguments: &[&str]) -> Self {
+        let mut command = command(&["serve", "--port", "0", "--backend", "cpu"]);
+        let process = command.args(arguments).stderr(Stdio::piped()).spawn().unwrap();
+        let mut server = Self { process, address: String::new() };
+        let (mut lines, mut log) = (BufReader::new(server.process.stderr.take().unwrap()).lines(), String::new());
+        while !log.contains("127.0.0.1:") {
+            log += &lines.next().unwrap_or_else(|| panic!("the server ended: {log}")).unwrap();
+        }
+        let port: String = log.split("127.0.0.1:").nth(1).unwrap().chars().take_while(char::is_ascii_digit).collect();
+        server.address = format!("127.0.0.1:{port}");
+        thread::spawn(move || lines.count());
+        server
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> Value {
+        let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let headers =
+            format!("Host: {}\r\nContent-Type: application/json\r\nContent-Length: {}", self.address, body.len());
+        write!(connection, "POST {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
+        let mut reply = String::new();
+        connection.read_to_string(&mut reply).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        assert!(head.contains(" 200 "), "{reply}");
+        serde_json::from_str(body).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
