@@ -43,7 +43,8 @@ def write_ricursive(folder: Path, config: Config) -> None:
     """In the publisher's layout, which lacks the prefix that mlx-vlm adds."""
     model, settings = ricursive_classes(config)
     weights = {}
-    for name, initial in tree_flatten(model(settings.from_dict(config)).parameters()):
+    parameters: Any = tree_flatten(model(settings.from_dict(config)).parameters())
+    for name, initial in parameters:
         values = random_like(name, torch.from_numpy(np.array(initial)), config)
         weights[name.removeprefix("language_model.")] = mx.array(values.numpy()).astype(mx.bfloat16)
     folder.mkdir(parents=True)

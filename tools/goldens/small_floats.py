@@ -81,7 +81,7 @@ def transformers_fp8(scale_format: str) -> Encoder:
     owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(scale_fmt=scale_format))
 
     def encode(weight: torch.Tensor) -> Encoded:
-        stored = Fp8Quantize(owner).convert({"module.weight": weight})
+        stored = Fp8Quantize(owner)._quantize_one("module.weight", weight)
         codes, scale = stored["module.weight"], stored["module.weight_scale_inv"]
         decoded = Fp8Dequantize(owner)._dequantize_one(codes, scale, torch.float32)
         return {"weight": codes, "weight_scale_inv": scale}, decoded

@@ -4,6 +4,7 @@ import copy
 import json
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -54,9 +55,8 @@ def write_config(folder: Path, config: Config) -> None:
 
 @torch.no_grad()
 def logits(folder: Path, tokens: list[int]) -> torch.Tensor:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+    loader: Any = transformers.AutoModelForCausalLM
+    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
         raise SystemExit(f"{folder} lacks {report['missing_keys']}")
     return model(torch.tensor([tokens]), use_cache=False).logits[0]

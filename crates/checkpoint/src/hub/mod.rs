@@ -86,10 +86,7 @@ impl Hub {
             return Ok(folder.clone());
         }
         // Another tool may have left out the tokenizer, or the model may have none.
-        self.update(&repository, fetch, false, progress).or_else(|failure| match failure {
-            Failure::Unreachable(_) => cached.ok_or_else(|| failure.about(model)),
-            _ => Err(failure.about(model)),
-        })
+        self.update(&repository, fetch, false, progress).or_else(|failure| cached.ok_or_else(|| failure.about(model)))
     }
 
     /// Brings the cached copy of `model` up to date, and checks the hash of every file, also of those already there.

@@ -28,12 +28,15 @@ impl Rope {
 
     /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
     pub fn read(self, net: &mut Net, config: &Config, head_width: usize) -> Result<Arc<Rotary>> {
-        let mut section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
+        let mut parameters = config.section("rope_parameters")?;
         if let Some(layer_type) = self.layer_type {
-            let own = section.map(|all| all.section(layer_type)).transpose()?.flatten();
-            section = Some(own.ok_or_else(|| config.error("rope_parameters", format!("lacks {layer_type}")))?);
+            config.only::<&str>("rope_scaling", &[])?;
+            let own = parameters.map(|all| all.section(layer_type)).transpose()?.flatten();
+            parameters = Some(own.ok_or_else(|| config.error("rope_parameters", format!("lacks {layer_type}")))?);
         }
-        let holder = |key| section.as_ref().filter(|section| section.has(key)).unwrap_or(config);
+        // Model cards tell people to add `rope_scaling`, also to files that keep their base in `rope_parameters`.
+        let sections: Vec<Config> = config.section("rope_scaling")?.into_iter().chain(parameters).collect();
+        let holder = |key| sections.iter().find(|section| section.has(key)).unwrap_or(config);
         let theta = holder("rope_theta").positive("rope_theta", Some(self.theta))?;
         let share_holder = holder("partial_rotary_factor");
         let share = share_holder.positive("partial_rotary_factor", Some(self.share.unwrap_or(1.0)))?;
@@ -42,13 +45,13 @@ impl Rope {
             return Err(share_holder.unsupported("partial_rotary_factor", &[self.share.unwrap_or(1.0)]));
         }
         let mut rotary = Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0 };
-        let Some(scaling) = section else { return Ok(Arc::new(rotary)) };
+        let Some(scaling) = sections.first() else { return Ok(Arc::new(rotary)) };
         let kind_key = if scaling.has("rope_type") { "rope_type" } else { "type" };
         match scaling.or(kind_key, "default".to_owned())?.as_str() {
             "default" => {}
             "linear" => slow_down(&mut rotary, scaling.positive("factor", None)?),
-            "llama3" => llama3(&mut rotary, &scaling, net.context)?,
-            "yarn" => net.context = yarn(&mut rotary, &scaling, theta, net.context)?,
+            "llama3" => llama3(&mut rotary, scaling, net.context)?,
+            "yarn" => net.context = yarn(&mut rotary, scaling, theta, net.context)?,
             "proportional" => {
                 // The pairs span the whole head, and those past the share stand still.
                 rotary.frequencies = frequencies(theta, head_width / 2);

@@ -87,13 +87,13 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
 
 /// The clamp on the step size, unless it lets everything through. `time_step_min` and `_max` only served training.
 fn step_limit(config: &Config) -> Result<Option<Activation>> {
-    const KEY: &str = "time_step_limit";
-    let Some(bounds) = config.optional::<[Json; 2]>(KEY)? else { return Ok(None) };
+    let key = if config.has("mamba_dt_limit") { "mamba_dt_limit" } else { "time_step_limit" };
+    let Some(bounds) = config.optional::<[Json; 2]>(key)? else { return Ok(None) };
     let read = |bound: Json| bound.as_f64().or((bound["__float__"] == "Infinity").then_some(f64::INFINITY));
     match bounds.map(|bound| read(bound).map(|bound| bound as f32)) {
         [Some(..=0.0), Some(f32::INFINITY)] => Ok(None),
         [Some(low), Some(high)] if low <= high => Ok(Some(Activation::Clamp { low, high })),
-        _ => Err(config.error(KEY, "must be two numbers in ascending order")),
+        _ => Err(config.error(key, "must be two numbers in ascending order")),
     }
 }
 

@@ -22,6 +22,8 @@ fn settings_count_only_if_they_change_the_arithmetic() {
     let usual = digest(&tiny("qwen2"), None);
     assert_eq!(usual, with(json!({"transformers_version": "9", "use_cache": false})));
 
+    assert_eq!(usual, with(json!({"rope_theta": null, "rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {}})));
+
     let mut all = vec![usual];
     all.extend([json!({"rms_norm_eps": 1e-4}), json!({"rope_theta": 1e5}), json!({"sliding_window": 25})].map(with));
     let random_four_bits = LoadOptions { random_weights: true, ..quantized(4, 32) };

@@ -1,13 +1,14 @@
 //! Each family and format against its oracle's logits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use serde_json::Value;
-use verbatim_contract::reference_logits;
+use verbatim_contract::{Rig, reference_logits};
+use verbatim_cpu::Cpu;
 use verbatim_program::Op;
 
-use crate::{RANDOM, as_stored, loaded, read_json, testdata, tiny, tiny_names, tokens};
+use crate::{RANDOM, all_families, as_stored, loaded, read_json, testdata, tiny, tiny_names, tokens};
 
 /// Past the tiny models' window of 24 and their first page, and still quick in f64.
 const NEAR: usize = 80;
@@ -36,6 +37,25 @@ fn every_program_computes_its_oracles_logits() {
         }
     }
     assert!(failures.is_empty(), "{failures:?}");
+}
+
+/// The reference is too slow for thousands of tokens, so these run on the CPU back end, whose cache is bf16.
+#[test]
+fn every_family_follows_its_oracle_to_long_positions() {
+    let (cpu, mut families) = (Cpu::new(Some(1), None).unwrap(), BTreeSet::new());
+    for name in tiny_names() {
+        let golden = golden(&name);
+        let Some((&last, _)) = golden.range(NEAR..).next_back() else { continue };
+        let model = as_stored(&tiny(&name));
+        let mut rig = Rig::for_one_stream(&cpu, &model.program, [64, 64], last + 1).unwrap();
+        let logits = rig.solo(0, &tokens(last + 1), &[64]).unwrap();
+        for (&position, expected) in golden.range(NEAR..) {
+            let error = rms_difference(logits[position].iter().copied().map(f64::from), expected);
+            assert!(error < 0.01, "{name} at {position}: {error:.1e}");
+        }
+        families.insert(model.family);
+    }
+    assert_eq!(families, all_families());
 }
 
 /// At position 100,000 a frequency that is off by one part in 10,000 turns a head by whole radians.

@@ -6,6 +6,7 @@ mod goldens;
 mod quantizing;
 mod random;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -27,6 +28,10 @@ fn tiny_names() -> Vec<String> {
     names.sort();
     assert!(!names.is_empty());
     names
+}
+
+fn all_families() -> BTreeSet<&'static str> {
+    tiny_names().iter().map(|name| as_stored(&tiny(name)).family).collect()
 }
 
 fn read_json(path: &Path) -> Value {

@@ -9,7 +9,7 @@ use verbatim_contract::reference_logits;
 use verbatim_models::{Error, LoadOptions, Quantization, load};
 use verbatim_program::{Matrix, Rows};
 
-use crate::{as_stored, edited, loaded, quantized, read_json, tiny, tiny_names, tokens};
+use crate::{all_families, as_stored, edited, loaded, quantized, read_json, tiny, tiny_names, tokens};
 
 fn contents(matrix: &Matrix) -> Rows {
     let mut rows = Rows::default();
@@ -44,7 +44,7 @@ fn a_saved_checkpoint_holds_exactly_the_weights_that_loading_gives() {
         assert!(logits[0] == logits[1], "{name}");
         families.insert(original.family);
     }
-    assert_eq!(families.len(), 9, "{families:?}");
+    assert_eq!(families, all_families());
 }
 
 #[test]

@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""Check that mlx-lm loads what `verbatim quantize` writes for each family, and gets the float model's logits.
+
+usage: check_quantize.py VERBATIM      (the binary; needs: pip install -r requirements.txt)
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import mlx_models
+import tiny_configs as tiny
+import transformers
+from generate import QWEN3_5, QWEN3_5_MOE, TOKENS, write_source
+
+# Logits have a standard deviation near 1, and a misread tensor moves them by about as much.
+TOLERANCE = 0.05
+CONFIGS = [
+    tiny.LLAMA,
+    tiny.LLAMA_BIASED,
+    tiny.QWEN2,
+    tiny.QWEN3,
+    tiny.QWEN3_MOE,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    tiny.GEMMA4_TEXT,
+    tiny.nested(tiny.GEMMA4_SMALL_TEXT),
+    tiny.NEMOTRON_H,
+    tiny.RICURSIVE,
+]
+
+
+def error_of(binary: str, config: tiny.Config) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, out = Path(scratch, "source"), Path(scratch, "out")
+        write_source(source, config, fuse=config is QWEN3_5_MOE)
+        subprocess.run([binary, "quantize", str(source), str(out), "--bits", "8"], check=True, capture_output=True)
+        before, after = (mlx_models.logits(folder, TOKENS[:40]) for folder in (source, out))
+    # The median, because a small error can send a few rows to another expert.
+    return float((after - before).std(-1).median())
+
+
+def main() -> int:
+    transformers.logging.disable_progress_bar()
+    passed = True
+    for config in CONFIGS:
+        error = error_of(sys.argv[1], config)
+        print(f"{config['model_type']}: logits differ from the float model's by {error:.4f}")
+        passed &= error < TOLERANCE
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
