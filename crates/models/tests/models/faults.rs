@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use proptest::collection::vec;
 use proptest::prelude::{Just, ProptestConfig, Strategy, any, prop_oneof, proptest};
 use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use verbatim_models::{LoadOptions, SamplingDefaults, has_weights, load};
 
@@ -117,6 +119,21 @@ fn a_stored_head_is_tied_only_if_it_is_a_copy() {
 }
 
 #[test]
+fn the_way_a_folder_was_saved_changes_nothing() {
+    let (plain, parent) = (edited("qwen2", json!({})), tempfile::tempdir().unwrap());
+    let (expected, folder) = (as_stored(plain.path()).digest(None).unwrap(), parent.path().join("my modèl (copy)"));
+    fs::create_dir_all(folder.join("folder.safetensors")).unwrap();
+    fs::copy(plain.path().join("model.safetensors"), folder.join("model-1.safetensors")).unwrap();
+    for stray in ["._model-1.safetensors", "adapter.safetensors", ".DS_Store", "config.json~"] {
+        fs::write(folder.join(stray), "stray").unwrap();
+    }
+    let config = read_json(&plain.path().join("config.json"));
+    let reversed = Value::Object(config.as_object().unwrap().clone().into_iter().rev().collect());
+    fs::write(folder.join("config.json"), format!("\u{feff}{reversed:#}").replace('\n', "\r\n")).unwrap();
+    assert_eq!(as_stored(&folder).digest(None).unwrap(), expected);
+}
+
+#[test]
 fn generation_settings_join_the_config() {
     let folder = edited("llama", json!({"eos_token_id": [7, 2]}));
     let path = folder.path().join("generation_config.json");
@@ -158,11 +175,18 @@ fn edits() -> impl Strategy<Value = Vec<(Index, Value)>> {
         select(vec![json!([]), json!({}), json!([1]), json!([0, 0])]),
         Just(Value::Null),
     ];
-    proptest::collection::vec((any::<Index>(), value), 1..4)
+    vec((any::<Index>(), value), 1..4)
+}
+
+fn read_if_it_loads(folder: &Path) {
+    let Ok(model) = load(folder, &LoadOptions::default()) else { return };
+    for matrix in model.program.matrices() {
+        matrix.decode(matrix.rows() - 1..matrix.rows()).unwrap();
+    }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { failure_persistence: None, rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
 
     #[test]
     fn any_config_loads_or_is_refused(name in select(tiny_names()), edits in edits()) {
@@ -181,10 +205,16 @@ proptest! {
     fn a_header_that_loads_can_be_read(name in select(tiny_names()), edits in edits()) {
         let folder = edited(&name, json!({}));
         edit_header(folder.path(), |header| overwrite(header, edits));
-        if let Ok(model) = load(folder.path(), &LoadOptions::default()) {
-            for matrix in model.program.matrices() {
-                matrix.decode(matrix.rows() - 1..matrix.rows()).unwrap();
-            }
-        }
+        read_if_it_loads(folder.path());
+    }
+
+    #[test]
+    fn any_bytes_in_a_header_load_or_are_refused(changes in vec((0..3000_usize, any::<u8>()), 1..4)) {
+        let folder = edited("qwen3_moe-mlx", json!({}));
+        let path = folder.path().join("model.safetensors");
+        let mut bytes = fs::read(&path).unwrap();
+        changes.into_iter().for_each(|(place, byte)| bytes[place] = byte);
+        fs::write(path, bytes).unwrap();
+        read_if_it_loads(folder.path());
     }
 }
