@@ -44,8 +44,13 @@ fn committed_receipts_replay() {
 #[test]
 fn a_drafted_batched_cached_reply_replays_on_other_instructions() {
     let llama = tiny_model("llama");
-    let server = Server::start(&[&llama, "--drafter", &llama, "--drafter-bits", "0", "--threads", "2"]);
-    let post = |seed| server.post("/v1/completions", &request(seed));
+    let server = Server::start(&[&llama, "--threads", "2"]);
+    let post = |seed: u64| {
+        let mut request = request(seed);
+        // Some replies repeat one token, which context lookup then drafts.
+        request["logit_bias"]["9"] = json!(seed % 2 * 100);
+        server.post("/v1/completions", &request)
+    };
     post(0);
     let replies =
         thread::scope(|scope| [1, 2, 3, 4].map(|seed| scope.spawn(move || post(seed))).map(|t| t.join().unwrap()));
@@ -86,7 +91,8 @@ fn one_bit_of_the_weights_is_caught_though_the_file_keeps_its_time() {
     let scratch = tempfile::tempdir().unwrap();
     let receipt = receipt(&copy_folder(&tiny_model("llama"), scratch.path()));
     replay(0, &receipt, &[]);
-    let path = scratch.path().join("model.safetensors");
+    let mut paths = fs::read_dir(&scratch).unwrap().map(|entry| entry.unwrap().path());
+    let path = paths.find(|path| path.extension().is_some_and(|extension| extension == "safetensors")).unwrap();
     let (mut bytes, modified) = (fs::read(&path).unwrap(), fs::metadata(&path).unwrap().modified().unwrap());
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;
