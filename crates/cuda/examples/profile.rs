@@ -23,8 +23,11 @@ struct Case {
 
 impl Case {
     fn parse(text: &str) -> Result<Self, Box<dyn Error>> {
-        let numbers: Vec<usize> = text.trim_end_matches(['+', 't']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
-        let [streams, rows, depth] = numbers[..] else { return Err(format!("{text} is not STREAMSxROWS@DEPTH").into()) };
+        let numbers: Vec<usize> =
+            text.trim_end_matches(['+', 't']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
+        let [streams, rows, depth] = numbers[..] else {
+            return Err(format!("{text} is not STREAMSxROWS@DEPTH").into());
+        };
         Ok(Self { streams, rows, depth, lists_kernels: text.contains('+'), samples: text.contains('t') })
     }
 
@@ -84,13 +87,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [folder, bits, cases @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS CASE...".into()) };
     let quantization = Some(bits.parse()?).filter(|&bits| bits > 0).map(|bits| Quantization::new(bits, 64));
-    let program = verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights: true })?.program;
+    let program =
+        verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights: true })?.program;
     let texts = cases;
-    let cases: Vec<_> = cases.iter().filter(|c| !c.contains('=')).map(|case| Case::parse(case)).collect::<Result<_, _>>()?;
+    let cases: Vec<_> =
+        cases.iter().filter(|c| !c.contains('=')).map(|case| Case::parse(case)).collect::<Result<_, _>>()?;
     let most = |of: fn(&Case) -> usize| cases.iter().map(of).max().unwrap_or(1);
     let (rows, segments) = (most(|case| case.streams * case.rows), most(|case| case.streams));
-    let limits = Limits { rows, picks: rows.min(256), segments, tentative: 15, context: most(|case| case.depth + case.rows) };
-    let pools = Pools { pages: vec![most(|case| case.streams * case.pages()); program.page_groups().len()], slots: segments };
+    let limits =
+        Limits { rows, picks: rows.min(256), segments, tentative: 15, context: most(|case| case.depth + case.rows) };
+    let pools =
+        Pools { pages: vec![most(|case| case.streams * case.pages()); program.page_groups().len()], slots: segments };
     *verbatim_cuda::KNOBS.write().unwrap() = "lazy=1".to_owned();
     let start = Instant::now();
     let mut executor = Cuda::new()?.executor(&program, &limits, &pools, &|_| ())?;

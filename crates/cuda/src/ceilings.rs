@@ -37,5 +37,8 @@ pub fn measure(library: &Library) -> Result<Ceilings> {
     let reading = best_seconds(&read, 8 * processors, 1024, vec![address, memory.bytes() as u64 / 16, address])?;
     let multiplying = best_seconds(&multiply, processors, WARPGROUPS * WARPGROUP, vec![ROUNDS as u64, address])?;
     let operations = processors * WARPGROUPS * ROUNDS * 2 * 64 * 128 * 64;
-    Ok(Ceilings { bytes_per_second: memory.bytes() as f64 / reading, operations_per_second: operations as f64 / multiplying })
+    Ok(Ceilings {
+        bytes_per_second: memory.bytes() as f64 / reading,
+        operations_per_second: operations as f64 / multiplying,
+    })
 }

@@ -10,6 +10,7 @@ use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 use verbatim_program::{Error, Result};
 
+use crate::faults::Fault;
 use crate::source::FILES;
 use crate::target::Target;
 
@@ -17,6 +18,7 @@ use crate::target::Target;
 const CACHE_FOLDER: &str = "verbatim/kernels-v1";
 
 pub struct Compiler {
+    files: Vec<(&'static str, String)>,
     options: Vec<String>,
     /// Of the compiler's version, the options and every file that a kernel may include.
     identity: Sha256,
@@ -30,7 +32,7 @@ pub struct Compiled {
 }
 
 impl Compiler {
-    pub fn new(target: &Target) -> Result<Self> {
+    pub fn new(target: &Target, fault: Option<&Fault>) -> Result<Self> {
         // SAFETY: this only tries to load the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::Device(
@@ -49,15 +51,18 @@ impl Compiler {
         options.push(format!("--gpu-architecture={}", target.architecture()));
         options.push(format!("-DHOPPER={}", u8::from(target.hopper)));
         let mut identity = Sha256::new_with_prefix(format!("{major}.{minor} {options:?}"));
-        FILES.iter().for_each(|(_, text)| identity.update(text));
+        let planted = |name, text: &String| fault.map_or_else(|| text.clone(), |fault| fault.plant(name, text));
+        let files: Vec<_> = FILES.iter().map(|(name, text)| (*name, planted(name, text))).collect();
+        files.iter().for_each(|(_, text)| identity.update(text));
         let home = || env::home_dir().map(|home| home.join(".cache"));
         let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from).or_else(home);
-        Ok(Self { options, identity, cache: cache.map(|folder| folder.join(CACHE_FOLDER)) })
+        Ok(Self { files, options, identity, cache: cache.map(|folder| folder.join(CACHE_FOLDER)) })
     }
 
     /// From the cache if it is there and whole.
     pub fn cubin(&self, source: &str) -> Result<Vec<u8>> {
-        let name: String = self.identity.clone().chain_update(source).finalize().iter().map(|b| format!("{b:02x}")).collect();
+        let name: String =
+            self.identity.clone().chain_update(source).finalize().iter().map(|b| format!("{b:02x}")).collect();
         if let Some(cubin) = self.cache.as_ref().and_then(|folder| read_cached(&folder.join(&name))) {
             return Ok(cubin);
         }
@@ -72,14 +77,22 @@ impl Compiler {
     pub fn compile(&self, source: &str) -> Result<Compiled> {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
         let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).collect::<Vec<*const c_char>>();
-        let (names, texts): (Vec<_>, Vec<_>) = FILES.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
+        let (names, texts): (Vec<_>, Vec<_>) =
+            self.files.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
         let (source, mut program) = (c_string(source), null_mut());
         // SAFETY: all strings end in NUL and outlive the program, which is destroyed once, after its last use.
         unsafe {
             let (count, texts, names) = (names.len() as i32, pointers(&texts), pointers(&names));
-            sys::nvrtcCreateProgram(&raw mut program, source.as_ptr(), c"kernel.cu".as_ptr(), count, texts.as_ptr(), names.as_ptr())
-                .result()
-                .map_err(nvrtc_error)?;
+            sys::nvrtcCreateProgram(
+                &raw mut program,
+                source.as_ptr(),
+                c"kernel.cu".as_ptr(),
+                count,
+                texts.as_ptr(),
+                names.as_ptr(),
+            )
+            .result()
+            .map_err(nvrtc_error)?;
             let cubin = result::compile_program(program, &self.options).and_then(|()| read_cubin(program));
             let log = result::get_program_log(program).unwrap_or_default();
             let log = String::from_utf8_lossy(bytemuck::cast_slice(&log)).trim_end_matches('\0').to_owned();

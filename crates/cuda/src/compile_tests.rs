@@ -1,6 +1,6 @@
 //! What can be known about the kernels with no GPU: that every program lowers, and that the kernels compile and fit.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::path::Path;
 
 use verbatim_contract::Suite;
@@ -11,6 +11,7 @@ use crate::lower::lower;
 use crate::shape::Shape;
 use crate::stage::Launch;
 use crate::target::Target;
+use crate::{ceilings, parallel};
 
 const LIMITS: Limits = Limits { rows: 512, picks: 512, segments: 128, tentative: 15, context: 4096 };
 
@@ -50,41 +51,47 @@ fn every_launch_fits_every_architecture() {
     }
 }
 
-/// Variants number in the thousands, so this keeps a launch only if it brings a new setting of one of its kernel's
-/// switches, or calls a row-wise piece that none before it did.
-fn covering_launches(launches: Vec<Launch>) -> Vec<Launch> {
-    const SWITCHES: [&str; 16] = [
-        "FORMAT", "BITS", "GROUPS", "SCALE_TYPE", "EPILOGUE", "TILE_ROWS", "WIDE", "MIXTURE", "PARTS", "PLANES",
-        "SHIFT_REGISTERS", "HEAD", "FOLDS", "DELTA", "LANES", "SOFTMAX",
-    ];
-    let mut seen = HashMap::new();
-    let is_new = |launch: &Launch| {
-        let source = &launch.kernel.source;
-        let is_switch = |line: &&str| line.split(' ').nth(1).is_some_and(|name| SWITCHES.contains(&name));
-        let calls = source.split(|c: char| !c.is_alphabetic() && c != '_').filter(|word| word.len() > 3 && word.chars().all(|c| !c.is_uppercase()));
-        let features = source.lines().filter(is_switch).chain(calls);
-        features.filter(|feature| seen.insert((launch.kernel.entry, feature.to_string()), ()).is_none()).count() > 0
+/// The settings that select code in a kernel, as opposed to sizes.
+const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE PARTS PLANES SHIFT_REGISTERS HEAD \
+                        FOLDS DELTA LANES SOFTMAX";
+
+/// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a
+/// generated body, so that every line of every kernel is compiled.
+fn covering(launches: Vec<Launch>) -> Vec<Launch> {
+    let mut seen = HashSet::new();
+    let is_new = |Launch { kernel, .. }: &Launch| {
+        let (defines, body) = kernel.source.split_once("#include").unwrap();
+        let is_switch = |line: &&str| SWITCHES.split(' ').any(|name| line.split(' ').nth(1) == Some(name));
+        let features = defines.lines().filter(is_switch).chain(body.split(|letter: char| !letter.is_alphabetic()));
+        features.filter(|feature| seen.insert((kernel.entry, (*feature).to_owned()))).count() > 0
     };
     launches.into_iter().filter(is_new).collect()
 }
 
+/// The number before `unit` in the assembler's report for one kernel.
+fn reported(log: &str, entry: &str, unit: &str) -> usize {
+    let (_, own) = log.split_once(&format!("entry function '{entry}'")).unwrap();
+    let usage = own.lines().find(|line| line.contains("Used")).unwrap();
+    usage.split_once(unit).map_or(0, |(before, _)| before.split_whitespace().last().unwrap().parse().unwrap())
+}
+
 #[test]
 #[ignore = "needs NVRTC on the library path"]
-fn every_kernel_compiles_for_every_architecture() {
+fn kernels_compile_and_fit_on_every_architecture() {
     let programs = programs();
     for target in TARGETS {
-        if std::env::var("ONLY").is_ok_and(|only| only != target.capability.to_string()) {
-            continue;
-        }
-        let compiler = Compiler::new(&target).unwrap();
-        let launches = covering_launches(launches(&programs, &target));
-        let kernels: Vec<_> = launches.into_iter().map(|launch| launch.kernel).chain(crate::ceilings::kernels()).collect();
-        println!("{}: {} kernels", target.architecture(), kernels.len());
-        let compile = |(): &mut (), kernel: crate::source::Kernel| {
+        let compiler = Compiler::new(&target, None).unwrap();
+        compiler.compile(&ceilings::kernels()[0].source).unwrap();
+        let check = |(): &mut (), Launch { kernel, threads, shared_bytes, .. }| {
             let log = compiler.compile(&kernel.source).inspect_err(|_| println!("{}", kernel.source))?.log;
-            println!("{} {}\n{log}", kernel.entry, kernel.source.lines().filter(|l| l.starts_with("#define")).map(|l| &l[8..]).collect::<Vec<_>>().join(", "));
+            let context = format!("{target:?}\n{}\n{log}", kernel.source);
+            let registers = reported(&log, kernel.entry, "registers").next_multiple_of(8);
+            assert!(registers * usize::next_multiple_of(threads, 128) <= 64 << 10, "{context}");
+            assert!(shared_bytes + reported(&log, kernel.entry, "bytes smem") <= target.shared_bytes, "{context}");
+            // Among them: products that had to be serialised, and an ignored transfer of registers.
+            assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{context}");
             Ok(())
         };
-        crate::parallel::for_each(kernels, compile).unwrap_or_else(|error| panic!("{error}"));
+        parallel::for_each(covering(launches(&programs, &target)), check).unwrap_or_else(|error| panic!("{error}"));
     }
 }

@@ -59,7 +59,8 @@ impl Device {
             let mut name = [0u8; 256];
             check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal), "describing the GPU")?;
             let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-            let read = |attribute| fetch(0, "describing the GPU", |out| sys::cuDeviceGetAttribute(out, attribute, ordinal));
+            let read =
+                |attribute| fetch(0, "describing the GPU", |out| sys::cuDeviceGetAttribute(out, attribute, ordinal));
             let capability = 10 * read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32
                 + read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
             if capability < OLDEST_CAPABILITY {
@@ -211,10 +212,17 @@ impl Function {
             let entry = fetch(null_mut(), &doing, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))?;
             function.entry = Handle(entry);
             let fixed = Setting::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
-            let room = device.target.shared_bytes as i32 - fetch(0, &doing, |out| sys::cuFuncGetAttribute(out, fixed, entry))?;
-            check(sys::cuFuncSetAttribute(entry, Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room), &doing)?;
+            let room =
+                device.target.shared_bytes as i32 - fetch(0, &doing, |out| sys::cuFuncGetAttribute(out, fixed, entry))?;
+            check(
+                sys::cuFuncSetAttribute(entry, Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room),
+                &doing,
+            )?;
             // Kernels can share a processor only if they agree on how it divides shared memory and L1.
-            check(sys::cuFuncSetAttribute(entry, Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100), &doing)?;
+            check(
+                sys::cuFuncSetAttribute(entry, Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+                &doing,
+            )?;
             Ok(function)
         }
     }
@@ -273,7 +281,10 @@ impl Stream {
         let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
         let from = from.address(offset, bytes);
         // SAFETY: both ranges are `bytes` long, and the copy is waited for.
-        check(unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) }, "copying out")?;
+        check(
+            unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) },
+            "copying out",
+        )?;
         self.wait().map(|()| values)
     }
 
@@ -304,9 +315,12 @@ impl Stream {
             attrs: &raw mut overlap,
             numAttrs: call.overlaps.into(),
         };
-        let mut arguments: Vec<*mut c_void> = call.arguments.iter().map(|value| (&raw const *value).cast_mut().cast()).collect();
+        let mut arguments: Vec<*mut c_void> =
+            call.arguments.iter().map(|value| (&raw const *value).cast_mut().cast()).collect();
         // SAFETY: the driver only reads the configuration and arguments, during the call; the caller vouches for the rest.
-        let result = unsafe { sys::cuLaunchKernelEx(&raw const configuration, call.function.entry.0, arguments.as_mut_ptr(), null_mut()) };
+        let result = unsafe {
+            sys::cuLaunchKernelEx(&raw const configuration, call.function.entry.0, arguments.as_mut_ptr(), null_mut())
+        };
         check(result, "launching a kernel")
     }
 
@@ -315,10 +329,14 @@ impl Stream {
         let doing = "recording a graph";
         // SAFETY: the stream is live, the pointers are to live values, and the template is freed once.
         unsafe {
-            check(sys::cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED), doing)?;
+            check(
+                sys::cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED),
+                doing,
+            )?;
             let enqueued = enqueue();
             let template = fetch(null_mut(), doing, |out| sys::cuStreamEndCapture(self.raw.0, out))?;
-            let raw = enqueued.and_then(|()| fetch(null_mut(), doing, |out| sys::cuGraphInstantiateWithFlags(out, template, 0)));
+            let raw = enqueued
+                .and_then(|()| fetch(null_mut(), doing, |out| sys::cuGraphInstantiateWithFlags(out, template, 0)));
             sys::cuGraphDestroy(template);
             Ok(Graph { device: self.device.clone(), raw: Handle(raw?) })
         }

@@ -91,16 +91,21 @@ impl Encoder {
         self.words.clear();
         self.append([Header::zeroed()]);
         let tables = step.segments.iter().flat_map(|segment| &segment.pages);
-        let tables: Vec<u32> =
-            tables.map(|table| self.append(table.pages.iter().copied()).first.wrapping_sub(table.first as u32)).collect();
+        let tables: Vec<u32> = tables
+            .map(|table| self.append(table.pages.iter().copied()).first.wrapping_sub(table.first as u32))
+            .collect();
         let (groups, mut first_row) = (plan.page_bytes.len(), 0);
         let place = |(index, segment): (usize, &'_ Segment)| {
             first_row += segment.tokens.len();
             (first_row - segment.tokens.len(), &tables[index * groups..][..groups])
         };
         let places = step.segments.iter().enumerate().map(place);
-        let placed: Vec<_> =
-            step.segments.iter().zip(places).map(|(segment, (first_row, tables))| Placed { segment, first_row, tables }).collect();
+        let placed: Vec<_> = step
+            .segments
+            .iter()
+            .zip(places)
+            .map(|(segment, (first_row, tables))| Placed { segment, first_row, tables })
+            .collect();
 
         let (folds, work) = attention_work(plan, &placed);
         let mut header = Header {
@@ -150,7 +155,8 @@ impl Encoder {
             let skipped = self.skipped.entry(folded.slot).or_default();
             (record.slot, record.kept) = (folded.slot, folded.kept as u32);
             record.skipped_before = if segment.start == 0 { 0 } else { *skipped };
-            record.skipped = record.skipped_before + segment.tokens.len().saturating_sub(segment.tentative + plan.folds.history) as u32;
+            record.skipped = record.skipped_before
+                + segment.tokens.len().saturating_sub(segment.tentative + plan.folds.history) as u32;
             *skipped = record.skipped;
         }
         record
@@ -186,7 +192,8 @@ impl Encoder {
 
 /// Whether attention folds spans in place, and each kind's work.
 fn attention_work(plan: &Plan, placed: &[Placed]) -> (bool, Vec<Work>) {
-    let cut = |folds| plan.attention_kinds.iter().map(|kind| pieces::cut(plan, kind, placed, folds)).collect::<Option<_>>();
+    let cut =
+        |folds| plan.attention_kinds.iter().map(|kind| pieces::cut(plan, kind, placed, folds)).collect::<Option<_>>();
     let narrow = placed.iter().all(|placed| placed.segment.tokens.len() <= MOST_NARROW_ROWS);
     match narrow.then(|| cut(false)).flatten() {
         Some(work) => (false, work),

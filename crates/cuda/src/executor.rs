@@ -64,7 +64,13 @@ pub fn footprint(library: &Library, program: &Program, limits: &Limits) -> Resul
 }
 
 impl CudaExecutor {
-    pub(crate) fn load(library: &Arc<Library>, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Self> {
+    pub(crate) fn load(
+        library: &Arc<Library>,
+        program: &Program,
+        limits: &Limits,
+        pools: &Pools,
+        progress: Progress,
+    ) -> Result<Self> {
         let device = &library.device;
         let (plan, logits) = lower(program, limits, &library.target)?;
         device.bind()?;
@@ -145,7 +151,9 @@ impl CudaExecutor {
 
     fn transfer(&self, transfer: &Transfer) -> Result<()> {
         let (pool, bytes, from, to) = match *transfer {
-            Transfer::Page { group, from, to } if group < self.pages.len() => (&self.pages[group], self.plan.page_bytes[group], from, to),
+            Transfer::Page { group, from, to } if group < self.pages.len() => {
+                (&self.pages[group], self.plan.page_bytes[group], from, to)
+            }
             Transfer::Page { .. } => return Ok(()),
             Transfer::Slot { from, to } => (&self.slots, self.plan.slot_bytes, from, to),
         };
@@ -168,7 +176,9 @@ impl CudaExecutor {
         let picks = step.segments.iter().flat_map(|segment| &segment.picks);
         let vocabulary = self.program.vocabulary();
         mailbox.wanted.clear();
-        mailbox.wanted.extend(picks.map(|pick| Wanted { top: pick.top_logprobs.min(vocabulary), scored: pick.score.is_some() }));
+        mailbox
+            .wanted
+            .extend(picks.map(|pick| Wanted { top: pick.top_logprobs.min(vocabulary), scored: pick.score.is_some() }));
         // SAFETY: the mailbox's last step was collected, and nothing writes to it again until this one has been.
         unsafe {
             let staged = &mut mailbox.words.words()[..words.len()];
@@ -245,7 +255,8 @@ impl Executor for CudaExecutor {
 
     fn collect(&mut self) -> Result<Vec<Outcome>> {
         self.library.device.bind()?;
-        let mut mailbox = self.in_flight.pop_front().ok_or_else(|| Error::InvalidStep("no step is in flight".to_owned()))?;
+        let mut mailbox =
+            self.in_flight.pop_front().ok_or_else(|| Error::InvalidStep("no step is in flight".to_owned()))?;
         mailbox.done.wait()?;
         // SAFETY: the only step that writes to this mailbox has ended.
         let records: &[OutcomeRecord] = bytemuck::cast_slice(unsafe { mailbox.outcomes.words() });
@@ -258,7 +269,11 @@ impl Executor for CudaExecutor {
         self.library.device.bind()?;
         let Floats { buffer, first_column, stride, .. } = self.logits;
         let rows: Vec<f32> = self.stream.read(&self.scratch, self.places.offset(buffer), self.last_picks * stride)?;
-        Ok(rows.chunks_exact(stride).flat_map(|row| &row[first_column..][..self.program.vocabulary()]).copied().collect())
+        Ok(rows
+            .chunks_exact(stride)
+            .flat_map(|row| &row[first_column..][..self.program.vocabulary()])
+            .copied()
+            .collect())
     }
 
     fn runs_ahead(&self) -> bool {

@@ -15,6 +15,7 @@ mod compile_tests;
 mod driver;
 mod encode;
 mod executor;
+mod faults;
 mod library;
 mod lower;
 mod pack;
@@ -31,13 +32,19 @@ use std::sync::Arc;
 
 use verbatim_program::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Program, Progress, Result};
 
+use crate::driver::Device;
 pub use crate::executor::CudaExecutor;
+use crate::faults::{FAULTS, Fault};
+use crate::library::Library;
 pub use crate::profile::KernelTime;
 pub use crate::target::KNOBS;
-use crate::{driver::Device, library::Library, target::Target};
+use crate::target::Target;
 
 /// Goes up whenever any kernel's bits change.
 const ARITHMETIC_VERSION: u32 = 1;
+
+/// A planted fault's name, the contract's cases that must catch it, and the back end that has it.
+pub type Control = (&'static str, &'static str, Box<dyn Backend>);
 
 /// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone)]
@@ -50,17 +57,35 @@ impl Cuda {
     pub fn new() -> Result<Self> {
         let device = Device::open()?;
         let target = device.target;
-        Ok(Self { library: Arc::new(Library::new(device, target)?) })
+        Ok(Self { library: Arc::new(Library::new(device, target, None)?) })
     }
 
     /// The same GPU with the instructions that every supported one has. It gives the same bits.
     pub fn portable(&self) -> Result<Self> {
-        let target = Target { hopper: false, ..self.library.target };
-        Ok(Self { library: Arc::new(Library::new(self.library.device.clone(), target)?) })
+        self.variant(Target { hopper: false, ..self.library.target }, None)
+    }
+
+    /// The same GPU with one planted fault each.
+    pub fn controls(&self) -> Result<Vec<Control>> {
+        let control = |fault: &Fault| {
+            let backend: Box<dyn Backend> = Box::new(self.variant(self.library.target, Some(fault))?);
+            Ok((fault.name, fault.cases, backend))
+        };
+        FAULTS.iter().map(control).collect()
+    }
+
+    fn variant(&self, target: Target, fault: Option<&Fault>) -> Result<Self> {
+        Ok(Self { library: Arc::new(Library::new(self.library.device.clone(), target, fault)?) })
     }
 
     /// As [`Backend::load`], with the executor's own type, which can also profile.
-    pub fn executor(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<CudaExecutor> {
+    pub fn executor(
+        &self,
+        program: &Program,
+        limits: &Limits,
+        pools: &Pools,
+        progress: Progress,
+    ) -> Result<CudaExecutor> {
         CudaExecutor::load(&self.library, program, limits, pools, progress)
     }
 }

@@ -7,6 +7,7 @@ use verbatim_program::Result;
 
 use crate::compile::Compiler;
 use crate::driver::{Device, Function};
+use crate::faults::Fault;
 use crate::parallel;
 use crate::source::Kernel;
 use crate::target::Target;
@@ -23,8 +24,8 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn new(device: Arc<Device>, target: Target) -> Result<Self> {
-        Ok(Self { device, target, compiler: Compiler::new(&target)?, functions: Mutex::default() })
+    pub fn new(device: Arc<Device>, target: Target, fault: Option<&Fault>) -> Result<Self> {
+        Ok(Self { device, target, compiler: Compiler::new(&target, fault)?, functions: Mutex::default() })
     }
 
     pub fn function(&self, kernel: &Kernel) -> Result<Arc<Function>> {

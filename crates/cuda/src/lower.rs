@@ -5,7 +5,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use verbatim_program::{Activation, Attend, Conv, Error, Experts, Limits, Op, Program, Recur, Result, Rotary, Route, Value};
+use verbatim_program::{
+    Activation, Attend, Conv, Error, Experts, Limits, Op, Program, Recur, Result, Rotary, Route, Value,
+};
 
 use crate::encode::MOST_PAGE_GROUPS;
 use crate::pack::{Member, Pack, TILE};
@@ -68,7 +70,8 @@ impl<'a> Lowering<'a> {
         let mut cache_offsets = Vec::new();
         for &cache in program.caches() {
             cache_offsets.push(plan.page_bytes[cache.group]);
-            plan.page_bytes[cache.group] += Kind { cache, group: program.page_groups()[cache.group], sharers: 1 }.cache_bytes();
+            plan.page_bytes[cache.group] +=
+                Kind { cache, group: program.page_groups()[cache.group], sharers: 1 }.cache_bytes();
         }
         let mut tables: Vec<(&Rotary, BufferId)> = Vec::new();
         let mut angles = HashMap::new();
@@ -77,10 +80,23 @@ impl<'a> Lowering<'a> {
             if !tables.iter().any(|(other, _)| *other == &**rotary) {
                 tables.push((rotary, inputs::angles(&mut plan, rotary)));
             }
-            angles.extend(tables.iter().find(|(other, _)| *other == &**rotary).map(|&(_, table)| (Value(index), table)));
+            angles
+                .extend(tables.iter().find(|(other, _)| *other == &**rotary).map(|&(_, table)| (Value(index), table)));
         }
         let (floats, panels, fused, choices, mixtures, windows) = Default::default();
-        Self { program, readers: program.readers(), plan, floats, panels, fused, angles, choices, mixtures, windows, cache_offsets }
+        Self {
+            program,
+            readers: program.readers(),
+            plan,
+            floats,
+            panels,
+            fused,
+            angles,
+            choices,
+            mixtures,
+            windows,
+            cache_offsets,
+        }
     }
 
     /// Whether `reader` takes `value` as a product's input.
@@ -125,7 +141,8 @@ impl<'a> Lowering<'a> {
             let (linears, members): (Vec<_>, Vec<_>) = alike.unzip();
             let pack = Pack { members, interleaved: false };
             let stride = pack.tiles() * TILE;
-            let buffer = self.plan.buffer(if split { Size::SplitRows(rows, 4 * stride) } else { Size::Rows(rows, 4 * stride) });
+            let buffer =
+                self.plan.buffer(if split { Size::SplitRows(rows, 4 * stride) } else { Size::Rows(rows, 4 * stride) });
             let mut first_column = 0;
             for linear in linears {
                 self.floats.insert(linear, Floats { buffer, first_column, stride, split });
@@ -192,7 +209,8 @@ impl<'a> Lowering<'a> {
         if runs.is_empty() || runs.windows(2).any(|pair| pair[0].0 + self.program.node(pair[0].1).width > pair[1].0) {
             runs = vec![(0, last)];
         }
-        self.windows.extend(runs.into_iter().map(|(start, reader)| (reader, ConvWindow { start, activation, ..whole })));
+        self.windows
+            .extend(runs.into_iter().map(|(start, reader)| (reader, ConvWindow { start, activation, ..whole })));
         Ok(())
     }
 
@@ -309,8 +327,10 @@ impl<'a> Lowering<'a> {
         }
         let nodes = self.waiting_ancestors(wanted(&sinks));
         for &value in &nodes {
-            let later = self.readers[value.0].iter().filter(|&reader| !nodes.contains(reader) && Some(*reader) != served);
-            let (products, others): (Vec<Value>, Vec<Value>) = later.partition(|&&reader| self.wants_panels(reader, value));
+            let later =
+                self.readers[value.0].iter().filter(|&reader| !nodes.contains(reader) && Some(*reader) != served);
+            let (products, others): (Vec<Value>, Vec<Value>) =
+                later.partition(|&&reader| self.wants_panels(reader, value));
             if !products.is_empty() && !sinks.iter().any(|sink| matches!(sink, Sink::Panels(v, _) if *v == value)) {
                 sinks.push(Sink::Panels(value, self.fresh_panels(value)));
             }
@@ -319,7 +339,8 @@ impl<'a> Lowering<'a> {
             }
         }
         let chains = self.chains(&sinks);
-        let sources = Sources { floats: &self.floats, angles: &self.angles, mixtures: &self.mixtures, windows: &self.windows };
+        let sources =
+            Sources { floats: &self.floats, angles: &self.angles, mixtures: &self.mixtures, windows: &self.windows };
         let stage = Rowwise::new(&mut self.plan, self.program, &sources, &chains)?;
         self.plan.push(stage);
         for sink in sinks {
@@ -337,7 +358,8 @@ impl<'a> Lowering<'a> {
         let mut chains: Vec<Chain> = Vec::new();
         for sink in sinks {
             let (mut nodes, mut joined) = (self.waiting_ancestors(sink.values()), Vec::new());
-            let linked: Vec<_> = chains.extract_if(.., |chain| chain.nodes.iter().any(|node| nodes.contains(node))).collect();
+            let linked: Vec<_> =
+                chains.extract_if(.., |chain| chain.nodes.iter().any(|node| nodes.contains(node))).collect();
             for chain in linked {
                 nodes.extend(chain.nodes);
                 joined.extend(chain.sinks);

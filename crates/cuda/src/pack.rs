@@ -65,7 +65,13 @@ impl Pack {
     }
 
     /// Fills one zeroed tile and its finishes. Returns the stored bytes that it read.
-    pub fn write_tile(&self, mut tile: usize, work: &mut Workspace, words: &mut [u32], finishes: &mut [[f32; 2]]) -> Result<usize> {
+    pub fn write_tile(
+        &self,
+        mut tile: usize,
+        work: &mut Workspace,
+        words: &mut [u32],
+        finishes: &mut [[f32; 2]],
+    ) -> Result<usize> {
         let together = if self.interleaved { 2 } else { 1 };
         let mut read = 0;
         for members in self.members.chunks(together) {
@@ -154,8 +160,12 @@ impl Layout {
     fn unpack(self, stored: &[u8], columns: usize, codes: &mut Vec<u16>) {
         codes.clear();
         match (self.0, self.0.code_bits()) {
-            (Format::Float(FloatType::Bf16), _) => codes.extend(stored.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair))),
-            (Format::Float(float), _) => codes.extend((0..columns).map(|at| bf16::from_f32(float.read(stored, at)).to_bits())),
+            (Format::Float(FloatType::Bf16), _) => {
+                codes.extend(stored.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)))
+            }
+            (Format::Float(float), _) => {
+                codes.extend((0..columns).map(|at| bf16::from_f32(float.read(stored, at)).to_bits()))
+            }
             (_, 8) => codes.extend(stored.iter().map(|&code| u16::from(code))),
             (_, 4) => codes.extend(stored.iter().flat_map(|&pair| [u16::from(pair & 15), u16::from(pair >> 4)])),
             (_, bits) => codes.extend((0..columns).map(|at| u16::from(affine_code(stored, bits, at)))),
@@ -221,7 +231,12 @@ impl Owner {
     }
 
     /// A thread has `WORDS` words. `arrange` gets two codes, one in each half, and their index in their word.
-    fn write_pairs<const WORDS: usize>(self, codes: &[u16; TILE], plane: &mut [u32], arrange: impl Fn(u32, usize) -> u32) {
+    fn write_pairs<const WORDS: usize>(
+        self,
+        codes: &[u16; TILE],
+        plane: &mut [u32],
+        arrange: impl Fn(u32, usize) -> u32,
+    ) {
         let (per_word, side_by_side) = (16 / WORDS, WORDS.min(4));
         for t in 0..4 {
             for eighth in 0..8 {

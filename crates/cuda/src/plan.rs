@@ -162,7 +162,9 @@ impl Plan {
         let largest = Shape::largest(&self.limits);
         let bytes = |size: &Size| match *size {
             Size::Rows(rows, bytes) => largest.count(rows) * bytes,
-            Size::SplitRows(rows, bytes) => largest.count(rows).max(PARTS * largest.count(rows).min(MOST_SPLIT_ROWS)) * bytes,
+            Size::SplitRows(rows, bytes) => {
+                largest.count(rows).max(PARTS * largest.count(rows).min(MOST_SPLIT_ROWS)) * bytes
+            }
             Size::Fixed(bytes) => bytes,
         };
         let unused = |size| Lifetime { size: bytes(size).next_multiple_of(ALIGNMENT), first: usize::MAX, last: 0 };

@@ -10,8 +10,23 @@ macro_rules! files {
 /// Everything that a kernel may include, by name.
 pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     let files = files![
-        "angles.cu", "attention.cu", "ceilings.cu", "common.cuh", "embed.cu", "floats.cuh", "recur.cu", "route.cu", "maths.cuh", "merge.cu", "product.cu",
-        "ring.cuh", "rowwise.cuh", "sample.cu", "spans.cuh", "tensor.cuh", "weights.cuh",
+        "angles.cu",
+        "attention.cu",
+        "ceilings.cu",
+        "common.cuh",
+        "embed.cu",
+        "floats.cuh",
+        "recur.cu",
+        "route.cu",
+        "maths.cuh",
+        "merge.cu",
+        "product.cu",
+        "ring.cuh",
+        "rowwise.cuh",
+        "sample.cu",
+        "spans.cuh",
+        "tensor.cuh",
+        "weights.cuh",
     ];
     files.map(|(name, text)| (name, text.to_owned())).into_iter().chain([("wgmma.cuh", wgmma_header())]).collect()
 });

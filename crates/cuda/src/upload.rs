@@ -54,6 +54,9 @@ impl Worker {
         self.finishes.clear();
         self.finishes.resize(tiles.len() * TILE, [0.0; 2]);
         let places = self.words.chunks_exact_mut(tile_words).zip(self.finishes.chunks_exact_mut(TILE));
-        tiles.zip(places).map(|(tile, (words, finishes))| pack.write_tile(tile, &mut self.workspace, words, finishes)).sum()
+        tiles
+            .zip(places)
+            .map(|(tile, (words, finishes))| pack.write_tile(tile, &mut self.workspace, words, finishes))
+            .sum()
     }
 }

@@ -46,10 +46,12 @@ fn hopper_equals_portable_bit_for_bit() {
     let portable = hopper.portable().unwrap();
     assert_ne!(hopper.describe(), portable.describe(), "this GPU has only the portable path");
     let mut programs = Suite::programs().unwrap();
-    programs.retain(|(name, _)| !name.starts_with("sampler") && patterns.split(',').any(|pattern| name.contains(pattern)));
+    programs
+        .retain(|(name, _)| !name.starts_with("sampler") && patterns.split(',').any(|pattern| name.contains(pattern)));
     let differs = |(_, program): &&(String, Program)| logit_bits(&hopper, program) != logit_bits(&portable, program);
     let differing: Vec<_> = std::thread::scope(|scope| {
-        let compare = |share| scope.spawn(move || <[_]>::iter(share).filter(differs).map(|(name, _)| name).collect::<Vec<_>>());
+        let compare =
+            |share| scope.spawn(move || <[_]>::iter(share).filter(differs).map(|(name, _)| name).collect::<Vec<_>>());
         let workers: Vec<_> = programs.chunks(programs.len().div_ceil(8)).map(compare).collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });

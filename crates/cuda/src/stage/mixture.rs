@@ -134,7 +134,8 @@ impl Stage for Mixture {
         let sorted_rows = sorted_rows(choices, self.experts);
         // Twice the average, so that most experts' weights are read once.
         let most_tile_rows = if setting.target.hopper { 128 } else { 64 };
-        let tile_rows = (2 * choices / self.experts).min(rows).next_power_of_two().clamp(FEWEST_TILE_ROWS, most_tile_rows);
+        let tile_rows =
+            (2 * choices / self.experts).min(rows).next_power_of_two().clamp(FEWEST_TILE_ROWS, most_tile_rows);
         let dispatch = Launch {
             label: "dispatch".to_owned(),
             kernel: defines(self.experts, self.active).kernel("route.cu", "dispatch"),
@@ -154,7 +155,10 @@ impl Stage for Mixture {
                 sorted_rows,
             ],
         };
-        let products = self.products.iter().map(|product| product.for_experts(self.experts, self.batches, tile_rows, sorted_rows, setting));
+        let products = self
+            .products
+            .iter()
+            .map(|product| product.for_experts(self.experts, self.batches, tile_rows, sorted_rows, setting));
         [dispatch].into_iter().chain(products).collect()
     }
 }

@@ -70,7 +70,9 @@ pub enum Argument {
 pub enum Region {
     Weights,
     Scratch(BufferId),
-    Pages { group: usize },
+    Pages {
+        group: usize,
+    },
     Slots,
     /// The tokens that the last step picked.
     PickedTokens,

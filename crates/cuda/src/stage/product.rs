@@ -52,7 +52,14 @@ struct Tiling {
 }
 
 impl Product {
-    pub fn new(plan: &mut Plan, pack: Pack, rows: RowSet, input: BufferId, output: BufferId, epilogue: Epilogue) -> Self {
+    pub fn new(
+        plan: &mut Plan,
+        pack: Pack,
+        rows: RowSet,
+        input: BufferId,
+        output: BufferId,
+        epilogue: Epilogue,
+    ) -> Self {
         Self { offset: plan.pack(&pack), pack, rows, input, output, epilogue }
     }
 
@@ -70,7 +77,14 @@ impl Product {
             (true, false) => knob("split_rows", 128),
         };
         if rows > most_rows {
-            return Tiling { tile_rows: most_rows, wide: true, planes, warpgroups: 2, groups: tiles.div_ceil(2), batches: None };
+            return Tiling {
+                tile_rows: most_rows,
+                wide: true,
+                planes,
+                warpgroups: 2,
+                groups: tiles.div_ceil(2),
+                batches: None,
+            };
         }
         // One block for each processor, with as few idle warpgroups as rounds of equal size allow.
         let blocks = (target.processors / planes).max(1);
@@ -82,13 +96,28 @@ impl Product {
             _ => 2,
         };
         let warpgroups = each.div_ceil(each.div_ceil(most));
-        Tiling { tile_rows: rows, wide: false, planes, warpgroups, groups: tiles.min(each.div_ceil(warpgroups) * blocks), batches: None }
+        Tiling {
+            tile_rows: rows,
+            wide: false,
+            planes,
+            warpgroups,
+            groups: tiles.min(each.div_ceil(warpgroups) * blocks),
+            batches: None,
+        }
     }
 
     /// The launch for a pack of `experts`, whose `rows` are sorted into `batches` of up to `tile_rows`.
-    pub fn for_experts(&self, experts: usize, batches: BufferId, tile_rows: usize, rows: usize, setting: &Setting) -> Launch {
+    pub fn for_experts(
+        &self,
+        experts: usize,
+        batches: BufferId,
+        tile_rows: usize,
+        rows: usize,
+        setting: &Setting,
+    ) -> Launch {
         let groups = (self.pack.tiles() / experts).div_ceil(2);
-        let tiling = Tiling { tile_rows, wide: false, planes: 1, warpgroups: 2, groups, batches: Some((batches, experts)) };
+        let tiling =
+            Tiling { tile_rows, wide: false, planes: 1, warpgroups: 2, groups, batches: Some((batches, experts)) };
         self.launch(tiling, rows, setting)
     }
 
@@ -161,6 +190,10 @@ impl Stage for Product {
 
     fn weight_runs(&self) -> Option<WeightRuns> {
         let parts = self.parts();
-        Some(WeightRuns { offset: self.offset, count: self.pack.tiles() * parts, bytes: self.pack.tile_bytes() / parts })
+        Some(WeightRuns {
+            offset: self.offset,
+            count: self.pack.tiles() * parts,
+            bytes: self.pack.tile_bytes() / parts,
+        })
     }
 }

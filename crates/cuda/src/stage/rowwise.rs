@@ -24,9 +24,20 @@ const MOST_THREADS: usize = 1024;
 pub enum Sink {
     Floats(Value, Floats),
     Panels(Value, BufferId),
-    Queries { query: Value, buffer: BufferId, head_width: usize, sharers: usize },
+    Queries {
+        query: Value,
+        buffer: BufferId,
+        head_width: usize,
+        sharers: usize,
+    },
     /// `cache` is its place in page 0.
-    Cache { key: Value, value: Value, cache: Argument, group: usize, head_width: usize },
+    Cache {
+        key: Value,
+        value: Value,
+        cache: Argument,
+        group: usize,
+        head_width: usize,
+    },
 }
 
 impl Sink {
@@ -109,8 +120,16 @@ impl Rowwise {
             rows == RowSet::Picked,
         );
         let kernel = Defines::default().with("THREADS", threads).kernel_with_body("rowwise.cuh", "rowwise", &body);
-        let names: Vec<_> = chains.iter().flat_map(|chain| &chain.nodes).map(|&node| program.node(node).op.name()).collect();
-        Ok(Self { label: format!("rowwise [{}]", names.join(", ")), rows, kernel, threads, chunks, parameters: writer.parameters })
+        let names: Vec<_> =
+            chains.iter().flat_map(|chain| &chain.nodes).map(|&node| program.node(node).op.name()).collect();
+        Ok(Self {
+            label: format!("rowwise [{}]", names.join(", ")),
+            rows,
+            kernel,
+            threads,
+            chunks,
+            parameters: writer.parameters,
+        })
     }
 }
 
@@ -248,7 +267,8 @@ impl Writer<'_> {
                 format!("at.combine<{}>(Floats{{{first}, {}, 0}}, {choices}, {places})", experts.active, outputs.stride)
             }
             Op::Norm { input, group, epsilon, weight } => {
-                let normalised = format!("at.normalise<{group}>({}, {})", self.octet(code, *input), float_literal(*epsilon));
+                let normalised =
+                    format!("at.normalise<{group}>({}, {})", self.octet(code, *input), float_literal(*epsilon));
                 let Some(weight) = weight else { return normalised };
                 each(&code.late(&normalised), '*', &self.constant(code, weight))
             }
@@ -271,7 +291,8 @@ impl Writer<'_> {
                 format!("at.read<0>({}, {row})", self.floats(*input))
             }
             Op::Rope { input, rotary } => {
-                let (input, angles) = (self.octet(code, *input), self.fixed("const float*", self.sources.angles[&value]));
+                let (input, angles) =
+                    (self.octet(code, *input), self.fixed("const float*", self.sources.angles[&value]));
                 format!("at.rotate<{}, {}>({input}, {angles})", rotary.head_width, rotary.frequencies.len())
             }
             other => unreachable!("{} has a stage of its own", other.name()),
@@ -281,9 +302,12 @@ impl Writer<'_> {
     fn convolution(&mut self, code: &mut Code, window: &ConvWindow) -> String {
         let ConvWindow { input, start, activation, channels, taps, ring_rows, weights, state } = *window;
         let segment = code.early("step->segment(step->row(at.row).segment)");
-        let (input, start, weights) = (self.floats(input), self.fixed("u32", start), self.fixed("const float*", weights));
+        let (input, start, weights) =
+            (self.floats(input), self.fixed("u32", start), self.fixed("const float*", weights));
         let (slots, slot_floats) = (self.fixed("float*", state), self.fixed("u64", self.plan.slot_bytes / 4));
-        let sum = format!("at.convolve<{channels}, {taps}, {ring_rows}>({input}, {start}, {weights}, {slots}, {slot_floats}, {segment})");
+        let sum = format!(
+            "at.convolve<{channels}, {taps}, {ring_rows}>({input}, {start}, {weights}, {slots}, {slot_floats}, {segment})"
+        );
         match activation {
             Some(function) => format!("EACH({})", activation_call(function, &format!("{}.at[i]", code.late(&sum)))),
             None => sum,

@@ -44,7 +44,13 @@ impl Stage for Sample {
             grid: [setting.shape.picks, chunks],
             threads,
             shared_bytes: 0,
-            arguments: arguments![self.logits.argument(), self.adjusted, self.summaries, self.logits.stride, self.vocabulary],
+            arguments: arguments![
+                self.logits.argument(),
+                self.adjusted,
+                self.summaries,
+                self.logits.stride,
+                self.vocabulary
+            ],
         };
         let chunks = self.vocabulary.div_ceil(CHUNK);
         let draw = setting.shape.draws.then(|| launch("draw", chunks, SURVEYORS));

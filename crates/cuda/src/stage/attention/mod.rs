@@ -83,7 +83,14 @@ pub struct Attention {
 
 impl Attention {
     /// `cache` is the cache's place in page 0 of its group's pool.
-    pub fn new(plan: &mut Plan, kind: Kind, cache: Argument, scale: f32, output: BufferId, writes_panels: bool) -> Result<Self> {
+    pub fn new(
+        plan: &mut Plan,
+        kind: Kind,
+        cache: Argument,
+        scale: f32,
+        output: BufferId,
+        writes_panels: bool,
+    ) -> Result<Self> {
         let width = kind.cache.head_width;
         if !width.is_multiple_of(8) || width > WIDEST_HEAD || scale.is_nan() || scale <= 0.0 {
             return Err(Error::Unsupported(format!("attention heads of {width} with a scale of {scale} on CUDA")));

@@ -85,7 +85,9 @@ fn by_queries(kind: &Kind, placed: &Placed, most_queries: usize) -> impl Iterato
     let end = (first_row + segment.tokens.len()) * kind.sharers;
     let end_of = move |first: usize| (first / 8 * 8 + most_queries).min(end);
     let position = move |query: usize| segment.start + query / kind.sharers - first_row;
-    let firsts = std::iter::successors(Some(first_row * kind.sharers), move |&first| Some(end_of(first)).filter(|&next| next < end));
+    let firsts = std::iter::successors(Some(first_row * kind.sharers), move |&first| {
+        Some(end_of(first)).filter(|&next| next < end)
+    });
     firsts.map(move |first| Piece {
         first_query: first as u32,
         end_query: end_of(first) as u32,
