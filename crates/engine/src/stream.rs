@@ -114,7 +114,7 @@ impl Stream {
             last_pick: 0,
             adjuster: self.adjuster.clone(),
             guide: self.guide.as_ref().map(Guide::sibling).transpose()?,
-            notes: self.notes.clone(),
+            notes: self.notes.as_ref().map(|_| Notes::new(&self.terms)),
             counts: DraftCounts::default(),
         })
     }

@@ -7,12 +7,12 @@ use crate::stream::{Stream, Terms};
 
 /// A draft less likely than this to be kept is not worth a row on any device.
 const LEAST_SURVIVAL: f32 = 0.04;
-/// The index is sized for a reply of at most this many tokens. A longer one overwrites its oldest suffixes.
+/// The index is sized for a reply of at most this many tokens. A longer one overwrites old suffixes.
 const EXPECTED_REPLY: usize = 4096;
 
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Notes {
-    lookup: Lookup,
+    pub lookup: Lookup,
     /// Of all the stream's tokens, once the prompt is indexed.
     matched: Option<Match>,
     pub record: Record,
@@ -32,7 +32,7 @@ impl Notes {
     }
 
     pub fn read_prompt(&mut self, prompt: &[u32]) {
-        if self.lookup.indexed() < prompt.len() {
+        if self.lookup.len() < prompt.len() {
             self.lookup.index(prompt);
             self.matched = self.lookup.find(Text { known: prompt, drafts: &[] }, None);
         }

@@ -1,11 +1,15 @@
 //! Context lookup: finds where the text's last tokens have stood before, and predicts what followed them there.
 
+use std::ops::Range;
+
 /// The suffix lengths that are indexed, ascending.
 const ORDERS: [usize; 6] = [1, 2, 3, 5, 8, 16];
 /// Matches are measured up to this length when they are found. They grow past it as they are followed.
 const MEASURED: usize = 32;
-const CELLS_PER_TOKEN: usize = 16;
-const MOST_CELLS: usize = 1 << 22;
+const CELLS_PER_TOKEN: usize = 12;
+const MOST_CELLS: usize = 1 << 21;
+/// Of a long prompt that comes from the cache all at once, only this many last tokens are indexed at once.
+const RECENT: usize = 4096;
 
 /// A stream's tokens, with drafts after them.
 #[derive(Debug, Clone, Copy)]
@@ -45,35 +49,52 @@ pub struct Match {
 
 /// Maps each suffix to the position after its latest occurrence, in constant time a token. Cells hold no keys: a
 /// candidate is compared with the text, so a collision loses a match and no input can make it slow.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Lookup {
     /// Allocated on first use, so that waiting requests hold none. 0 is empty.
     cells: Vec<u32>,
     bits: u32,
-    indexed: usize,
+    indexed: Range<usize>,
 }
 
 impl Lookup {
     pub fn new(expected_tokens: usize) -> Self {
         let cells = (expected_tokens * CELLS_PER_TOKEN).clamp(64, MOST_CELLS).next_power_of_two();
-        Self { cells: Vec::new(), bits: cells.ilog2(), indexed: 0 }
+        Self { cells: Vec::new(), bits: cells.ilog2(), indexed: 0..0 }
     }
 
-    pub fn indexed(&self) -> usize {
-        self.indexed
+    /// The tokens that have been given to [`index`](Self::index).
+    pub fn len(&self) -> usize {
+        self.indexed.end
     }
 
     /// Indexes the tokens that are new since the last call.
     pub fn index(&mut self, known: &[u32]) {
         if self.cells.is_empty() {
             self.cells = vec![0; 1 << self.bits];
+            let start = known.len().saturating_sub(RECENT);
+            self.indexed = start..start;
         }
+        self.insert(known, self.indexed.end..known.len());
+        self.indexed.end = known.len();
+    }
+
+    /// Indexes up to `most` of the tokens that were left for later, and returns how many.
+    pub fn index_older(&mut self, known: &[u32], most: usize) -> usize {
+        let older = self.indexed.start.saturating_sub(most)..self.indexed.start;
+        self.indexed.start = older.start;
+        self.insert(known, older.clone());
+        older.len()
+    }
+
+    fn insert(&mut self, known: &[u32], positions: Range<usize>) {
         let text = Text { known, drafts: &[] };
-        for position in self.indexed..known.len() {
-            text.hashes(position)
-                .for_each(|(_, hash)| self.cells[(hash >> (64 - self.bits)) as usize] = position as u32);
+        for position in positions {
+            for (_, hash) in text.hashes(position) {
+                let cell = &mut self.cells[(hash >> (64 - self.bits)) as usize];
+                *cell = (*cell).max(position as u32);
+            }
         }
-        self.indexed = self.indexed.max(known.len());
     }
 
     /// The longest match of `text`, which must hold all that is indexed. `before` is that of the text without its
@@ -115,6 +136,16 @@ mod tests {
         assert_eq!(find(&[1, 2, 3, 7, 9, 3, 8, 1, 2, 3], &[], None), Some(Match { next: 3, length: 3 }));
         assert_eq!(find(&[3, 7, 9, 3, 8, 3], &[], None), Some(Match { next: 4, length: 1 }));
         assert_eq!(find(&[1, 2, 3], &[], None), None);
+    }
+
+    #[test]
+    fn the_start_of_a_long_prompt_is_found_a_little_later() {
+        let known: Vec<u32> = (0..10_000).chain(20..40).collect();
+        let (mut lookup, text) = (Lookup::new(known.len()), Text { known: &known, drafts: &[] });
+        lookup.index(&known);
+        assert_eq!(lookup.find(text, None), None);
+        while lookup.index_older(&known, 1000) > 0 {}
+        assert_eq!(lookup.find(text, None), Some(Match { next: 40, length: 20 }));
     }
 
     #[test]

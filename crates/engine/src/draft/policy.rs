@@ -1,6 +1,18 @@
 //! Chooses the drafts that give the most kept tokens a second.
 
+use super::chain::Chain;
 use super::cost::CostCurve;
+use super::drafter::Drafter;
+use super::odds::Kind;
+
+/// Forecasts are noisy, so drafts must promise at least this gain.
+const MARGIN: f32 = 0.02;
+/// The share of decoding time spent on trying a drafter that seems not to pay.
+const PROBING: f64 = 0.005;
+/// A drafter's step over the target's, until it is measured.
+const ASSUMED_DRAFTER_COST: f64 = 0.1;
+/// Catching up on a stream is paid off over at most this many rounds.
+const HORIZON: usize = 32;
 
 /// The room for drafts in a step.
 #[derive(Debug, Clone, Copy)]
@@ -16,28 +28,28 @@ pub struct Space {
 #[derive(Debug, Clone, Copy)]
 pub struct Offer {
     /// The tokens that it adds, on average. It never rises along a chain.
-    pub survival: f32,
+    survival: f32,
     pub chain: usize,
     /// The drafter has yet to make this draft.
-    pub unmade: bool,
+    unmade: bool,
 }
 
 /// The expected tokens and time of a round, each as a multiple of a plain step's.
 #[derive(Debug, Clone, Copy)]
-pub struct Forecast {
-    pub tokens: f32,
-    pub time: f32,
+struct Forecast {
+    tokens: f32,
+    time: f32,
 }
 
 impl Forecast {
-    pub fn speedup(self) -> f32 {
+    fn speedup(self) -> f32 {
         self.tokens / self.time
     }
 }
 
 /// Cuts `offers` to the best ones to verify, which is a prefix of each chain. `overhead` is what the round takes
 /// besides the step, in plain steps.
-pub fn choose(offers: &mut Vec<Offer>, cost: &CostCurve, space: Space, overhead: f32) -> Forecast {
+fn choose(offers: &mut Vec<Offer>, cost: &CostCurve, space: Space, overhead: f32) -> Forecast {
     offers.sort_by(|a, b| b.survival.total_cmp(&a.survival));
     let (mut best, mut count, mut tokens) = (Forecast { tokens: 1.0, time: 1.0 + overhead }, 0, 1.0);
     for (taken, offer) in (1..=space.spare_rows).zip(offers.iter()) {
@@ -49,4 +61,123 @@ pub fn choose(offers: &mut Vec<Offer>, cost: &CostCurve, space: Space, overhead:
     }
     offers.truncate(count);
     best
+}
+
+/// What drafting costs a device that runs ahead: the next step cannot be submitted until the drafts are verified, and
+/// if a step is in flight now, the drafts must wait for it.
+#[derive(Debug, Clone, Copy)]
+pub enum Stalls {
+    One = 1,
+    Two = 2,
+}
+
+/// Everything that is measured in seconds.
+#[derive(Debug)]
+pub struct Costs {
+    target: CostCurve,
+    drafter: CostCurve,
+    /// How long the device idles when the host must see a step before it submits the next.
+    stall_seconds: f64,
+    /// What the drafter took in the round being built.
+    round_seconds: f64,
+    /// Saved up for a probe.
+    probe_seconds: f64,
+}
+
+impl Costs {
+    pub fn new(doubling_rows: usize) -> Self {
+        let (target, drafter) = (CostCurve::new(doubling_rows), CostCurve::new(doubling_rows));
+        Self { target, drafter, stall_seconds: 0.0, round_seconds: 0.0, probe_seconds: 0.0 }
+    }
+
+    pub fn start_round(&mut self) {
+        self.round_seconds = 0.0;
+    }
+
+    pub fn observe_step(&mut self, rows: usize, seconds: f64) {
+        self.target.observe(rows, seconds);
+        self.drafter.assume(ASSUMED_DRAFTER_COST * self.target.seconds(1).unwrap_or(seconds));
+        self.probe_seconds += PROBING * seconds;
+        // Stalls that look dear are avoided, and so not measured.
+        self.stall_seconds *= 0.999;
+    }
+
+    /// `rows` is `None` if the drafter did only part of what it was asked.
+    pub fn observe_pass(&mut self, rows: Option<usize>, seconds: f64) {
+        rows.into_iter().for_each(|rows| self.drafter.observe(rows, seconds));
+        self.round_seconds += seconds;
+        self.probe_seconds = 0.0;
+    }
+
+    pub fn observe_stall(&mut self, seconds: f64) {
+        // One hiccup must not look like a reason never to stall.
+        let most = 2.0 * self.stall_seconds + 0.05 * self.target.seconds(1).unwrap_or(0.0);
+        self.stall_seconds += 0.1 * ((seconds - self.round_seconds).clamp(0.0, most) - self.stall_seconds);
+    }
+
+    pub fn plain_seconds(&self, rows: usize) -> Option<f64> {
+        self.target.seconds(rows)
+    }
+
+    fn in_plain_steps(&self, seconds: f64, space: Space) -> f32 {
+        self.target.seconds(space.rows).map_or(0.0, |plain| (seconds / plain) as f32)
+    }
+
+    fn pass_seconds(&self, rows: usize) -> f64 {
+        self.drafter.seconds(rows).unwrap_or(0.0)
+    }
+
+    /// The least speed-up that is worth this many stalls.
+    fn bar(&self, stalls: Stalls, space: Space) -> f32 {
+        1.0 + MARGIN + f32::from(stalls as u8) * self.in_plain_steps(self.stall_seconds, space)
+    }
+
+    /// How often the drafter must be right for one draft on each of `streams` to pay.
+    pub fn break_even(&self, streams: usize) -> f32 {
+        let pass = self.in_plain_steps(self.pass_seconds(streams), Space { rows: streams, spare_rows: 0, depth: 0 });
+        self.target.ratio(2 * streams, streams) + pass - 1.0 + MARGIN
+    }
+
+    /// Cuts `offers` to the drafts to verify, which may be none.
+    pub fn keep_what_pays(&self, offers: &mut Vec<Offer>, space: Space, stalls: Stalls) {
+        let overhead = self.in_plain_steps(self.round_seconds, space);
+        if choose(offers, &self.target, space, overhead).speedup() * (1.0 + overhead) < self.bar(stalls, space) {
+            offers.clear();
+        }
+    }
+
+    /// The chains for which another pass of the drafter pays.
+    pub fn worth_a_pass(&self, chains: &[Chain], drafter: &dyn Drafter, space: Space, stalls: Stalls) -> Vec<usize> {
+        let overhead = self.in_plain_steps(self.round_seconds, space);
+        let mut offers = made(chains);
+        let without = choose(&mut offers.clone(), &self.target, space, overhead);
+        for (chain, source) in chains.iter().enumerate().filter(|(_, chain)| chain.asks_model) {
+            offers.extend(source.survival_of(Kind::MODEL).map(|survival| Offer { survival, chain, unmade: true }));
+        }
+        let mut with = choose(&mut offers, &self.target, space, overhead);
+        let asked: Vec<_> = offers.iter().filter(|offer| offer.unmade).map(|offer| offer.chain).collect();
+        let rows = asked.iter().map(|&index| {
+            let Chain { stream, drafts, .. } = &chains[index];
+            let lag = drafter.lag(stream.id, stream.tokens.len() + drafts.len());
+            lag.min(2) + lag.saturating_sub(2) / (stream.remaining() / 4).clamp(1, HORIZON)
+        });
+        with.time += self.in_plain_steps(self.pass_seconds(rows.sum()), space);
+        let first = self.round_seconds == 0.0;
+        let to_beat = if first { without.speedup().max(self.bar(stalls, space)) } else { without.speedup() };
+        if with.speedup() > to_beat { asked } else { Vec::new() }
+    }
+
+    /// The chain on which trying the drafter costs the least, if enough time has been saved up for it.
+    pub fn probe(&self, chains: &[Chain], drafter: &dyn Drafter) -> Option<usize> {
+        let lag = |chain: &Chain| drafter.lag(chain.stream.id, chain.stream.tokens.len());
+        let open = chains.iter().enumerate().filter(|(_, chain)| chain.drafts.is_empty());
+        let (index, chain) = open.filter(|(_, c)| c.survival_of(Kind::MODEL).is_some()).min_by_key(|(_, c)| lag(c))?;
+        (self.pass_seconds(lag(chain)) + 2.0 * self.stall_seconds < self.probe_seconds).then_some(index)
+    }
+}
+
+/// The drafts that the chains hold.
+pub fn made(chains: &[Chain]) -> Vec<Offer> {
+    let of_chain = |chain| move |&survival: &f32| Offer { survival, chain, unmade: false };
+    chains.iter().enumerate().flat_map(|(index, chain)| chain.survival.iter().map(of_chain(index))).collect()
 }

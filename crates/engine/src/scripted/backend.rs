@@ -21,8 +21,8 @@ const DECISIVE_BIAS: f32 = 50.0;
 
 /// The favourite token after a history.
 pub type Script = Arc<dyn Fn(&[u32], &Pick) -> u32 + Send + Sync>;
-/// Told of each step: the model's name, the step, and how many steps were still to be collected.
-pub type Watcher = Arc<dyn Fn(&str, &Step, usize) + Send + Sync>;
+/// Told, with the model's name, of each step that is submitted, and with `None` of each that is collected.
+pub type Watcher = Arc<dyn Fn(&str, Option<&Step>) + Send + Sync>;
 
 /// The kinds of state that a model has.
 #[derive(Debug, Clone, Copy)]
@@ -226,9 +226,7 @@ impl Executor for Player {
         if self.uncollected.len() == STEPS_IN_FLIGHT {
             return Err(Error::InvalidStep("too many steps in flight".to_owned()));
         }
-        if let Some(watcher) = &self.backend.watcher {
-            watcher(&self.name, step, self.uncollected.len());
-        }
+        self.backend.watcher.iter().for_each(|watcher| watcher(&self.name, Some(step)));
         step.transfers.iter().for_each(|&transfer| self.transfer(transfer));
         // All writes come first, so that a segment which reads a page that another one writes finds the wrong tokens.
         step.segments.iter().for_each(|segment| self.write(segment));
@@ -246,6 +244,7 @@ impl Executor for Player {
     }
 
     fn collect(&mut self) -> Result<Vec<Outcome>> {
+        self.backend.watcher.iter().for_each(|watcher| watcher(&self.name, None));
         self.uncollected.pop_front().ok_or_else(|| Error::InvalidStep("no step is in flight".to_owned()))
     }
 

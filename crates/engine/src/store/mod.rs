@@ -185,7 +185,9 @@ impl Store {
     pub fn close(&mut self, mut state: State, tokens: &[u32]) {
         state.keep(0);
         let tokens = &tokens[..state.length];
-        if self.is_new(tokens) {
+        // A snapshot is large, and a request for one token has just left one.
+        let is_near = !self.ledger.cuts_anywhere() && self.find(tokens).length + 1 == tokens.len();
+        if !is_near && self.is_new(tokens) {
             let entry = self.ledger.share(&state, tokens.len(), Holder::Cache);
             self.cache.insert(tokens, entry, &mut self.ledger);
         }

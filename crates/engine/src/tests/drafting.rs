@@ -123,7 +123,7 @@ fn a_constraint_that_fails_on_drafts_does_not_fail_the_reply() {
     assert_eq!(rig.replies[id].choices[0].drafts.rounds, 1);
 }
 
-/// Simulated devices: the options, the cost of a step by its rows, and the drafter's share of it.
+/// Simulated devices: the options, the milliseconds of a step by its rows, and the drafter's share of it.
 fn device(name: &str) -> (Options, Cost) {
     let (options, target, share): (_, fn(usize) -> f64, _) = match name {
         "cpu, bound by memory" => {
@@ -138,7 +138,7 @@ fn device(name: &str) -> (Options, Cost) {
     };
     let cost = move |is_target, step: &Step| {
         let jitter = step.segments.iter().fold(0, |hash, segment| mix(hash, segment.start as u64)) % 100;
-        target(step.rows()) * (0.97 + 0.0006 * jitter as f64) * if is_target { 1.0 } else { share }
+        1e-3 * target(step.rows()) * (0.97 + 0.0006 * jitter as f64) * if is_target { 1.0 } else { share }
     };
     (options, Arc::new(cost))
 }
@@ -154,18 +154,23 @@ fn simulated(name: &str, target: &Script, drafter: Option<Script>) -> Rig {
     setup.start()
 }
 
-/// The time of plain decoding over that of drafted decoding, after the first tokens of `streams` new requests.
+/// The drafted rate over the plain rate of `streams` new requests, while all of them decode.
 fn speedup(rig: &mut Rig, streams: usize) -> f64 {
-    let first = rig.replies.len() as u64;
+    let seed = rig.replies.len() as u64;
     let [drafted, plain] = [true, false].map(|drafts| {
-        let prompts = (first..).take(streams).map(|seed| text(seed, 2));
-        prompts.for_each(|prompt| _ = rig.add(Request { drafts, ..request(prompt, 128) }));
-        rig.turn();
-        let start = rig.seconds();
+        let prompts = (seed..).take(streams).map(|seed| text(seed, 2));
+        let ids: Vec<_> = prompts.map(|prompt| rig.add(Request { drafts, ..request(prompt, 128) })).collect();
+        let mut run_while = |goes_on: fn(&Rig, usize) -> bool| {
+            while ids.iter().all(|&id| goes_on(rig, id)) {
+                rig.turn();
+            }
+            (ids.iter().map(|&id| rig.generated(id)).sum::<usize>(), rig.seconds())
+        };
+        let (start, end) = (run_while(|rig, id| rig.generated(id) == 0), run_while(|rig, id| rig.unfinished[id] > 0));
         rig.finish();
-        rig.seconds() - start
+        (end.0 - start.0) as f64 / (end.1 - start.1)
     });
-    plain / drafted
+    drafted / plain
 }
 
 fn median_speedup(rig: &mut Rig, streams: usize) -> f64 {
@@ -183,19 +188,21 @@ fn drafting_is_never_much_slower_on_simulated_devices() {
             let mut rig = simulated(name, target, percent_right.map(|right| right_at(right, target.clone())));
             for streams in [1, 2, 4, 7, most_streams] {
                 let speedup = median_speedup(&mut rig, streams);
-                print!("{speedup:.3} ");
+                assert!(speedup > 0.98, "{name}, {percent_right:?}% right, {streams} streams: {speedup}");
             }
-            println!("{name}, {percent_right:?}");
         }
     }
 }
 
 #[test]
 fn good_drafts_come_near_the_best_fixed_depth() {
-    // With 80% right, the best fixed depth gives 2.95 on this device: six drafts for 3.95 tokens.
+    // With 80% right, the best fixed depth gives about 2.8 on this device: six drafts for 3.95 tokens.
     let mut rig = simulated("cpu, bound by memory", &patternless(), Some(right_at(80, patternless())));
     let speedup = median_speedup(&mut rig, 1);
-    assert!(speedup > 2.5, "{speedup}");
+    assert!(speedup > 2.6, "{speedup}");
+    // Here it gives about 1.6, with three drafts for 2.95 tokens.
+    let speedup = median_speedup(&mut simulated("gpu", &patternless(), Some(right_at(80, patternless()))), 1);
+    assert!(speedup > 1.45, "{speedup}");
 }
 
 #[test]

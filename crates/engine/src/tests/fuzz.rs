@@ -33,7 +33,7 @@ fn start(dice: &mut Dice) -> Rig {
     setup.options = Options {
         parallel: dice.of(&[1, 3, 8, 32]),
         context: dice.of(&[300, 384, 640]),
-        memory_bytes: Some(dice.of(&[32, 40, 64, 4000]) * PAGE_BYTES),
+        memory_bytes: Some(dice.of(&[16, 16, 20, 32, 2000]) * PAGE_BYTES * (1 + usize::from(setup.drafter.is_some()))),
         prompt_cache_bytes: dice.of(&[None, None, Some(0), Some(10 * PAGE_BYTES)]),
         prefill_chunk: dice.of(&[1, 16, 100]),
         prefill_chunk_solo: dice.of(&[5, 64, 200]),

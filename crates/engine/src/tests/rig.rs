@@ -1,5 +1,6 @@
 //! Drives a scheduler by hand on a simulated clock, and audits its ledgers after every turn.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use verbatim_program::Step;
@@ -31,6 +32,31 @@ pub struct Log {
     pub steps_ahead: usize,
     pub drafter_steps: usize,
     pub drafter_rows: usize,
+    /// When each uncollected step will end: the drafter's, and the target's.
+    ends: [VecDeque<f64>; 2],
+    device_free: f64,
+}
+
+impl Log {
+    /// The host's time to submit a step or to hear that it has ended, which running ahead hides.
+    const LATENCY: f64 = 40e-6;
+
+    fn submit(&mut self, is_target: bool, step: &Step, cost: f64) {
+        self.seconds += Self::LATENCY;
+        self.device_free = self.device_free.max(self.seconds) + cost;
+        self.steps_ahead += self.ends[usize::from(is_target)].len();
+        self.ends[usize::from(is_target)].push_back(self.device_free);
+        if is_target {
+            self.steps.push(step.rows());
+        } else {
+            self.drafter_steps += 1;
+            self.drafter_rows += step.rows();
+        }
+    }
+
+    fn collect(&mut self, is_target: bool) {
+        self.seconds = self.seconds.max(self.ends[usize::from(is_target)].pop_front().unwrap()) + Self::LATENCY;
+    }
 }
 
 pub struct Setup {
@@ -51,15 +77,11 @@ impl Setup {
     pub fn start(mut self) -> Rig {
         let log = Arc::new(Mutex::new(Log::default()));
         let (written, read) = (log.clone(), log.clone());
-        self.backend.watcher = Some(Arc::new(move |name, step, uncollected| {
-            let mut log = written.lock().unwrap();
-            log.seconds += (self.cost)(name == TARGET, step);
-            log.steps_ahead += uncollected;
-            if name == TARGET {
-                log.steps.push(step.rows());
-            } else {
-                log.drafter_steps += 1;
-                log.drafter_rows += step.rows();
+        self.backend.watcher = Some(Arc::new(move |name, step| {
+            let (mut log, is_target) = (written.lock().unwrap(), name == TARGET);
+            match step {
+                Some(step) => log.submit(is_target, step, (self.cost)(is_target, step)),
+                None => log.collect(is_target),
             }
         }));
         let target = self.layout.program(TARGET, VOCABULARY);
