@@ -20,4 +20,4 @@ pub use reference::reference_logits;
 pub use report::{Report, Verdict};
 pub use rig::{Rig, Stream};
 pub use rounding::Rounding;
-pub use suite::Suite;
+pub use suite::{Control, Suite, check_controls};

@@ -3,13 +3,16 @@
 use std::fmt;
 use std::time::Duration;
 
+/// How a failure begins if it says nothing of the outputs.
+pub(crate) const COULD_NOT_RUN: &str = "could not run";
+
 /// Why a case failed.
 #[derive(Debug, Clone)]
 pub(crate) struct Failure(pub String);
 
 impl From<verbatim_program::Error> for Failure {
     fn from(error: verbatim_program::Error) -> Self {
-        Self(error.to_string())
+        Self(format!("{COULD_NOT_RUN}: {error}"))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The only place that names a back end.
 
 use anyhow::{Context, Result};
-use verbatim_contract::Rounding;
+use verbatim_contract::{Control, Rounding};
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_cuda::Cuda;
 use verbatim_program::Backend;
@@ -41,6 +41,14 @@ impl Device {
             Self::Cpu(cpu) => cpu,
             Self::Cuda(cuda) => cuda,
         }
+    }
+
+    /// Only `check` may call this.
+    pub fn controls(&self) -> Result<Vec<Control>> {
+        Ok(match self {
+            Self::Cpu(cpu) => cpu.controls(),
+            Self::Cuda(cuda) => cuda.controls()?,
+        })
     }
 
     pub fn is_gpu(&self) -> bool {

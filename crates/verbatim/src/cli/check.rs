@@ -6,12 +6,11 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use verbatim_chat::Chat;
 use verbatim_checkpoint::Fetch;
-use verbatim_contract::{Suite, Verdict, first_differing_op};
+use verbatim_contract::{Report, Suite, Verdict, check_controls, first_differing_op};
 use verbatim_engine::{Workload, check_promises};
 
 use super::say;
 use crate::device::Device;
-use crate::options::positive;
 use crate::source::{Source, Sources};
 use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
 
@@ -28,15 +27,15 @@ const PROMPTS: [&str; 4] = [
 pub struct Command {
     /// A folder or a Hugging Face id. Without it, the back end's kernels are checked
     model: Option<String>,
-    /// Run only the kernel cases whose names contain one of these
+    /// Run only the kernel cases whose names contain one of these, and no planted fault
     #[arg(long, value_name = "TEXT,..", conflicts_with = "model")]
     only: Option<String>,
     /// Print every kernel case, and not only those that fail
     #[arg(long, conflicts_with = "model")]
     verbose: bool,
     /// Tokens in each of the model's replies
-    #[arg(long, value_name = "N", value_parser = positive, default_value_t = 32)]
-    max_tokens: usize,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(8..), default_value_t = 32)]
+    max_tokens: u16,
     #[command(flatten)]
     device: DeviceOptions,
     #[command(flatten)]
@@ -61,24 +60,30 @@ impl Command {
         let suite =
             Suite::new(device.backend(), device.rounding()).filter(self.only.as_deref().unwrap_or("")).threads(threads);
         ensure!(!suite.cases().is_empty(), "no case has such a name; `check --verbose` shows them all");
-        let bar = progress::items("checking", suite.cases().len());
-        let report = suite.run(&|verdict: &Verdict| {
+        let controls = if self.only.is_none() { device.controls()? } else { Vec::new() };
+        let bar = progress::items("checking", suite.cases().len() + controls.len());
+        let observe = |verdict: &Verdict| {
             bar.inc(1);
             if self.verbose || verdict.failure.is_some() {
                 let _ = bar.suspend(|| say!("{verdict}"));
             }
-        });
+        };
+        let (cases, faults) = (suite.run(&observe), check_controls(&controls, device.rounding(), threads, &observe));
         bar.finish_and_clear();
-        let (cases, passed) = (report.verdicts.len(), report.verdicts.len() - report.failures().count());
-        say!("{passed} of {cases} cases pass, in {:.0} s", started.elapsed().as_secs_f64())?;
-        ensure!(report.passed(), "the kernel contract does not hold");
+        let score = |report: &Report| {
+            format!("{} of {}", report.verdicts.len() - report.failures().count(), report.verdicts.len())
+        };
+        let seconds = started.elapsed().as_secs_f64();
+        say!("{} cases pass, and {} planted faults are caught, in {seconds:.0} s", score(&cases), score(&faults))?;
+        ensure!(cases.passed(), "the kernel contract does not hold");
+        ensure!(faults.failures().next().is_none(), "a planted fault was not caught");
         Ok(())
     }
 
     fn promises(&self, device: &Device, model: &str) -> Result<()> {
         let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
         let options = self.engine.over(device.engine_defaults(sources.target.model.context));
-        let workload = workload(&sources.target, self.max_tokens)?;
+        let workload = workload(&sources.target, self.max_tokens.into())?;
         let report = check_promises(device.backend(), sources.programs(), &options, &workload)?;
         say!("{report}")?;
         if report.passed() {

@@ -3,14 +3,17 @@
 use std::env;
 use std::path::Path;
 
-use verbatim_contract::{Rounding, Suite, check_long_prompts, check_program, compare_backends, random_tokens};
+use verbatim_contract::{
+    Control, Rounding, Suite, check_controls, check_long_prompts, check_program, compare_backends, first_differing_op,
+    random_tokens,
+};
 use verbatim_cpu::Cpu;
 use verbatim_cuda::Cuda;
 use verbatim_engine::{Options, Programs, Workload, check_promises};
 use verbatim_models::{LoadOptions, Model, Quantization};
 use verbatim_program::{Backend, Format, Program};
 
-use crate::support::{tiny_model, tiny_models};
+use crate::support::{assert_mentions, tiny_model, tiny_models};
 
 const PROMPT_LENGTHS: [usize; 7] = [1, 127, 128, 129, 300, 2049, 8000];
 
@@ -56,6 +59,11 @@ fn kernels(backend: &dyn Backend, rounding: Rounding) {
         suite.threads(cores().min(12)).run(&|verdict| verdict.failure.iter().for_each(|_| println!("{verdict}")));
     assert!(report.passed(), "{} of {} cases fail", report.failures().count(), report.verdicts.len());
     println!("{report}");
+}
+
+fn controls(controls: &[Control], rounding: Rounding) {
+    let report = check_controls(controls, rounding, cores().min(12), &|_| {});
+    assert!(report.passed() && controls.len() >= 10, "{report}");
 }
 
 fn families(backend: &dyn Backend) {
@@ -111,6 +119,25 @@ fn cpu_kernels_pass_the_gates() {
 }
 
 #[test]
+fn cpu_planted_faults_are_caught() {
+    controls(&cpu().controls(), Rounding::CPU);
+    let faultless: Control = ("none", "norm/50by50", Box::new(cpu()));
+    assert!(!check_controls(&[faultless], Rounding::CPU, 1, &|_| {}).passed());
+}
+
+#[test]
+fn a_sum_split_by_row_count_is_caught_in_a_model_and_traced_to_its_op() {
+    let (_, _, faulty) = cpu().controls().into_iter().find(|control| control.0.contains("row count")).unwrap();
+    let program = load(&tiny_model("llama"), None).program;
+    let tokens = random_tokens(1, 40, program.embedded_tokens());
+    assert!(!check_program(&*faulty, "llama", &program).passed());
+    assert!(!check_long_prompts(&*faulty, "llama", &program, &[129]).passed());
+    assert!(compare_backends(&*faulty, &cpu(), &program, &tokens).unwrap().worst_error > 0.0);
+    assert_eq!(first_differing_op(&cpu(), &program, &tokens).unwrap(), None);
+    assert_mentions(&first_differing_op(&*faulty, &program, &tokens).unwrap().unwrap(), "layers.0.self_attn");
+}
+
+#[test]
 fn cpu_families_pass_the_gates() {
     families(&cpu());
 }
@@ -129,6 +156,12 @@ fn cpu_promises_hold() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_kernels_pass_the_gates() {
     kernels(&cuda(), Rounding::CUDA);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_planted_faults_are_caught() {
+    controls(&cuda().controls().unwrap(), Rounding::CUDA);
 }
 
 #[test]

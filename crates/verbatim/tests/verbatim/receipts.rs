@@ -4,7 +4,7 @@ use std::{env, fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, assert_mentions, copy_folder, testdata, tiny_model, tiny_models, verbatim};
+use crate::support::{Server, assert_mentions, command, copy_folder, testdata, tiny_model, tiny_models, verbatim};
 
 /// Sampled with every kind of setting, from a prompt that passes a page and repeats itself.
 fn request(seed: u64) -> Value {
@@ -108,4 +108,29 @@ fn a_receipt_may_be_saved_by_any_editor() {
     let text = format!("\u{feff}{receipt:#}\n").replace('\n', "\r\n");
     replay(0, &text, &[]);
     assert_mentions(&replay(1, &text[..text.len() / 2], &[]), "not JSON");
+}
+
+/// Every field in turn gets each awkward value. A panic would exit with 101.
+#[test]
+fn no_value_in_a_receipt_crashes_replay() {
+    let (llama, file) = (tiny_model("llama"), tempfile::NamedTempFile::new().unwrap());
+    let mut original =
+        Server::start(&[&llama, "--bits", "4", "--group-size", "32"]).post("/v1/completions", &request(1));
+    let original = original["verbatim"]["receipt"].take();
+    let fields = |parent: &'static str| {
+        original.pointer(parent).unwrap().as_object().unwrap().keys().map(move |key| format!("{parent}/{key}"))
+    };
+    let elements = ["/token_ids/0", "/prompt_token_ids/0", "/sampling/logit_bias/0/0", "/sampling/logit_bias/0/1"];
+    let values = json!([null, 0, -1, 7, u32::MAX, u64::MAX, 1e-45, 3e38, 1e300, "", [], [u32::MAX], {}]);
+    for pointer in ["", "/load", "/sampling"].into_iter().flat_map(fields).chain(elements.map(String::from)) {
+        for value in values.as_array().unwrap() {
+            let mut changed = original.clone();
+            *changed.pointer_mut(&pointer).unwrap() = value.clone();
+            fs::write(&file, changed.to_string()).unwrap();
+            let output = command(&["replay", file.path().to_str().unwrap(), "--model", &llama, "--backend", "cpu"])
+                .output()
+                .unwrap();
+            assert!(matches!(output.status.code(), Some(0 | 1 | 3)), "{pointer} = {value}: {output:?}");
+        }
+    }
 }

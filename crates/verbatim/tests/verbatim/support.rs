@@ -37,7 +37,7 @@ pub fn copy_folder(from: &str, to: &Path) -> String {
     to.display().to_string()
 }
 
-fn command(arguments: &[&str]) -> Command {
+pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbatim"));
     command.args(arguments).env("VERBATIM_CACHE", env!("CARGO_TARGET_TMPDIR")).stdin(Stdio::null());
     command.env_remove("VERBATIM_API_KEY").env_remove("VERBATIM_LOG");
