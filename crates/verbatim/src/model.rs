@@ -52,7 +52,7 @@ impl Model {
         tracing::info!("loaded {model} on {} in {seconds:.1} s, as {fingerprint}", device.backend().describe());
         let [weight_bytes, total_bytes] = [plan.weight_bytes, plan.total_bytes()].map(|bytes| HumanBytes(bytes as u64));
         tracing::info!(
-            "{weight_bytes} of weights, up to {total_bytes} in all; {} streams; a context of {}",
+            "{weight_bytes} of weights, up to {total_bytes} in all; --parallel {} --context {}",
             plan.parallel,
             plan.context
         );

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 const GIB: f64 = (1u64 << 30) as f64;
+/// Of rows, tokens, streams or threads. Products of such counts cannot overflow, and f32 holds each position exactly.
+pub(crate) const MAX_COUNT: usize = 1 << 24;
 const GROUP_SIZE: usize = 64;
 const DRAFTER_BITS: usize = 4;
 
@@ -132,10 +134,13 @@ impl EngineOptions {
 
     /// A device's `defaults`, with what was set here.
     pub(crate) fn over(&self, defaults: verbatim_engine::Options) -> verbatim_engine::Options {
+        if self.context > Some(defaults.context) {
+            tracing::warn!("the model was made for {} tokens, and may write nonsense past them", defaults.context);
+        }
         let bytes = |gib: Option<f64>| gib.map(|gib| (gib * GIB) as usize);
         verbatim_engine::Options {
             parallel: self.parallel.unwrap_or(defaults.parallel),
-            context: self.context.map_or(defaults.context, |context| context.min(defaults.context)),
+            context: self.context.unwrap_or(defaults.context),
             memory_bytes: bytes(self.memory_gib).or(defaults.memory_bytes),
             prompt_cache_bytes: bytes(self.prompt_cache_gib).or(defaults.prompt_cache_bytes),
             max_queue: self.max_queue.unwrap_or(defaults.max_queue),
@@ -147,10 +152,11 @@ impl EngineOptions {
     }
 }
 
-/// A count of rows, tokens, streams or threads. The cap keeps products of such counts from overflowing.
 pub(crate) fn count(text: &str) -> Result<usize, String> {
-    const MOST: usize = 1 << 24;
-    text.parse().ok().filter(|&count| count <= MOST).ok_or_else(|| format!("expected a whole number up to {MOST}"))
+    text.parse()
+        .ok()
+        .filter(|&count| count <= MAX_COUNT)
+        .ok_or_else(|| format!("expected a whole number up to {MAX_COUNT}"))
 }
 
 pub(crate) fn positive(text: &str) -> Result<usize, String> {

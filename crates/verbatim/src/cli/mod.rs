@@ -53,7 +53,12 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level).init();
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level);
+    if matches!(command, Command::Serve(_)) {
+        log.init()
+    } else {
+        log.without_time().init()
+    }
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<replay::OtherArithmetic>() => {

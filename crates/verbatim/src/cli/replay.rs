@@ -13,9 +13,13 @@ use verbatim_program::{Outcome, Pick, Segment, Step};
 
 use super::say;
 use crate::device::Device;
+use crate::options::MAX_COUNT;
 use crate::receipt::{Receipt, logprobs_digest};
 use crate::source::Source;
 use crate::{BackendChoice, DeviceOptions, digest};
+
+/// Bounds the memory for logits: a gigabyte at the largest vocabularies.
+const MOST_PICKS: usize = 1024;
 
 #[derive(Args)]
 pub struct Command {
@@ -81,9 +85,6 @@ impl Command {
     }
 }
 
-/// Bounds the memory for logits: a gigabyte at the largest vocabularies.
-const MOST_PICKS: usize = 1024;
-
 /// Reads every byte: a remembered digest would trust the files' times.
 fn open_same_weights(name: &str, receipt: &Receipt) -> Result<Source> {
     let source = Source::open(name, &receipt.load, Fetch::Everything)?;
@@ -99,11 +100,7 @@ fn open_same_weights(name: &str, receipt: &Receipt) -> Result<Source> {
 fn picks(receipt: &Receipt, source: &Source) -> Result<Vec<Pick>> {
     let (vocabulary, length) =
         (source.model.program.vocabulary(), receipt.prompt_token_ids.len() + receipt.token_ids.len());
-    ensure!(
-        length <= source.model.context,
-        "the receipt has {length} tokens, and the model holds {}",
-        source.model.context
-    );
+    ensure!(length <= MAX_COUNT, "the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}");
     if let Some(index) = receipt.token_ids.iter().position(|&token| token as usize >= vocabulary) {
         bail!(
             "token {index} differs: the receipt has {}, and the vocabulary ends at {vocabulary}",

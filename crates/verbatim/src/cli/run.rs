@@ -38,7 +38,7 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         let prompt = match &self.prompt {
             None if !io::stdin().is_terminal() => {
                 let text = io::read_to_string(io::stdin()).context("cannot read the prompt")?;
@@ -47,6 +47,7 @@ impl Command {
             }
             given => given.clone(),
         };
+        self.options.engine.parallel.get_or_insert(1);
         let model = Model::load(&self.model, &self.options)?;
         let messages = self.system.iter().map(Message::system).collect();
         let mut conversation = Conversation { messages, ..Conversation::default() };

@@ -90,6 +90,7 @@ impl Command {
         let (sizes, ceilings) = (self.sizes(&device), device.backend().measure_ceilings()?);
         let sampler = Sampler { temperature: self.temperature, top_p: self.top_p, ..Sampler::GREEDY };
         let pick = Pick { sampler, top_logprobs: self.top_logprobs, ..Pick::default() };
+        tracing::info!("loading {}", self.model);
         let mut bench = Bench::load(device.backend(), &model.program, &sizes, pick)?;
         let figures = Figures {
             model: self.model,
