@@ -47,6 +47,7 @@ impl CpuExecutor {
         let mut frame = Frame {
             vectors: self.cpu.vectors,
             pool: &self.cpu.pool,
+            fault: self.cpu.fault,
             program: &self.program,
             tentative_limit: self.limits.tentative,
             buffers: &self.plan.buffers,
@@ -77,7 +78,7 @@ impl Executor for CpuExecutor {
             return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
         }
         step.check(&self.program, &self.limits, &self.pools, self.picked.len())?;
-        step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer));
+        step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
         let frame = self.frame(step);
         self.plan.kernels.iter().for_each(|kernel| frame.run(kernel));
         let outcomes = sample::run(&frame);

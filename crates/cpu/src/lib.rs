@@ -9,6 +9,7 @@
 
 mod ceilings;
 mod executor;
+mod faults;
 mod isa;
 mod kernels;
 mod lower;
@@ -26,6 +27,7 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use verbatim_program::{Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result};
 
 use crate::executor::CpuExecutor;
+use crate::faults::Fault;
 pub use crate::isa::Isa;
 use crate::isa::Vectors;
 use crate::pool::Pool;
@@ -41,6 +43,7 @@ pub struct Cpu {
     isa: Isa,
     vectors: Vectors,
     pool: Arc<Pool>,
+    fault: Option<Fault>,
 }
 
 impl Cpu {
@@ -56,7 +59,7 @@ impl Cpu {
             let available: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
             Error::Unsupported(format!("this processor lacks {isa} (it has {})", available.join(", ")))
         })?;
-        Ok(Self { isa, vectors, pool: Arc::new(Pool::new(threads)?) })
+        Ok(Self { isa, vectors, pool: Arc::new(Pool::new(threads)?), fault: None })
     }
 
     pub fn isa(&self) -> Isa {
@@ -77,7 +80,7 @@ impl Backend for Cpu {
     }
 
     fn arithmetic(&self) -> String {
-        ARITHMETIC.to_owned()
+        self.fault.map_or(ARITHMETIC.to_owned(), |fault| format!("faulty-{fault:?}"))
     }
 
     fn free_memory(&self) -> Result<usize> {

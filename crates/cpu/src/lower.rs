@@ -271,3 +271,63 @@ fn plain(main: Factor, output: Value) -> Product {
 fn by_tap(conv: &Conv) -> Vec<f32> {
     (0..conv.taps).flat_map(|tap| conv.weight.iter().skip(tap).step_by(conv.taps).copied()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use verbatim_contract::Suite;
+    use verbatim_program::{Builder, FloatType, Limits, Matrix};
+
+    use super::lower;
+    use crate::plan::{Kernel, Product, Stage, Work};
+
+    const LIMITS: Limits = Limits { rows: 8, picks: 8, segments: 1, tentative: 0, context: 64 };
+    /// Every name that [`parts`] can give. Its matches are exhaustive, so a new kernel must come here too.
+    const PARTS: &str = "activate add angles attend columns conv embed experts mul norm quantise recur rope route scale \
+        select-rows product product+bias product+activation product+times product+residual experts+quantise";
+
+    fn parts(kernel: &Kernel) -> Vec<&'static str> {
+        let of_stage = |stage: &Stage| match &stage.work {
+            Work::Op(op) if op.name() == "select rows" => "select-rows",
+            Work::Op(op) => op.name(),
+            Work::Embed(_) => "embed",
+            Work::Angles(_) => "angles",
+            Work::Rope { .. } => "rope",
+            Work::Quantise { .. } => "quantise",
+        };
+        let of_product = |Product { main: _, bias, activation, times, residual, output: _ }: &Product| {
+            [
+                Some("product"),
+                bias.as_ref().map(|_| "product+bias"),
+                activation.map(|_| "product+activation"),
+                times.map(|_| "product+times"),
+                residual.map(|_| "product+residual"),
+            ]
+        };
+        match kernel {
+            Kernel::Rows { stages, .. } => stages.iter().map(of_stage).collect(),
+            Kernel::Products { products, .. } => products.iter().flat_map(of_product).flatten().collect(),
+            Kernel::Attend { .. } => vec!["attend"],
+            Kernel::Conv { .. } => vec!["conv"],
+            Kernel::Recur { .. } => vec!["recur"],
+            Kernel::Experts { mixture, .. } => vec![mixture.between.as_ref().map_or("experts", |_| "experts+quantise")],
+        }
+    }
+
+    #[test]
+    fn the_contract_reaches_every_kernel_and_fusion() {
+        let plans: Vec<_> = Suite::programs().unwrap().iter().map(|(_, program)| lower(program, &LIMITS)).collect();
+        let reached: BTreeSet<_> = plans.iter().flat_map(|plan| &plan.kernels).flat_map(parts).collect();
+        assert_eq!(reached, PARTS.split_whitespace().collect());
+    }
+
+    #[test]
+    fn a_tied_head_is_stored_once() {
+        let table = Matrix::from_values("table", [32, 8], FloatType::Bf16, &[1.0; 256]).unwrap();
+        let mut builder = Builder::new();
+        let embedded = builder.embed(table.clone());
+        let logits = builder.linear(embedded, table.clone(), None);
+        assert_eq!(lower(&builder.finish(logits).unwrap(), &LIMITS).weight_bytes, table.stored_bytes());
+    }
+}

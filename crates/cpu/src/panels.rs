@@ -187,9 +187,11 @@ impl Panels {
                 let groups = panel.chunks_exact(affine_group_bytes(bits, group, scale_type));
                 for (weights, packed) in weights.chunks_mut(group).zip(groups) {
                     let [scale, bias] = [0, header].map(|at| read_lane(scale_type, &packed[at..], lane));
-                    for (column, weight) in weights.iter_mut().enumerate() {
-                        let block = &packed[2 * header + column / BLOCK * bits * VECTOR_BYTES..];
-                        *weight = scale.mul_add(f32::from(read_code(block, bits, lane, column % BLOCK)), bias);
+                    let blocks = packed[2 * header..].chunks_exact(bits * VECTOR_BYTES);
+                    for (weights, block) in weights.chunks_mut(BLOCK).zip(blocks) {
+                        for (weight, code) in weights.iter_mut().zip(unpack_block(block, bits, lane)) {
+                            *weight = scale.mul_add(f32::from(code), bias);
+                        }
                     }
                 }
             }
@@ -197,9 +199,10 @@ impl Panels {
                 let (blocks, row_scales) = panel.split_at(self.columns.div_ceil(BLOCK) * NVFP4_BLOCK_BYTES);
                 let row_scale = read_lane(FloatType::F32, row_scales, lane) / NVFP4_ROW_FACTOR;
                 for (weights, block) in weights.chunks_mut(BLOCK).zip(blocks.chunks_exact(NVFP4_BLOCK_BYTES)) {
+                    let codes = unpack_block(&block[2 * LANES..], 4, lane);
                     for (column, weight) in weights.iter_mut().enumerate() {
                         let scale = e4m3_value(block[column / NVFP4_GROUP * LANES + lane]);
-                        *weight = e2m1_value(read_code(&block[2 * LANES..], 4, lane, column)) * scale * row_scale;
+                        *weight = e2m1_value(codes[column]) * scale * row_scale;
                     }
                 }
             }
@@ -290,11 +293,15 @@ fn spread<const BITS: usize>(mut codes: u64) -> u64 {
     codes
 }
 
-#[inline]
-fn read_code(block: &[u8], bits: usize, lane: usize, column: usize) -> u8 {
-    let field = |plane: Plane| {
-        let (vector, shift) = plane.locate(column / 4);
-        (block[vector * VECTOR_BYTES + 4 * lane + column % 4] >> shift & plane.mask() as u8) << plane.first
-    };
-    planes(bits).into_iter().filter(|plane| plane.width > 0).map(field).sum()
+/// The codes in one lane of a block.
+fn unpack_block(block: &[u8], bits: usize, lane: usize) -> [u8; BLOCK] {
+    let mut quads = [0; QUADS];
+    for plane in planes(bits).into_iter().filter(|plane| plane.width > 0) {
+        for (quad, codes) in quads.iter_mut().enumerate() {
+            let (vector, shift) = plane.locate(quad);
+            let word = u32::from_le_bytes(block.as_chunks().0[vector * LANES + lane]);
+            *codes |= (word >> shift & plane.mask()) << plane.first;
+        }
+    }
+    bytemuck::cast(quads.map(u32::to_le_bytes))
 }

@@ -2,6 +2,7 @@
 
 use verbatim_program::{Error, FoldId, FoldSpec, Limits, PageId, Pools, Program, Result, SlotId, Transfer};
 
+use crate::faults::Fault;
 use crate::kernels::attend::HeadLayout;
 use crate::kernels::{conv, recur};
 use crate::memory::Region;
@@ -58,12 +59,13 @@ impl State {
         Ok(Self { layout, pages, slots })
     }
 
-    pub fn transfer(&mut self, transfer: Transfer) {
+    pub fn transfer(&mut self, transfer: Transfer, fault: Option<Fault>) {
         let (region, bytes, from, to) = match transfer {
             Transfer::Page { group, from, to } => (&mut self.pages[group], self.layout.page_bytes[group], from, to),
             Transfer::Slot { from, to } => (&mut self.slots, self.layout.slot_bytes, from, to),
         };
-        region.copy(from as usize * bytes, to as usize * bytes, bytes);
+        let length = if fault == Some(Fault::ShortCopy) { bytes / 2 } else { bytes };
+        region.copy(from as usize * bytes, to as usize * bytes, length);
     }
 
     /// The address of `length` bytes at `offset` in one cache's part of a page.

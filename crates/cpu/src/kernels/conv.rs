@@ -10,6 +10,7 @@ use verbatim_program::{Conv, Segment, Value};
 
 use super::Frame;
 use super::math::map_columns;
+use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::with_scratch;
 use crate::simd::Simd;
@@ -34,6 +35,7 @@ fn convolve(frame: &Frame, conv: &Conv, by_tap: &[f32], output: Value, segment: 
     let ((first_row, segment), input, output) = (segment, frame.grid(conv.input), frame.grid(output));
     let (channels, past) = (output.shape.width, conv.taps - 1);
     let folded = segment.folded.expect("a checked segment has a slot");
+    let kept = if frame.has(Fault::ForgottenDrafts) { 0 } else { folded.kept };
     let slot = frame.state.fold(folded.slot, conv.fold);
     let history = |row: usize| {
         assert!(row * channels + part.end <= slot.len());
@@ -42,7 +44,7 @@ fn convolve(frame: &Frame, conv: &Conv, by_tap: &[f32], output: Value, segment: 
     };
     with_scratch(past * part.len(), |window| {
         for (row, saved) in window.chunks_mut(part.len()).enumerate() {
-            if segment.start == 0 { saved.fill(0.0) } else { saved.copy_from_slice(history(folded.kept + row)) }
+            if segment.start == 0 { saved.fill(0.0) } else { saved.copy_from_slice(history(kept + row)) }
         }
         // The window, and then the segment's rows.
         let source = |index: usize| match index.checked_sub(past) {

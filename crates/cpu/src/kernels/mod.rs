@@ -13,11 +13,12 @@ pub mod recur;
 mod route;
 mod rows;
 pub mod sample;
-mod tile;
+pub mod tile;
 
 use verbatim_program::{Program, RowSet, Segment, Value};
 
 use self::product::Job;
+use crate::faults::Fault;
 use crate::isa::Vectors;
 use crate::memory::{Grid, Region};
 use crate::plan::{Buffer, Kernel};
@@ -28,6 +29,7 @@ use crate::state::State;
 pub struct Frame<'a> {
     pub vectors: Vectors,
     pub pool: &'a Pool,
+    pub fault: Option<Fault>,
     pub program: &'a Program,
     pub tentative_limit: usize,
     pub buffers: &'a [Buffer],
@@ -56,6 +58,10 @@ impl Frame<'_> {
             Kernel::Recur { recur, output } => recur::run(self, recur, *output),
             Kernel::Experts { rows, mixture } => experts::run(self, mixture, self.count(*rows)),
         }
+    }
+
+    fn has(&self, fault: Fault) -> bool {
+        self.fault == Some(fault)
     }
 
     fn count(&self, rows: RowSet) -> usize {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Frame;
 use super::math::{activate, map_columns};
 use super::tile::{Ahead, MAX_ROWS, Tile, Tiling};
+use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Shape, with_scratch};
 use crate::plan::{Factor, Product};
@@ -18,8 +19,10 @@ const MIN_BAND_ROWS: usize = 48;
 const MIN_TASK_WORK: usize = 24 << 10;
 const MAX_TASK_PANELS: usize = 8;
 const TASKS_A_THREAD: usize = 32;
+/// The weights that stay in the second-level cache while all the tiles of a band go over them.
+const SHARED_BYTES: usize = 96 << 10;
 /// How far a lone tile prefetches, over all the panels that it reads at once.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 1024;
 
 /// A product for some rows of its output.
 #[derive(Clone)]
@@ -95,7 +98,9 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
             if let Some(function) = activation {
                 activate(frame.vectors, *function, sums);
             }
-            if times.is_some() {
+            if times.is_some() && frame.has(Fault::FusedRounding) {
+                sums.iter_mut().zip(partner).for_each(|(a, b)| *a /= b.recip());
+            } else if times.is_some() {
                 vectorised!(frame.vectors, v => map_columns!(v, sums, (a = sums, b = partner) => a * b));
             }
             if let Some(residual) = residual {
@@ -117,7 +122,11 @@ unsafe fn multiply(frame: &Frame, job: &Job, factor: &Factor, panels: Range<usiz
     let (matrix, input) = (&factor.panels, frame.grid(factor.input));
     let tiling = Tiling::new(frame.vectors, matrix.format, job.rows.len());
     // Several tiles go over a few panels at a time, so that only the first reads them from memory.
-    let at_once = if tiling.tiles == 1 { panels.len() } else { tiling.panels };
+    let at_once = if tiling.tiles == 1 {
+        panels.len()
+    } else {
+        (SHARED_BYTES / matrix.panel_bytes).max(1).next_multiple_of(tiling.panels)
+    };
     for first in panels.clone().step_by(at_once) {
         let count = at_once.min(panels.end - first);
         let weights = frame.weights.address(matrix.offset_of(first), count * matrix.panel_bytes);
@@ -138,19 +147,24 @@ unsafe fn multiply(frame: &Frame, job: &Job, factor: &Factor, panels: Range<usiz
                 output: output.wrapping_add(rows.start * stride + (first - panels.start) * LANES),
                 output_stride: stride,
                 resume: false,
-                ahead: ahead(tiling, index, matrix.panel_bytes),
+                ahead: ahead(tiling, rows, count, matrix.panel_bytes),
             };
             // SAFETY: the weights and inputs were bounds-checked and are not written, and the caller owns the output.
-            unsafe { tile.multiply(frame.vectors) };
+            unsafe {
+                match frame.fault {
+                    None => tile.multiply(frame.vectors),
+                    Some(fault) => fault.multiply(tile, frame.vectors, job.rows.len()),
+                }
+            }
         }
     }
 }
 
 /// Each of several tiles fetches its share of the next panels, so that memory is busy during all the arithmetic.
-fn ahead(tiling: Tiling, tile: usize, panel_bytes: usize) -> Ahead {
+fn ahead(tiling: Tiling, rows: Range<usize>, panels: usize, panel_bytes: usize) -> Ahead {
     if tiling.tiles == 1 {
         return Ahead::by(PREFETCH_BYTES / tiling.panels);
     }
-    let step = VECTOR_BYTES.div_ceil(tiling.tiles);
-    Ahead { offset: tiling.panels * panel_bytes + tile * panel_bytes / tiling.tiles, step }
+    let step = (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows);
+    Ahead { offset: panels * panel_bytes + rows.start * panel_bytes / tiling.rows, step }
 }

@@ -6,6 +6,7 @@ use verbatim_program::Format;
 use super::math::ROUNDER;
 use crate::isa::{Vectors, vectorised};
 use crate::panels::BLOCK;
+use crate::simd::{LANES, Simd};
 
 /// What the NVFP4 kernel adds to twice an E2M1 value, to make it an unsigned code.
 pub const E2M1_OFFSET: i32 = 12;
@@ -49,51 +50,53 @@ pub fn quantised_width(columns: usize) -> usize {
 }
 
 pub fn quantise(vectors: Vectors, kind: BlockKind, input: &[f32], output: &mut [f32]) {
-    vectorised!(vectors, _v => quantise_row(kind, input, bytemuck::cast_slice_mut(output)));
+    vectorised!(vectors, v => quantise_row(v, kind, input, bytemuck::cast_slice_mut(output)));
 }
 
+/// In two passes, so that the processor can overlap the long latencies of many blocks.
 #[inline(always)]
-fn quantise_row(kind: BlockKind, input: &[f32], blocks: &mut [Block]) {
-    let (whole, rest) = input.as_chunks::<BLOCK>();
-    let mut last = [0.0; BLOCK];
-    last[..rest.len()].copy_from_slice(rest);
+fn quantise_row<V: Simd>(v: V, kind: BlockKind, input: &[f32], blocks: &mut [Block]) {
+    for (input, block) in input.chunks(BLOCK).zip(blocks.iter_mut()) {
+        block.scale = largest_magnitude(v, halves(v, input));
+    }
     let mut group_sum = 0.0;
-    for (index, block) in blocks.iter_mut().enumerate() {
-        let halves = round_block(whole.get(index).unwrap_or(&last), block);
+    for (index, (input, block)) in input.chunks(BLOCK).zip(blocks).enumerate() {
+        let ([low, high], largest) = (halves(v, input), block.scale);
+        let mut codes = [v.splat(0.0); 2];
+        if largest >= NEGLIGIBLE {
+            let (inverse, rounder) = (v.splat(127.0 / largest), v.splat(ROUNDER));
+            let rounded = [low * inverse + rounder, high * inverse + rounder];
+            let unshift = v.splat_int(-(ROUNDER.to_bits() as i32));
+            block.codes = v.to_bytes([v.as_ints(rounded[0]) + unshift, v.as_ints(rounded[1]) + unshift]);
+            codes = [rounded[0] - rounder, rounded[1] - rounder];
+        } else {
+            block.codes = [0; BLOCK];
+        }
+        block.scale = largest / 127.0;
         match kind {
             BlockKind::Affine { group } => {
-                let (sum, starts_group) = (halves[0] + halves[1], (index * BLOCK) & (group - 1) == 0);
-                group_sum = block.scale * sum as f32 + if starts_group { 0.0 } else { group_sum };
-                (block.group_sum, block.corrections) = (group_sum, [128 * sum, 0]);
+                let (sum, starts_group) = (v.sum_lanes(codes[0] + codes[1]), (index * BLOCK) & (group - 1) == 0);
+                group_sum = block.scale * sum + if starts_group { 0.0 } else { group_sum };
+                (block.group_sum, block.corrections) = (group_sum, [128 * sum as i32, 0]);
             }
-            BlockKind::Nvfp4 => block.corrections = [-E2M1_OFFSET * halves[0], -E2M1_OFFSET * halves[1]],
+            BlockKind::Nvfp4 => {
+                let sums = [v.sum_lanes(codes[0]) as i32, v.sum_lanes(codes[1]) as i32];
+                block.corrections = [-E2M1_OFFSET * sums[0], -E2M1_OFFSET * sums[1]];
+            }
         }
     }
 }
 
-/// Sets the codes and the scale, and returns the sum of each half of the codes. Its reductions are of integers, so the
-/// compiler may vectorise them in any order.
 #[inline(always)]
-fn round_block(input: &[f32; BLOCK], block: &mut Block) -> [i32; 2] {
-    let mut largest = 0;
-    for value in input {
-        largest = largest.max(value.abs().to_bits());
-    }
-    let largest = f32::from_bits(largest);
-    if !(NEGLIGIBLE..f32::INFINITY).contains(&largest) {
-        (block.codes, block.scale) = ([0; BLOCK], if largest < NEGLIGIBLE { 0.0 } else { f32::NAN });
-        return [0; 2];
-    }
-    let inverse = 127.0 / largest;
-    let mut codes = [0; BLOCK];
-    for (code, value) in codes.iter_mut().zip(input) {
-        *code = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    }
-    let mut halves = [0i32; 2];
-    for (column, code) in codes.into_iter().enumerate() {
-        block.codes[column] = code as i8;
-        halves[column / (BLOCK / 2)] = halves[column / (BLOCK / 2)].wrapping_add(code);
-    }
-    block.scale = largest / 127.0;
-    halves
+fn halves<V: Simd>(v: V, block: &[f32]) -> [V::Floats; 2] {
+    [v.load_or(block, 0.0), v.load_or(block.get(LANES..).unwrap_or(&[]), 0.0)]
+}
+
+/// NaN if any value is not finite.
+#[inline(always)]
+fn largest_magnitude<V: Simd>(v: V, [low, high]: [V::Floats; 2]) -> f32 {
+    let (unsigned, infinity) = (v.splat_int(i32::MAX), v.splat(f32::INFINITY));
+    let (low, high) = (v.as_floats(v.as_ints(low) & unsigned), v.as_floats(v.as_ints(high) & unsigned));
+    let finite = v.less_mask(low, infinity) & v.less_mask(high, infinity) == u16::MAX;
+    if finite { v.max_lane(v.max(low, high)) } else { f32::NAN }
 }

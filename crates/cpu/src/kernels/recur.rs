@@ -8,6 +8,7 @@ use std::slice;
 use verbatim_program::{FoldSpec, Recur, RecurRule, Segment, Value};
 
 use super::Frame;
+use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::with_scratch;
 use crate::simd::{LANES, Simd};
@@ -91,11 +92,11 @@ impl Task<'_> {
         // SAFETY: inside the slot, and this head of it belongs to this task.
         let own = unsafe { slice::from_raw_parts_mut(slot.cast::<f32>().add(self.value_head * floats), floats) };
         let (state, journal) = own.split_at_mut(head.state_floats());
-        if segment.start == 0 {
+        if segment.start == 0 && !frame.has(Fault::StaleSlot) {
             state.fill(0.0);
         }
         let updates: Vec<_> = (0..segment.tokens.len()).map(|row| self.update(row)).collect();
-        let firm = updates.len() - segment.tentative;
+        let firm = updates.len() - if frame.has(Fault::FoldedDraft) { 0 } else { segment.tentative };
         for (index, strip) in state.chunks_mut(head.key_width * STRIP).enumerate() {
             for entry in journal.chunks(head.entry_floats()).take(folded.kept) {
                 let update = Update::from_journal(entry, head);

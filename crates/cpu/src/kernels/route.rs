@@ -2,9 +2,11 @@
 
 use verbatim_program::{Route, RouteScore};
 
+use super::Frame;
 use super::math::all_finite;
+use crate::faults::Fault;
 
-pub fn route(route: &Route, logits: &[f32], weights: &mut [f32]) {
+pub fn route(frame: &Frame, route: &Route, logits: &[f32], weights: &mut [f32]) {
     if !all_finite(logits) {
         weights.fill(0.0);
         return weights[..route.active].fill(f32::NAN);
@@ -14,8 +16,9 @@ pub fn route(route: &Route, logits: &[f32], weights: &mut [f32]) {
     let rank = |expert: usize| {
         route.selection_bias.as_ref().map_or(logits[expert], |bias| scores[expert] + bias[expert]) + 0.0
     };
+    let tie = |a: usize, b: usize| if frame.has(Fault::TieToHigherExpert) { b.cmp(&a) } else { a.cmp(&b) };
     let mut chosen: Vec<usize> = (0..logits.len()).collect();
-    chosen.select_nth_unstable_by(route.active - 1, |&a, &b| rank(b).total_cmp(&rank(a)).then(a.cmp(&b)));
+    chosen.select_nth_unstable_by(route.active - 1, |&a, &b| rank(b).total_cmp(&rank(a)).then(tie(a, b)));
     chosen.truncate(route.active);
     chosen.sort_unstable();
     let total = if route.normalise { chosen.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };

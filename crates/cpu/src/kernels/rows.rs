@@ -58,7 +58,7 @@ fn run_op<'a>(frame: &Frame, op: &Op, read: &dyn Fn(Value) -> &'a [f32], output:
         &Op::Mul { left, right } => multiply(frame, read(left), read(right), output),
         Op::Scale { input, factors } => multiply(frame, read(*input), factors, output),
         &Op::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
-        Op::Route(settings) => route(settings, read(settings.logits), output),
+        Op::Route(settings) => route(frame, settings, read(settings.logits), output),
         op => unreachable!("{} has a kernel of its own", op.name()),
     }
 }

@@ -10,6 +10,7 @@ use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 
 use super::Frame;
 use super::math::{all_finite, exp, largest};
+use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::memory::with_scratch;
 use crate::simd::{LANES, Simd};
@@ -24,7 +25,8 @@ pub fn run(frame: &Frame) -> Vec<Outcome> {
     let logits = frame.grid(frame.program.logits());
     let outcomes: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
     frame.for_each(picks.len(), 4 * logits.shape.width, |index| {
-        let position = frame.positions[frame.picked_rows[index]] + 1;
+        let row = frame.picked_rows[index];
+        let position = if frame.has(Fault::NoiseByRow) { row } else { frame.positions[row] } + 1;
         // SAFETY: the last kernel has ended.
         let logits = unsafe { logits.row(index) };
         outcomes[index].get_or_init(|| pick(frame.vectors, logits, picks[index], position as u32));

@@ -1,13 +1,15 @@
 //! AVX2 with FMA and F16C: a vector is two registers.
 
 use std::arch::x86_64::{
-    __m256, __m256i, _CMP_LT_OQ, _MM_HINT_T0, _mm_cvtsi32_si128, _mm_loadu_si128, _mm_prefetch, _mm256_abs_epi8,
-    _mm256_add_epi16, _mm256_add_epi32, _mm256_add_ps, _mm256_and_si256, _mm256_blendv_ps, _mm256_broadcastsi128_si256,
+    __m256, __m256i, _CMP_LT_OQ, _MM_HINT_T0, _mm_add_ps, _mm_cvtsi32_si128, _mm_cvtss_f32, _mm_loadu_si128,
+    _mm_max_ps, _mm_movehdup_ps, _mm_movehl_ps, _mm_prefetch, _mm256_abs_epi8, _mm256_add_epi16, _mm256_add_epi32,
+    _mm256_add_ps, _mm256_and_si256, _mm256_blendv_ps, _mm256_broadcastsi128_si256, _mm256_castps256_ps128,
     _mm256_castsi256_si128, _mm256_cmp_ps, _mm256_cvtepi8_epi16, _mm256_cvtepi32_ps, _mm256_cvtph_ps, _mm256_div_ps,
-    _mm256_extracti128_si256, _mm256_fmadd_ps, _mm256_loadu_si256, _mm256_madd_epi16, _mm256_maddubs_epi16,
-    _mm256_max_ps, _mm256_min_ps, _mm256_movemask_ps, _mm256_mul_ps, _mm256_or_si256, _mm256_set1_epi8,
-    _mm256_set1_epi16, _mm256_set1_epi32, _mm256_shuffle_epi8, _mm256_sign_epi8, _mm256_sll_epi32, _mm256_slli_epi16,
-    _mm256_slli_epi32, _mm256_srl_epi32, _mm256_sub_ps, _mm256_xor_si256,
+    _mm256_extractf128_ps, _mm256_extracti128_si256, _mm256_fmadd_ps, _mm256_loadu_si256, _mm256_madd_epi16,
+    _mm256_maddubs_epi16, _mm256_max_ps, _mm256_min_ps, _mm256_movemask_ps, _mm256_mul_ps, _mm256_or_si256,
+    _mm256_packs_epi16, _mm256_packs_epi32, _mm256_permutevar8x32_epi32, _mm256_set1_epi8, _mm256_set1_epi16,
+    _mm256_set1_epi32, _mm256_setr_epi32, _mm256_shuffle_epi8, _mm256_sign_epi8, _mm256_sll_epi32, _mm256_slli_epi16,
+    _mm256_srl_epi32, _mm256_sub_ps, _mm256_unpackhi_epi16, _mm256_unpacklo_epi16, _mm256_xor_si256,
 };
 
 use super::Simd;
@@ -63,9 +65,23 @@ macro_rules! each {
     };
 }
 
+/// Joins the lanes of a vector in the order of [`Simd::sum_lanes`].
+macro_rules! fold_lanes {
+    ($floats:ident, $join_eight:ident, $join_four:ident) => {
+        // SAFETY: used only in methods of the token, which proves the instruction set.
+        unsafe {
+            let eight = $join_eight($floats.0[0], $floats.0[1]);
+            let four = $join_four(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = $join_four(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32($join_four(two, _mm_movehdup_ps(two)))
+        }
+    };
+}
+
 #[target_feature(enable = "avx2,fma,f16c")]
 #[inline(never)]
 fn with_features<T>(kernel: impl FnOnce() -> T) -> T {
+    super::align_stack();
     kernel()
 }
 
@@ -166,10 +182,32 @@ unsafe impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn sum_lanes(self, floats: Floats) -> f32 {
+        fold_lanes!(floats, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn max_lane(self, floats: Floats) -> f32 {
+        fold_lanes!(floats, _mm256_max_ps, _mm_max_ps)
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, ints: [Ints; 2]) -> [i8; 32] {
+        let [low, high] = each!(i => _mm256_packs_epi32(ints[i].0[0], ints[i].0[1]));
+        // SAFETY: `self` proves the instruction set, and a register is 32 plain bytes.
+        unsafe {
+            // Packing keeps the 128-bit halves apart, which leaves runs of four out of order.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            std::mem::transmute(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
+        }
+    }
+
+    #[inline(always)]
     fn load_bf16(self, bytes: &[u8; 32]) -> Floats {
         self.as_floats(Ints(each!(i => {
             let words = _mm256_loadu_si256(bytes.as_ptr().cast());
-            if i == 0 { _mm256_slli_epi32::<16>(words) } else { _mm256_and_si256(words, _mm256_set1_epi32(!0xffff)) }
+            let zeros = _mm256_set1_epi16(0);
+            if i == 0 { _mm256_unpacklo_epi16(zeros, words) } else { _mm256_unpackhi_epi16(zeros, words) }
         })))
     }
 
@@ -190,5 +228,11 @@ unsafe impl Simd for Avx2 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_for_writing(self, address: *mut f32) {
+        // SAFETY: a prefetch never faults, and the few processors with AVX2 that lack this one ignore it.
+        unsafe { std::arch::asm!("prefetchw [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
     }
 }

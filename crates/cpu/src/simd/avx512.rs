@@ -3,9 +3,9 @@
 use std::arch::x86_64::{
     __m512, __m512i, _CMP_LT_OQ, _MM_HINT_T1, _mm_cvtsi32_si128, _mm_loadu_si128, _mm_prefetch, _mm256_loadu_si256,
     _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4, _mm512_broadcast_i64x4,
-    _mm512_cmp_ps_mask, _mm512_cvtepi32_ps, _mm512_cvtph_ps, _mm512_div_ps, _mm512_dpbusd_epi32, _mm512_fmadd_ps,
-    _mm512_mask_blend_ps, _mm512_max_ps, _mm512_min_ps, _mm512_mul_ps, _mm512_or_si512, _mm512_set1_epi32,
-    _mm512_shuffle_epi8, _mm512_sll_epi32, _mm512_srl_epi32, _mm512_sub_ps,
+    _mm512_cmp_ps_mask, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps, _mm512_cvtph_ps, _mm512_div_ps, _mm512_dpbusd_epi32,
+    _mm512_fmadd_ps, _mm512_mask_blend_ps, _mm512_max_ps, _mm512_min_ps, _mm512_mul_ps, _mm512_or_si512,
+    _mm512_set1_epi32, _mm512_shuffle_epi8, _mm512_sll_epi32, _mm512_srl_epi32, _mm512_sub_ps,
 };
 
 use super::avx2::Avx2;
@@ -59,6 +59,7 @@ const WIDEN_BF16: [u8; VECTOR_BYTES] = {
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 #[inline(never)]
 fn with_features<T>(kernel: impl FnOnce() -> T) -> T {
+    super::align_stack();
     kernel()
 }
 
@@ -138,6 +139,22 @@ unsafe impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn sum_lanes(self, floats: Floats) -> f32 {
+        self.0.sum_lanes(self.0.load(&self.lanes(floats)))
+    }
+
+    #[inline(always)]
+    fn max_lane(self, floats: Floats) -> f32 {
+        self.0.max_lane(self.0.load(&self.lanes(floats)))
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, [low, high]: [Ints; 2]) -> [i8; 32] {
+        // SAFETY: `self` proves the instruction set, and two 128-bit registers are 32 plain bytes.
+        unsafe { std::mem::transmute([_mm512_cvtepi32_epi8(low.0[0]), _mm512_cvtepi32_epi8(high.0[0])]) }
+    }
+
+    #[inline(always)]
     fn load_bf16(self, bytes: &[u8; 32]) -> Floats {
         let (words, shuffle) = (bytes.as_ptr().cast(), self.load_ints(&WIDEN_BF16));
         self.as_floats(Ints(one!(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(_mm256_loadu_si256(words)), shuffle.0[0]))))
@@ -157,5 +174,10 @@ unsafe impl Simd for Avx512 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_for_writing(self, address: *mut f32) {
+        self.0.prefetch_for_writing(address);
     }
 }

@@ -42,10 +42,10 @@ pub const VECTOR_BYTES: usize = 64;
 /// [`Simd::load_e4m3`] gives values divided by this.
 pub const E4M3_SHRINK: f32 = 256.0;
 
-/// Where lane `lane` lies among 16 stored bf16. Lanes `i` and `i + 8` share a 32-bit word, so that one shift and one
-/// mask widen them all.
+/// Where lane `lane` lies among 16 stored bf16. The middle two runs of four change places, so that widening moves nothing
+/// from one 128-bit half to the other.
 pub const fn bf16_slot(lane: usize) -> usize {
-    lane % 8 * 2 + lane / 8
+    lane & 3 | (lane & 4) << 1 | (lane & 8) >> 1
 }
 
 /// A token that proves that the processor has an instruction set.
@@ -90,6 +90,9 @@ pub unsafe trait Simd: Copy {
     /// Adds the products of each lane's four unsigned `codes` and four `inputs`, within ±127, to a 32-bit sum.
     fn dot_bytes(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
 
+    /// The lanes of two vectors, which are within ±127, as bytes.
+    fn to_bytes(self, ints: [Self::Ints; 2]) -> [i8; 2 * LANES];
+
     /// Widens bf16, ordered by [`bf16_slot`].
     fn load_bf16(self, bytes: &[u8; 32]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8; 32]) -> Self::Floats;
@@ -99,6 +102,10 @@ pub unsafe trait Simd: Copy {
     /// Asks for a cache line. Any address will do.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// Asks for a cache line that is about to be written.
+    #[inline(always)]
+    fn prefetch_for_writing(self, _address: *mut f32) {}
 
     #[inline(always)]
     fn widen(self, partial: Self::Ints) -> Self::Ints {
@@ -188,6 +195,17 @@ pub unsafe trait Simd: Copy {
     fn max_lane(self, floats: Self::Floats) -> f32 {
         fold_lanes(self.lanes(floats), |a, b| if a > b { a } else { b })
     }
+}
+
+/// Makes the compiler align the calling function's frame. It does not for spilled vectors, which then straddle lines.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack() {
+    #[repr(align(64))]
+    struct Line {
+        _bytes: [u8; VECTOR_BYTES],
+    }
+    std::hint::black_box(&mut std::mem::MaybeUninit::<Line>::uninit());
 }
 
 #[cold]

@@ -2,9 +2,10 @@
 
 use std::arch::aarch64::{
     float32x4_t, int32x4_t, uint16x4_t, vaddq_f32, vaddq_s32, vaddvq_u32, vand_u16, vandq_s32, vandq_u32, vbslq_f32,
-    vcltq_f32, vcvtq_f32_s32, vdivq_f32, vdup_n_u16, vdupq_n_s32, veorq_s32, vfmaq_f32, vget_high_s16, vget_low_s16,
-    vld1_s8, vld1_u8, vld1q_u8, vld1q_u32, vmulq_f32, vorrq_s32, vqtbl1q_u8, vreinterpret_u16_s16, vreinterpret_u16_u8,
-    vreinterpretq_s32_u8, vreinterpretq_s32_u32, vreinterpretq_u8_s32, vreinterpretq_u32_s32, vshll_n_s8, vshlq_n_s32,
+    vcltq_f32, vcombine_s16, vcvtq_f32_s32, vdivq_f32, vdup_n_u16, vdupq_n_s32, veorq_s32, vfmaq_f32, vget_high_s16,
+    vget_low_s16, vget_low_u16, vld1_s8, vld1_u8, vld1q_u8, vld1q_u32, vmovn_s16, vmovn_s32, vmulq_f32, vorrq_s32,
+    vqtbl1q_u8, vreinterpret_u16_s16, vreinterpret_u16_u8, vreinterpretq_s32_u8, vreinterpretq_s32_u32,
+    vreinterpretq_u8_s32, vreinterpretq_u16_u8, vreinterpretq_u32_s32, vshll_high_n_u16, vshll_n_s8, vshll_n_u16,
     vshlq_s32, vshlq_u32, vsubq_f32,
 };
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -164,10 +165,20 @@ unsafe impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn to_bytes(self, ints: [Ints; 2]) -> [i8; 32] {
+        let eights = each!(i => {
+            let (parts, first) = (ints[i >> 1].0, 2 * (i & 1));
+            vmovn_s16(vcombine_s16(vmovn_s32(parts[first]), vmovn_s32(parts[first + 1])))
+        });
+        // SAFETY: four 64-bit registers are 32 plain bytes.
+        unsafe { std::mem::transmute(eights) }
+    }
+
+    #[inline(always)]
     fn load_bf16(self, bytes: &[u8; 32]) -> Floats {
         self.as_floats(Ints(each!(i => {
-            let words = vreinterpretq_s32_u8(vld1q_u8(bytes.as_ptr().add(16 * (i & 1))));
-            if i < 2 { vshlq_n_s32::<16>(words) } else { vandq_s32(words, vdupq_n_s32(!0xffff)) }
+            let words = vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr().add(16 * (i & 1))));
+            vreinterpretq_s32_u32(if i < 2 { vshll_n_u16::<16>(vget_low_u16(words)) } else { vshll_high_n_u16::<16>(words) })
         })))
     }
 

@@ -92,6 +92,10 @@ unsafe impl Simd for Scalar {
         }))
     }
 
+    fn to_bytes(self, ints: [Ints; 2]) -> [i8; 2 * LANES] {
+        from_fn(|index| ints[index / LANES].0[index % LANES] as i8)
+    }
+
     fn load_bf16(self, bytes: &[u8; 32]) -> Floats {
         let pairs = bytes.as_chunks().0;
         Floats(from_fn(|lane| f32::from_bits(u32::from(u16::from_le_bytes(pairs[bf16_slot(lane)])) << 16)))

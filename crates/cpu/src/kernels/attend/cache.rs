@@ -123,10 +123,15 @@ fn store<V: Simd>(v: V, key: &[f32], value: &[f32], position: usize, page: &mut 
 /// Rounds up to sixteen values to nearest even.
 #[inline(always)]
 fn to_bf16<V: Simd>(v: V, values: &[f32]) -> [u16; LANES] {
+    let values = v.load_or(values, 0.0);
+    let bits = v.as_ints(values);
+    let carried = v.as_floats(bits + v.splat_int(0x7fff) + (v.shift_right(bits, 16) & v.splat_int(1)));
+    // A NaN's payload must not carry into its sign.
+    let magnitude = v.as_floats(bits & v.splat_int(i32::MAX));
+    let lanes = v.lanes(v.if_less(v.splat(-1.0), magnitude, carried, v.splat(f32::NAN)));
     let mut rounded = [0; LANES];
-    for (rounded, value) in rounded.iter_mut().zip(v.lanes(v.load_or(values, 0.0))) {
-        let bits = value.to_bits();
-        *rounded = if value.is_nan() { 0x7fc0 } else { (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16 };
+    for lane in 0..LANES {
+        rounded[lane] = (lanes[lane].to_bits() >> 16) as u16;
     }
     rounded
 }

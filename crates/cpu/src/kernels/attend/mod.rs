@@ -9,7 +9,7 @@ mod span;
 
 use std::ops::Range;
 
-use verbatim_program::{Attend, Limits, PageGroup, Segment, Value};
+use verbatim_program::{Attend, Limits, PAGE_TOKENS, PageGroup, Segment, Value};
 
 use self::cache::Cache;
 pub use self::cache::HeadLayout;
@@ -17,6 +17,7 @@ use self::span::{Queries, Summary, Workspace};
 use super::Frame;
 use super::math::map_columns;
 use super::tile::Tiling;
+use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
 use crate::simd::Simd;
@@ -114,7 +115,13 @@ impl<'a> Attention<'a> {
     /// The keys of a span that a query sees.
     fn visible(&self, bundle: &Bundle, query: usize, span: usize) -> Range<usize> {
         let position = bundle.positions.start + query / self.sharers;
-        self.window.first_visible(position).max(span * SPAN)..(position + 1).min((span + 1) * SPAN)
+        let (mut start, mut end) = (self.window.first_visible(position), position + 1);
+        match self.frame.fault {
+            Some(Fault::UnmaskedKey) => end = bundle.positions.end.min(end + 1),
+            Some(Fault::WideWindow) => start -= usize::from(!start.is_multiple_of(PAGE_TOKENS)),
+            _ => {}
+        }
+        start.max(span * SPAN)..end.min((span + 1) * SPAN)
     }
 
     fn attend(&self, bundle: &Bundle) {
@@ -179,7 +186,7 @@ impl<'a> Attention<'a> {
             let raw = unsafe { &self.query.row(row)[columns] };
             vectorised!(vectors, v => map_columns!(v, scaled[..width], (x = raw) => x * v.splat(self.scale)));
         }
-        let mut workspace = Workspace::new(self.cache.head(bundle.segment, bundle.head), vectors, scratch);
+        let mut workspace = Workspace::new(self.cache.head(bundle.segment, bundle.head), self.frame, scratch);
         let tiling = Tiling::new(vectors, cache::FORMAT, self.count(bundle));
         for span in spans {
             for tile in 0..tiling.tiles {

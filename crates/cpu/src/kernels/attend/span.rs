@@ -7,7 +7,9 @@ use verbatim_program::PAGE_TOKENS;
 
 use super::SPAN;
 use super::cache::{COLUMN_BYTES, FORMAT, Head, VALUE_PANEL_BYTES, by_page};
+use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
+use crate::kernels::Frame;
 use crate::kernels::math::{exp, largest, map_columns};
 use crate::kernels::tile::{Ahead, MAX_ROWS, Tile};
 use crate::simd::{LANES, Simd};
@@ -70,7 +72,7 @@ impl<'a> Queries<'a> {
 
 pub struct Workspace<'a> {
     head: Head<'a>,
-    vectors: Vectors,
+    frame: &'a Frame<'a>,
     /// For each query, by position in the span: first scores, then weights.
     scores: &'a mut [f32],
     summaries: &'a mut [f32],
@@ -81,10 +83,10 @@ impl<'a> Workspace<'a> {
         MAX_ROWS * (SCORE_STRIDE + Summary::floats(head_width))
     }
 
-    pub fn new(head: Head<'a>, vectors: Vectors, scratch: &'a mut [f32]) -> Self {
+    pub fn new(head: Head<'a>, frame: &'a Frame, scratch: &'a mut [f32]) -> Self {
         assert_eq!(scratch.len(), Self::floats(head.layout.width));
         let (scores, summaries) = scratch.split_at_mut(MAX_ROWS * SCORE_STRIDE);
-        Self { head, vectors, scores, summaries }
+        Self { head, frame, scores, summaries }
     }
 
     pub fn summarise(&mut self, queries: &Queries, take: &mut dyn FnMut(usize, &[f32])) {
@@ -98,10 +100,16 @@ impl<'a> Workspace<'a> {
             Summary::clear(summary);
             let seen = keys.start % SPAN..keys.start % SPAN + keys.len();
             [summary[Summary::LARGEST], summary[Summary::MASS]] =
-                vectorised!(self.vectors, v => weigh(v, scores, seen));
+                vectorised!(self.frame.vectors, v => weigh(v, scores, seen));
         }
         // All the queries go together over the keys that they all see, and each alone over the rest of its own.
-        let common = last.start..first.end.max(last.start);
+        let mut common = last.start..first.end.max(last.start);
+        if self.frame.has(Fault::MaskByZero) {
+            for (keys, scores) in keys.iter().zip(self.scores.chunks_mut(SCORE_STRIDE)) {
+                scores[keys.start % SPAN + keys.len()..].fill(0.0);
+            }
+            common.end = last.end;
+        }
         for (row, keys) in keys.iter().enumerate() {
             self.add_values(row..row + 1, keys.start..keys.end.min(common.start));
         }
@@ -138,7 +146,7 @@ impl<'a> Workspace<'a> {
                 ahead: Ahead::by(next.addr().wrapping_sub(page.addr())),
             };
             // SAFETY: the panels lie in the head's page, the queries are a head wide, and the scores are a span wide.
-            unsafe { tile.multiply(self.vectors) };
+            unsafe { tile.multiply(self.frame.vectors) };
         }
     }
 
@@ -166,7 +174,7 @@ impl<'a> Workspace<'a> {
             };
             // SAFETY: the columns lie in the head's page and in the rows of scores, and a summary has a vector for
             // each panel.
-            unsafe { tile.multiply(self.vectors) };
+            unsafe { tile.multiply(self.frame.vectors) };
         }
     }
 

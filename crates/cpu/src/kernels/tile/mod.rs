@@ -18,6 +18,7 @@ use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 pub const MAX_ROWS: usize = 6;
 
+#[derive(Clone, Copy)]
 pub struct Tile {
     pub format: Format,
     /// The first of `panels` panels, `panel_bytes` apart.
@@ -75,15 +76,17 @@ const fn panels_at_once(registers: usize, integer: bool, rows: usize) -> usize {
     match (registers, integer) {
         (32, false) => 4,
         (32, true) => 2,
-        (8, false) if rows <= 3 => 2,
+        (8, false) if rows <= 2 => 2,
+        (8, true) if rows == 1 => 2,
         _ => 1,
     }
 }
 
-/// How an instruction set cuts some rows into tiles of nearly equal height.
+/// How an instruction set cuts some rows into tiles: all but the last are as high as can be.
 #[derive(Clone, Copy)]
 pub struct Tiling {
-    rows: usize,
+    pub rows: usize,
+    height: usize,
     pub tiles: usize,
     /// A tile wastes no work if it has a multiple of this many panels.
     pub panels: usize,
@@ -95,12 +98,13 @@ impl Tiling {
             V::REGISTERS
         }
         let (registers, integer) = (with_token!(vectors, v => registers(v)), BlockKind::of(format).is_some());
-        let tiles = rows.div_ceil(max_rows(registers, integer));
-        Self { rows, tiles, panels: panels_at_once(registers, integer, rows / tiles) }
+        let height = max_rows(registers, integer);
+        let tiles = rows.div_ceil(height);
+        Self { rows, height, tiles, panels: panels_at_once(registers, integer, rows - (tiles - 1) * height) }
     }
 
     pub fn rows_of(self, tile: usize) -> Range<usize> {
-        self.rows * tile / self.tiles..self.rows * (tile + 1) / self.tiles
+        tile * self.height..self.rows.min((tile + 1) * self.height)
     }
 }
 
@@ -179,6 +183,12 @@ impl Tile {
                     let panel = (first + p).min(self.panels - 1);
                     panels[p] = self.weights.add(panel * self.panel_bytes);
                     outputs[p] = self.output.add(panel * LANES);
+                }
+                // A store that misses the cache holds up all later ones, and the next chain's spills with them.
+                for r in 0..R {
+                    for p in 0..P {
+                        v.prefetch_for_writing(outputs[p].add(r * self.output_stride));
+                    }
                 }
                 if !C::INTEGER && self.resume {
                     for r in 0..R {

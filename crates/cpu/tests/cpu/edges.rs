@@ -1,0 +1,79 @@
+//! Edges that belong to this back end's own representations.
+
+use verbatim_contract::Rig;
+use verbatim_cpu::{Cpu, Isa};
+use verbatim_program::{
+    Backend, Builder, Error, FloatType, Format, Limits, Matrix, MatrixSource, Pools, Program, Rows,
+};
+
+use crate::cpu;
+
+const COLUMNS: usize = 128;
+const LIMITS: Limits = Limits { rows: 2, picks: 2, segments: 1, tentative: 0, context: 64 };
+
+/// Token 0 is 127 in every column, and token 1 is -127.
+fn product(weight: Matrix) -> Program {
+    let inputs = [[127.0; COLUMNS], [-127.0; COLUMNS]].concat();
+    let mut builder = Builder::new();
+    let embedded = builder.embed(Matrix::from_values("inputs", [2, COLUMNS], FloatType::F32, &inputs).unwrap());
+    let logits = builder.linear(embedded, weight, None);
+    builder.finish(logits).unwrap()
+}
+
+/// Runs a matrix of two rows on every instruction set.
+fn outputs(format: Format, rows: &Rows) -> impl Iterator<Item = (Isa, Vec<f32>)> {
+    let program = product(Matrix::from_rows("weight", [2, COLUMNS], format, rows.clone()).unwrap());
+    let run = move |isa| Rig::load(&cpu(1, isa), &program, LIMITS, 0).unwrap().solo(0, &[0, 1], &[2]).unwrap().concat();
+    Isa::available().into_iter().map(move |isa| (isa, run(isa)))
+}
+
+fn filled(format: Format, bytes: [u8; 2]) -> Rows {
+    let groups = 2 * format.groups(COLUMNS);
+    Rows {
+        codes: bytes.map(|byte| vec![byte; format.code_bytes(COLUMNS)]).concat(),
+        scales: vec![1.0; groups],
+        biases: vec![0.0; if format.has_biases() { groups } else { 0 }],
+        row_scales: vec![1.0; if format.has_row_scales() { 2 } else { 0 }],
+    }
+}
+
+#[test]
+fn the_largest_products_do_not_overflow_short_sums() {
+    let affine =
+        |bits| (Format::Affine { bits, group: 64, scale_type: FloatType::Bf16 }, [0xff, 0], [(1 << bits) - 1, 0]);
+    let cases = Format::AFFINE_BITS.map(affine).into_iter().chain([(Format::Nvfp4, [0x77, 0xff], [6, -6])]);
+    for (format, bytes, weights) in cases {
+        let [first, second] = weights.map(|weight| (weight * 127 * COLUMNS as i32) as f32);
+        for (isa, got) in outputs(format, &filled(format, bytes)) {
+            assert_eq!(got, [first, second, -first, -second], "{format} on {isa}");
+        }
+    }
+}
+
+#[test]
+fn an_e4m3_nan_spoils_its_own_output_only() {
+    for format in [Format::Fp8, Format::Fp8Block, Format::Nvfp4] {
+        let mut rows = filled(format, [0x22; 2]);
+        if format == Format::Nvfp4 {
+            rows.scales[3] = f32::NAN;
+        } else {
+            rows.codes[3] = 0xff;
+        }
+        for (isa, got) in outputs(format, &rows) {
+            assert!(got[0].is_nan() && got[1].is_finite(), "{format} on {isa}: {got:?}");
+        }
+    }
+}
+
+#[test]
+fn a_failed_read_fails_the_load() {
+    struct Broken;
+    impl MatrixSource for Broken {
+        fn append(&self, _: std::ops::Range<usize>, _: &mut Rows) -> verbatim_program::Result<()> {
+            Ok(())
+        }
+    }
+    let program = product(Matrix::new("broken", [99, COLUMNS], Format::Fp8, Broken).unwrap());
+    let failure = Cpu::new(Some(3), None).unwrap().load(&program, &LIMITS, &Pools::default(), &|_| {}).err();
+    assert!(matches!(failure, Some(Error::Read { name, .. }) if name == "broken"));
+}
