@@ -9,7 +9,7 @@ use crate::safetensors::append_widened;
 use crate::{Error, Result, names};
 
 /// Names the quantiser's arithmetic in digests. Change it when any code, scale or bias would change.
-pub(crate) const VERSION: &str = "affine 1";
+pub(crate) const VERSION: &str = "affine 2";
 /// Float weights read at a time, so that they are still in the cache when they are quantised.
 const BATCH_WEIGHTS: usize = 1 << 16;
 const LANES: usize = 8;
@@ -101,7 +101,10 @@ impl Quantizer {
         let (low, high) = extremes(weights);
         // The bias is exact, so it goes to the end with the weight that matters most.
         let (bias, far) = if high > -low { (high, low) } else { (low, high) };
-        let scale = self.float.round(far / top - bias / top);
+        let step = far / top - bias / top;
+        // Zero gets a code of its own. That raises the squared error of the weights, but lowers that of the logits.
+        let to_zero = (bias / step).round_ties_even();
+        let scale = self.float.round(if to_zero.is_normal() { bias / to_zero } else { step });
         let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
         for (code, weight) in codes.iter_mut().zip(weights) {
             let steps = (weight - bias) * inverse;
@@ -152,13 +155,15 @@ mod tests {
     }
 
     #[test]
-    fn every_weight_lands_within_half_a_step() {
+    fn every_weight_lands_within_a_step_and_most_much_closer() {
         let values: Vec<f32> =
             (0..128 * 600_u32).map(|i| (i.wrapping_mul(2_654_435_761) >> 22) as f32 - 512.0).collect();
         for (bits, group) in Format::AFFINE_BITS.into_iter().flat_map(|b| Format::AFFINE_GROUPS.map(|g| (b, g))) {
-            let half_step = 512.0 / ((1 << bits) - 1) as f32;
+            let step = 1024.0 / ((1 << bits) - 1) as f32;
             let decoded = round_trip(&values, bits, group).unwrap();
-            assert!(values.iter().zip(decoded).all(|(a, b)| (a - b).abs() <= half_step), "{bits} bits in {group}");
+            let errors: Vec<f32> = values.iter().zip(decoded).map(|(a, b)| (a - b).abs() / step).collect();
+            assert!(errors.iter().all(|&error| error <= 1.0), "{bits} bits in {group}");
+            assert!(errors.iter().sum::<f32>() < 0.3 * errors.len() as f32, "{bits} bits in {group}");
         }
     }
 
