@@ -47,6 +47,8 @@ impl CallSyntax {
 #[derive(Debug, Clone)]
 pub(crate) struct Dialect {
     pub(crate) reasoning: Markers,
+    /// Whether the template knows reasoning. If not, a reply may still begin with it, unless a grammar binds it.
+    pub(crate) reasons: bool,
     pub(crate) calls: CallSyntax,
     /// Whether the template prints tools and calls. If not, they are written into the messages' text.
     pub(crate) native_tools: bool,
@@ -71,6 +73,7 @@ impl Dialect {
         let named = |level: &Effort| has(&format!("'{}'", level.name())) || has(&format!("\"{}\"", level.name()));
         Self {
             reasoning: if has("<|channel>") { THOUGHT_CHANNEL } else { THINK },
+            reasons: has("<|channel>") || has("think>"),
             calls: native.unwrap_or(CallSyntax::TaggedJson),
             native_tools: native.is_some(),
             efforts: Effort::ALL.into_iter().filter(named).collect(),

@@ -61,7 +61,7 @@ impl Generation {
     /// Compiles any grammar, so it belongs on a thread that may block.
     pub(crate) fn start(service: Arc<Service>, route: &'static str, job: Job) -> Result<Self> {
         let Job { prompts, branch_points, rules, settings } = job;
-        settings.check()?;
+        settings.check(service.engine.facts().vocabulary)?;
         let choices = prompts.len().saturating_mul(settings.choices.unwrap_or(1));
         if choices > MAX_CHOICES {
             return Err(Error::invalid("n", format!("a request may have up to {MAX_CHOICES} choices in all")));

@@ -50,7 +50,10 @@ pub(crate) fn fresh_seed() -> u64 {
 
 impl Settings {
     /// The engine checks the rest.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {
+        if self.stop_tokens.len() > MAX_STOPS || self.stop_tokens.iter().any(|&token| token as usize >= vocabulary) {
+            return Err(Error::invalid("stop_token_ids", format!("takes up to {MAX_STOPS} ids below {vocabulary}")));
+        }
         if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             return Err(Error::invalid(
                 "stop",

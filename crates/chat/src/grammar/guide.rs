@@ -15,7 +15,9 @@ const GAP_TOKENS: u8 = 2;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// The first token may open reasoning.
-    Opening,
+    MayOpen,
+    /// It has, and this many of the opening tokens have come.
+    Opening(usize),
     /// `matched` bytes of the closing marker have come.
     Thinking {
         spent: usize,
@@ -65,7 +67,7 @@ impl Guide {
         let mut guide = Self { vocabulary, answer, budget, phase: Phase::Free, fed: 0, history: Vec::new() };
         guide.phase = match opening {
             Opening::Thinking => guide.thinking(0, 0),
-            Opening::MayThink if guide.vocabulary.reasoning_opener.is_some() => Phase::Opening,
+            Opening::MayThink if !guide.vocabulary.opening.is_empty() => Phase::MayOpen,
             _ => guide.answer_phase(),
         };
         guide
@@ -78,7 +80,8 @@ impl Guide {
         let also: &[u32] = match self.phase {
             Phase::Thinking { .. } if whole_answer => return Ok(Some(vocabulary.all_but_end.clone())),
             Phase::Closing(done) => return Ok(Some(with(Vec::new(), &vocabulary.closing[done..=done]))),
-            Phase::Opening if whole_answer => vocabulary.reasoning_opener.as_slice(),
+            Phase::Opening(done) => return Ok(Some(with(Vec::new(), &vocabulary.opening[done..=done]))),
+            Phase::MayOpen if whole_answer => &vocabulary.opening[..1],
             Phase::Gap(_) => &vocabulary.line_breaks,
             Phase::Grammar => &[],
             _ => return Ok(None),
@@ -138,7 +141,9 @@ impl Guide {
         let vocabulary = self.vocabulary.clone();
         let bytes = vocabulary.tokenizer.bytes(token);
         Ok(match phase {
-            Phase::Opening if Some(token) == vocabulary.reasoning_opener => Phase::Thinking { spent: 0, matched: 0 },
+            Phase::MayOpen if token == vocabulary.opening[0] => self.after(Phase::Opening(0), token)?,
+            Phase::Opening(done) if done + 1 < vocabulary.opening.len() => Phase::Opening(done + 1),
+            Phase::Opening(_) => self.thinking(0, 0),
             Phase::Gap(left) if vocabulary.line_breaks.contains(&token) => {
                 if left > 1 {
                     Phase::Gap(left - 1)
@@ -146,7 +151,7 @@ impl Guide {
                     Phase::Grammar
                 }
             }
-            Phase::Opening | Phase::Gap(_) => self.after(self.answer_phase(), token)?,
+            Phase::MayOpen | Phase::Gap(_) => self.after(self.answer_phase(), token)?,
             Phase::Thinking { spent, matched } => match watch(vocabulary.reasoning_close, matched, bytes) {
                 Ok(_) => self.after_thinking(),
                 Err(matched) => self.thinking(spent + 1, matched),

@@ -23,7 +23,8 @@ pub(crate) struct Vocabulary {
     trie: TokTrie,
     all_but_end: Arc<[u32]>,
     line_breaks: Vec<u32>,
-    reasoning_opener: Option<u32>,
+    /// What opens reasoning. Empty unless the template has reasoning, and the marker begins with a token of its own.
+    opening: Vec<u32>,
     reasoning_close: &'static str,
     /// What ends reasoning when its budget is spent. Never empty.
     closing: Vec<u32>,
@@ -64,11 +65,16 @@ impl Compiler {
             trie: TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(end_tokens),
             all_but_end: all_but_end.into(),
             line_breaks: (0..size).filter(|&token| matches!(tokenizer.bytes(token), b"\n" | b"\n\n")).collect(),
-            reasoning_opener: tokenizer.id(chat.dialect.reasoning_opener()).filter(|&token| token < size),
+            opening: Vec::new(),
             reasoning_close: chat.dialect.reasoning.close,
             closing: Vec::new(),
             tokenizer,
         };
+        let opener = vocabulary.tokenizer.id(chat.dialect.reasoning_opener());
+        let opening = vocabulary.tokenize(chat.dialect.reasoning.open);
+        if chat.dialect.reasons && opening.first() == opener.as_ref() {
+            vocabulary.opening = opening;
+        }
         vocabulary.closing = vocabulary.tokenize(&format!("\n{}", vocabulary.reasoning_close));
         if vocabulary.closing.is_empty() {
             return Err(Error::Format("the tokenizer cannot spell ASCII text".into()));

@@ -101,7 +101,9 @@ impl Reader {
     /// Reads the next token, which is not an end token.
     pub fn push(&mut self, token: u32, out: &mut Vec<Piece>) {
         let was_reasoning = self.is_reasoning();
-        if self.show_special || self.chat.is_visible(token) {
+        // A file that a call writes may well hold special tokens.
+        let in_arguments = matches!(self.state, State::Call { unnamed: None, .. });
+        if self.show_special || in_arguments || self.chat.is_visible(token) {
             self.utf8.push(&self.chat.token_bytes(token), &mut self.pending);
             self.read(out);
         }

@@ -1,0 +1,13 @@
+//! The real server and the real engine, over loopback, with a model that follows a script.
+
+mod client;
+mod completions;
+mod constraints;
+mod guards;
+mod lifecycle;
+mod model;
+mod prompts;
+mod properties;
+mod replies;
+mod tools;
+mod wire;

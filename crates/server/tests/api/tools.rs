@@ -1,0 +1,187 @@
+//! Calls, as models write them well and badly.
+
+use serde_json::{Value, json};
+
+use crate::model::{CHAT, Model, ask, with};
+use crate::wire::{APIS, MESSAGES, RESPONSES, function, list, next_turn, request_for, said, text};
+
+pub fn offer() -> Value {
+    let properties = json!({
+        "text": {"type": "string"},
+        "maybe": {"type": ["string", "null"]},
+        "list": {"anyOf": [{"$ref": "#/$defs/list"}, {"type": "null"}]},
+        "flag": {"type": "boolean"},
+        "count": {"type": "integer"},
+    });
+    let write = json!({"type": "object", "properties": properties, "$defs": {"list": {"type": "array"}}});
+    ask(json!({"tools": [function("write", write), function("clock", json!({"type": "object", "properties": {}}))]}))
+}
+
+/// A call to `write` with one string, in a template's syntax.
+pub fn write_call(template: &str, text: &str) -> String {
+    match template {
+        "xml" => xml_call("text", &format!("\n{text}\n")),
+        "gemma" => format!("<|tool_call>call:write{{text:<|\"|>{text}<|\"|>}}<tool_call|>"),
+        "bare" => format!("{{\"name\": \"write\", \"parameters\": {{\"text\": {}}}}}", json!(text)),
+        _ => {
+            format!("<tool_call>\n{{\"name\": \"write\", \"arguments\": {{\"text\": {}}}}}\n</tool_call>", json!(text))
+        }
+    }
+}
+
+fn xml_call(key: &str, value: &str) -> String {
+    format!("<tool_call>\n<function=write>\n<parameter={key}>{value}</parameter>\n</function>\n</tool_call>")
+}
+
+/// What comes before the answer.
+pub fn lead(template: &str) -> &'static str {
+    if template == "xml" { "<think>\nhm\n</think>\n\n" } else { "" }
+}
+
+pub const TEMPLATES: [&str; 5] = ["plain", "tagged", "xml", "gemma", "bare"];
+
+#[test]
+fn a_value_arrives_byte_for_byte() {
+    for template in TEMPLATES {
+        let model = Model::new(template);
+        for value in ["\t\tx += 1  \n\n", "see </tool_call> and </parameter> or <tool_call|> \"é🦀\\", ""] {
+            let said = said(model.says(&format!("{}{}", lead(template), write_call(template, value))), &offer());
+            assert_eq!(
+                (said.text.as_str(), said.calls.len(), said.arguments(0)),
+                ("", 1, json!({"text": value})),
+                "{template}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_schema_decides_the_type_of_an_xml_value() {
+    let model = Model::new("xml");
+    for (key, written, expected) in [
+        ("text", "\n007\n", json!("007")),
+        ("text", "null", json!("null")),
+        ("text", "\n{\"a\":1}", json!("{\"a\":1}")),
+        ("maybe", "\n2031-04-05\n", json!("2031-04-05")),
+        ("maybe", "\nnull\n", Value::Null),
+        ("list", "\n[1,2]\n", json!([1, 2])),
+        ("flag", "\nTrue\n", json!(true)),
+        ("count", "\nsoon\n", json!("soon")),
+        ("count", "\n12\n", json!(12)),
+        ("unlisted", "\n1.5\n", json!(1.5)),
+    ] {
+        let script = format!("{}{}", lead("xml"), xml_call(key, written));
+        assert_eq!(said(model.says(&script), &offer()).arguments(0), json!({key: expected}));
+    }
+}
+
+#[test]
+fn gemmas_values_become_json() {
+    let script =
+        r#"<|tool_call>call:write{a:[1,-2.5,true,null,<|"|>x,y:}<|"|>],b:{c:{},<|"|>d e<|"|>:bare:word}}<tool_call|>"#;
+    let expected = json!({"a": [1, -2.5, true, null, "x,y:}"], "b": {"c": {}, "d e": "bare:word"}});
+    assert_eq!(said(Model::new("gemma").says(script), &offer()).arguments(0), expected);
+}
+
+#[test]
+fn several_calls_count_up_and_have_their_own_ids() {
+    let model = Model::new("tagged");
+    let (first, second) = (write_call("tagged", "1"), write_call("tagged", "2"));
+    model
+        .says(&format!("<think>hm</think>Now:\n\n{first}\n{second}\n<tool_call>{{\"name\": \"clock\"}}</tool_call>\n"));
+    let said = said(&model, &offer());
+    assert_eq!((said.text.as_str(), said.arguments(1), said.calls[2].1.as_str()), ("Now:", json!({"text": "2"}), "{}"));
+    assert_eq!(model.ok(MESSAGES, &request_for(MESSAGES, &offer()))["stop_reason"], "tool_use");
+
+    let request = with(&offer(), json!({"seed": 1}));
+    let reply = model.ok(CHAT, &request);
+    assert_eq!(reply["choices"][0]["finish_reason"], "tool_calls");
+    assert_eq!(reply["choices"], model.ok(CHAT, &request)["choices"], "ids repeat with the reply");
+    let next = model.ok(CHAT, &next_turn(CHAT, &request, &reply));
+    let calls = [&reply, &next].into_iter().flat_map(|reply| list(&reply["choices"][0]["message"]["tool_calls"]));
+    assert_eq!(calls.map(|call| text(&call["id"])).collect::<std::collections::HashSet<_>>().len(), 6);
+}
+
+#[test]
+fn imperfect_markup_is_never_lost() {
+    let (model, call) = (Model::new("tagged"), write_call("tagged", "x"));
+    let one = |name: &str, arguments: &str| vec![(name.to_owned(), arguments.to_owned())];
+    for (script, reasoning, text, calls) in [
+        (format!("<think>so\n{call}"), "so", "", one("write", r#"{"text": "x"}"#)),
+        (format!("<think>{call}?</think>no"), &format!("{call}?"), "no", vec![]),
+        ("<think>a <tool_call> tag".into(), "a <tool_call> tag", "", vec![]),
+        ("a <tool_call> tag <tool_".into(), "", "a <tool_call> tag <tool_", vec![]),
+        ("<tool_call>{\"x\": 1}</tool_call>".into(), "", "<tool_call>{\"x\": 1}</tool_call>", vec![]),
+        (r#"<tool_call>{"name": "other", "arguments": {}</tool_call>ok"#.into(), "", "ok", one("other", "{}")),
+        (r#"<tool_call>{"arguments": "{\"a\": 1}", "name": "write"}"#.into(), "", "", one("write", r#"{"a": 1}"#)),
+        (
+            "<tool_call>{\"name\": \"write\", \"arguments\": {\"a\": \"\n\"}}".into(),
+            "",
+            "",
+            one("write", r#"{"a": "\n"}"#),
+        ),
+    ] {
+        let said = said(model.says(&script), &offer());
+        assert_eq!((said.reasoning.as_str(), said.text.as_str(), said.calls), (reasoning, text, calls), "{script}");
+    }
+    assert_eq!(said(model.says(&call), &ask(json!({}))).text, call, "with no tools it is text");
+}
+
+#[test]
+fn bare_json_is_a_call_only_if_it_names_a_tool() {
+    let model = Model::new("bare");
+    for answer in [r#"{"name": "Ada", "age": 36}"#, r#" {"a": {"name": "write"}}"#, "use {\"name\": \"write\"}", "{"] {
+        let said = said(model.says(answer), &offer());
+        assert_eq!((said.text.as_str(), said.calls.len()), (answer, 0));
+    }
+}
+
+#[test]
+fn a_call_cut_off_anywhere_is_never_whole_and_is_accepted_back() {
+    for template in ["tagged", "xml", "gemma", "bare"] {
+        let model = Model::new(template);
+        let tokens = model.encode(&format!("{}{}", lead(template), write_call(template, "é\n\"end")));
+        let prefilled = if template == "xml" { 2 } else { 0 };
+        model.picks(tokens.clone());
+        for limit in 1..=tokens.len() - prefilled {
+            let request = with(&offer(), json!({"max_tokens": limit}));
+            let said = said(&model, &request);
+            assert!(said.cut_off);
+            if let Some(arguments) = said.calls.first().and_then(|(_, text)| serde_json::from_str::<Value>(text).ok()) {
+                assert_eq!(arguments, json!({"text": "é\n\"end"}), "{template} at {limit}");
+            }
+            for api in APIS {
+                let request = request_for(api, &request);
+                model.ok(api, &next_turn(api, &request, &model.ok(api, &request)));
+            }
+        }
+    }
+}
+
+#[test]
+fn arguments_stream_as_they_form() {
+    for template in TEMPLATES {
+        let model = Model::new(template);
+        model.says(&format!("{}{}", lead(template), write_call(template, "0123456789")));
+        let events = model.events(CHAT, &with(&offer(), json!({"draft": false})));
+        assert!(events.iter().filter(|event| event["choices"][0]["delta"]["tool_calls"].is_array()).count() > 10);
+    }
+}
+
+#[test]
+fn codexs_custom_and_namespaced_tools_go_there_and_back() {
+    let model = Model::new("tagged");
+    let request = json!({"input": [{"role": "user", "content": "hi"}], "tools": [
+        {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}},
+        {"type": "namespace", "name": "mcp__files__", "tools": [{"type": "function", "name": "read"}]},
+        {"type": "web_search"},
+    ]});
+    let script = "<tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"a\\nb\"}}\n</tool_call>\n\
+                  <tool_call>\n{\"name\": \"mcp__files__read\", \"arguments\": {}}\n</tool_call>";
+    let reply = model.says(script).events(RESPONSES, &request).pop().unwrap()["response"].take();
+    let [patch, read] = list(&reply["output"]) else { panic!("{reply}") };
+    assert_eq!([&patch["type"], &patch["input"]], ["custom_tool_call", "a\nb"]);
+    assert_eq!([&read["type"], &read["namespace"], &read["name"]], ["function_call", "mcp__files__", "read"]);
+    let prompt = model.prompt(RESPONSES, &next_turn(RESPONSES, &request, &reply));
+    assert!(prompt.contains(script) && prompt.contains("start: X") && !prompt.contains("web_search"));
+}
