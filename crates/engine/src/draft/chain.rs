@@ -139,9 +139,9 @@ impl<'a> Chain<'a> {
 
     pub fn add_guesses(&mut self, guesses: &[Guess]) {
         self.asks_model = !guesses.is_empty()
-            && guesses.iter().all(|&Guess { token, probability }| {
+            && guesses.iter().all(|&Guess { token, confidence }| {
                 let lookup_agrees = self.matched.map(|matched| self.text().at(matched.next) == token);
-                self.push(token, Kind::guess(probability, lookup_agrees), true)
+                self.push(token, Kind::guess(confidence, lookup_agrees), true)
             });
     }
 }

@@ -1,6 +1,6 @@
 //! What a draft network must provide.
 
-use verbatim_program::{Pick, Result};
+use verbatim_program::{Pick, Picked, Result, Sampler, noise_bits};
 
 use crate::store::Store;
 use crate::stream::StreamId;
@@ -22,8 +22,33 @@ pub struct Ask<'a> {
 #[derive(Debug, Clone, Copy)]
 pub struct Guess {
     pub token: u32,
-    /// The drafter's own probability of it.
-    pub probability: f32,
+    /// From 0 to 1.
+    pub confidence: f32,
+}
+
+impl Guess {
+    /// How many of the likeliest tokens a sampled pick should report for [`new`](Self::new).
+    pub const RIVALS: usize = 8;
+
+    /// The guess that a pick for `position` makes. A greedy pick's confidence is its probability. A sampled one's is its
+    /// share once the noise is in the logits: the target draws the same noise, so a rare token that won by far is safe.
+    pub fn new(picked: &Picked, sampler: Sampler, position: usize) -> Self {
+        let Sampler { temperature, seed, choice, .. } = sampler;
+        let noisy = |token: u32, logprob: f32| {
+            let word = noise_bits(seed, choice, position as u32, token / 4)[token as usize % 4];
+            let uniform = (f64::from(word) + 0.5) / 2_f64.powi(32);
+            logprob - temperature * (-(-uniform).ln_1p()).ln() as f32
+        };
+        let own = noisy(picked.token, picked.logprob);
+        let (mut rivals, mut unlisted) = (0.0, 1.0 - picked.logprob.exp());
+        for &(token, logprob) in picked.top.iter().filter(|(token, _)| *token != picked.token) {
+            rivals += (noisy(token, logprob) - own).exp();
+            unlisted -= logprob.exp();
+        }
+        // Noise raises the other tokens too, by about this much on average.
+        rivals += (1.0 + temperature) * unlisted.max(0.0) * (-own).exp();
+        Self { token: picked.token, confidence: 1.0 / (1.0 + rivals) }
+    }
 }
 
 /// A network that guesses the target's picks, for all streams at once. Its guesses change only speed.

@@ -19,8 +19,8 @@ use crate::store::Store;
 use crate::stream::Stream;
 use chain::Chain;
 pub use chain::Notes;
-use drafter::Ask;
 pub use drafter::Drafter;
+use drafter::{Ask, Guess};
 use odds::{Kind, Odds};
 pub use policy::Space;
 use policy::{Costs, Stalls, made};
@@ -197,7 +197,8 @@ impl Passes<'_> {
     fn pass(&mut self, chains: &mut [Chain], asked: &[usize]) -> Result<()> {
         let asks = asked.iter().map(|&index| {
             let Chain { stream, drafts, .. } = &chains[index];
-            let pick = Some(Pick { top_logprobs: 0, ..stream.pick(drafts, None) });
+            let top_logprobs = if stream.terms.sampler.temperature > 0.0 { Guess::RIVALS } else { 0 };
+            let pick = Some(Pick { top_logprobs, ..stream.pick(drafts, None) });
             Ask { stream: stream.id, known: &stream.tokens, drafts, pick, marks: &stream.filling.marks }
         });
         let asks: Vec<_> = asks.collect();

@@ -3,8 +3,8 @@
 /// Upper ends of the ranges of match length, and how often a lookup is right before anything has been measured.
 const LOOKUP: [(usize, f32); 9] =
     [(1, 0.15), (2, 0.3), (3, 0.42), (4, 0.52), (6, 0.6), (10, 0.7), (16, 0.8), (31, 0.88), (usize::MAX, 0.94)];
-/// The same for ranges of the probability that the drafter gives its own token.
-const CONFIDENCE: [(f32, f32); 6] = [(0.15, 0.25), (0.3, 0.38), (0.5, 0.52), (0.7, 0.68), (0.9, 0.82), (2.0, 0.95)];
+/// The same for ranges of the drafter's confidence.
+const CONFIDENCE: [(f32, f32); 6] = [(0.15, 0.25), (0.3, 0.38), (0.5, 0.52), (0.7, 0.68), (0.9, 0.82), (1.0, 0.95)];
 const MODEL: f32 = 0.65;
 const FORCED: f32 = 0.95;
 const KINDS: usize = 2 + LOOKUP.len() + 3 * CONFIDENCE.len();
@@ -33,8 +33,8 @@ impl Kind {
     }
 
     /// The drafter's token, and whether lookup, if it had a match, agrees.
-    pub fn guess(probability: f32, lookup_agrees: Option<bool>) -> Self {
-        let range = CONFIDENCE[..CONFIDENCE.len() - 1].partition_point(|&(highest, _)| highest < probability);
+    pub fn guess(confidence: f32, lookup_agrees: Option<bool>) -> Self {
+        let range = CONFIDENCE[..CONFIDENCE.len() - 1].partition_point(|&(highest, _)| highest < confidence);
         let alone = CONFIDENCE[range].1;
         let (row, prior) = match lookup_agrees {
             None => (0, alone),

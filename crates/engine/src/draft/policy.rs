@@ -104,6 +104,7 @@ impl Costs {
 
     /// `rows` is `None` if the drafter did only part of what it was asked.
     pub fn observe_pass(&mut self, rows: Option<usize>, seconds: f64) {
+        tracing::trace!(rows, seconds, "drafter pass");
         rows.into_iter().for_each(|rows| self.drafter.observe(rows, seconds));
         self.round_seconds += seconds;
         self.probe_seconds = 0.0;

@@ -95,9 +95,10 @@ impl Drafter for SmallModel {
             let Ask { stream, known, marks, .. } = asks[index];
             let state = &mut self.readers.get_mut(&stream).expect("it has a segment").state;
             self.model.store.passed(state, known, segment.start..state.length(), marks);
-            let picked = outcomes.by_ref().take(segment.picks.len()).flatten();
-            guesses[index]
-                .extend(picked.map(|picked| Guess { token: picked.token, probability: picked.logprob.exp() }));
+            for (pick, outcome) in segment.picks.iter().zip(outcomes.by_ref()) {
+                let guess = |picked| Guess::new(&picked, pick.sampler, segment.positions().end);
+                guesses[index].extend(outcome.map(guess));
+            }
         }
         Ok(guesses)
     }
@@ -116,5 +117,52 @@ impl Drafter for SmallModel {
     #[cfg(test)]
     fn audit(&self) {
         self.model.store.audit(self.readers.values().map(|reader| &reader.state), self.model.limits.rows);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use verbatim_program::Pick;
+
+    use super::{Ask, Drafter, Model, SmallModel, StreamId};
+    use crate::random::{mix, tokens};
+    use crate::scripted::backend::{Layout, Scripted, TARGET, digest};
+    use crate::{Options, Programs};
+
+    fn script(history: &[u32]) -> u32 {
+        (digest([history].into_iter()) % 1000) as u32
+    }
+
+    /// Rounds keep none, some or all drafts, the target runs on without the drafter, and streams resume from its cache.
+    #[test]
+    fn every_guess_follows_the_true_history() {
+        for layout in [Layout::DENSE, Layout { full: false, window: Some(5), folded: true }] {
+            let (backend, target) =
+                (Scripted::new(Arc::new(|history, _| script(history))), layout.program(TARGET, 1000));
+            let plan = crate::plan(&backend, Programs { target: &target, drafter: None }, &Options::for_cpu(4096));
+            let mut drafter =
+                SmallModel::new(Model::load(&backend, &target, &plan.unwrap().models[0], &|_| {}).unwrap());
+            let (mut stream, mut known) = (StreamId { request: 0, choice: 0 }, tokens(0, 10, 1000));
+            for round in 0..300 {
+                let below = |salt, bound: usize| mix(mix(0, round), salt) as usize % bound;
+                let mut drafts = tokens(round, below(1, 2), 1000);
+                for _ in 0..=below(2, 4) {
+                    let ask = Ask { stream, known: &known, drafts: &drafts, pick: Some(Pick::default()), marks: &[] };
+                    let guess = drafter.pass(vec![ask]).unwrap()[0][0].token;
+                    assert_eq!(guess, script(&[&known[..], &drafts].concat()), "round {round}");
+                    drafts.push(guess);
+                }
+                known.extend(&drafts[..below(3, drafts.len() + 1)]);
+                known.extend(tokens(1000 + round, 1 + below(4, 3), 1000));
+                if below(5, 10) == 0 {
+                    drafter.release(stream, &known);
+                    stream.request += 1;
+                    known.push(7);
+                }
+                drafter.audit();
+            }
+        }
     }
 }

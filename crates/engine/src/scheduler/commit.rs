@@ -34,6 +34,7 @@ impl Scheduler {
         let now = (self.clock)();
         let seconds = now - flight.submitted.max(self.last_collected);
         self.last_collected = now;
+        tracing::trace!(flight.rows, flight.decoding, flight.prompt_rows, seconds, "step");
         if flight.prompt_rows == 0 {
             self.drafting.observe_step(flight.rows, seconds);
         } else if flight.decoding > 0 {

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use verbatim_program::{Sampler, Step};
+use verbatim_program::{Pick, Sampler, Step};
 
 use super::oracle::{language, right_at};
 use super::rig::{Cost, LAYOUTS, Rig, Setup, plain, request, text};
@@ -55,7 +55,7 @@ fn patternless() -> Script {
 }
 
 /// Exactness cannot show a drafter that reads the wrong state, but a copy of the target is always right only if it
-/// reads the right one, with the target's noise, through rejected lookups, its window and a restored prompt.
+/// reads the right one, with the target's noise, past its window and after a restored prompt.
 #[test]
 fn a_perfect_drafter_is_never_wrong() {
     for layout in LAYOUTS {
@@ -79,6 +79,30 @@ fn a_perfect_drafter_is_never_wrong() {
         for choice in rig.replies.iter().flat_map(|reply| &reply.choices) {
             assert_eq!((choice.drafts.drafted, choice.drafts.accepted), (120, 120), "{layout:?}");
             assert_eq!(choice.tokens.iter().filter(|token| token.drafted).count(), 120);
+        }
+    }
+}
+
+/// After a rejection the drafter must forget its wrong rows, or its later guesses would be wrong where they should not.
+#[test]
+fn a_half_right_drafter_is_right_exactly_where_its_script_is() {
+    for layout in LAYOUTS {
+        let (mut setup, drafter) = (Setup::new(layout), right_at(60, patternless()));
+        (setup.drafter, setup.backend.target, setup.backend.drafter) = (Some(layout), patternless(), drafter.clone());
+        setup.options.max_drafts = 3;
+        let mut rig = setup.start();
+        rig.scheduler.drafting.insist = true;
+        let mut history = text(1, 30);
+        rig.add(request(history.clone(), 200));
+        rig.finish();
+        let seen = layout.window.filter(|_| !layout.full && !layout.folded).unwrap_or(usize::MAX);
+        // The first token comes with the prompt, as if after a full round, unless the prompt was cut for a snapshot.
+        let mut kept = if layout.folded { 0 } else { 3 };
+        for token in &rig.replies[0].choices[0].tokens[..199] {
+            let guess = drafter(&history[history.len().saturating_sub(seen)..], &Pick::default());
+            assert_eq!(token.drafted, kept < 3 && guess == token.token, "{layout:?} at {}", history.len());
+            kept = if token.drafted { kept + 1 } else { 0 };
+            history.push(token.token);
         }
     }
 }
