@@ -1,6 +1,6 @@
 //! What a device must provide.
 
-use crate::{Outcome, Program, Result, Step};
+use crate::{Error, Outcome, PageId, Program, Result, SlotId, Step};
 
 /// How many steps may be submitted and not yet collected: one running, and the next one ready behind it.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -43,6 +43,24 @@ impl Footprint {
     }
 }
 
+/// A page in every cache of a group, or a slot with its journal: what a [`Transfer`](crate::Transfer) copies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum StateUnit {
+    Page { group: usize, page: PageId },
+    Slot(SlotId),
+}
+
+impl StateUnit {
+    /// Checks that the unit is inside its pool.
+    pub fn check(self, pools: &Pools) -> Result<()> {
+        let (index, pool) = match self {
+            Self::Page { group, page } => (page, pools.pages.get(group).copied().unwrap_or(0)),
+            Self::Slot(slot) => (slot, pools.slots),
+        };
+        if (index as usize) < pool { Ok(()) } else { Err(Error::InvalidStep(format!("{self:?} in a pool of {pool}"))) }
+    }
+}
+
 /// The device's measured limits, against which speed is reported.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Ceilings {
@@ -79,11 +97,28 @@ pub trait Executor: Send {
     /// Starts a step, and may return before it ends. At most [`STEPS_IN_FLIGHT`] may be waiting to be collected.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
+    /// As `submit`, for the program's [`DraftPass`](crate::DraftPass), against which the step is checked. A pick has the
+    /// noise of the position `ahead` of its row's, where the target's have that of the next.
+    fn submit_draft(&mut self, _step: &Step, _ahead: usize) -> Result<()> {
+        Err(Error::Unsupported("draft networks on this back end".to_owned()))
+    }
+
     /// Waits for the oldest submitted step, and returns an outcome for each of its picks, in order.
     fn collect(&mut self) -> Result<Vec<Outcome>>;
 
     /// The raw logits `[picks, vocabulary]` of the last step submitted. For checks: serving needs only picks.
     fn logits(&mut self) -> Result<Vec<f32>>;
+
+    /// A unit's bytes, as they are after every submitted step. Their layout belongs to the
+    /// [`arithmetic`](Backend::arithmetic), and depends besides only on the program and [`Limits::tentative`].
+    fn save(&mut self, _unit: StateUnit) -> Result<Vec<u8>> {
+        Err(Error::Unsupported("saving state on this back end".to_owned()))
+    }
+
+    /// Overwrites a unit with what [`save`](Self::save) gave, after every submitted step. Another length is an error.
+    fn restore(&mut self, _unit: StateUnit, _bytes: &[u8]) -> Result<()> {
+        Err(Error::Unsupported("restoring state on this back end".to_owned()))
+    }
 
     /// Whether `submit` returns while the step runs, so that submitting a step ahead hides the host's time.
     fn runs_ahead(&self) -> bool;

@@ -4,19 +4,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::{
-    Activation, Attend, CacheId, CacheSpec, Conv, Error, Experts, FoldId, FoldSpec, Matrix, Node, Op, PageGroup,
-    Program, Recur, RecurRule, Rotary, Route, RowSet, Value, Vector,
+    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, Experts, FoldId, FoldSpec, Matrix, Node, Op,
+    PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, Value, Vector,
 };
 
 /// Ops do not return errors, so that a family reads like its formulas: the first misfit is kept, and
 /// [`finish`](Self::finish) reports it. See [`Op`] for what each one computes.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Builder {
-    nodes: Vec<Node>,
-    caches: Vec<CacheSpec>,
-    page_groups: Vec<PageGroup>,
-    folds: Vec<FoldSpec>,
-    misfit: Option<String>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) caches: Vec<CacheSpec>,
+    pub(crate) page_groups: Vec<PageGroup>,
+    pub(crate) folds: Vec<FoldSpec>,
+    pub(crate) selector: Option<Selector>,
+    pub(crate) misfit: Option<String>,
 }
 
 impl Builder {
@@ -26,6 +27,10 @@ impl Builder {
 
     pub fn width(&self, value: Value) -> usize {
         self.nodes[value.0].width
+    }
+
+    pub fn cache(&self, cache: CacheId) -> CacheSpec {
+        self.caches[cache.0]
     }
 
     pub fn embed(&mut self, table: Matrix) -> Value {
@@ -96,6 +101,11 @@ impl Builder {
         window: Option<usize>,
         scale: f32,
     ) -> (Value, CacheId) {
+        let cache = self.push_cache([key, value], head_width, window);
+        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale }), cache)
+    }
+
+    pub(crate) fn push_cache(&mut self, [key, value]: [Value; 2], head_width: usize, window: Option<usize>) -> CacheId {
         let (keys, values) = (self.width(key), self.width(value));
         let fits = keys == values && divides(head_width, keys);
         self.require(fits, || format!("{keys} key and {values} value columns are not heads of {head_width}"));
@@ -104,9 +114,8 @@ impl Builder {
             self.page_groups.push(PageGroup { window });
             self.page_groups.len() - 1
         });
-        let cache = CacheId(self.caches.len());
         self.caches.push(CacheSpec { heads: keys / head_width.max(1), head_width, group });
-        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale }), cache)
+        CacheId(self.caches.len() - 1)
     }
 
     /// Attends over the keys and values of an earlier [`attend`](Self::attend).
@@ -115,10 +124,15 @@ impl Builder {
     }
 
     fn push_attend(&mut self, attend: Attend) -> Value {
+        let width = self.query_width(&attend);
+        self.push(width, Op::Attend(attend))
+    }
+
+    pub(crate) fn query_width(&mut self, attend: &Attend) -> usize {
         let (width, CacheSpec { heads, head_width, .. }) = (self.width(attend.query), self.caches[attend.cache.0]);
         let fits = divides(heads * head_width, width);
         self.require(fits, || format!("{width} query columns do not share {heads} heads of {head_width} evenly"));
-        self.push(width, Op::Attend(attend))
+        width
     }
 
     pub fn conv(&mut self, input: Value, taps: usize, weight: Vector, bias: Option<Vector>) -> Value {
@@ -182,7 +196,7 @@ impl Builder {
         if let Some(misfit) = self.misfit {
             return Err(Error::InvalidProgram(misfit));
         }
-        let wanted = wanted_rows(&self.nodes, logits);
+        let wanted = wanted_rows(&self.nodes, [logits].into_iter().chain(self.selector.as_ref().map(|it| it.gates)));
         let mut nodes: Vec<Node> = Vec::new();
         let mut placed: HashMap<(Value, RowSet), Value> = HashMap::new();
         let mut place = |nodes: &mut Vec<Node>, value: Value, rows: RowSet, node: Option<Node>| {
@@ -203,11 +217,21 @@ impl Builder {
             }
             place(&mut nodes, Value(index), rows, Some(Node { rows, ..node }));
         }
-        place(&mut nodes, logits, RowSet::Picked, None);
-        Ok(Program { nodes, caches: self.caches, page_groups: self.page_groups, folds: self.folds })
+        let mut picked = |value: Value| place(&mut nodes, value, RowSet::Picked, None);
+        let selector = self.selector.map(|selector| Selector { gates: picked(selector.gates), ..selector });
+        let logits = picked(logits);
+        Ok(Program {
+            nodes,
+            caches: self.caches,
+            page_groups: self.page_groups,
+            folds: self.folds,
+            logits,
+            selector,
+            draft_pass: None,
+        })
     }
 
-    fn push(&mut self, width: usize, op: Op) -> Value {
+    pub(crate) fn push(&mut self, width: usize, op: Op) -> Value {
         self.nodes.push(Node { op, width, rows: RowSet::All });
         Value(self.nodes.len() - 1)
     }
@@ -217,7 +241,7 @@ impl Builder {
         FoldId(self.folds.len() - 1)
     }
 
-    fn require(&mut self, holds: bool, misfit: impl FnOnce() -> String) {
+    pub(crate) fn require(&mut self, holds: bool, misfit: impl FnOnce() -> String) {
         if !holds && self.misfit.is_none() {
             self.misfit = Some(misfit());
         }
@@ -228,12 +252,15 @@ fn divides(part: usize, whole: usize) -> bool {
     part > 0 && whole.is_multiple_of(part)
 }
 
-/// The rows that each node must be computed for, or `None` if the logits do not depend on it.
-fn wanted_rows(nodes: &[Node], logits: Value) -> Vec<Option<RowSet>> {
+/// The rows that each node must be computed for, or `None` if no output or state depends on it.
+fn wanted_rows(nodes: &[Node], outputs: impl Iterator<Item = Value>) -> Vec<Option<RowSet>> {
     let mut wanted = vec![None; nodes.len()];
     let mut read_caches = Vec::new();
-    wanted[logits.0] = Some(RowSet::Picked);
+    outputs.for_each(|output| wanted[output.0] = Some(RowSet::Picked));
     for (index, node) in nodes.iter().enumerate().rev() {
+        if let Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. }) = node.op {
+            wanted[index] = Some(RowSet::Picked);
+        }
         if let Op::Attend(attend) = &node.op {
             if wanted[index].is_some() {
                 read_caches.push(attend.cache);

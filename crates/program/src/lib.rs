@@ -9,6 +9,7 @@
 mod arena;
 mod backend;
 mod builder;
+mod draft;
 mod error;
 mod format;
 mod matrix;
@@ -18,8 +19,9 @@ mod program;
 mod step;
 
 pub use arena::{Lifetime, place_buffers};
-pub use backend::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT};
+pub use backend::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, StateUnit};
 pub use builder::Builder;
+pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selector, Sight, UNSCORED_LOGIT};
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
 pub use matrix::{Matrix, MatrixSource, Vector};

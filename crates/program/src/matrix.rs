@@ -120,6 +120,24 @@ impl Matrix {
         let shape = [runs.iter().map(Range::len).sum(), self.columns()];
         Self::new(self.name(), shape, self.format(), Selection { whole: self.clone(), runs })
     }
+
+    /// The matrix made of these columns. A product with joined inputs is the sum of the products with such parts.
+    pub fn select_columns(&self, columns: Range<usize>) -> Result<Self> {
+        let fits = |group: usize| columns.start.is_multiple_of(group) && columns.end.is_multiple_of(group);
+        let format = match self.format() {
+            // A group that the cut would divide becomes smaller groups with the same scale.
+            Format::Affine { bits, group, scale_type } => Format::AFFINE_GROUPS
+                .into_iter()
+                .rfind(|&smaller| smaller <= group && fits(smaller))
+                .map(|group| Format::Affine { bits, group, scale_type }),
+            format => format.group().is_none_or(fits).then_some(format),
+        };
+        let Some(format) = format.filter(|_| columns.end <= self.columns()) else {
+            return Err(Error::Unsupported(format!("{self:?} cannot be cut at columns {columns:?}")));
+        };
+        let shape = [self.rows(), columns.len()];
+        Self::new(self.name(), shape, format, ColumnSelection { whole: self.clone(), columns, format })
+    }
 }
 
 impl PartialEq for Matrix {
@@ -178,9 +196,54 @@ impl MatrixSource for Selection {
     }
 }
 
+struct ColumnSelection {
+    whole: Matrix,
+    columns: Range<usize>,
+    format: Format,
+}
+
+impl MatrixSource for ColumnSelection {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let (format, width, mut whole) = (self.whole.format(), self.whole.columns(), Rows::default());
+        self.whole.read(rows, &mut whole)?;
+        let bytes = format.code_bytes(self.columns.start)..format.code_bytes(self.columns.end);
+        for row in whole.codes.chunks_exact(format.code_bytes(width)) {
+            into.codes.extend_from_slice(&row[bytes.clone()]);
+        }
+        if let Some((group, own_group)) = format.group().zip(self.format.group()) {
+            for (from, to) in [(&whole.scales, &mut into.scales), (&whole.biases, &mut into.biases)] {
+                for row in from.chunks_exact(format.groups(width)) {
+                    to.extend(self.columns.clone().step_by(own_group).map(|column| row[column / group]));
+                }
+            }
+        }
+        into.row_scales.extend(whole.row_scales);
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use crate::{FloatType, Matrix};
+    use crate::{FloatType, Format, Matrix, Rows};
+
+    #[test]
+    fn selected_columns_hold_the_same_weights_in_every_format() {
+        let affine = Format::Affine { bits: 3, group: 128, scale_type: FloatType::F32 };
+        let cuts = [(Format::Float(FloatType::Bf16), 5), (affine, 96), (Format::Nvfp4, 16), (Format::Fp8, 7)];
+        for (format, start) in cuts.into_iter().chain([(Format::Fp8Block, 128)]) {
+            let numbers = |count: usize, present: bool| (1..=count * usize::from(present)).map(|n| n as f32).collect();
+            let rows = Rows {
+                codes: (0..3 * format.code_bytes(256)).map(|index| (index * 37 % 113) as u8).collect(),
+                scales: numbers(3 * format.groups(256), true),
+                biases: numbers(3 * format.groups(256), format.has_biases()),
+                row_scales: numbers(3, format.has_row_scales()),
+            };
+            let whole = Matrix::from_rows("w", [3, 256], format, rows).unwrap();
+            let expected = [1, 2].map(|row| whole.decode(row..row + 1).unwrap().split_off(start)).concat();
+            assert_eq!(whole.select_columns(start..256).unwrap().decode(1..3).unwrap(), expected, "{format}");
+            assert_eq!(whole.select_columns(0..8).is_ok(), format.group().is_none());
+        }
+    }
 
     #[test]
     fn a_selection_reads_across_its_runs() {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Matrix, Vector};
+use crate::{DraftOp, Matrix, Vector};
 
 /// The output of the node with this index: one row of numbers for each of the node's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -72,6 +72,7 @@ pub enum Op {
     Recur(Recur),
     Route(Route),
     Experts(Experts),
+    Draft(DraftOp),
     /// Keeps the rows that want a pick. Only [`Builder::finish`](crate::Builder::finish) adds it.
     SelectRows {
         input: Value,
@@ -187,6 +188,12 @@ pub struct Experts {
     pub down: Vec<Matrix>,
 }
 
+impl Attend {
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        [&mut self.query].into_iter().chain(self.fresh.iter_mut().flat_map(|(key, value)| [key, value])).collect()
+    }
+}
+
 impl Op {
     /// The values that the op reads.
     pub fn inputs(&self) -> Vec<Value> {
@@ -206,8 +213,8 @@ impl Op {
             | Self::Conv(Conv { input, .. })
             | Self::Route(Route { logits: input, .. }) => vec![input],
             Self::Add { left, right } | Self::Mul { left, right } => vec![left, right],
-            Self::Attend(Attend { query, fresh: None, .. }) => vec![query],
-            Self::Attend(Attend { query, fresh: Some((key, value)), .. }) => vec![query, key, value],
+            Self::Attend(attend) => attend.inputs_mut(),
+            Self::Draft(op) => op.inputs_mut(),
             Self::Recur(Recur { query, key, value, log_decay, strength, .. }) => {
                 vec![query, key, value, log_decay, strength]
             }
@@ -226,7 +233,11 @@ impl Op {
 
     /// Whether the op needs to know a row's token, position or stream.
     pub fn reads_step(&self) -> bool {
-        matches!(self, Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_))
+        match self {
+            Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_) => true,
+            Self::Draft(op) => !matches!(op, DraftOp::Carry { .. } | DraftOp::Spread { .. }),
+            _ => false,
+        }
     }
 
     pub fn name(&self) -> &'static str {
@@ -245,6 +256,7 @@ impl Op {
             Self::Recur(_) => "recur",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
+            Self::Draft(op) => op.name(),
             Self::SelectRows { .. } => "select rows",
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::{Matrix, Op, Value};
+use crate::{DraftPass, Matrix, Op, Selector, Value};
 
 /// Positions in one page of a key-value cache. Page `i` of a stream holds positions from `i * PAGE_TOKENS`.
 pub const PAGE_TOKENS: usize = 64;
@@ -15,6 +15,9 @@ pub struct Program {
     pub(crate) caches: Vec<CacheSpec>,
     pub(crate) page_groups: Vec<PageGroup>,
     pub(crate) folds: Vec<FoldSpec>,
+    pub(crate) logits: Value,
+    pub(crate) selector: Option<Selector>,
+    pub(crate) draft_pass: Option<Box<DraftPass>>,
 }
 
 #[derive(Debug, Clone)]
@@ -90,9 +93,9 @@ impl Program {
         &self.folds
     }
 
-    /// The last node, which has [`RowSet::Picked`] rows. Picks are sampled from it.
+    /// The node that picks are sampled from. It has [`RowSet::Picked`] rows, and only a draft network's ops follow it.
     pub fn logits(&self) -> Value {
-        Value(self.nodes.len() - 1)
+        self.logits
     }
 
     /// The width of the logits: picks are below it.
@@ -122,10 +125,13 @@ impl Program {
         readers
     }
 
-    /// Every matrix once, in order of first use.
+    /// Every matrix once, in order of first use, and then the draft pass's.
     pub fn matrices(&self) -> Vec<&Matrix> {
         let mut seen = HashSet::new();
-        self.nodes.iter().flat_map(|node| node.op.matrices()).filter(|matrix| seen.insert(*matrix)).collect()
+        let codebooks = self.selector.iter().flat_map(|selector| [&selector.predecessors, &selector.successors]);
+        let drafting = self.draft_pass.iter().flat_map(|pass| pass.program.matrices());
+        let all = self.nodes.iter().flat_map(|node| node.op.matrices()).chain(codebooks).chain(drafting);
+        all.filter(|matrix| seen.insert(*matrix)).collect()
     }
 
     /// The sum of `measure` over the matrices that multiply one row: a mixture's active experts, and no embedding.

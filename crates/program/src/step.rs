@@ -45,7 +45,7 @@ pub struct Segment {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Known(u32),
-    /// The pick with this index in the step submitted just before, which the host need not have seen yet.
+    /// The pick with this index in the step submitted just before, of either pass, which the host need not have seen yet.
     Picked(usize),
 }
 
@@ -114,7 +114,7 @@ impl Step {
             require!(from != to && (from.max(to) as usize) < pool, "{transfer:?} in a pool of {pool}");
         }
         let (embedded, vocabulary) = (program.embedded_tokens(), program.vocabulary());
-        let mut written = Written::default();
+        let (mut written, takes_carry) = (Written::default(), program.takes_carry());
         for segment in &self.segments {
             let rows = segment.tokens.len();
             require!(rows > 0 && segment.picks.len() <= rows, "{} picks from {rows} rows", segment.picks.len());
@@ -122,7 +122,7 @@ impl Step {
             require!(segment.tentative <= rows.min(limits.tentative), "{} tentative rows", segment.tentative);
             for token in &segment.tokens {
                 match *token {
-                    Token::Known(id) => require!((id as usize) < embedded, "token {id} of {embedded}"),
+                    Token::Known(id) => require!((id as usize) < embedded && !takes_carry, "token {id} of {embedded}"),
                     Token::Picked(index) => {
                         require!(index < previous_picks && vocabulary <= embedded, "pick {index} is not a token")
                     }
