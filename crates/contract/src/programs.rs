@@ -11,7 +11,7 @@ use crate::subjects::Subject;
 use crate::suite::{judge, try_subject};
 use crate::{Report, Rounding};
 
-/// Runs the invariance gates on a small program: widths, batches, repeats, rollback, transfers and running ahead.
+/// Runs the invariance gates on a small program: widths, batches, repeats, rollback, copies, running ahead and drafting.
 pub fn check_program(backend: &dyn Backend, name: &str, program: &Program) -> Report {
     Report { verdicts: try_subject(backend, Rounding::NONE, &Subject::given(name, program), &|_| {}) }
 }

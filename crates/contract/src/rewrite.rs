@@ -1,8 +1,10 @@
-//! Programs derived from a program.
+//! Programs derived from a target. They leave out its draft network.
 
 use std::collections::HashMap;
 
-use verbatim_program::{Attend, Builder, Conv, Experts, FoldSpec, Op, Program, Recur, Result, Route, Value};
+use verbatim_program::{
+    Attend, Builder, Conv, DraftOp, Error, Experts, FoldSpec, Op, Program, Recur, Result, Route, Value,
+};
 
 /// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
 pub fn unfused(program: &Program) -> Result<Program> {
@@ -49,7 +51,11 @@ fn rebuild(program: &Program, last: Value, fenced: bool) -> Result<Program> {
             }
             Op::Route(route) => builder.route(Route { logits: new(route.logits), ..route }),
             Op::Experts(op) => builder.experts(Experts { input: new(op.input), routes: new(op.routes), ..op }),
-            Op::SelectRows { input } => new(input),
+            Op::Draft(DraftOp::Spread { input, tokens }) => builder.spread(new(input), tokens, node.width),
+            Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input } | DraftOp::Store { key: input, .. }) => {
+                new(input)
+            }
+            Op::Draft(_) => return Err(Error::InvalidProgram(format!("{} outside a draft pass", node.op.name()))),
         };
         let fence = fenced && !matches!(node.op, Op::Route(_) | Op::SelectRows { .. });
         values.push(if fence { builder.scale(output, 1.0) } else { output });

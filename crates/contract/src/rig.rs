@@ -1,8 +1,8 @@
 //! A loaded program, and the least bookkeeping that makes valid steps for it.
 
 use verbatim_program::{
-    Backend, Error, Executor, Folded, Limits, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Result, Segment,
-    Step, Token, Transfer,
+    Backend, Error, Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Result,
+    Segment, StateUnit, Step, Token, Transfer,
 };
 
 use crate::operands::Random;
@@ -101,24 +101,27 @@ impl Rig {
 
     /// The stream's next rows, of which the last `picks` are picked greedily.
     pub fn segment(&mut self, stream: &mut Stream, tokens: &[u32], picks: usize) -> Segment {
-        let positions = stream.position..stream.position + tokens.len();
         for ((group, pool), table) in self.groups.iter().zip(&mut self.pages).zip(&mut stream.tables) {
-            let needed = group.pages_for(positions.clone());
-            table.pages.drain(..needed.start - table.first).for_each(|page| pool.release(page));
-            table.first = needed.start;
-            table.pages.resize_with(table.pages.len().max(needed.len()), || pool.take());
+            let first = group.first_visible(stream.position) / PAGE_TOKENS;
+            table.pages.drain(..first - table.first).for_each(|page| pool.release(page));
+            table.first = first;
         }
-        let segment = Segment {
-            start: positions.start,
-            tokens: tokens.iter().copied().map(Token::Known).collect(),
-            pages: stream.tables.clone(),
-            folded: stream.folded,
-            tentative: 0,
-            picks: vec![Pick::default(); picks],
-        };
-        stream.position = positions.end;
+        let rows = self.draft_segment(stream, 0, tokens.iter().copied().map(Token::Known).collect(), picks);
+        let segment = Segment { folded: stream.folded, ..rows };
+        stream.position += tokens.len();
         stream.keep(0, 0);
         segment
+    }
+
+    /// Rows for the draft pass, from `offset` positions past the stream's next row. The stream stays where it is.
+    pub fn draft_segment(&mut self, stream: &mut Stream, offset: usize, tokens: Vec<Token>, picks: usize) -> Segment {
+        let start = stream.position + offset;
+        for (pool, table) in self.pages.iter_mut().zip(&mut stream.tables) {
+            let needed = (start + tokens.len()).div_ceil(PAGE_TOKENS) - table.first;
+            table.pages.resize_with(table.pages.len().max(needed), || pool.take());
+        }
+        let (pages, picks) = (stream.tables.clone(), vec![Pick::default(); picks]);
+        Segment { start, tokens, pages, folded: None, tentative: 0, picks }
     }
 
     pub fn run(&mut self, segments: Vec<Segment>) -> Result<Logits> {
@@ -126,12 +129,31 @@ impl Rig {
     }
 
     pub fn step(&mut self, step: &Step) -> Result<Logits> {
-        let (outcomes, picks) = (self.executor.run(step)?.len(), step.picks());
+        self.executor.submit(step)?;
+        Ok(self.collect(step.picks())?.1)
+    }
+
+    /// Runs a step of the draft pass. `ahead` is as for [`Executor::submit_draft`].
+    pub fn draft(&mut self, segments: Vec<Segment>, ahead: usize) -> Result<(Vec<Outcome>, Logits)> {
+        let step = Step { transfers: Vec::new(), segments };
+        self.executor.submit_draft(&step, ahead)?;
+        self.collect(step.picks())
+    }
+
+    /// Waits for the one step in flight, which has `picks` picks.
+    pub fn collect(&mut self, picks: usize) -> Result<(Vec<Outcome>, Logits)> {
+        let outcomes = self.executor.collect()?;
         let logits = if picks == 0 { Vec::new() } else { self.executor.logits()? };
-        if outcomes != picks || logits.len() != picks * self.vocabulary {
-            return Err(Error::Device(format!("{outcomes} outcomes and {} logits for {picks} picks", logits.len())));
+        if outcomes.len() != picks || logits.len() != picks * self.vocabulary {
+            let (outcomes, logits) = (outcomes.len(), logits.len());
+            return Err(Error::Device(format!("{outcomes} outcomes and {logits} logits for {picks} picks")));
         }
-        Ok(logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect())
+        Ok((outcomes, logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect()))
+    }
+
+    /// A stream like `original`, which may be another rig's, with pages and a slot of its own that are not yet filled.
+    pub(crate) fn open_like(&mut self, original: &Stream) -> Stream {
+        self.branch(original, 0).0
     }
 
     /// Every row's logits for a stream that runs alone, in steps whose widths cycle through `widths`.
@@ -147,6 +169,14 @@ impl Rig {
 }
 
 impl Stream {
+    /// Its pages, group by group, and then its slot.
+    pub(crate) fn units(&self) -> Vec<StateUnit> {
+        let tables = self.tables.iter().enumerate();
+        let pages =
+            tables.flat_map(|(group, table)| table.pages.iter().map(move |&page| StateUnit::Page { group, page }));
+        pages.chain(self.folded.map(|folded| StateUnit::Slot(folded.slot))).collect()
+    }
+
     /// Keeps the first `kept` of the last segment's `tentative` rows.
     pub fn keep(&mut self, kept: usize, tentative: usize) {
         self.position -= tentative - kept;

@@ -25,15 +25,17 @@ pub fn exact(trial: &mut Trial) -> Checked {
     against_reference(trial, |rows, got, wanted| outside(rows, got, wanted, |_| 0.0))
 }
 
-/// For whole models, where derived bounds grow too wide to say anything. The median ignores a flipped route.
+/// For whole models, where derived bounds grow too wide to say anything.
 pub fn close(trial: &mut Trial) -> Checked {
-    against_reference(trial, |rows, got, wanted| {
-        let error = |(&row, wanted): (&usize, &Row)| relative_error(&got[row], wanted.iter().map(|x| x.value));
-        let mut errors: Vec<f64> = rows.iter().zip(wanted).map(error).collect();
-        errors.sort_by(f64::total_cmp);
-        let median = errors[errors.len() / 2];
-        if median < 0.05 { Ok(()) } else { Err(Failure(format!("the median row is off by {median:.3} of its length"))) }
-    })
+    against_reference(trial, |rows, got, wanted| require_close(rows.iter().map(|&row| &got[row]).zip(wanted)))
+}
+
+/// The median ignores a flipped route.
+pub fn require_close<'a>(rows: impl Iterator<Item = (&'a Vec<f32>, &'a Row)>) -> Checked {
+    let mut errors: Vec<f64> = rows.map(|(got, wanted)| relative_error(got, wanted.iter().map(|x| x.value))).collect();
+    errors.sort_by(f64::total_cmp);
+    let median = errors[errors.len() / 2];
+    if median < 0.05 { Ok(()) } else { Err(Failure(format!("the median row is off by {median:.3} of its length"))) }
 }
 
 /// The Euclidean distance over the length of `wanted`; infinite if either is not finite.
@@ -62,7 +64,7 @@ fn against_reference(trial: &mut Trial, judge: impl Fn(&[usize], &[Vec<f32>], &[
     }
 }
 
-fn outside(rows: &[usize], got: &[Vec<f32>], wanted: &[Row], allowed: fn(f64) -> f64) -> Checked {
+pub fn outside(rows: &[usize], got: &[Vec<f32>], wanted: &[Row], allowed: fn(f64) -> f64) -> Checked {
     let mut misses = Misses::default();
     for (&row, wanted) in rows.iter().zip(wanted) {
         for (column, (&got, wanted)) in got[row].iter().zip(wanted).enumerate() {
@@ -76,7 +78,7 @@ fn outside(rows: &[usize], got: &[Vec<f32>], wanted: &[Row], allowed: fn(f64) ->
 }
 
 /// A gate whose bounds are as large as its values would pass anything.
-fn require_tight_bounds(wanted: &[Row]) -> Checked {
+pub fn require_tight_bounds(wanted: &[Row]) -> Checked {
     let is_tight =
         |row: &&Row| row.iter().map(|x| x.bound).sum::<f64>() <= 0.2 * row.iter().map(|x| x.value.abs()).sum::<f64>();
     let tight = wanted.iter().filter(is_tight).count();

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use verbatim_program::{Limits, PAGE_TOKENS};
+use verbatim_program::{Limits, PAGE_TOKENS, Program};
 
 use super::{Baseline, LONG_STREAMS, ROWS, STREAMS, Trial};
 use crate::operands::Random;
@@ -99,13 +99,17 @@ fn mixed_step(
     Ok(())
 }
 
-/// The program with nothing fused, and loaded with other limits.
 pub fn fusion(trial: &mut Trial) -> Checked {
+    equals(trial, &unfused(trial.program)?, "unfused against fused")
+}
+
+/// Another form of the subject, loaded with other limits, gives the same bits.
+pub fn equals(trial: &mut Trial, other: &Program, circumstance: &str) -> Checked {
     let baseline = trial.baseline(0)?;
     let (start, tokens) = (trial.subject.start, &baseline.tokens[..2 * PAGE_TOKENS]);
     let limits = Limits { rows: 70, picks: 70, segments: 1, tentative: 0, context: start + tokens.len() };
-    let mut rig = Rig::load(trial.backend, &unfused(trial.program)?, limits, 2)?;
-    baseline.expect(0, &rig.solo(start, tokens, &[1, 1, 9, 70])?, || "unfused against fused".to_owned())
+    let mut rig = Rig::load(trial.backend, other, limits, 2)?;
+    baseline.expect(0, &rig.solo(start, tokens, &[1, 1, 9, 70])?, || circumstance.to_owned())
 }
 
 /// Five runs, with another stream's in between: an output that is not written keeps the other stream's value, and a

@@ -1,8 +1,10 @@
 //! The properties that a loaded subject must have.
 
 mod accuracy;
+mod drafts;
 mod invariance;
 mod non_finite;
+mod rounds;
 mod sampler;
 mod state;
 
@@ -37,11 +39,17 @@ pub enum Gate {
     Repeat,
     Rollback,
     Transfer,
+    Restore,
+    Reload,
     RunAhead,
     NonFinite,
     Stale,
     Picks,
     PickInvariance,
+    DraftAccuracy,
+    DraftCloseness,
+    DraftRunAhead,
+    Undisturbed,
 }
 
 impl Gate {
@@ -64,11 +72,17 @@ impl Gate {
             Self::Repeat => ("repeat", invariance::repeat),
             Self::Rollback => ("rollback", state::rollback),
             Self::Transfer => ("transfer", state::transfer),
+            Self::Restore => ("restore", state::restore),
+            Self::Reload => ("reload", state::reload),
             Self::RunAhead => ("run-ahead", state::run_ahead),
             Self::NonFinite => ("non-finite", non_finite::reach),
             Self::Stale => ("stale", non_finite::stale),
             Self::Picks => ("picks", sampler::picks),
             Self::PickInvariance => ("pick-invariance", sampler::invariance),
+            Self::DraftAccuracy => ("draft-accuracy", drafts::within_bounds),
+            Self::DraftCloseness => ("draft-closeness", drafts::close),
+            Self::DraftRunAhead => ("draft-run-ahead", drafts::run_ahead),
+            Self::Undisturbed => ("undisturbed", drafts::undisturbed),
         }
     }
 }

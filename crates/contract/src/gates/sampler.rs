@@ -29,6 +29,10 @@ pub fn picks(trial: &mut Trial) -> Checked {
             wrong[..wrong.len().min(3)].join("; ")
         )));
     }
+    require_most_judged(clear, total)
+}
+
+pub fn require_most_judged(clear: usize, total: usize) -> Checked {
     if 4 * clear < 3 * total { Err(Failure(format!("only {clear} of {total} picks could be judged"))) } else { Ok(()) }
 }
 
@@ -53,7 +57,7 @@ pub fn invariance(trial: &mut Trial) -> Checked {
 }
 
 /// Whether the reference could tell which token is right.
-fn judge(logits: &[f32], pick: &Pick, position: usize, got: &Outcome) -> Result<bool, String> {
+pub fn judge(logits: &[f32], pick: &Pick, position: usize, got: &Outcome) -> Result<bool, String> {
     match (got, reference::pick(logits, pick, position)) {
         (Err(got), Err(wanted)) if *got == wanted => Ok(true),
         (Ok(got), Ok(wanted)) if wanted.is_none_or(|token| token == got.token) => {
@@ -109,7 +113,7 @@ fn requests(trial: &Trial) -> Step {
     }
 }
 
-fn random_pick(random: &mut Random, vocabulary: usize) -> Pick {
+pub fn random_pick(random: &mut Random, vocabulary: usize) -> Pick {
     let sampler = Sampler {
         temperature: random.choose(&[0.0, 0.0, 0.05, 0.7, 1.0, 1.0, 2.0]),
         top_k: random.choose(&[0, 0, 0, 1, 2, 20, 1000, u32::MAX]),

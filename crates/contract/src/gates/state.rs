@@ -1,11 +1,11 @@
-//! State that is taken back, copied, or fed before the host has seen it.
+//! State that is taken back, copied, saved, or fed before the host has seen it.
 
-use verbatim_program::{Outcome, Sampler, Step, Token};
+use verbatim_program::{Limits, Outcome, Sampler, StateUnit, Step, Token};
 
 use super::{Baseline, TENTATIVE, Trial};
 use crate::operands::ALL_NAN;
 use crate::report::{Checked, Failure};
-use crate::rig::Stream;
+use crate::rig::{Rig, Stream};
 
 /// Keeping k of n tentative rows equals never having drafted, for every k.
 pub fn rollback(trial: &mut Trial) -> Checked {
@@ -72,6 +72,61 @@ pub fn transfer(trial: &mut Trial) -> Checked {
     }
     trial.rig.close(stream);
     Ok(())
+}
+
+/// Saved state goes on in other pages and another slot as it would have. Bytes of another length are refused.
+pub fn restore(trial: &mut Trial) -> Checked {
+    let (baseline, other) = (trial.baseline(0)?, trial.baseline(1)?);
+    let (original, saved) = saved_stream(trial, &baseline)?;
+    // So that the units that the copy gets hold something else.
+    trial.solo(&other.tokens[..3 * original.position], &[original.position])?;
+    resume(&mut trial.rig, &original, &saved, &baseline)?;
+    for (unit, bytes) in original.units().into_iter().zip(&saved) {
+        let outside = match unit {
+            StateUnit::Page { group, .. } => StateUnit::Page { group, page: u32::MAX },
+            StateUnit::Slot(_) => StateUnit::Slot(u32::MAX),
+        };
+        let executor = &mut trial.rig.executor;
+        let misuses =
+            [executor.restore(unit, &bytes[4..]), executor.restore(outside, bytes), executor.save(outside).map(drop)];
+        if misuses.iter().any(Result::is_ok) {
+            return Err(Failure(format!("short bytes for {unit:?}, or a unit outside its pool, gave {misuses:?}")));
+        }
+    }
+    trial.rig.close(original);
+    Ok(())
+}
+
+/// The same in another executor, with other limits and pools, as after a restart.
+pub fn reload(trial: &mut Trial) -> Checked {
+    let baseline = trial.baseline(0)?;
+    let (original, saved) = saved_stream(trial, &baseline)?;
+    let limits = Limits { rows: 70, picks: 70, segments: 2, tentative: TENTATIVE, context: 128 };
+    resume(&mut Rig::load(trial.backend, trial.program, limits, 3)?, &original, &saved, &baseline)?;
+    trial.rig.close(original);
+    Ok(())
+}
+
+/// A stream into its second page with three rows in its journal, saved while its last step is in flight.
+fn saved_stream(trial: &mut Trial, baseline: &Baseline) -> Checked<(Stream, Vec<Vec<u8>>)> {
+    let rig = &mut trial.rig;
+    let mut stream = rig.open(0);
+    let mut segment = rig.segment(&mut stream, &baseline.tokens[..90], 0);
+    segment.tentative = 5;
+    stream.keep(3, 5);
+    rig.executor.submit(&Step { transfers: Vec::new(), segments: vec![segment] })?;
+    let saved = stream.units().into_iter().map(|unit| rig.executor.save(unit)).collect::<Result<_, _>>()?;
+    rig.executor.collect()?;
+    Ok((stream, saved))
+}
+
+fn resume(rig: &mut Rig, original: &Stream, saved: &[Vec<u8>], baseline: &Baseline) -> Checked {
+    let (mut copy, first) = (rig.open_like(original), original.position);
+    copy.units().into_iter().zip(saved).try_for_each(|(unit, bytes)| rig.executor.restore(unit, bytes))?;
+    let segment = rig.segment(&mut copy, &baseline.tokens[first..][..5], 5);
+    let logits = rig.run(vec![segment])?;
+    rig.close(copy);
+    baseline.expect(first, &logits, || format!("restored at row {first}"))
 }
 
 /// Feeding picks on the device, with two steps in flight, equals waiting for each.

@@ -1,6 +1,7 @@
-//! Causal attention over one stream's cache.
+//! Attention over one stream's cache.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use verbatim_program::CacheSpec;
 
@@ -8,17 +9,24 @@ use super::Row;
 use crate::Rounding;
 use crate::rounding::{BF16_ERROR, Bounded, Spread, ULP, sum_error};
 
-#[derive(Default)]
+/// By position.
+#[derive(Clone, Default)]
 pub struct Cache {
-    keys: Vec<Row>,
-    values: Vec<Row>,
+    keys: Vec<Rc<[Bounded]>>,
+    values: Vec<Rc<[Bounded]>>,
 }
 
 impl Cache {
-    pub fn new(keys: &[Row], values: &[Row], rounding: Rounding) -> Self {
+    /// Replaces everything from position `start` on.
+    pub fn store(&mut self, start: usize, keys: &[Row], values: &[Row], rounding: Rounding) {
         let narrow = |x: &Bounded| if rounding.bf16_cache { x.to_bf16() } else { *x };
-        let store = |rows: &[Row]| rows.iter().map(|row| row.iter().map(narrow).collect()).collect();
-        Self { keys: store(keys), values: store(values) }
+        for (held, fresh) in [(&mut self.keys, keys), (&mut self.values, values)] {
+            held.splice(start.., fresh.iter().map(|row| row.iter().map(narrow).collect()));
+        }
+    }
+
+    pub fn before(&self, position: usize) -> Self {
+        Self { keys: self.keys[..position].to_vec(), values: self.values[..position].to_vec() }
     }
 
     pub fn attend(
@@ -29,6 +37,9 @@ impl Cache {
         scale: f32,
         rounding: Rounding,
     ) -> Row {
+        if visible.is_empty() {
+            return vec![Bounded { value: 0.0, bound: f64::INFINITY }; query.len()];
+        }
         let narrowing = if rounding.bf16_operands { BF16_ERROR } else { 0.0 };
         let sharing = query.len() / spec.head_width / spec.heads;
         let mut output = Row::new();

@@ -1,13 +1,14 @@
 //! Runs a program over one stream in f64, carrying with each number a bound derived from its operands.
 
 mod attention;
+pub(crate) mod draft;
 mod experts;
 mod product;
 mod recurrent;
 mod rowwise;
 pub(crate) mod sampler;
 
-use verbatim_program::{Attend, Error, Node, Op, Program, Result, Value};
+use verbatim_program::{Attend, DraftOp, Error, LastKey, Node, Op, Program, Result, Sight, Value};
 
 use crate::Rounding;
 use crate::rounding::Bounded;
@@ -31,19 +32,65 @@ pub(crate) fn interpret(
     tokens: &[u32],
     wanted: &[usize],
 ) -> Result<Vec<Row>> {
+    Ok(run_pass(program, rounding, start, tokens, wanted, &mut Memory::new(program))?.logits)
+}
+
+/// What one pass over a stream leaves for a draft pass.
+pub(crate) struct Memory {
+    caches: Vec<Cache>,
+    /// For the newest pick.
+    carried: Row,
+}
+
+impl Memory {
+    pub fn new(program: &Program) -> Self {
+        Self { caches: vec![Cache::default(); program.caches().len()], carried: Row::new() }
+    }
+
+    /// As it was when the stream had `depth` rows, of which the last carried `carried`.
+    pub fn at(&self, depth: usize, carried: Option<&Row>) -> Self {
+        let caches = self.caches.iter().map(|cache| cache.before(depth)).collect();
+        Self { caches, carried: carried.cloned().unwrap_or_default() }
+    }
+}
+
+/// For each row that was wanted. A program with no selector has no `gates`, and one that carries nothing no `carry`.
+pub(crate) struct Outputs {
+    pub logits: Vec<Row>,
+    pub gates: Vec<Row>,
+    pub carry: Vec<Row>,
+}
+
+/// Runs `tokens` as one segment from position `start`. Folded state starts afresh.
+pub(crate) fn run_pass(
+    program: &Program,
+    rounding: Rounding,
+    start: usize,
+    tokens: &[u32],
+    wanted: &[usize],
+    memory: &mut Memory,
+) -> Result<Outputs> {
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= program.embedded_tokens()) {
         return Err(Error::InvalidStep(format!("token {token} of {}", program.embedded_tokens())));
     }
-    let looks_back = |node: &Node| matches!(node.op, Op::Attend(_) | Op::Conv(_) | Op::Recur(_));
+    let looks_back = |node: &Node| node.op.reads_step() && !matches!(node.op, Op::Embed { .. } | Op::Rope { .. });
     let last_to_look_back = program.nodes().iter().rposition(looks_back).unwrap_or(0);
     let every_row: Vec<usize> = (0..tokens.len()).collect();
-    let caches = program.caches().iter().map(|_| Cache::default()).collect();
-    let mut run = Run { program, rounding, start, tokens, values: Vec::new(), caches };
+    let mut run = Run { program, rounding, start, tokens, values: Vec::new(), memory };
     for (index, node) in program.nodes().iter().enumerate() {
+        run.store(&node.op);
         let rows = run.node(node, if index < last_to_look_back { &every_row } else { wanted })?;
         run.values.push(rows);
     }
-    Ok(wanted.iter().map(|&row| run.values[program.logits().0][row].clone()).collect())
+    let rows = |value: Value| -> Vec<Row> { wanted.iter().map(|&row| run.values[value.0][row].clone()).collect() };
+    let carry = program.nodes().iter().position(|node| matches!(node.op, Op::Draft(DraftOp::Carry { .. })));
+    let outputs = Outputs {
+        logits: rows(program.logits()),
+        gates: program.selector().map(|selector| rows(selector.gates)).unwrap_or_default(),
+        carry: carry.map(Value).map(rows).unwrap_or_default(),
+    };
+    memory.carried = outputs.carry.last().cloned().unwrap_or_default();
+    Ok(outputs)
 }
 
 struct Run<'a> {
@@ -53,15 +100,32 @@ struct Run<'a> {
     tokens: &'a [u32],
     /// `[node][row]`. A row that nothing reads is empty.
     values: Vec<Vec<Row>>,
-    caches: Vec<Cache>,
+    memory: &'a mut Memory,
 }
 
 impl Run<'_> {
-    fn node(&mut self, node: &Node, rows: &[usize]) -> Result<Vec<Row>> {
-        let rounding = self.rounding;
-        if let Op::Attend(Attend { fresh: Some((key, value)), cache, .. }) = &node.op {
-            self.caches[cache.0] = Cache::new(&self.values[key.0], &self.values[value.0], rounding);
+    fn store(&mut self, op: &Op) {
+        if let Op::Attend(Attend { fresh: Some((key, value)), cache, .. })
+        | Op::Draft(DraftOp::Attend { attend: Attend { fresh: Some((key, value)), cache, .. }, .. })
+        | Op::Draft(DraftOp::Store { key, value, cache }) = op
+        {
+            self.memory.caches[cache.0].store(self.start, &self.values[key.0], &self.values[value.0], self.rounding);
         }
+    }
+
+    fn attend(&self, Attend { query, cache, scale, .. }: &Attend, sight: Sight, row: usize) -> Row {
+        let (spec, position) = (self.program.caches()[cache.0], self.start + row);
+        let first = self.program.page_groups()[spec.group].first_visible(position).max(sight.first);
+        let end = match sight.last {
+            LastKey::Own => position + 1,
+            LastKey::Previous => position,
+            LastKey::SegmentEnd => self.start + self.tokens.len(),
+        };
+        self.memory.caches[cache.0].attend(&self.values[query.0][row], spec, first..end, *scale, self.rounding)
+    }
+
+    fn node(&self, node: &Node, rows: &[usize]) -> Result<Vec<Row>> {
+        let rounding = self.rounding;
         let all = |value: &Value| self.values[value.0].as_slice();
         let each = |compute: &dyn Fn(usize) -> Row| {
             let mut output = vec![Row::new(); self.tokens.len()];
@@ -89,12 +153,7 @@ impl Run<'_> {
             }
             Op::Columns { input, start } => each(&|row| all(input)[row][*start..][..node.width].to_vec()),
             Op::Rope { input, rotary } => each(&|row| rowwise::rope(&all(input)[row], rotary, self.start + row)),
-            Op::Attend(Attend { query, cache, scale, .. }) => {
-                let spec = self.program.caches()[cache.0];
-                let group = self.program.page_groups()[spec.group];
-                let visible = |row: usize| group.first_visible(row)..row + 1;
-                each(&|row| self.caches[cache.0].attend(&all(query)[row], spec, visible(row), *scale, rounding))
-            }
+            Op::Attend(attend) => each(&|row| self.attend(attend, Sight::CAUSAL, row)),
             Op::Conv(conv) => each(&|row| recurrent::conv(conv, &all(&conv.input)[..=row])),
             Op::Recur(recur) => recurrent::recur(recur, self.program.folds()[recur.fold.0], &self.values),
             Op::Route(route) => each(&|row| experts::route(route, &all(&route.logits)[row])),
@@ -102,7 +161,16 @@ impl Run<'_> {
                 let mixture = experts::Mixture::read(op, rounding)?;
                 each(&|row| mixture.apply(&all(&op.input)[row], &all(&op.routes)[row]))
             }
-            Op::SelectRows { input } => each(&|row| all(input)[row].clone()),
+            Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input }) => each(&|row| all(input)[row].clone()),
+            Op::Draft(DraftOp::Store { .. }) => Vec::new(),
+            Op::Draft(DraftOp::Carried) => each(&|_| self.memory.carried.clone()),
+            Op::Draft(DraftOp::Attend { attend, sight }) => each(&|row| self.attend(attend, *sight, row)),
+            Op::Draft(DraftOp::SegmentConv { input, dynamic, taps, base }) => {
+                each(&|row| draft::segment_conv(&all(input)[..=row], &all(dynamic)[row], *taps, base))
+            }
+            Op::Draft(DraftOp::Spread { input, tokens }) => {
+                each(&|row| draft::spread(&all(input)[row], tokens, node.width))
+            }
         })
     }
 }

@@ -5,7 +5,7 @@ use verbatim_program::{NoPick, Pick, Sampler, noise_bits};
 /// How far f32 sums and exponentials may move the edge of `top_p` or `min_p`, relatively.
 const EDGE_SLACK: f64 = 1e-4;
 /// The lead in the race below which f32 logarithms may choose either token.
-const CLEAR_LEAD: f64 = 1e-3;
+pub const CLEAR_LEAD: f64 = 1e-3;
 
 /// The token that will stand at `position`, or `None` if rounding may decide it.
 pub fn pick(logits: &[f32], pick: &Pick, position: usize) -> Result<Option<u32>, NoPick> {
@@ -81,7 +81,7 @@ fn admitted(ranked: &[(u32, f32)], sampler: &Sampler, slack: f64) -> usize {
     count
 }
 
-fn gumbel(sampler: &Sampler, position: usize, token: u32) -> f64 {
+pub fn gumbel(sampler: &Sampler, position: usize, token: u32) -> f64 {
     let word = noise_bits(sampler.seed, sampler.choice, position as u32, token / 4)[token as usize % 4];
     let uniform = ((f64::from(word) + 0.5) / 2f64.powi(32)).min(1.0 - 2f64.powi(-24));
     -(-(-uniform).ln_1p()).ln()

@@ -1,11 +1,12 @@
 //! The programs that the gates run. Each is small, and sits on one side of some kernel's edge.
 
+mod drafts;
 mod models;
 mod products;
 mod rowwise;
 mod stateful;
 
-use verbatim_program::{Builder, FloatType, Format, Program, Result, Value};
+use verbatim_program::{Builder, DraftPass, DraftStyle, FloatType, Format, Program, Result, Selector, Value};
 
 use crate::gates::Gate;
 use crate::operands::{CLEAN_TOKENS, Random};
@@ -32,7 +33,7 @@ pub struct Subject {
 }
 
 pub fn all() -> Vec<Subject> {
-    [products::subjects, rowwise::subjects, stateful::subjects, models::subjects]
+    [products::subjects, rowwise::subjects, stateful::subjects, drafts::subjects, models::subjects]
         .iter()
         .flat_map(|list| list())
         .collect()
@@ -42,11 +43,7 @@ impl Subject {
     const LENGTH: usize = 300;
 
     fn new(name: impl Into<String>, ops: impl Fn(&mut Sketch) -> Result<Value> + Send + Sync + 'static) -> Self {
-        let build = move || {
-            let mut sketch = Sketch { builder: Builder::new(), random: Random::new(42) };
-            let logits = ops(&mut sketch)?;
-            sketch.builder.finish(logits)
-        };
+        let build = move || Sketch::draw(Builder::new(), 42, &ops);
         Self {
             name: name.into(),
             build: Box::new(build),
@@ -60,7 +57,8 @@ impl Subject {
 
     /// Somebody else's program, with the gates that need no reference.
     pub fn given(name: &str, program: &Program) -> Self {
-        let mut gates = vec![Gate::Width, Gate::Batch, Gate::Repeat, Gate::Rollback, Gate::Transfer];
+        let mut gates = vec![Gate::Width, Gate::Batch, Gate::Repeat, Gate::Rollback, Gate::Transfer, Gate::Restore];
+        gates.extend(program.draft_pass().map(|_| Gate::Undisturbed));
         gates.extend((program.vocabulary() <= program.embedded_tokens()).then_some(Gate::RunAhead));
         let (clean_tokens, program) = (program.embedded_tokens(), program.clone());
         let build = Box::new(move || Ok(program.clone()));
@@ -89,7 +87,7 @@ impl Subject {
     }
 
     fn stateful(self) -> Self {
-        self.also(&[Gate::Rollback, Gate::Transfer, Gate::Stale])
+        self.also(&[Gate::Rollback, Gate::Transfer, Gate::Restore, Gate::Stale])
     }
 }
 
@@ -97,9 +95,27 @@ impl Subject {
 struct Sketch {
     builder: Builder,
     random: Random,
+    selector: Option<Selector>,
+    pass: Option<DraftPass>,
 }
 
 impl Sketch {
+    fn draw(builder: Builder, seed: u64, ops: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Program> {
+        let mut sketch = Self { builder, random: Random::new(seed), selector: None, pass: None };
+        let logits = ops(&mut sketch)?;
+        let program = match sketch.selector {
+            Some(selector) => sketch.builder.finish_with_selector(logits, selector)?,
+            None => sketch.builder.finish(logits)?,
+        };
+        sketch.pass.into_iter().try_fold(program, Program::with_draft_pass)
+    }
+
+    /// Over the caches made so far, which must be all of them.
+    fn draft_pass(&mut self, style: DraftStyle, ops: impl FnOnce(&mut Self) -> Result<Value>) -> Result<()> {
+        self.pass = Some(DraftPass { program: Self::draw(self.builder.for_draft_pass(), 43, ops)?, style });
+        Ok(())
+    }
+
     fn input(&mut self, width: usize) -> Result<Value> {
         Ok(self.builder.embed(self.random.inputs(width)?))
     }
@@ -152,15 +168,18 @@ mod tests {
     #[test]
     fn every_op_and_format_meets_the_reference() {
         let (mut ops, mut formats) = (BTreeSet::new(), BTreeSet::new());
-        for subject in all().iter().filter(|subject| subject.gates.contains(&Gate::Accuracy)) {
-            for node in (subject.build)().unwrap().nodes() {
+        let is_bounded = |gate: &Gate| matches!(gate, Gate::Accuracy | Gate::DraftAccuracy);
+        for subject in all().iter().filter(|subject| subject.gates.iter().any(is_bounded)) {
+            let program = (subject.build)().unwrap();
+            for node in program.nodes().iter().chain(program.draft_pass().iter().flat_map(|pass| pass.program.nodes()))
+            {
                 ops.insert(node.op.name());
                 if let Op::Linear { weight, .. } = &node.op {
                     formats.insert(label(weight.format()));
                 }
             }
         }
-        assert_eq!(ops.len(), 15, "{ops:?}");
+        assert_eq!(ops.len(), 21, "{ops:?}");
         let affine =
             Format::AFFINE_BITS.iter().flat_map(|&bits| Format::AFFINE_GROUPS.map(|group| affine(bits, group)));
         for format in affine.map(label).chain(["bf16", "f16", "f32", "nvfp4", "fp8", "fp8-block"].map(String::from)) {

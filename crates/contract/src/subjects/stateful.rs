@@ -33,12 +33,12 @@ pub fn subjects() -> Vec<Subject> {
     ]
 }
 
-fn window_label(window: Option<usize>) -> String {
+pub fn window_label(window: Option<usize>) -> String {
     window.map_or("full".to_owned(), |window| format!("window{window}"))
 }
 
 /// Twice the usual scale, so that single keys matter.
-fn sharp(head_width: usize) -> f32 {
+pub fn sharp(head_width: usize) -> f32 {
     2.0 / (head_width as f32).sqrt()
 }
 
