@@ -19,7 +19,7 @@ const TURNS: usize = 1 << 16;
 const PATIENCE: Duration = Duration::from_millis(300);
 
 pub fn measure(vectors: Vectors, pool: &Pool) -> Result<Ceilings> {
-    let memory = Region::dense(READ_TASKS * TASK_BYTES, "measuring bandwidth")?;
+    let memory = Region::new(READ_TASKS * TASK_BYTES, "measuring bandwidth")?;
     // SAFETY: each task has bytes of its own.
     pool.run(READ_TASKS, &|task| unsafe { memory.bytes_mut(task * TASK_BYTES, TASK_BYTES) }.fill(1));
     let reading = best_seconds(pool, READ_TASKS, &|task| {

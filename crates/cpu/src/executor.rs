@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, OnceLock};
 
 use verbatim_program::{
-    Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, Step, Token,
+    Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step, Token,
 };
 
 use crate::Cpu;
 use crate::kernels::{Frame, sample};
 use crate::lower::lower;
 use crate::memory::{Grid, Region};
-use crate::plan::Plan;
+use crate::plan::{Buffer, Pass, Plan};
 use crate::pool::{Pool, lock};
 use crate::simd::LANES;
 use crate::state::{State, StateLayout};
@@ -21,16 +21,23 @@ const PACKING_TASK_BYTES: usize = 2 << 20;
 
 pub struct CpuExecutor {
     cpu: Cpu,
-    program: Program,
     limits: Limits,
     pools: Pools,
     plan: Plan,
     weights: Region,
     scratch: Region,
     state: State,
-    /// The tokens that the last step picked.
-    picked: Vec<u32>,
+    last: LastStep,
     waiting: VecDeque<Vec<Outcome>>,
+}
+
+#[derive(Default)]
+struct LastStep {
+    /// The token of each pick.
+    picked: Vec<u32>,
+    /// A row for each pick, if the pass carries.
+    carried: Vec<Vec<f32>>,
+    logits: Buffer,
 }
 
 impl CpuExecutor {
@@ -39,52 +46,82 @@ impl CpuExecutor {
         let state = State::new(StateLayout::new(program, &limits), &pools)?;
         let scratch = Region::new(plan.scratch_bytes, "activations")?;
         let weights = pack(&cpu.pool, &plan, progress)?;
-        let (program, picked, waiting) = (program.clone(), Vec::new(), VecDeque::new());
-        Ok(Self { cpu, program, limits, pools, plan, weights, scratch, state, picked, waiting })
+        let (last, waiting) = (LastStep::default(), VecDeque::new());
+        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, last, waiting })
     }
 
-    fn frame<'a>(&'a self, step: &'a Step) -> Frame<'a> {
+    fn run_pass(&mut self, choose: fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
+        let invalid = |cause: &str| Error::InvalidStep(cause.to_owned());
+        let pass = choose(&self.plan).ok_or_else(|| invalid("the program has no draft pass"))?;
+        if self.waiting.len() == STEPS_IN_FLIGHT {
+            return Err(invalid(&format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
+        }
+        step.check(&pass.program, &self.limits, &self.pools, self.last.picked.len())?;
+        if self.last.carried.is_empty() && step.rows() > 0 && pass.program.takes_carry() {
+            return Err(invalid("the step before carried nothing"));
+        }
+        step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
+        let frame = self.frame(pass, step);
+        pass.kernels.iter().for_each(|kernel| frame.run(kernel));
+        let outcomes = sample::run(&frame, ahead);
+        let carried = pass.carry.into_iter().flat_map(|value| self.rows(pass.buffers[value.0], outcomes.len()));
+        self.last = LastStep {
+            picked: outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect(),
+            carried: carried.map(<[f32]>::to_vec).collect(),
+            logits: pass.buffers[pass.program.logits().0],
+        };
+        self.waiting.push_back(outcomes);
+        Ok(())
+    }
+
+    fn frame<'a>(&'a self, pass: &'a Pass, step: &'a Step) -> Frame<'a> {
         let mut frame = Frame {
             vectors: self.cpu.vectors,
             pool: &self.cpu.pool,
             fault: self.cpu.fault,
-            program: &self.program,
+            pass,
             tentative_limit: self.limits.tentative,
-            buffers: &self.plan.buffers,
             weights: &self.weights,
             scratch: &self.scratch,
             state: &self.state,
             segments: Vec::new(),
             tokens: Vec::new(),
             positions: Vec::new(),
+            carried: Vec::new(),
             picked_rows: Vec::new(),
         };
         for segment in &step.segments {
             frame.segments.push((frame.tokens.len(), segment));
-            frame.tokens.extend(segment.tokens.iter().map(|token| match *token {
-                Token::Known(id) => id,
-                Token::Picked(index) => self.picked[index],
-            }));
+            for token in &segment.tokens {
+                match *token {
+                    Token::Known(id) => frame.tokens.push(id),
+                    Token::Picked(index) => {
+                        frame.tokens.push(self.last.picked[index]);
+                        frame.carried.extend(self.last.carried.get(index).map(Vec::as_slice));
+                    }
+                }
+            }
             frame.positions.extend(segment.positions());
             frame.picked_rows.extend(frame.tokens.len() - segment.picks.len()..frame.tokens.len());
         }
         frame
     }
+
+    /// The first rows of a buffer, after the last kernel of a step.
+    fn rows(&self, buffer: Buffer, count: usize) -> impl Iterator<Item = &[f32]> {
+        let grid = Grid::new(&self.scratch, buffer.offset, buffer.shape);
+        // SAFETY: the next step borrows the executor exclusively.
+        (0..count).map(move |row| unsafe { grid.row(row) })
+    }
 }
 
 impl Executor for CpuExecutor {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        if self.waiting.len() == STEPS_IN_FLIGHT {
-            return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
-        }
-        step.check(&self.program, &self.limits, &self.pools, self.picked.len())?;
-        step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
-        let frame = self.frame(step);
-        self.plan.kernels.iter().for_each(|kernel| frame.run(kernel));
-        let outcomes = sample::run(&frame);
-        self.picked = outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect();
-        self.waiting.push_back(outcomes);
-        Ok(())
+        self.run_pass(|plan| Some(&plan.target), step, 1)
+    }
+
+    fn submit_draft(&mut self, step: &Step, ahead: usize) -> Result<()> {
+        self.run_pass(|plan| plan.draft.as_ref(), step, ahead)
     }
 
     fn collect(&mut self) -> Result<Vec<Outcome>> {
@@ -92,10 +129,22 @@ impl Executor for CpuExecutor {
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
-        let buffer = self.plan.buffers[self.program.logits().0];
-        let logits = Grid::new(&self.scratch, buffer.offset, buffer.shape);
-        // SAFETY: no step is running.
-        Ok((0..self.picked.len()).map(|row| unsafe { logits.row(row) }).collect::<Vec<_>>().concat())
+        Ok(self.rows(self.last.logits, self.last.picked.len()).collect::<Vec<_>>().concat())
+    }
+
+    fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {
+        unit.check(&self.pools)?;
+        Ok(self.state.unit(unit).to_vec())
+    }
+
+    fn restore(&mut self, unit: StateUnit, bytes: &[u8]) -> Result<()> {
+        unit.check(&self.pools)?;
+        let place = self.state.unit(unit);
+        if place.len() != bytes.len() {
+            return Err(Error::InvalidStep(format!("{} bytes for {unit:?}, which holds {}", bytes.len(), place.len())));
+        }
+        place.copy_from_slice(bytes);
+        Ok(())
     }
 
     fn runs_ahead(&self) -> bool {
@@ -105,7 +154,7 @@ impl Executor for CpuExecutor {
 
 /// Reads each matrix a panel at a time, straight into its place.
 fn pack(pool: &Pool, plan: &Plan, progress: Progress) -> Result<Region> {
-    let weights = Region::dense(plan.weight_bytes, "the weights")?;
+    let weights = Region::new(plan.weight_bytes, "the weights")?;
     let mut tasks = Vec::new();
     for (matrix, panels) in &plan.matrices {
         let each = PACKING_TASK_BYTES.div_ceil(panels.panel_bytes);

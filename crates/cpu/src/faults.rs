@@ -69,14 +69,14 @@ impl Fault {
     ///
     /// # Safety
     /// As for [`Tile::multiply`].
-    pub unsafe fn multiply(self, tile: Tile, vectors: Vectors, rows: usize) {
+    pub unsafe fn multiply(self, tile: &Tile, vectors: Vectors, rows: usize) {
         // SAFETY: the caller's promise. Every tile below is this one, or a run of its columns.
         unsafe {
             let Format::Float(float) = tile.format else { return tile.multiply(vectors) };
             let run = |start: usize, end: usize, resume: bool| {
                 let weights = tile.weights.add(start * LANES * float.bytes());
                 let inputs = tile.inputs.map(|input| input.wrapping_add(start));
-                Tile { weights, inputs, columns: end - start, resume, ..tile }.multiply(vectors);
+                Tile { weights, inputs, columns: end - start, resume, ..*tile }.multiply(vectors);
             };
             let sums = || {
                 let row = |row: usize| tile.output.add(row * tile.output_stride);

@@ -101,9 +101,11 @@ impl Backend for Cpu {
 
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
         let (plan, state) = (lower::lower(program, limits), StateLayout::new(program, limits));
+        // One step's carried rows are still held when the next step's are made.
+        let carried = 2 * limits.picks * program.carry_width().unwrap_or(0) * size_of::<f32>();
         Ok(Footprint {
             weights: plan.weight_bytes,
-            scratch: plan.scratch_bytes,
+            scratch: plan.scratch_bytes + carried,
             page: state.page_bytes,
             slot: state.slot_bytes,
         })

@@ -5,14 +5,14 @@ use std::mem::take;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Attend, Conv, Experts, Lifetime, Limits, Matrix, Op, Program, Rotary, RowSet, Value, place_buffers,
+    Attend, Conv, DraftOp, Experts, Lifetime, Limits, Matrix, Op, Program, Rotary, RowSet, Sight, Value, place_buffers,
 };
 
 use crate::kernels::attend::span_buffer;
 use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
-use crate::plan::{Buffer, Factor, Kernel, Mixture, Plan, Product, Stage, Work};
+use crate::plan::{Buffer, Factor, Kernel, Mixture, Pass, Plan, Product, Stage, Work};
 
 pub fn lower(program: &Program, limits: &Limits) -> Plan {
     let mut matrices = Vec::new();
@@ -22,12 +22,25 @@ pub fn lower(program: &Program, limits: &Limits) -> Plan {
         weight_bytes += panels.bytes();
         matrices.push((matrix.clone(), panels));
     }
-    let count = program.nodes().len();
+    let panels = matrices.iter().cloned().collect();
+    let (target, target_bytes) = lower_pass(program, limits, &panels);
+    let (draft, draft_bytes) = program.draft_pass().map(|pass| lower_pass(&pass.program, limits, &panels)).unzip();
+    Plan { target, draft, scratch_bytes: target_bytes.max(draft_bytes.unwrap_or(0)), matrices, weight_bytes }
+}
+
+/// Also returns the bytes of scratch that the pass needs.
+fn lower_pass(program: &Program, limits: &Limits, panels: &HashMap<Matrix, Panels>) -> (Pass, usize) {
+    let (count, selector) = (program.nodes().len(), program.selector());
+    let carry = program.nodes().iter().find_map(|node| match node.op {
+        Op::Draft(DraftOp::Carry { input }) => Some(input),
+        _ => None,
+    });
     let mut lowering = Lowering {
         program,
         limits,
         readers: program.readers(),
-        panels: matrices.iter().cloned().collect(),
+        results: [Some(program.logits()), selector.map(|it| it.gates), carry].into_iter().flatten().collect(),
+        panels,
         kernels: Vec::new(),
         shapes: vec![Shape::default(); count],
         uses: vec![None; count],
@@ -42,14 +55,17 @@ pub fn lower(program: &Program, limits: &Limits) -> Plan {
         }
     }
     let (buffers, scratch_bytes) = lowering.place();
-    Plan { kernels: lowering.kernels, buffers, scratch_bytes, matrices, weight_bytes }
+    let codebooks = selector.map(|it| [panels[&it.predecessors], panels[&it.successors]]);
+    (Pass { program: program.clone(), kernels: lowering.kernels, buffers, carry, codebooks }, scratch_bytes)
 }
 
 struct Lowering<'a> {
     program: &'a Program,
     limits: &'a Limits,
     readers: Vec<Vec<Value>>,
-    panels: HashMap<Matrix, Panels>,
+    /// The values that are read after the last kernel.
+    results: Vec<Value>,
+    panels: &'a HashMap<Matrix, Panels>,
     kernels: Vec<Kernel>,
     shapes: Vec<Shape>,
     /// The first and the last kernel that use each buffer.
@@ -68,7 +84,16 @@ impl Lowering<'_> {
         let work = match &node.op {
             Op::Linear { input, .. } => return self.products(*input, node.rows),
             Op::Experts(experts) => return self.experts(experts, value),
-            Op::Attend(attend) => return self.attend(attend, value),
+            Op::Attend(attend) => return self.attend(attend, Sight::CAUSAL, value),
+            Op::Draft(DraftOp::Attend { attend, sight }) => return self.attend(attend, *sight, value),
+            &Op::Draft(DraftOp::Store { key, value, cache }) => {
+                self.touched.extend([key, value]);
+                return self.emit(Kernel::Store { fresh: [key, value], cache });
+            }
+            &Op::Draft(DraftOp::SegmentConv { input, dynamic, ref base, .. }) => {
+                return self.emit_op(Kernel::SegmentConv { input, dynamic, base: base.clone(), output: value }, value);
+            }
+            Op::Draft(DraftOp::Carry { .. }) => return,
             Op::Conv(conv) => {
                 return self.emit_op(Kernel::Conv { conv: conv.clone(), by_tap: by_tap(conv), output: value }, value);
             }
@@ -84,11 +109,11 @@ impl Lowering<'_> {
         self.emit_stage(node.rows, Stage { work, output: value });
     }
 
-    fn attend(&mut self, attend: &Attend, output: Value) {
+    fn attend(&mut self, attend: &Attend, sight: Sight, output: Value) {
         let cache = self.program.caches()[attend.cache.0];
         let heads = self.program.node(output).width / cache.head_width;
         let spans = self.temporary(span_buffer(heads, cache.head_width, self.limits));
-        self.emit_op(Kernel::Attend { attend: attend.clone(), spans, output }, output);
+        self.emit_op(Kernel::Attend { attend: attend.clone(), sight, spans, output }, output);
     }
 
     /// Lowers all the products of one input together, so that they share its blocks and one parallel loop.
@@ -208,7 +233,7 @@ impl Lowering<'_> {
 
     fn sole_reader(&self, value: Value) -> Option<(Value, &Op)> {
         let &[reader] = self.readers[value.0].as_slice() else { return None };
-        Some((reader, &self.program.node(reader).op))
+        (!self.results.contains(&value)).then(|| (reader, &self.program.node(reader).op))
     }
 
     fn capacity(&self, rows: RowSet) -> usize {
@@ -258,7 +283,7 @@ impl Lowering<'_> {
             Lifetime { size: shape.bytes(), first, last }
         };
         let mut lifetimes: Vec<_> = self.shapes.iter().zip(&self.uses).map(lifetime).collect();
-        lifetimes[self.program.logits().0].last = self.kernels.len();
+        self.results.iter().for_each(|result| lifetimes[result.0].last = self.kernels.len());
         let (offsets, total) = place_buffers(&lifetimes);
         (offsets.into_iter().zip(&self.shapes).map(|(offset, &shape)| Buffer { offset, shape }).collect(), total)
     }
@@ -309,6 +334,8 @@ mod tests {
             Kernel::Rows { stages, .. } => stages.iter().map(of_stage).collect(),
             Kernel::Products { products, .. } => products.iter().flat_map(of_product).flatten().collect(),
             Kernel::Attend { .. } => vec!["attend"],
+            Kernel::Store { .. } => vec!["store"],
+            Kernel::SegmentConv { .. } => vec!["segment-conv"],
             Kernel::Conv { .. } => vec!["conv"],
             Kernel::Recur { .. } => vec!["recur"],
             Kernel::Experts { mixture, .. } => vec![mixture.between.as_ref().map_or("experts", |_| "experts+quantise")],
@@ -318,7 +345,7 @@ mod tests {
     #[test]
     fn the_contract_reaches_every_kernel_and_fusion() {
         let plans: Vec<_> = Suite::programs().unwrap().iter().map(|(_, program)| lower(program, &LIMITS)).collect();
-        let reached: BTreeSet<_> = plans.iter().flat_map(|plan| &plan.kernels).flat_map(parts).collect();
+        let reached: BTreeSet<_> = plans.iter().flat_map(|plan| &plan.target.kernels).flat_map(parts).collect();
         assert_eq!(reached, PARTS.split_whitespace().collect());
     }
 

@@ -16,16 +16,10 @@ impl Region {
     pub fn new(bytes: usize, purpose: &str) -> Result<Self> {
         let map = MmapOptions::new().len(bytes.max(1)).no_reserve_swap().map_anon();
         let map = map.map_err(|cause| Error::OutOfMemory(format!("{bytes} bytes for {purpose}: {cause}")))?;
-        Ok(Self(map.into()))
-    }
-
-    /// For memory that will all be used. Huge pages save page faults while loading and TLB misses afterwards.
-    pub fn dense(bytes: usize, purpose: &str) -> Result<Self> {
-        let region = Self::new(bytes, purpose)?;
-        // Only a hint: a system without huge pages refuses it.
+        // Huge pages save page faults and TLB misses. It is only a hint, which a system without them refuses.
         #[cfg(target_os = "linux")]
-        drop(region.0.advise(memmap2::Advice::HugePage));
-        Ok(region)
+        drop(map.advise(memmap2::Advice::HugePage));
+        Ok(Self(map.into()))
     }
 
     /// The address of `length` bytes at `offset`, which must lie inside the region.
@@ -120,16 +114,16 @@ impl<'a> Grid<'a> {
     }
 }
 
-/// Lends `length` floats of this thread's own memory, aligned to a vector and holding anything. Calls do not nest.
+/// Lends `length` floats of this thread's own memory, aligned to a vector and holding anything.
 pub fn with_scratch<T>(length: usize, body: impl FnOnce(&mut [f32]) -> T) -> T {
     thread_local! {
-        static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+        /// One for each depth of nesting.
+        static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
     }
-    SCRATCH.with_borrow_mut(|scratch| {
-        if scratch.len() < length + LANES {
-            *scratch = vec![0.0; length + LANES];
-        }
-        let start = scratch.as_ptr().align_offset(VECTOR_BYTES);
-        body(&mut scratch[start..start + length])
-    })
+    let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.len() >= length + LANES);
+    let mut scratch = spare.unwrap_or_else(|| vec![0.0; length + LANES]);
+    let start = scratch.as_ptr().align_offset(VECTOR_BYTES);
+    let result = body(&mut scratch[start..start + length]);
+    SPARE.with_borrow_mut(|spare| spare.push(scratch));
+    result
 }

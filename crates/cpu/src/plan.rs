@@ -2,22 +2,35 @@
 
 use std::sync::Arc;
 
-use verbatim_program::{Activation, Attend, Conv, Matrix, Op, Recur, Rotary, RowSet, Value, Vector};
+use verbatim_program::{
+    Activation, Attend, CacheId, Conv, Matrix, Op, Program, Recur, Rotary, RowSet, Sight, Value, Vector,
+};
 
 use crate::kernels::quantise::BlockKind;
 use crate::memory::Shape;
 use crate::panels::Panels;
 
 pub struct Plan {
-    pub kernels: Vec<Kernel>,
-    /// By [`Value`]: first the program's nodes, of which those fused away have no rows, then the kernels' own buffers.
-    pub buffers: Vec<Buffer>,
+    pub target: Pass,
+    pub draft: Option<Pass>,
+    /// The passes never run at once, so they place their buffers in the same scratch.
     pub scratch_bytes: usize,
     pub matrices: Vec<(Matrix, Panels)>,
     pub weight_bytes: usize,
 }
 
-#[derive(Clone, Copy)]
+pub struct Pass {
+    pub program: Program,
+    pub kernels: Vec<Kernel>,
+    /// By [`Value`]: first the program's nodes, of which those fused away have no rows, then the kernels' own buffers.
+    pub buffers: Vec<Buffer>,
+    /// The value whose rows are kept for the next step.
+    pub carry: Option<Value>,
+    /// The selector's predecessors and successors.
+    pub codebooks: Option<[Panels; 2]>,
+}
+
+#[derive(Clone, Copy, Default)]
 pub struct Buffer {
     pub offset: usize,
     pub shape: Shape,
@@ -38,7 +51,19 @@ pub enum Kernel {
     },
     Attend {
         attend: Attend,
+        sight: Sight,
         spans: Value,
+        output: Value,
+    },
+    /// `fresh` is the keys and the values.
+    Store {
+        fresh: [Value; 2],
+        cache: CacheId,
+    },
+    SegmentConv {
+        input: Value,
+        dynamic: Value,
+        base: Vector,
         output: Value,
     },
     /// `by_tap` is the weight as `[taps, channels]`.

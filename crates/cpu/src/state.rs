@@ -1,6 +1,6 @@
 //! The pools of pages and slots.
 
-use verbatim_program::{Error, FoldId, FoldSpec, Limits, PageId, Pools, Program, Result, SlotId, Transfer};
+use verbatim_program::{Error, FoldId, FoldSpec, Limits, PageId, Pools, Program, Result, SlotId, StateUnit, Transfer};
 
 use crate::faults::Fault;
 use crate::kernels::attend::HeadLayout;
@@ -53,6 +53,10 @@ impl State {
             Some(total) => Region::new(total, purpose),
             None => Err(Error::OutOfMemory(format!("{count} times {bytes} bytes for {purpose}"))),
         };
+        if pools.pages.len() > layout.page_bytes.len() {
+            let (pools, groups) = (pools.pages.len(), layout.page_bytes.len());
+            return Err(Error::InvalidProgram(format!("{pools} pools of pages for {groups} page groups")));
+        }
         let counts = pools.pages.iter().copied().chain(std::iter::repeat(0));
         let pages = counts.zip(&layout.page_bytes).map(|(count, &bytes)| pool(count, bytes, "the cache"));
         let (pages, slots) = (pages.collect::<Result<_>>()?, pool(pools.slots, layout.slot_bytes, "folded state")?);
@@ -66,6 +70,15 @@ impl State {
         };
         let length = if fault == Some(Fault::ShortCopy) { bytes / 2 } else { bytes };
         region.copy(from as usize * bytes, to as usize * bytes, length);
+    }
+
+    pub fn unit(&mut self, unit: StateUnit) -> &mut [u8] {
+        let (region, bytes, index) = match unit {
+            StateUnit::Page { group, page } => (&self.pages[group], self.layout.page_bytes[group], page),
+            StateUnit::Slot(slot) => (&self.slots, self.layout.slot_bytes, slot),
+        };
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { region.bytes_mut(index as usize * bytes, bytes) }
     }
 
     /// The address of `length` bytes at `offset` in one cache's part of a page.

@@ -1,4 +1,4 @@
-//! Causal depthwise convolution.
+//! Causal depthwise convolutions.
 //!
 //! A slot holds a history of inputs: the last `taps - 1` firm rows, and then the tentative rows. Keeping `k` of those
 //! just moves the window on by `k`.
@@ -67,6 +67,28 @@ fn convolve(frame: &Frame, conv: &Conv, by_tap: &[f32], output: Value, segment: 
         let firm = segment.tokens.len() - segment.tentative;
         for row in 0..past + segment.tentative {
             history(row).copy_from_slice(source(firm + row));
+        }
+    });
+}
+
+/// [`DraftOp::SegmentConv`](verbatim_program::DraftOp::SegmentConv), which has no history.
+pub fn run_in_segments(frame: &Frame, inputs: [Value; 2], base: &[f32], output: Value) {
+    let ([input, dynamic], output) = (inputs.map(|value| frame.grid(value)), frame.grid(output));
+    let (width, group) = (output.shape.width, base.len() / dynamic.shape.width);
+    frame.for_each(frame.tokens.len(), base.len(), |row| {
+        let (first_row, _) = frame.segments[frame.segments.partition_point(|&(first, _)| first <= row) - 1];
+        // SAFETY: the row of the output belongs to this task, and earlier kernels wrote the inputs.
+        let (sums, dynamic) = unsafe { (output.row_mut(row), dynamic.row(row)) };
+        sums.fill(0.0);
+        for ((source, base), dynamic) in
+            (first_row..=row).rev().zip(base.chunks(width)).zip(dynamic.chunks(width / group))
+        {
+            // SAFETY: as above.
+            let inputs = unsafe { input.row(source) };
+            let groups = sums.chunks_mut(group).zip(base.chunks(group)).zip(inputs.chunks(group)).zip(dynamic);
+            vectorised!(frame.vectors, v => for (((sums, base), inputs), &extra) in groups {
+                map_columns!(v, sums, (w = base, x = inputs, sum = sums) => v.fma(w + v.splat(extra), x, sum));
+            });
         }
     });
 }

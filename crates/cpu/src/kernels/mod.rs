@@ -13,16 +13,21 @@ pub mod recur;
 mod route;
 mod rows;
 pub mod sample;
+mod select;
 pub mod tile;
 
-use verbatim_program::{Program, RowSet, Segment, Value};
+use std::sync::OnceLock;
+
+use verbatim_program::{RowSet, Segment, Value};
 
 use self::product::Job;
 use crate::faults::Fault;
-use crate::isa::Vectors;
+use crate::isa::{Vectors, vectorised};
 use crate::memory::{Grid, Region};
-use crate::plan::{Buffer, Kernel};
+use crate::panels::Panels;
+use crate::plan::{Buffer, Kernel, Pass};
 use crate::pool::Pool;
+use crate::simd::LANES;
 use crate::state::State;
 
 /// All that kernels know of the step being run.
@@ -30,9 +35,8 @@ pub struct Frame<'a> {
     pub vectors: Vectors,
     pub pool: &'a Pool,
     pub fault: Option<Fault>,
-    pub program: &'a Program,
+    pub pass: &'a Pass,
     pub tentative_limit: usize,
-    pub buffers: &'a [Buffer],
     pub weights: &'a Region,
     pub scratch: &'a Region,
     pub state: &'a State,
@@ -41,6 +45,8 @@ pub struct Frame<'a> {
     /// For each row.
     pub tokens: Vec<u32>,
     pub positions: Vec<usize>,
+    /// For each row, if the pass reads what the step before carried.
+    pub carried: Vec<&'a [f32]>,
     /// For each pick, its row.
     pub picked_rows: Vec<usize>,
 }
@@ -53,11 +59,22 @@ impl Frame<'_> {
                 let job = |product| Job { product, rows: 0..self.count(*rows), sources: None };
                 product::run(self, products.iter().map(job));
             }
-            Kernel::Attend { attend, spans, output } => attend::run(self, attend, *spans, *output),
+            Kernel::Attend { attend, sight, spans, output } => attend::run(self, attend, *sight, *spans, *output),
+            Kernel::Store { fresh, cache } => attend::Cache::new(self, *cache).store(fresh.map(|it| self.grid(it))),
+            Kernel::SegmentConv { input, dynamic, base, output } => {
+                conv::run_in_segments(self, [*input, *dynamic], base, *output);
+            }
             Kernel::Conv { conv, by_tap, output } => conv::run(self, conv, by_tap, *output),
             Kernel::Recur { recur, output } => recur::run(self, recur, *output),
             Kernel::Experts { rows, mixture } => experts::run(self, mixture, self.count(*rows)),
         }
+    }
+
+    /// Writes the weights of one row of a matrix.
+    fn decode(&self, matrix: &Panels, row: usize, weights: &mut [f32]) {
+        // SAFETY: weights are written only while loading.
+        let panel = unsafe { self.weights.bytes(matrix.offset_of(row / LANES), matrix.panel_bytes) };
+        vectorised!(self.vectors, _v => matrix.decode(panel, row % LANES, weights));
     }
 
     fn has(&self, fault: Fault) -> bool {
@@ -69,7 +86,7 @@ impl Frame<'_> {
     }
 
     fn grid(&self, value: Value) -> Grid<'_> {
-        let Buffer { offset, shape } = self.buffers[value.0];
+        let Buffer { offset, shape } = self.pass.buffers[value.0];
         Grid::new(self.scratch, offset, shape)
     }
 
@@ -79,5 +96,12 @@ impl Frame<'_> {
         const TASK_FLOATS: usize = 8192;
         let each = TASK_FLOATS.div_ceil(floats.max(1));
         self.pool.run(count.div_ceil(each), &|task| (task * each..count.min((task + 1) * each)).for_each(&body));
+    }
+
+    /// As [`for_each`](Self::for_each), and returns what `body` gave, in order.
+    fn map<T: Send + Sync>(&self, count: usize, floats: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+        self.for_each(count, floats, |index| _ = results[index].set(body(index)));
+        results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 }

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use verbatim_program::{FP8_BLOCK, FloatType, Format};
+
 use super::Frame;
 use super::math::{activate, map_columns};
-use super::tile::{Ahead, MAX_ROWS, Tile, Tiling};
+use super::tile::{Ahead, Tile, Tiling, widen_fp8};
 use crate::faults::Fault;
 use crate::isa::vectorised;
-use crate::memory::{Shape, with_scratch};
+use crate::memory::{Grid, Shape, with_scratch};
+use crate::panels::Panels;
 use crate::plan::{Factor, Product};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
@@ -21,8 +24,8 @@ const MAX_TASK_PANELS: usize = 8;
 const TASKS_A_THREAD: usize = 32;
 /// The weights that stay in the second-level cache while all the tiles of a band go over them.
 const SHARED_BYTES: usize = 96 << 10;
-/// How far a lone tile prefetches, over all the panels that it reads at once.
-const PREFETCH_BYTES: usize = 1024;
+/// Columns of FP8 that are widened at a time: whole blocks.
+const WIDENED_COLUMNS: usize = 4 * FP8_BLOCK;
 
 /// A product for some rows of its output.
 #[derive(Clone)]
@@ -74,11 +77,9 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
     let output = frame.grid(*output);
     let columns = panels.start * LANES..main.panels.rows.min(panels.end * LANES);
     assert!(job.rows.end <= output.shape.rows && panels.end * LANES <= output.shape.stride());
+    let corner = output.address(job.rows.start).wrapping_add(columns.start);
     // SAFETY: these columns of these rows are inside the output, and belong to this task.
-    unsafe {
-        let corner = output.address(job.rows.start).add(columns.start);
-        multiply(frame, job, main, panels.clone(), corner, output.shape.stride());
-    }
+    unsafe { Patch::new(frame, job, main, panels.clone(), corner, output.shape.stride()) }.multiply();
     if bias.is_none() && activation.is_none() && times.is_none() && residual.is_none() {
         return;
     }
@@ -86,7 +87,7 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
     with_scratch(job.rows.len() * stride, |partners| {
         if let Some(factor) = times {
             // SAFETY: the scratch has room for as many rows and columns.
-            unsafe { multiply(frame, job, factor, panels, partners.as_mut_ptr(), stride) };
+            unsafe { Patch::new(frame, job, factor, panels, partners.as_mut_ptr(), stride) }.multiply();
         }
         for (row, partner) in job.rows.clone().zip(partners.chunks(stride)) {
             // SAFETY: the same part of the output as above. An earlier kernel wrote the residual.
@@ -114,42 +115,95 @@ fn add(frame: &Frame, terms: &[f32], sums: &mut [f32]) {
     vectorised!(frame.vectors, v => map_columns!(v, sums, (a = sums, b = terms) => a + b));
 }
 
-/// Writes the job's rows times some panels.
-///
-/// # Safety
-/// `output` must be this task's own, with a row for each of the job's and a vector for each panel.
-unsafe fn multiply(frame: &Frame, job: &Job, factor: &Factor, panels: Range<usize>, output: *mut f32, stride: usize) {
-    let (matrix, input) = (&factor.panels, frame.grid(factor.input));
-    let tiling = Tiling::new(frame.vectors, matrix.format, job.rows.len());
-    // Several tiles go over a few panels at a time, so that only the first reads them from memory.
-    let at_once = if tiling.tiles == 1 {
-        panels.len()
-    } else {
-        (SHARED_BYTES / matrix.panel_bytes).max(1).next_multiple_of(tiling.panels)
-    };
-    for first in panels.clone().step_by(at_once) {
-        let count = at_once.min(panels.end - first);
-        let weights = frame.weights.address(matrix.offset_of(first), count * matrix.panel_bytes);
+/// A job's rows times some panels of one matrix.
+struct Patch<'a> {
+    frame: &'a Frame<'a>,
+    job: &'a Job<'a>,
+    matrix: &'a Panels,
+    input: Grid<'a>,
+    panels: Range<usize>,
+    tiling: Tiling,
+    output: *mut f32,
+    stride: usize,
+}
+
+impl<'a> Patch<'a> {
+    /// # Safety
+    /// `output` must be this task's own while the patch lives, with a row for each of the job's, `stride` apart, and a
+    /// vector for each panel.
+    unsafe fn new(
+        frame: &'a Frame,
+        job: &'a Job,
+        factor: &'a Factor,
+        panels: Range<usize>,
+        output: *mut f32,
+        stride: usize,
+    ) -> Self {
+        let tiling = Tiling::new(frame.vectors, factor.panels.format, job.rows.len());
+        Self { frame, job, matrix: &factor.panels, input: frame.grid(factor.input), panels, tiling, output, stride }
+    }
+
+    fn multiply(&self) {
+        let Self { matrix, tiling, .. } = *self;
+        // Several tiles go over a few panels at a time, so that only the first reads them from memory.
+        let at_once = match matrix.format {
+            _ if tiling.tiles == 1 => self.panels.len(),
+            Format::Fp8 | Format::Fp8Block => return self.multiply_widened(),
+            _ => (SHARED_BYTES / matrix.panel_bytes).max(1).next_multiple_of(tiling.panels),
+        };
+        let mut tile = Tile::new(matrix.format, matrix.panel_bytes, matrix.columns, self.stride);
+        for first in self.panels.clone().step_by(at_once) {
+            tile.panels = at_once.min(self.panels.end - first);
+            tile.weights = self.weights(first, tile.panels).as_ptr();
+            // SAFETY: those are whole panels of the matrix, and the patch's own.
+            unsafe { self.run_tiles(&mut tile, first, 0) };
+        }
+    }
+
+    /// Widening FP8 costs as much as multiplying five rows by it, so several tiles share the work.
+    fn multiply_widened(&self) {
+        const PANEL_FLOATS: usize = WIDENED_COLUMNS * LANES;
+        let Self { frame, matrix, tiling, .. } = *self;
+        let mut tile = Tile::new(Format::Float(FloatType::F32), PANEL_FLOATS * size_of::<f32>(), 0, self.stride);
+        with_scratch(tiling.panels * PANEL_FLOATS, |widened| {
+            for first in self.panels.clone().step_by(tiling.panels) {
+                tile.panels = tiling.panels.min(self.panels.end - first);
+                for start in (0..matrix.columns).step_by(WIDENED_COLUMNS) {
+                    let columns = start..matrix.columns.min(start + WIDENED_COLUMNS);
+                    let panels = self.weights(first, tile.panels).chunks(matrix.panel_bytes);
+                    for (panel, widened) in panels.zip(widened.chunks_mut(PANEL_FLOATS)) {
+                        vectorised!(frame.vectors, v => widen_fp8(v, matrix, panel, columns.clone(), widened));
+                    }
+                    (tile.weights, tile.columns, tile.resume) = (widened.as_ptr().cast(), columns.len(), start > 0);
+                    // SAFETY: the scratch holds those columns of panels that are the patch's own.
+                    unsafe { self.run_tiles(&mut tile, first, start) };
+                }
+            }
+        });
+    }
+
+    fn weights(&self, first: usize, panels: usize) -> &[u8] {
+        // SAFETY: weights are written only while loading.
+        unsafe { self.frame.weights.bytes(self.matrix.offset_of(first), panels * self.matrix.panel_bytes) }
+    }
+
+    /// Takes all the rows through the weights of `tile`.
+    ///
+    /// # Safety
+    /// They must be readable, and stand for some of the patch's panels and columns, from `first_panel` and
+    /// `first_column` on. Unless the inputs are floats, that column must be 0.
+    unsafe fn run_tiles(&self, tile: &mut Tile, first_panel: usize, first_column: usize) {
+        let Self { frame, job, tiling, .. } = *self;
         for index in 0..tiling.tiles {
             let rows = tiling.rows_of(index);
-            let mut inputs = [std::ptr::null(); MAX_ROWS];
-            for (place, row) in inputs.iter_mut().zip(job.rows.start + rows.start..job.rows.start + rows.end) {
-                *place = input.address(job.sources.map_or(row, |sources| sources[row])).cast_const();
+            for (place, row) in tile.inputs.iter_mut().zip(job.rows.start + rows.start..job.rows.start + rows.end) {
+                *place = self.input.address(job.sources.map_or(row, |sources| sources[row])).wrapping_add(first_column);
             }
-            let tile = Tile {
-                format: matrix.format,
-                weights,
-                panel_bytes: matrix.panel_bytes,
-                panels: count,
-                columns: matrix.columns,
-                inputs,
-                rows: rows.len(),
-                output: output.wrapping_add(rows.start * stride + (first - panels.start) * LANES),
-                output_stride: stride,
-                resume: false,
-                ahead: ahead(tiling, rows, count, matrix.panel_bytes),
-            };
-            // SAFETY: the weights and inputs were bounds-checked and are not written, and the caller owns the output.
+            tile.rows = rows.len();
+            tile.output =
+                self.output.wrapping_add(rows.start * self.stride + (first_panel - self.panels.start) * LANES);
+            tile.ahead = if tile.format == self.matrix.format { ahead(tiling, rows, tile) } else { Ahead::by(0) };
+            // SAFETY: the caller's promise and that of `new`. The inputs are in bounds, and nobody writes them.
             unsafe {
                 match frame.fault {
                     None => tile.multiply(frame.vectors),
@@ -160,11 +214,12 @@ unsafe fn multiply(frame: &Frame, job: &Job, factor: &Factor, panels: Range<usiz
     }
 }
 
-/// Each of several tiles fetches its share of the next panels, so that memory is busy during all the arithmetic.
-fn ahead(tiling: Tiling, rows: Range<usize>, panels: usize, panel_bytes: usize) -> Ahead {
+fn ahead(tiling: Tiling, rows: Range<usize>, tile: &Tile) -> Ahead {
     if tiling.tiles == 1 {
-        return Ahead::by(PREFETCH_BYTES / tiling.panels);
+        // The processor's own prefetcher keeps memory busy if there are several streams to follow.
+        return Ahead::by(if tiling.panels == 1 { 2048 } else { 512 });
     }
-    let step = (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows);
-    Ahead { offset: panels * panel_bytes + rows.start * panel_bytes / tiling.rows, step }
+    // Each of several tiles fetches its share of the next panels, so that memory is busy during all the arithmetic.
+    let offset = tile.panels * tile.panel_bytes + rows.start * tile.panel_bytes / tiling.rows;
+    Ahead { offset, step: (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows) }
 }

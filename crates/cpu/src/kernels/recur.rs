@@ -61,7 +61,8 @@ impl<'a> Update<'a> {
 }
 
 pub fn run(frame: &Frame, recur: &Recur, output: Value) {
-    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = frame.program.folds()[recur.fold.0] else {
+    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = frame.pass.program.folds()[recur.fold.0]
+    else {
         unreachable!("a recurrence has a recurrent fold");
     };
     frame.pool.run(frame.segments.len() * value_heads, &|task| {

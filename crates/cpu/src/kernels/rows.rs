@@ -1,6 +1,6 @@
 //! The ops that map one row to one row.
 
-use verbatim_program::{Op, Rotary, Value};
+use verbatim_program::{DraftOp, Op, Rotary, UNSCORED_LOGIT, Value};
 
 use super::Frame;
 use super::math::{activate, map_columns};
@@ -20,12 +20,7 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
     let (output, read) = unsafe { (frame.grid(stage.output).row_mut(row), |value: Value| frame.grid(value).row(row)) };
     let vectors = frame.vectors;
     match &stage.work {
-        Work::Embed(panels) => {
-            let token = frame.tokens[row] as usize;
-            // SAFETY: weights are written only while loading.
-            let panel = unsafe { frame.weights.bytes(panels.offset_of(token / LANES), panels.panel_bytes) };
-            vectorised!(vectors, _v => panels.decode(panel, token % LANES, output));
-        }
+        Work::Embed(table) => frame.decode(table, frame.tokens[row] as usize, output),
         Work::Angles(rotary) => angles(rotary, frame.positions[row], output),
         &Work::Rope { input, angles, head_width } => {
             let (input, angles) = (read(input), read(angles));
@@ -36,6 +31,7 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
             // SAFETY: the input has all rows, so an earlier kernel wrote it.
             output.copy_from_slice(unsafe { frame.grid(input).row(frame.picked_rows[row]) });
         }
+        Work::Op(Op::Draft(DraftOp::Carried)) => output.copy_from_slice(frame.carried[row]),
         Work::Op(op) => run_op(frame, op, &read, output),
     }
 }
@@ -59,6 +55,10 @@ fn run_op<'a>(frame: &Frame, op: &Op, read: &dyn Fn(Value) -> &'a [f32], output:
         Op::Scale { input, factors } => multiply(frame, read(*input), factors, output),
         &Op::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
         Op::Route(settings) => route(frame, settings, read(settings.logits), output),
+        Op::Draft(DraftOp::Spread { input, tokens }) => {
+            output.fill(UNSCORED_LOGIT);
+            tokens.iter().zip(read(*input)).for_each(|(&token, &logit)| output[token as usize] = logit);
+        }
         op => unreachable!("{} has a kernel of its own", op.name()),
     }
 }

@@ -4,12 +4,11 @@
 //! admitted, and if not, races again among the tokens above it. Each race discards a random share of the mass that is
 //! left, so about `1 + ln(1 / top_p)` are needed.
 
-use std::sync::OnceLock;
-
 use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 
 use super::Frame;
 use super::math::{all_finite, exp, largest};
+use super::select::Selection;
 use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::memory::with_scratch;
@@ -20,18 +19,21 @@ const RUN: usize = 1024;
 /// Tokens whose noise is made together: a vector of Philox counters.
 const NOISE_TOKENS: usize = 4 * LANES;
 
-pub fn run(frame: &Frame) -> Vec<Outcome> {
-    let picks: Vec<&Pick> = frame.segments.iter().flat_map(|(_, segment)| &segment.picks).collect();
-    let logits = frame.grid(frame.program.logits());
-    let outcomes: Vec<_> = picks.iter().map(|_| OnceLock::new()).collect();
-    frame.for_each(picks.len(), 4 * logits.shape.width, |index| {
+/// A pick has the noise of the position `ahead` of its row's.
+pub fn run(frame: &Frame, ahead: usize) -> Vec<Outcome> {
+    let position = |index: usize| {
         let row = frame.picked_rows[index];
-        let position = if frame.has(Fault::NoiseByRow) { row } else { frame.positions[row] } + 1;
+        (if frame.has(Fault::NoiseByRow) { row } else { frame.positions[row] }).wrapping_add(ahead) as u32
+    };
+    if let Some(selection) = Selection::of(frame) {
+        return selection.run(&position);
+    }
+    let picks: Vec<&Pick> = frame.segments.iter().flat_map(|(_, segment)| &segment.picks).collect();
+    let logits = frame.grid(frame.pass.program.logits());
+    frame.map(picks.len(), 4 * logits.shape.width, |index| {
         // SAFETY: the last kernel has ended.
-        let logits = unsafe { logits.row(index) };
-        outcomes[index].get_or_init(|| pick(frame.vectors, logits, picks[index], position as u32));
-    });
-    outcomes.into_iter().filter_map(OnceLock::into_inner).collect()
+        pick(frame.vectors, unsafe { logits.row(index) }, picks[index], position(index))
+    })
 }
 
 fn pick(vectors: Vectors, logits: &[f32], pick: &Pick, position: u32) -> Outcome {
@@ -97,7 +99,7 @@ fn lanes_of(mut mask: u16) -> impl Iterator<Item = usize> {
 }
 
 /// Up to `count` tokens above minus infinity, from the largest down, ties to the lower id.
-fn likeliest(vectors: Vectors, logits: &[f32], count: usize) -> Vec<u32> {
+pub(super) fn likeliest(vectors: Vectors, logits: &[f32], count: usize) -> Vec<u32> {
     if count == 0 {
         return Vec::new();
     }
@@ -215,7 +217,7 @@ impl Race<'_> {
     }
 
     fn score(&self, token: usize) -> f32 {
-        (self.logits[token] - self.peak) / self.temperature - libm::logf(-libm::log1pf(-self.draws[token]))
+        (self.logits[token] - self.peak) / self.temperature + gumbel(self.draws[token])
     }
 }
 
@@ -227,6 +229,15 @@ fn draw(sampler: &Sampler, position: u32, first_quad: u32, draws: &mut [f32; NOI
         *words = noise_bits(sampler.seed, sampler.choice, position, first_quad.wrapping_add(quad as u32));
     }
     for (draw, &word) in draws.iter_mut().zip(words.as_flattened()) {
-        *draw = ((word as f32 + 0.5) / 4_294_967_296.0).min(1f32.next_down());
+        *draw = uniform(word);
     }
+}
+
+#[inline(always)]
+pub(super) fn uniform(word: u32) -> f32 {
+    ((word as f32 + 0.5) / 4_294_967_296.0).min(1f32.next_down())
+}
+
+pub(super) fn gumbel(uniform: f32) -> f32 {
+    -libm::logf(-libm::log1pf(-uniform))
 }

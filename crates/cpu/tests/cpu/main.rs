@@ -1,6 +1,7 @@
 //! The CPU back end against the kernel contract, and against its own recorded bits.
 
 mod contract;
+mod drafts;
 mod edges;
 mod goldens;
 mod same_bits;

@@ -51,34 +51,43 @@ pub struct Head<'a> {
 
 impl<'a> Cache<'a> {
     pub fn new(frame: &'a Frame, id: CacheId) -> Self {
-        Self { frame, id, spec: frame.program.caches()[id.0] }
+        Self { frame, id, spec: frame.pass.program.caches()[id.0] }
     }
 
     pub fn head(self, segment: &'a Segment, index: usize) -> Head<'a> {
         Head { cache: self, segment, index, layout: HeadLayout::new(self.spec.head_width) }
     }
 
-    pub fn store(self, keys: Grid, values: Grid) {
+    /// Stores all the step's keys and values.
+    pub fn store(self, fresh: [Grid; 2]) {
         let (frame, CacheSpec { heads, head_width, .. }) = (self.frame, self.spec);
-        // A key goes to a cache line for every two of its elements.
-        let floats = frame.tokens.len().div_ceil(frame.segments.len().max(1)) * head_width * LANES;
+        let floats = frame.tokens.len() / frame.segments.len().max(1) * 2 * head_width;
         frame.for_each(frame.segments.len() * heads, floats, |task| {
-            let ((first_row, segment), index) = (frame.segments[task / heads], task % heads);
-            let (head, columns) = (self.head(segment, index), index * head_width..(index + 1) * head_width);
-            for (row, position) in (first_row..).zip(segment.positions()) {
-                // SAFETY: earlier kernels wrote the rows. No other segment writes the page, and no other task this
-                // head of it; nothing reads the cache in this loop.
-                let (key, value, page) = unsafe {
-                    let page = slice::from_raw_parts_mut(head.page(position).cast(), head.layout.bytes / COLUMN_BYTES);
-                    (&keys.row(row)[columns.clone()], &values.row(row)[columns.clone()], page)
-                };
-                vectorised!(frame.vectors, v => store(v, key, value, position % PAGE_TOKENS, page));
-            }
+            let (first_row, segment) = frame.segments[task / heads];
+            // SAFETY: no other segment writes these pages and no other task this head, and nothing reads them yet.
+            unsafe { self.head(segment, task % heads).store(fresh, first_row, segment.positions()) };
         });
     }
 }
 
 impl Head<'_> {
+    /// Stores some of the positions of the segment, whose first row is `first_row`.
+    ///
+    /// # Safety
+    /// Nobody else may use this head of the pages that hold them.
+    pub unsafe fn store(&self, [keys, values]: [Grid; 2], first_row: usize, positions: Range<usize>) {
+        let columns = self.index * self.layout.width..(self.index + 1) * self.layout.width;
+        for position in positions {
+            let row = first_row + position - self.segment.start;
+            // SAFETY: earlier kernels wrote the rows, and the caller owns the page.
+            let (key, value, page) = unsafe {
+                let page = slice::from_raw_parts_mut(self.page(position).cast(), self.layout.bytes / COLUMN_BYTES);
+                (&keys.row(row)[columns.clone()], &values.row(row)[columns.clone()], page)
+            };
+            vectorised!(self.cache.frame.vectors, v => store(v, key, value, position % PAGE_TOKENS, page));
+        }
+    }
+
     /// The head's part of the page that holds `position`.
     pub fn page(&self, position: usize) -> *mut u8 {
         let Cache { frame, id, spec } = self.cache;
@@ -88,7 +97,7 @@ impl Head<'_> {
 
     /// The head's part of the first page that the segment reads.
     pub fn first_page(&self) -> *mut u8 {
-        self.page(self.cache.frame.program.page_groups()[self.cache.spec.group].first_visible(self.segment.start))
+        self.page(self.cache.frame.pass.program.page_groups()[self.cache.spec.group].first_visible(self.segment.start))
     }
 
     /// Whether the stream has reached `position`.

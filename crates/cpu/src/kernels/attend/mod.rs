@@ -9,10 +9,9 @@ mod span;
 
 use std::ops::Range;
 
-use verbatim_program::{Attend, Limits, PAGE_TOKENS, PageGroup, Segment, Value};
+use verbatim_program::{Attend, LastKey, Limits, PAGE_TOKENS, PageGroup, Segment, Sight, Value};
 
-use self::cache::Cache;
-pub use self::cache::HeadLayout;
+pub use self::cache::{Cache, HeadLayout};
 use self::span::{Queries, Summary, Workspace};
 use super::Frame;
 use super::math::map_columns;
@@ -51,25 +50,30 @@ struct Attention<'a> {
     frame: &'a Frame<'a>,
     cache: Cache<'a>,
     window: PageGroup,
+    sight: Sight,
     scale: f32,
     query: Grid<'a>,
+    /// Keys and values that tasks store just before reading them. Only if every bundle has all its segment's rows.
+    unstored: Option<[Grid<'a>; 2]>,
     summaries: Grid<'a>,
     output: Grid<'a>,
     /// Query heads for each head of the cache.
     sharers: usize,
 }
 
-pub fn run(frame: &Frame, attend: &Attend, spans: Value, output: Value) {
+pub fn run(frame: &Frame, attend: &Attend, sight: Sight, spans: Value, output: Value) {
     let cache = Cache::new(frame, attend.cache);
-    if let Some((keys, values)) = attend.fresh {
-        cache.store(frame.grid(keys), frame.grid(values));
-    }
     let (query, summaries, output) = (frame.grid(attend.query), frame.grid(spans), frame.grid(output));
-    let window = frame.program.page_groups()[cache.spec.group];
+    let window = frame.pass.program.page_groups()[cache.spec.group];
     let sharers = query.shape.width / (cache.spec.heads * cache.spec.head_width);
-    let attention = Attention { frame, cache, window, scale: attend.scale, query, summaries, output, sharers };
+    let unstored = attend.fresh.map(|(keys, values)| [frame.grid(keys), frame.grid(values)]);
+    let mut attention =
+        Attention { frame, cache, window, sight, scale: attend.scale, query, unstored, summaries, output, sharers };
 
     let (bundles, summary_count) = attention.bundles();
+    if let Some(fresh) = attention.unstored.take_if(|_| bundles.len() > frame.segments.len() * cache.spec.heads) {
+        cache.store(fresh);
+    }
     let threads = frame.pool.threads();
     let starved = threads > 1 && bundles.len() < TASKS_A_THREAD * threads;
     if starved && summary_count <= summaries.shape.rows && bundles.iter().any(|bundle| bundle.spans.len() > 1) {
@@ -92,7 +96,9 @@ impl<'a> Attention<'a> {
             for head in 0..self.cache.spec.heads {
                 for start in segment.positions().step_by(height) {
                     let positions = start..segment.positions().end.min(start + height);
-                    let spans = self.window.first_visible(start) / SPAN..positions.end.div_ceil(SPAN);
+                    // The spans cover the bundle's own positions, seen or not, because their tasks may store them.
+                    let end = positions.end.max(self.end_of_sight(segment, start));
+                    let spans = self.window.first_visible(start) / SPAN..end.div_ceil(SPAN);
                     let (first_row, first_summary) = (first_row + start - segment.start, summaries);
                     summaries += spans.len() * positions.len() * self.sharers;
                     bundles.push(Bundle { segment, head, first_row, positions, spans, first_summary });
@@ -112,10 +118,20 @@ impl<'a> Attention<'a> {
         (bundle.first_row + query / self.sharers, head * width..(head + 1) * width)
     }
 
+    /// The first later position that a query does not see.
+    fn end_of_sight(&self, segment: &Segment, position: usize) -> usize {
+        match self.sight.last {
+            LastKey::Previous => position,
+            LastKey::Own => position + 1,
+            LastKey::SegmentEnd => segment.positions().end,
+        }
+    }
+
     /// The keys of a span that a query sees.
     fn visible(&self, bundle: &Bundle, query: usize, span: usize) -> Range<usize> {
         let position = bundle.positions.start + query / self.sharers;
-        let (mut start, mut end) = (self.window.first_visible(position), position + 1);
+        let mut start = self.window.first_visible(position).max(self.sight.first);
+        let mut end = self.end_of_sight(bundle.segment, position);
         match self.frame.fault {
             Some(Fault::UnmaskedKey) => end = bundle.positions.end.min(end + 1),
             Some(Fault::WideWindow) => start -= usize::from(!start.is_multiple_of(PAGE_TOKENS)),
@@ -186,7 +202,13 @@ impl<'a> Attention<'a> {
             let raw = unsafe { &self.query.row(row)[columns] };
             vectorised!(vectors, v => map_columns!(v, scaled[..width], (x = raw) => x * v.splat(self.scale)));
         }
-        let mut workspace = Workspace::new(self.cache.head(bundle.segment, bundle.head), self.frame, scratch);
+        let head = self.cache.head(bundle.segment, bundle.head);
+        if let Some(fresh) = self.unstored {
+            let Range { start, end } = bundle.positions;
+            // SAFETY: this bundle is the only one of its segment and head, and spans are whole pages.
+            unsafe { head.store(fresh, bundle.first_row, start.max(spans.start * SPAN)..end.min(spans.end * SPAN)) };
+        }
+        let mut workspace = Workspace::new(head, self.frame, scratch);
         let tiling = Tiling::new(vectors, cache::FORMAT, self.count(bundle));
         for span in spans {
             for tile in 0..tiling.tiles {

@@ -1,7 +1,6 @@
 //! Attention of a few queries over one span. A position that a query does not see never enters its sums.
 
 use std::ops::Range;
-use std::ptr;
 
 use verbatim_program::PAGE_TOKENS;
 
@@ -125,6 +124,8 @@ impl<'a> Workspace<'a> {
     /// Scores whole panels, so some lanes may be stale keys. Lanes do not mix.
     fn score(&mut self, queries: &Queries, keys: Range<usize>) {
         let layout = self.head.layout;
+        let mut tile = Tile::new(FORMAT, layout.key_panel_bytes, layout.width, SCORE_STRIDE);
+        (tile.inputs, tile.rows) = (queries.scaled.map(<[f32]>::as_ptr), queries.count);
         for part in by_page(keys.clone()) {
             let (page, first) = (self.head.page(part.start), part.start / LANES * LANES);
             let next = if part.end < keys.end {
@@ -132,46 +133,30 @@ impl<'a> Workspace<'a> {
             } else {
                 self.head.page(keys.start).wrapping_add(layout.values_offset)
             };
-            let tile = Tile {
-                format: FORMAT,
-                weights: page.wrapping_add(first % PAGE_TOKENS / LANES * layout.key_panel_bytes),
-                panel_bytes: layout.key_panel_bytes,
-                panels: (part.end - first).div_ceil(LANES),
-                columns: layout.width,
-                inputs: queries.scaled.map(<[f32]>::as_ptr),
-                rows: queries.count,
-                output: self.scores[first % SPAN..].as_mut_ptr(),
-                output_stride: SCORE_STRIDE,
-                resume: false,
-                ahead: Ahead::by(next.addr().wrapping_sub(page.addr())),
-            };
+            tile.weights = page.wrapping_add(first % PAGE_TOKENS / LANES * layout.key_panel_bytes);
+            tile.panels = (part.end - first).div_ceil(LANES);
+            tile.output = self.scores[first % SPAN..].as_mut_ptr();
+            tile.ahead = Ahead::by(next.addr().wrapping_sub(page.addr()));
             // SAFETY: the panels lie in the head's page, the queries are a head wide, and the scores are a span wide.
             unsafe { tile.multiply(self.frame.vectors) };
         }
     }
 
     fn add_values(&mut self, rows: Range<usize>, keys: Range<usize>) {
+        if keys.is_empty() {
+            return;
+        }
         let layout = self.head.layout;
-        let floats = Summary::floats(layout.width);
+        let mut tile = Tile::new(FORMAT, VALUE_PANEL_BYTES, 0, Summary::floats(layout.width));
+        (tile.panels, tile.rows, tile.resume) = (layout.width.div_ceil(LANES), rows.len(), true);
+        tile.output = self.summaries[rows.start * tile.output_stride + LANES..].as_mut_ptr();
         for part in by_page(keys) {
             let values = self.head.page(part.start).wrapping_add(layout.values_offset);
-            let mut inputs = [ptr::null(); MAX_ROWS];
-            for (input, row) in inputs.iter_mut().zip(rows.clone()) {
+            for (input, row) in tile.inputs.iter_mut().zip(rows.clone()) {
                 *input = self.scores[row * SCORE_STRIDE + part.start % SPAN..].as_ptr();
             }
-            let tile = Tile {
-                format: FORMAT,
-                weights: values.wrapping_add(part.start % PAGE_TOKENS * COLUMN_BYTES),
-                panel_bytes: VALUE_PANEL_BYTES,
-                panels: layout.width.div_ceil(LANES),
-                columns: part.len(),
-                inputs,
-                rows: rows.len(),
-                output: self.summaries[rows.start * floats + LANES..].as_mut_ptr(),
-                output_stride: floats,
-                resume: true,
-                ahead: Ahead::by(self.after_values(part.start).addr().wrapping_sub(values.addr())),
-            };
+            (tile.weights, tile.columns) = (values.wrapping_add(part.start % PAGE_TOKENS * COLUMN_BYTES), part.len());
+            tile.ahead = Ahead::by(self.after_values(part.start).addr().wrapping_sub(values.addr()));
             // SAFETY: the columns lie in the head's page and in the rows of scores, and a summary has a vector for
             // each panel.
             unsafe { tile.multiply(self.frame.vectors) };

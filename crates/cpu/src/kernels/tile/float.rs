@@ -1,7 +1,9 @@
 //! Float and FP8 weights: `sum = fma(weight, input, sum)` for each column in order, all in f32.
 
+use std::ops::Range;
+
 use super::{Chain, Tile};
-use crate::panels::fp8_run;
+use crate::panels::{Panels, fp8_run};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 /// Columns in one turn of the inner loop.
@@ -101,4 +103,19 @@ unsafe fn add_column<V: Simd, C: Column, const R: usize, const P: usize>(
         }
     }
     *column = column.wrapping_add(1);
+}
+
+/// Writes some columns of an FP8 panel as an f32 panel, of the very weights that a tile would multiply. The columns
+/// must start a run, or lie inside one.
+#[inline(always)]
+pub fn widen_fp8<V: Simd>(v: V, matrix: &Panels, panel: &[u8], columns: Range<usize>, widened: &mut [f32]) {
+    let run = fp8_run(matrix.format, matrix.columns);
+    let widened = &mut widened.as_chunks_mut().0[..columns.len()];
+    for (start, widened) in columns.step_by(run).zip(widened.chunks_mut(run)) {
+        let (scales, codes) = panel[start / run * (VECTOR_BYTES + run * LANES)..].split_at(VECTOR_BYTES);
+        let scales = v.as_floats(v.load_ints(&scales.as_chunks().0[0]));
+        for (codes, weights) in codes.as_chunks().0[start % run..].iter().zip(widened) {
+            v.store(v.load_e4m3(codes) * scales, weights);
+        }
+    }
 }

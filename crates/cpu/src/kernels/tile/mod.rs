@@ -7,9 +7,11 @@ mod float;
 mod integer;
 
 use std::ops::Range;
+use std::ptr;
 
 use verbatim_program::{FloatType, Format};
 
+pub use self::float::widen_fp8;
 use self::float::{Bf16, F16, F32, Fp8};
 use self::integer::{Affine, Nvfp4};
 use super::quantise::BlockKind;
@@ -125,6 +127,23 @@ trait Chain {
 }
 
 impl Tile {
+    /// A tile with no rows or panels yet.
+    pub fn new(format: Format, panel_bytes: usize, columns: usize, output_stride: usize) -> Self {
+        Self {
+            format,
+            weights: ptr::null(),
+            panel_bytes,
+            panels: 0,
+            columns,
+            inputs: [ptr::null(); MAX_ROWS],
+            rows: 0,
+            output: ptr::null_mut(),
+            output_stride,
+            resume: false,
+            ahead: Ahead::by(0),
+        }
+    }
+
     /// # Safety
     /// The pointers must be valid as their fields describe, nobody else may use the output or write the rest, and the
     /// rows must be those of one tile of a [`Tiling`].
@@ -184,12 +203,7 @@ impl Tile {
                     panels[p] = self.weights.add(panel * self.panel_bytes);
                     outputs[p] = self.output.add(panel * LANES);
                 }
-                // A store that misses the cache holds up all later ones, and the next chain's spills with them.
-                for r in 0..R {
-                    for p in 0..P {
-                        v.prefetch_for_writing(outputs[p].add(r * self.output_stride));
-                    }
-                }
+                self.prefetch_edges::<V, R, P>(v, panels[0], outputs);
                 if !C::INTEGER && self.resume {
                     for r in 0..R {
                         for p in 0..P {
@@ -202,6 +216,29 @@ impl Tile {
                     for p in 0..P {
                         v.store(sums[r][p], &mut *outputs[p].add(r * self.output_stride).cast());
                     }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_edges<V: Simd, const R: usize, const P: usize>(
+        &self,
+        v: V,
+        weights: *const u8,
+        outputs: [*mut f32; P],
+    ) {
+        // A store that misses the cache holds up all later ones, and the next chain's spills with them.
+        for r in 0..R {
+            for output in outputs {
+                v.prefetch_for_writing(output.wrapping_add(r * self.output_stride));
+            }
+        }
+        // `Ahead` runs off the end of the last panel into the next one, but not into those beside that.
+        if self.ahead.offset < self.panel_bytes {
+            for p in 1..P {
+                for offset in (0..self.ahead.offset).step_by(VECTOR_BYTES) {
+                    v.prefetch(weights.wrapping_add((P + p) * self.panel_bytes + offset));
                 }
             }
         }
