@@ -1,7 +1,7 @@
 //! Times steps of a model with random weights, kernel by kernel.
 //!
 //! `profile FOLDER BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is 8
-//! streams of 1 row after 128 positions. A trailing `+` lists the kernels; `t` samples with top-p and logprobs.
+//! streams of 1 row after 128 positions. A trailing `+` lists the kernels; `t` samples with top-p, and `l` asks for logprobs.
 
 use std::error::Error;
 use std::path::Path;
@@ -19,16 +19,24 @@ struct Case {
     depth: usize,
     lists_kernels: bool,
     samples: bool,
+    logprobs: bool,
 }
 
 impl Case {
     fn parse(text: &str) -> Result<Self, Box<dyn Error>> {
         let numbers: Vec<usize> =
-            text.trim_end_matches(['+', 't']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
+            text.trim_end_matches(['+', 't', 'l']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
         let [streams, rows, depth] = numbers[..] else {
             return Err(format!("{text} is not STREAMSxROWS@DEPTH").into());
         };
-        Ok(Self { streams, rows, depth, lists_kernels: text.contains('+'), samples: text.contains('t') })
+        Ok(Self {
+            streams,
+            rows,
+            depth,
+            lists_kernels: text.contains('+'),
+            samples: text.contains('t'),
+            logprobs: text.contains('l'),
+        })
     }
 
     fn pages(&self) -> usize {
@@ -38,7 +46,8 @@ impl Case {
     /// A few rows are a decode or verify step, with a pick for each; more are a prompt.
     fn step(&self, program: &Program, seed: u64) -> Step {
         let sampler = Sampler { temperature: 1.0, top_p: 0.95, seed, ..Sampler::GREEDY };
-        let pick = if self.samples { Pick { sampler, top_logprobs: 1, ..Pick::default() } } else { Pick::default() };
+        let sampler = if self.samples { sampler } else { Sampler::GREEDY };
+        let pick = Pick { sampler, top_logprobs: self.logprobs.into(), ..Pick::default() };
         let segment = |stream: usize| {
             let pages = (stream * self.pages()..(stream + 1) * self.pages()).map(|page| page as u32).collect();
             let token = |row| Token::Known(((stream * self.rows + row) * 7919 % program.embedded_tokens()) as u32);
@@ -115,7 +124,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         print!("{text}: {:.3} ms; ", 1e3 * seconds);
         if case.lists_kernels {
             println!();
-            list_kernels(&executor.profile(&steps[0])?);
+            list_kernels(&executor.profile(&steps[0], false)?);
         }
     }
     println!();

@@ -13,11 +13,14 @@ constexpr u32 SLICE_BYTES = SLICE_PANELS * TILE_BYTES, COUNT = SLICE_PANELS * 32
 constexpr u32 QUERY_PANEL_BYTES = WARPGROUPS * TILE_BYTES;
 constexpr u32 RING_AT = PANELS * QUERY_PANEL_BYTES, BARRIERS_AT = RING_AT + SLOTS * SLICE_BYTES;
 
+// FIRST_KEY and LAST_KEY are a `verbatim_program::Sight`.
+enum LastKey { Own, Previous, SegmentEnd };
+
 // Mirrors `src/stage/attention/pieces.rs`.
 struct Piece {
   u32 first_query, end_query;
   // A query's position is its row plus this, modulo 2^32.
-  u32 position_shift;
+  u32 position_shift, segment_end;
   // The word of the step where page 0 of the stream would be, modulo 2^32.
   u32 pages;
   u32 first_tile, end_tile;
@@ -147,15 +150,22 @@ struct Consumer {
     }
   }
 
+  METHOD List keys_in_sight(const Piece& piece, u32 query) const {
+    const u32 own_end = piece.position(query) + 1, first = max(own_end - min(own_end, window), FIRST_KEY);
+    const u32 end = LAST_KEY == Own ? own_end : LAST_KEY == Previous ? own_end - 1 : piece.segment_end;
+    return {first, end - min(end, first)};
+  }
+
   METHOD void mask(float (&scores)[32], const Piece& piece, u32 query, u32 tile) const {
     const u32 first_key = tile * PAGE_TOKENS;
-    const bool all_past = first_key + PAGE_TOKENS - 1 <= piece.position(piece.first_query);
-    if (all_past && piece.position(piece.end_query - 1) - first_key < window) return;
+    const List earliest = keys_in_sight(piece, piece.first_query), latest = keys_in_sight(piece, piece.end_query - 1);
+    if (first_key >= latest.first && first_key + PAGE_TOKENS <= earliest.first + earliest.count) return;
     UNROLL for (int half = 0; half < 2; half++) {
-      const u32 distance = piece.position(query + 8 * half) - first_key - threadIdx.x % 4 * 2;
-      // A later key wraps round to a distance larger than any window.
+      const List seen = keys_in_sight(piece, query + 8 * half);
+      // An earlier key wraps round to an index larger than any count.
+      const u32 index = first_key + threadIdx.x % 4 * 2 - seen.first;
       UNROLL for (int key = 0; key < 16; key++) {
-        if (distance - (key / 2 * 8 + key % 2) >= window) scores[key / 2 * 4 + 2 * half + key % 2] = -INFINITY;
+        if (index + (key / 2 * 8 + key % 2) >= seen.count) scores[key / 2 * 4 + 2 * half + key % 2] = -INFINITY;
       }
     }
   }

@@ -58,7 +58,8 @@ struct Step {
 };
 
 struct Pick {
-  u32 row;
+  // `position` keys the noise.
+  u32 row, position;
   float temperature;
   u32 top_k;
   float top_p, min_p;
@@ -119,6 +120,11 @@ DEVICE float load(const float* from) {
 }
 
 DEVICE u32 load(const u32* from) { return __float_as_uint(load(reinterpret_cast<const float*>(from))); }
+
+DEVICE u32 token_of_row(const Step* step, u32 row, const u32* previous_picks) {
+  const int given = step->row(row).token;
+  return given >= 0 ? given : load(previous_picks + ~given);
+}
 
 DEVICE float2 load2(const float* from) {
   float2 value;

@@ -19,17 +19,18 @@ merge(STEP_PARAMETERS, u32 kind, const float* partials, u8* to, u32 panel_rows) 
     Fold fold;
     float2 folded[1] = {};
     // Loads go out in batches, because the fold itself is a chain.
-    constexpr u32 BATCH = 16;
+    constexpr u32 BATCH = 32;
     for (u32 start = 0; start < merge.spans; start += BATCH) {
-      float2 sums[BATCH], totals[BATCH];
+      const auto span = [&](u32 i) {
+        return partials + partial_offset(merge.partial + min(start + i, merge.spans - 1) * merge.stride, head);
+      };
+      const float2 totals = load2(span(threadIdx.x) + PARTIAL_PEAK);
+      float2 sums[BATCH];
+      UNROLL for (u32 i = 0; i < BATCH; i++) sums[i] = start + i < merge.spans ? load2(span(i) + within) : float2{};
       UNROLL for (u32 i = 0; i < BATCH; i++) {
-        const u32 slot = merge.partial + min(start + i, merge.spans - 1) * merge.stride;
-        sums[i] = load2(partials + partial_offset(slot, head) + within);
-        totals[i] = load2(partials + partial_offset(slot, head) + PARTIAL_PEAK);
-      }
-      UNROLL for (u32 i = 0; i < BATCH; i++) {
+        const float peak = __shfl_sync(ALL_LANES, totals.x, i), mass = __shfl_sync(ALL_LANES, totals.y, i);
         if (start + i < merge.spans) {
-          fold.admit(totals[i].x, totals[i].y);
+          fold.admit(peak, mass);
           folded[0] = make_float2(fold.blend(folded[0].x, sums[i].x), fold.blend(folded[0].y, sums[i].y));
         }
       }

@@ -22,6 +22,8 @@ constexpr u32 SLOT_PANEL_BYTES = SLOT_BLOCKS * PANEL_BYTES, SLOT_TILE_BYTES = SL
 constexpr u32 WEIGHTS_AT = SLOTS * SLOT_PANEL_BYTES;
 constexpr u32 BARRIERS_AT = WEIGHTS_AT + SLOTS * WARPGROUPS * SLOT_TILE_BYTES;
 constexpr u32 PARTS_IN_JOB = PARTS / PLANES;
+// Small blocks are loaded one ahead, which hides the latency of shared memory.
+constexpr bool READS_AHEAD = READ_AHEAD && BLOCK_BYTES < 4096 && TILE_ROWS <= 64;
 constexpr Reuse WEIGHT_REUSE = WIDE ? Reuse::AGAIN : Reuse::ONCE;
 
 struct Problem {
@@ -44,7 +46,8 @@ struct Job {
   u32 first_row, end_row, first_part, first_tile, tiles, expert = 0;
 
   METHOD Job(const Problem& p, u32 index) {
-    const u32 row_tile = index % p.row_tiles, group = index / p.row_tiles / PLANES;
+    const u32 row_tile = MIXTURE ? index / p.groups : index % p.row_tiles;
+    const u32 group = MIXTURE ? index % p.groups : index / p.row_tiles / PLANES;
     first_part = index / p.row_tiles % PLANES;
     first_tile = group * p.tiles / p.groups;
     tiles = (group + 1) * p.tiles / p.groups - first_tile;
@@ -54,6 +57,9 @@ struct Job {
       expert = load(&batch->expert), first_row = load(&batch->first_row), end_row = first_row + load(&batch->rows);
     }
   }
+
+  // A mixture's batches end with empty ones.
+  METHOD bool is_empty() const { return MIXTURE && end_row == first_row; }
 
   METHOD u32 stored_tile(const Problem& p) const { return expert * p.tiles + first_tile; }
 };
@@ -72,20 +78,20 @@ struct Producer {
   }
 
   METHOD void close_with_input(const Job& job, u32 block, u32 count) {
-    const u64 stride = u64(p.panel_rows) * PANEL_ROW_BYTES;
-    const u8* from = p.input + block * stride + job.first_row * PANEL_ROW_BYTES;
     const u32 to = shared + ring.slot * SLOT_PANEL_BYTES;
-    if constexpr (WIDE || MIXTURE) {
-      ring.copy<Reuse::AGAIN>(to, PANEL_BYTES, from, stride, PANEL_BYTES, count);
+    if constexpr (WHOLE_INPUT) {
+      ring.copy<Reuse::AGAIN>(to, 0, p.input + block * PANEL_BYTES, 0, count * PANEL_BYTES, 1);
     } else {
-      ring.copy<Reuse::AGAIN>(to, 0, from, 0, count * PANEL_BYTES, 1);
+      const u64 stride = u64(p.panel_rows) * PANEL_ROW_BYTES;
+      const u8* from = p.input + block * stride + job.first_row * PANEL_ROW_BYTES;
+      ring.copy<Reuse::AGAIN>(to, PANEL_BYTES, from, stride, PANEL_BYTES, count);
     }
     ring.close();
   }
 
   // Weights do not depend on earlier kernels, so the ring fills with them while those still run.
   METHOD u32 run_ahead() const {
-    if (blockIdx.x >= p.jobs()) return 0;
+    if (MIXTURE || blockIdx.x >= p.jobs()) return 0;
     const Job job(p, blockIdx.x);
     const u32 end = p.part_start(job.first_part + 1);
     Ring<SLOTS> ahead = ring;
@@ -100,6 +106,7 @@ struct Producer {
   METHOD void run(u32 opened) {
     for (u32 index = blockIdx.x; index < p.jobs(); index += gridDim.x) {
       const Job job(p, index);
+      if (job.is_empty()) break;
       for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
         const u32 end = p.part_start(part + 1);
         for (u32 block = p.part_start(part); block < end; block += SLOT_BLOCKS) {
@@ -123,11 +130,17 @@ struct Consumer {
   const u32 warpgroup;
   Ring<SLOTS> ring;
 
+  METHOD Block read(u32 index) const {
+    Block block;
+    const u8* tile = shared + WEIGHTS_AT + (ring.slot * WARPGROUPS + warpgroup) * SLOT_TILE_BYTES;
+    block.read(tile + index * BLOCK_BYTES, threadIdx.x % WARPGROUP);
+    return block;
+  }
+
   // Starts the products of block `index` of the ring's slot. The other set of registers is still in use by the
   // products of the block before, so widening overlaps them.
-  METHOD void start_block(float (&sums)[COUNT], u32 (&a)[4][4], u32 index) const {
-    const u8* tile = shared + WEIGHTS_AT + (ring.slot * WARPGROUPS + warpgroup) * SLOT_TILE_BYTES;
-    widen(tile + index * BLOCK_BYTES, threadIdx.x % WARPGROUP, a);
+  METHOD void start_block(float (&sums)[COUNT], u32 (&a)[4][4], const Block& block, u32 index) const {
+    block.widen(a);
     const u32 panel = shared_address(shared) + ring.slot * SLOT_PANEL_BYTES + index * PANEL_BYTES;
     pin(a);
     begin_products();
@@ -142,10 +155,13 @@ struct Consumer {
     u32 a[2][4][4], in_use = NONE;
     constexpr u32 ROUND = SLOT_BLOCKS < 2 ? 2 : SLOT_BLOCKS;
     for (; blocks >= ROUND; blocks -= ROUND) {
+      Block next;
       UNROLL for (u32 block = 0; block < ROUND; block++) {
         const u32 index = block % SLOT_BLOCKS;
         if (index == 0) ring.acquire();
-        start_block(sums, a[block % 2], index);
+        const Block stored = READS_AHEAD && index > 0 ? next : read(index);
+        if (READS_AHEAD && index + 1 < SLOT_BLOCKS) next = read(index + 1);
+        start_block(sums, a[block % 2], stored, index);
         if (index == 0 && in_use != NONE) ring.release(in_use);
         if (index == SLOT_BLOCKS - 1) in_use = ring.slot, ring.advance();
       }
@@ -155,7 +171,7 @@ struct Consumer {
     if (blocks > 0) {
       ring.acquire();
       _Pragma("unroll 1") for (u32 index = 0; index < blocks; index++) {
-        start_block(sums, a[0], index);
+        start_block(sums, a[0], read(index), index);
         await_products<0>();
       }
       ring.release(ring.slot);
@@ -195,6 +211,7 @@ struct Consumer {
   METHOD void run() {
     for (u32 index = blockIdx.x; index < p.jobs(); index += gridDim.x) {
       const Job job(p, index);
+      if (job.is_empty()) break;
       if (warpgroup >= job.tiles) {
         for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
           for (u32 block = p.part_start(part); block < p.part_start(part + 1); block += SLOT_BLOCKS) ring.skip();
@@ -220,20 +237,17 @@ struct Consumer {
 };
 
 // `upcoming` names the first bytes of each run of weights that the next product reads, to keep memory busy until then.
+// For experts that share their input, the runs are neighbours within an expert, and the stride is that of experts.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 product(STEP_PARAMETERS, const u8* weights, const float2* finishes, const u8* input, u8* output, const Batch* batches,
-        u32 tiles, u32 blocks, u32 groups, u32 picked, u32 panel_rows, const u8* upcoming, u32 upcoming_runs,
+        u32 most_batches, u32 tiles, u32 blocks, u32 groups, u32 picked, u32 panel_rows, const u8* upcoming, u32 upcoming_runs,
         u32 upcoming_stride, u32 upcoming_bytes) {
   const Launch launch(trace);
   u8* const shared = shared_memory();
   const Ring<SLOTS> ring(reinterpret_cast<u64*>(shared + BARRIERS_AT));
   ring.initialise(WARPGROUPS * 4);
-  Problem p{weights, finishes, input, output, batches + 1, tiles, blocks, groups, 0, 1, panel_rows};
-  if constexpr (MIXTURE) {
-    // The record before the batches counts them.
-    launch.wait();
-    p.row_tiles = load(&batches->rows);
-  } else {
+  Problem p{weights, finishes, input, output, batches, tiles, blocks, groups, 0, MIXTURE ? most_batches : 1, panel_rows};
+  if constexpr (!MIXTURE) {
     p.rows = step->count(picked);
     if constexpr (WIDE) p.row_tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
   }
@@ -247,14 +261,22 @@ product(STEP_PARAMETERS, const u8* weights, const float2* finishes, const u8* in
       const u32 opened = producer.run_ahead();
       launch.wait();
       producer.run(opened);
-      for (u32 run = blockIdx.x + threadIdx.x % 32 * gridDim.x; run < upcoming_runs; run += 32 * gridDim.x) {
-        prefetch(upcoming + u64(run) * upcoming_stride, upcoming_bytes);
+      if constexpr (MIXTURE && WHOLE_INPUT) {
+        const Job job(p, blockIdx.x);
+        const u32 run = blockIdx.x % groups * 32 + threadIdx.x % 32;
+        if (!job.is_empty() && run < upcoming_runs) {
+          prefetch(upcoming + u64(job.expert) * upcoming_stride + run * upcoming_bytes, upcoming_bytes);
+        }
+      } else {
+        for (u32 run = blockIdx.x + threadIdx.x % 32 * gridDim.x; run < upcoming_runs; run += 32 * gridDim.x) {
+          prefetch(upcoming + u64(run) * upcoming_stride, upcoming_bytes);
+        }
       }
     }
   } else {
     become_consumer();
-    // Consumers touch global memory only after input has arrived, which the producer asks for after its wait.
-    if (trace) launch.wait();
+    // Batches aside, consumers touch activations only once input has come, which the producer asks for after its wait.
+    if (MIXTURE || trace) launch.wait();
     Consumer{p, shared, warp / 4, ring}.run();
   }
 }

@@ -8,7 +8,14 @@
 #include "maths.cuh"
 
 constexpr u32 THREADS = 128, SLAB = 2 * THREADS / LANES, SLABS = (VALUE + SLAB - 1) / SLAB, QUADS = KEY / LANES / 4;
-constexpr u32 BATCH = KEY > 128 ? 4 : 8;
+// Rows staged at a time, and the threads that move each.
+constexpr u32 BATCH = 8, MOVERS = THREADS / BATCH;
+
+// A column's threads are this far apart, so that neighbours read the same keys from shared memory.
+constexpr u32 SPACING = 32 / LANES;
+
+DEVICE u32 key_lane() { return threadIdx.x % 32 / SPACING; }
+DEVICE u32 own_column() { return (threadIdx.x / 32 * SPACING + threadIdx.x % SPACING) * 2; }
 
 // A slot holds the state, [block][quad, column][thread], and then a ring of the inputs of tentative rows.
 constexpr u32 BLOCK_FLOATS = SLAB * KEY, JOURNAL_AT = VALUE_HEADS * SLABS * BLOCK_FLOATS;
@@ -29,7 +36,7 @@ struct Inputs {
 // One row's inputs, as this block needs them.
 struct __align__(16) Staged {
   float key[KEY], query[KEY], value[SLAB];
-  float log_decay, strength;
+  float decay, strength;
 };
 
 // The block's work on one segment: `kept` rows from the journal, and then the segment's own.
@@ -40,6 +47,7 @@ struct Walk {
   const u32 head = blockIdx.x / SLABS, key_head = head / (VALUE_HEADS / KEY_HEADS), first_column = blockIdx.x % SLABS * SLAB;
 
   METHOD u32 items() const { return segment.kept + segment.rows; }
+  METHOD u32 settled() const { return items() - segment.tentative; }
 
   METHOD float* journal(u32 item) const {
     const u32 skipped = item < segment.kept ? segment.skipped_before : segment.skipped;
@@ -56,16 +64,16 @@ struct Walk {
 
   // Starts to copy a batch of rows. Their scalars come back in registers, one row's to each of the first threads.
   METHOD float2 fetch(Staged* to, u32 first) const {
-    const u32 item = first + threadIdx.x / (THREADS / BATCH), lane = threadIdx.x % (THREADS / BATCH);
+    const u32 item = first + threadIdx.x / MOVERS, lane = threadIdx.x % MOVERS;
     if (item < items()) {
       Staged& row = to[item - first];
       const float* key = source(item, in.keys, 0) + key_head * KEY;
       const float* query = source(item, in.queries, 0) + key_head * KEY;
       const float* value = source(item, in.values, VALUES_AT) + head * VALUE + first_column;
-      for (u32 at = 4 * lane; at < KEY; at += 4 * THREADS / BATCH) {
+      for (u32 at = 4 * lane; at < KEY; at += 4 * MOVERS) {
         copy_quad(row.key + at, key + at), copy_quad(row.query + at, query + at);
       }
-      for (u32 at = 4 * lane; at < min(SLAB, VALUE - first_column); at += 4 * THREADS / BATCH) {
+      for (u32 at = 4 * lane; at < min(SLAB, VALUE - first_column); at += 4 * MOVERS) {
         copy_quad(row.value + at, value + at);
       }
     }
@@ -75,41 +83,80 @@ struct Walk {
                        load(source(own, in.strengths, STRENGTHS_AT) + head));
   }
 
+  // The journal holds decays, and fresh rows their logarithms.
+  METHOD void stage_scalars(Staged* to, u32 first, float2 scalars) const {
+    if (threadIdx.x >= BATCH) return;
+    to[threadIdx.x].decay = first + threadIdx.x < segment.kept ? scalars.x : exponential(scalars.x);
+    to[threadIdx.x].strength = scalars.y;
+  }
+
   // Blocks that share an input write the same bytes.
-  METHOD void write_journal(const Staged& row, u32 item) const {
+  METHOD void write_journal(const Staged* batch, u32 first) const {
+    const u32 item = first + threadIdx.x / MOVERS, lane = threadIdx.x % MOVERS;
+    if (item < settled() || item >= items()) return;
+    const Staged& row = batch[item - first];
     float* entry = journal(item);
-    for (u32 at = threadIdx.x; at < KEY; at += THREADS) entry[key_head * KEY + at] = row.key[at];
-    for (u32 at = threadIdx.x; at < min(SLAB, VALUE - first_column); at += THREADS) {
-      entry[VALUES_AT + head * VALUE + first_column + at] = row.value[at];
+    const auto copy = [&](float* to, const float* from, u32 count) {
+      for (u32 quad = lane; quad < count / 4; quad += MOVERS) {
+        reinterpret_cast<float4*>(to)[quad] = reinterpret_cast<const float4*>(from)[quad];
+      }
+    };
+    copy(entry + key_head * KEY, row.key, KEY);
+    copy(entry + VALUES_AT + head * VALUE + first_column, row.value, min(SLAB, VALUE - first_column));
+    if (lane == 0) entry[DECAYS_AT + head] = row.decay, entry[STRENGTHS_AT + head] = row.strength;
+  }
+
+  // Adds up each row's shares by the tree of `lane_sum`. At each level two threads swap half of their rows, so it takes
+  // one shuffle for each value instead of three.
+  METHOD void write_outputs(float2 (&shares)[BATCH], u32 first, float* output, u32 stride) const {
+    UNROLL for (u32 level = 1; level < LANES; level *= 2) {
+      UNROLL for (u32 i = 0; i < BATCH; i += 2 * level) {
+        const bool upper = key_lane() & level;
+        const float2 kept = upper ? shares[i + level] : shares[i], given = upper ? shares[i] : shares[i + level];
+        shares[i] = make_float2(kept.x + __shfl_xor_sync(ALL_LANES, given.x, level * SPACING),
+                                kept.y + __shfl_xor_sync(ALL_LANES, given.y, level * SPACING));
+      }
     }
-    if (threadIdx.x == 0) entry[DECAYS_AT + head] = row.log_decay, entry[STRENGTHS_AT + head] = row.strength;
+    const u32 column = first_column + own_column();
+    UNROLL for (u32 i = 0; i < BATCH; i += LANES) {
+      const u32 row = first + i + key_lane() - segment.kept;
+      float* to = output + u64(segment.first_row + row) * stride + head * VALUE + column;
+      if (row < segment.rows && column < VALUE) *reinterpret_cast<float2*>(to) = shares[i];
+    }
   }
 };
 
 struct State {
   float4 at[QUADS][2];
 
-  // One column's sum with a staged vector: four chains, and then fixed trees.
+  // This thread's share of one column's sum with a vector, as four chains.
   METHOD float dot(const float4 (&vector)[QUADS], int column) const {
     float4 sum = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     UNROLL for (u32 q = 0; q < QUADS; q++) {
       const float4 s = at[q][column], v = vector[q];
       sum = make_float4(fmaf(s.x, v.x, sum.x), fmaf(s.y, v.y, sum.y), fmaf(s.z, v.z, sum.z), fmaf(s.w, v.w, sum.w));
     }
-    return lane_sum<LANES>((sum.x + sum.y) + (sum.z + sum.w));
+    return (sum.x + sum.y) + (sum.z + sum.w);
   }
 
   METHOD static void read(float4 (&vector)[QUADS], const float* from) {
-    UNROLL for (u32 q = 0; q < QUADS; q++) vector[q] = reinterpret_cast<const float4*>(from)[q * LANES + threadIdx.x % LANES];
+    UNROLL for (u32 q = 0; q < QUADS; q++) vector[q] = reinterpret_cast<const float4*>(from)[q * LANES + key_lane()];
   }
 
+  // Returns this thread's share of the row's output.
   METHOD float2 advance(const Staged& row) {
     float4 key[QUADS], query[QUADS];
     read(key, row.key), read(query, row.query);
-    const float decay = exponential(row.log_decay);
+    const float decay = row.decay;
+    float recalled[2] = {dot(key, 0), dot(key, 1)};
+    UNROLL for (u32 level = 1; level < LANES && DELTA; level *= 2) {
+      UNROLL for (int column = 0; column < 2; column++) {
+        recalled[column] += __shfl_xor_sync(ALL_LANES, recalled[column], level * SPACING);
+      }
+    }
     UNROLL for (int column = 0; column < 2; column++) {
-      const float value = row.value[threadIdx.x / LANES * 2 + column];
-      const float update = row.strength * (DELTA ? fmaf(-decay, dot(key, column), value) : value);
+      const float value = row.value[own_column() + column];
+      const float update = row.strength * (DELTA ? fmaf(-decay, recalled[column], value) : value);
       UNROLL for (u32 q = 0; q < QUADS; q++) {
         float4& s = at[q][column];
         s = make_float4(fmaf(key[q].x, update, s.x * decay), fmaf(key[q].y, update, s.y * decay),
@@ -121,7 +168,7 @@ struct State {
 };
 
 // The grid is [value head, slab][segments, in turn].
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, QUADS > 4 ? 2 : 4)
 recur(STEP_PARAMETERS, const float* queries, u32 query_stride, const float* keys, u32 key_stride, const float* values,
       u32 value_stride, const float* log_decays, u32 decay_stride, const float* strengths, u32 strength_stride,
       float* slots, u64 slot_floats, float* output, u32 output_stride) {
@@ -140,33 +187,28 @@ recur(STEP_PARAMETERS, const float* queries, u32 query_stride, const float* keys
     }
     if (index == blockIdx.y) launch.wait();
 
-    const u32 settled = walk.items() - segment.tentative, column = walk.first_column + threadIdx.x / LANES * 2;
-    float* const to = output + walk.head * VALUE + column;
     float2 scalars = walk.fetch(staged[0], 0);
     for (u32 first = 0; first < walk.items(); first += BATCH) {
       Staged* const batch = staged[first / BATCH % 2];
-      if (threadIdx.x < BATCH) batch[threadIdx.x].log_decay = scalars.x, batch[threadIdx.x].strength = scalars.y;
+      walk.stage_scalars(batch, first, scalars);
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncthreads();
       scalars = walk.fetch(staged[1 - first / BATCH % 2], first + BATCH);
-      const auto run = [&](u32 item) {
-        const float2 result = state.advance(batch[item - first]);
-        if (item >= segment.kept && threadIdx.x % LANES == 0 && column < VALUE) {
-          *reinterpret_cast<float2*>(to + u64(segment.first_row + item - segment.kept) * output_stride) = result;
-        }
-      };
-      if (first + BATCH < settled) {
-        // Unrolled, one row's output overlaps the next row's update.
-        UNROLL for (u32 i = 0; i < BATCH; i++) run(first + i);
-        continue;
-      }
-      _Pragma("unroll 1") for (u32 item = first; item < min(first + BATCH, walk.items()); item++) {
-        run(item);
-        if (item >= settled) walk.write_journal(batch[item - first], item);
-        if (item + 1 == settled) {
-          UNROLL for (u32 i = 0; i < 2 * QUADS; i++) stored[i * THREADS] = state.at[i / 2][i % 2];
+      float2 shares[BATCH] = {};
+      if (first + BATCH < walk.settled()) {
+        // With no branches, one row's loads and output overlap its neighbours' shuffles.
+        UNROLL for (u32 i = 0; i < BATCH; i++) shares[i] = state.advance(batch[i]);
+      } else {
+        walk.write_journal(batch, first);
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+          if (first + i >= walk.items()) break;
+          shares[i] = state.advance(batch[i]);
+          if (first + i + 1 == walk.settled()) {
+            UNROLL for (u32 j = 0; j < 2 * QUADS; j++) stored[j * THREADS] = state.at[j / 2][j % 2];
+          }
         }
       }
+      walk.write_outputs(shares, first, output, output_stride);
     }
     __syncthreads();
   }

@@ -6,15 +6,41 @@
 
 #ifdef SOFTMAX
 
+constexpr u32 OWN = (EXPERTS + 31) / 32, BLOCK_ROWS = 8;
+
+// When all rows fit one tile they need no sorting: each chosen expert gets a batch of them all. `taken` has a bit for
+// each of this thread's experts.
+DEVICE void list_batches(u32 taken, u32 rows, u32* places, Batch* batches, u32 most_batches) {
+  __shared__ u32 chosen[BLOCK_ROWS][OWN];
+  const u32 row = threadIdx.x / 32, lane = threadIdx.x % 32, below = (1u << lane) - 1;
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    const u32 lanes = __ballot_sync(ALL_LANES, taken >> i & 1);
+    if (lane == 0) chosen[row][i] = lanes;
+  }
+  __syncthreads();
+  u32 listed = 0;
+  places += row * ACTIVE;
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    u32 by_any = 0;
+    UNROLL for (u32 other = 0; other < BLOCK_ROWS; other++) by_any |= chosen[other][i];
+    const u32 batch = listed + __popc(by_any & below);
+    if (taken >> i & 1) places[__popc(chosen[row][i] & below)] = batch * BLOCK_ROWS + row;
+    if (row == 0 && by_any >> lane & 1) batches[batch] = {32 * i + lane, batch * BLOCK_ROWS, rows};
+    listed += __popc(by_any), places += __popc(chosen[row][i]);
+  }
+  for (u32 batch = listed + threadIdx.x; batch < most_batches; batch += blockDim.x) batches[batch] = {};
+}
+
 // A warp for each row; lane l has experts l, l + 32, and so on. Writes a weight for every expert, and the row's
 // choices in ascending order.
-extern "C" __global__ void __launch_bounds__(32)
+extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS)
 route(STEP_PARAMETERS, u32 picked, const float* logits, u32 stride, u32 plane, const float* biases, float scale,
-      float* weights, u32 weight_stride, Choice* choices) {
-  constexpr u32 OWN = (EXPERTS + 31) / 32;
+      float* weights, u32 weight_stride, Choice* choices, u32* places, Batch* batches, u32 most_batches) {
   const Launch launch(trace);
-  const u32 row = blockIdx.x, lane = threadIdx.x;
-  if (row >= step->count(picked)) return;
+  const u32 rows = step->count(picked), lane = threadIdx.x % 32;
+  if (blockIdx.x * BLOCK_ROWS >= rows) return;
+  // Spare warps repeat the last row, and write nothing.
+  const u32 place = blockIdx.x * BLOCK_ROWS + threadIdx.x / 32, row = min(place, rows - 1);
   float bias[OWN], score[OWN], peak = -INFINITY, mass = 0.0f;
   UNROLL for (u32 i = 0; i < OWN; i++) bias[i] = biases[32 * i + lane];
   launch.wait();
@@ -45,6 +71,9 @@ route(STEP_PARAMETERS, u32 picked, const float* logits, u32 stride, u32 plane, c
     const u32 best = __reduce_max_sync(ALL_LANES, key);
     if (__reduce_min_sync(ALL_LANES, key == best ? 32 * own + lane : NONE) == 32 * own + lane) taken |= 1 << own;
   }
+  if (place != row) taken = 0;
+  if (gridDim.x == 1) list_batches(taken, rows, places, batches, most_batches);
+  if (place != row) return;
   float total = 0.0f;
   UNROLL for (u32 i = 0; i < OWN; i++) total += taken >> i & 1 ? score[i] : 0.0f;
   total = NORMALISE ? lane_sum<32>(total) : 1.0f;
@@ -84,7 +113,7 @@ DEVICE u32 prefix_sums(u32* counts) {
 // Each block counts all choices and moves its own share. Places within an expert follow timing, which no row can see.
 extern "C" __global__ void __launch_bounds__(THREADS)
 dispatch(STEP_PARAMETERS, u32 picked, const Choice* choices, const u8* input, u32 input_rows, u32 panels, u32 tile_rows,
-         u32* places, Batch* batches, u8* output, u32 output_rows) {
+         u32* places, Batch* batches, u32 most_batches, u8* output, u32 output_rows) {
   const Launch launch(trace);
   __shared__ u32 counts[EXPERTS], earlier[EXPERTS], first_places[EXPERTS], first_batches[EXPERTS], place;
   const u32 entries = step->count(picked) * ACTIVE, share = (entries + gridDim.x - 1) / gridDim.x;
@@ -108,13 +137,12 @@ dispatch(STEP_PARAMETERS, u32 picked, const Choice* choices, const u8* input, u3
   if (threadIdx.x < 32) {
     prefix_sums(first_places);
   } else if (threadIdx.x < 64 && blockIdx.x == 0) {
-    // The record before the batches counts them.
-    batches->rows = prefix_sums(first_batches);
+    for (u32 batch = prefix_sums(first_batches) + threadIdx.x % 32; batch < most_batches; batch += 32) batches[batch] = {};
   }
   __syncthreads();
   for (u32 expert = threadIdx.x; expert < EXPERTS && blockIdx.x == 0; expert += THREADS) {
     for (u32 done = 0, batch = first_batches[expert]; done < counts[expert]; done += tile_rows) {
-      batches[++batch] = {expert, first_places[expert] + done, min(tile_rows, counts[expert] - done)};
+      batches[batch++] = {expert, first_places[expert] + done, min(tile_rows, counts[expert] - done)};
     }
   }
 

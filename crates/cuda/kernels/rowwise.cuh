@@ -137,6 +137,29 @@ struct Place {
     return sum;
   }
 
+  // A convolution inside the row's segment. Its weights are `base`, [tap][WIDTH], plus the row's `dynamic` ones,
+  // [tap][GROUPS].
+  template <u32 TAPS, u32 GROUPS>
+  METHOD Octet convolve_segment(const Floats& input, const Floats& dynamic, const float* base, u32 first_row) const {
+    constexpr u32 GROUP = WIDTH / GROUPS;
+    Octet sum = EACH(0.0f);
+    UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
+      if (tap > row - first_row) break;
+      const Octet x = input.read<true>(row - tap, column);
+      Octet added;
+      UNROLL for (int i = 0; i < 8; i++) {
+        added.at[i] = GROUP % 8 == 0 && i > 0 ? added.at[0] : dynamic.one(row, tap * GROUPS + (column + i) / GROUP);
+      }
+      sum = EACH(fmaf(base[tap * WIDTH + min(column + i, WIDTH - 1)] + added.at[i], x.at[i], sum.at[i]));
+    }
+    return sum;
+  }
+
+  // Takes each column from the one of `input` that `sources` names, counting from 1. Zero names `missing`.
+  METHOD Octet gather(const Floats& input, const Octet& sources, float missing) const {
+    return EACH(sources.at[i] == 0.0f ? missing : input.one(row, u32(sources.at[i]) - 1));
+  }
+
   // The weighted sum of a row's experts, whose outputs are at `places` among `outputs`' rows.
   template <u32 ACTIVE>
   METHOD Octet combine(const Floats& outputs, const Choice* choices, const u32* places) const {

@@ -11,7 +11,7 @@
 // A panel of 64 rows.
 constexpr u32 TILE_BYTES = 64 * PANEL_ROW_BYTES;
 
-#if HOPPER
+#if HOPPER && !SYNC_MMA
 
 // Written by `src/source.rs`, because each N needs its own list of operands.
 #include "wgmma.cuh"

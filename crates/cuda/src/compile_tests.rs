@@ -7,7 +7,7 @@ use verbatim_contract::Suite;
 use verbatim_program::{Limits, Program};
 
 use crate::compile::Compiler;
-use crate::lower::lower;
+use crate::passes::{Pass, Passes};
 use crate::shape::Shape;
 use crate::stage::Launch;
 use crate::target::Target;
@@ -34,8 +34,9 @@ fn programs() -> Vec<(String, Program)> {
 
 fn launches(programs: &[(String, Program)], target: &Target) -> Vec<Launch> {
     let of_program = |(name, program): &(String, Program)| {
-        let (plan, _) = lower(program, &LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
-        Shape::covering(&LIMITS).flat_map(|shape| plan.launches(&shape)).collect::<Vec<_>>()
+        let passes = Passes::new(program, &LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let of_pass = |pass: Pass| Shape::covering(&LIMITS).flat_map(move |shape| pass.plan.launches(&shape));
+        passes.each.into_iter().flat_map(of_pass)
     };
     programs.iter().flat_map(of_program).collect()
 }
@@ -52,8 +53,8 @@ fn every_launch_fits_every_architecture() {
 }
 
 /// The settings that select code in a kernel, as opposed to sizes.
-const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE PARTS PLANES SHIFT_REGISTERS HEAD \
-                        FOLDS DELTA LANES SOFTMAX";
+const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
+                        FOLDS LAST_KEY DELTA LANES SOFTMAX";
 
 /// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a
 /// generated body, so that every line of every kernel is compiled.

@@ -58,6 +58,7 @@ struct SegmentRecord {
 #[repr(C)]
 struct PickRecord {
     row: u32,
+    position: u32,
     temperature: f32,
     top_k: u32,
     top_p: f32,
@@ -73,8 +74,8 @@ struct PickRecord {
 #[derive(Default)]
 pub struct Encoder {
     words: Vec<u32>,
-    /// For each slot, how many positions its rings have skipped.
-    skipped: HashMap<SlotId, u32>,
+    /// For each slot, how many positions its rings have skipped. It is part of the slot's state.
+    pub skipped: HashMap<SlotId, u32>,
 }
 
 fn halves(value: u64) -> [u32; 2] {
@@ -86,8 +87,9 @@ impl Encoder {
         &self.words
     }
 
-    /// `step` has been checked. `outcomes` is the address at which the sampler leaves its records.
-    pub fn encode(&mut self, plan: &Plan, step: &Step, outcomes: u64) -> Shape {
+    /// `step` has been checked. `outcomes` is the address at which the sampler leaves its records. A pick has the
+    /// noise of the position `ahead` of its row's.
+    pub fn encode(&mut self, plan: &Plan, step: &Step, ahead: usize, outcomes: u64) -> Shape {
         self.words.clear();
         self.append([Header::zeroed()]);
         let tables = step.segments.iter().flat_map(|segment| &segment.pages);
@@ -110,7 +112,7 @@ impl Encoder {
         let (folds, work) = attention_work(plan, &placed);
         let mut header = Header {
             rows: self.append(placed.iter().enumerate().flat_map(|(index, placed)| row_records(index, placed.segment))),
-            picks: self.append_picks(&placed),
+            picks: self.append_picks(&placed, ahead),
             segments: self.append_segments(plan, step, &placed),
             outcomes: halves(outcomes),
             attention: Zeroable::zeroed(),
@@ -162,20 +164,22 @@ impl Encoder {
         record
     }
 
-    fn append_picks(&mut self, placed: &[Placed]) -> List {
+    fn append_picks(&mut self, placed: &[Placed], ahead: usize) -> List {
         let mut records = Vec::new();
         for Placed { segment, first_row, .. } in placed {
-            let first = first_row + segment.tokens.len() - segment.picks.len();
-            records.extend((first..).zip(&segment.picks).map(|(row, pick)| self.pick_record(row, pick)));
+            for (position, pick) in segment.picked_positions().zip(&segment.picks) {
+                records.push(self.pick_record(first_row + position - segment.start, position + ahead, pick));
+            }
         }
         self.append(records)
     }
 
-    fn pick_record(&mut self, row: usize, pick: &Pick) -> PickRecord {
+    fn pick_record(&mut self, row: usize, position: usize, pick: &Pick) -> PickRecord {
         let adjustments = pick.adjustments.iter().map(|by| [by.token, by.repetition.to_bits(), by.offset.to_bits()]);
         let everything = List { first: NONE, count: 0 };
         PickRecord {
             row: row as u32,
+            position: position as u32,
             temperature: pick.sampler.temperature,
             top_k: pick.sampler.top_k,
             top_p: pick.sampler.top_p,

@@ -4,23 +4,21 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use verbatim_program::{
-    Error, Executor, Footprint, Limits, Outcome, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, Step, Transfer,
+    Error, Executor, Limits, Outcome, Pick, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
+    Transfer,
 };
 
 use crate::driver::{Call, Event, Graph, Memory, Pinned, Stream};
 use crate::encode::Encoder;
 use crate::library::Library;
-use crate::lower::lower;
-use crate::plan::{Floats, Plan, Scratch};
+use crate::passes::{DRAFT, FIRST_STEP_BYTES, Pass, Passes, TARGET};
+use crate::plan::Floats;
 use crate::profile::{KernelTime, TRACE_BYTES, kernel_times};
 use crate::shape::Shape;
 use crate::stage::sample::{OutcomeRecord, Wanted};
 use crate::stage::{Argument, Region};
 use crate::target::knob;
 use crate::upload::upload_weights;
-
-/// Enough for any step but one with very many penalties or masks, for which the room grows.
-const FIRST_STEP_BYTES: usize = 1 << 20;
 
 /// The host's side of one step in flight.
 struct Mailbox {
@@ -38,16 +36,15 @@ struct Recording {
 
 pub struct CudaExecutor {
     library: Arc<Library>,
-    program: Program,
-    plan: Plan,
+    passes: Passes,
     pools: Pools,
-    places: Scratch,
-    logits: Floats,
     stream: Stream,
-    recordings: HashMap<Shape, Recording>,
+    recordings: HashMap<(usize, Shape), Recording>,
     encoder: Encoder,
     idle: Vec<Mailbox>,
     in_flight: VecDeque<Mailbox>,
+    /// The pass and the picks of the newest step.
+    last_pass: usize,
     last_picks: usize,
     step: Memory,
     weights: Memory,
@@ -55,12 +52,7 @@ pub struct CudaExecutor {
     pages: Vec<Memory>,
     slots: Memory,
     picked_tokens: Memory,
-}
-
-pub fn footprint(library: &Library, program: &Program, limits: &Limits) -> Result<Footprint> {
-    let (plan, _) = lower(program, limits, &library.target)?;
-    let scratch = plan.place_scratch().bytes + FIRST_STEP_BYTES + 4 * limits.picks;
-    Ok(Footprint { weights: plan.weight_bytes, scratch, page: plan.page_bytes, slot: plan.slot_bytes })
+    carried: Memory,
 }
 
 impl CudaExecutor {
@@ -72,18 +64,18 @@ impl CudaExecutor {
         progress: Progress,
     ) -> Result<Self> {
         let device = &library.device;
-        let (plan, logits) = lower(program, limits, &library.target)?;
+        let passes = Passes::new(program, limits, &library.target)?;
         device.bind()?;
         let stream = Stream::new(device)?;
-        let places = plan.place_scratch();
-        let scratch = Memory::zeroed(&stream, places.bytes)?;
+        let (plan, scratch) = (passes.plan(), Memory::zeroed(&stream, passes.scratch_bytes())?);
         // Values in the cache must be finite even where nothing has been stored.
         let pool = |(bytes, count): (&usize, &usize)| Memory::zeroed(&stream, bytes * count);
         let pages = plan.page_bytes.iter().zip(&pools.pages).map(pool).collect::<Result<_>>()?;
         let slots = pool((&plan.slot_bytes, &pools.slots))?;
         let weights = std::thread::scope(|scope| {
-            let compiling = scope.spawn(|| if knob("lazy", 0) == 1 { Ok(()) } else { library.prepare(plan.kernels()) });
-            let weights = upload_weights(device, &stream, &plan, progress);
+            let compiling =
+                scope.spawn(|| if knob("lazy", 0) == 1 { Ok(()) } else { library.prepare(passes.kernels()) });
+            let weights = upload_weights(device, &stream, &passes.weights, progress);
             compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(weights)
         })?;
         let mailbox = |_| {
@@ -93,18 +85,17 @@ impl CudaExecutor {
         };
         Ok(Self {
             library: library.clone(),
-            program: program.clone(),
             pools: pools.clone(),
             recordings: HashMap::new(),
             encoder: Encoder::default(),
             idle: (0..STEPS_IN_FLIGHT).map(mailbox).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
+            last_pass: TARGET,
             last_picks: 0,
             step: Memory::zeroed(&stream, FIRST_STEP_BYTES)?,
-            picked_tokens: Memory::zeroed(&stream, 4 * limits.picks)?,
-            plan,
-            places,
-            logits,
+            picked_tokens: Memory::zeroed(&stream, passes.picked_token_bytes())?,
+            carried: Memory::zeroed(&stream, passes.carried_bytes())?,
+            passes,
             stream,
             weights,
             scratch,
@@ -117,11 +108,11 @@ impl CudaExecutor {
         self.recordings.clear();
     }
 
-    /// Runs a step while none is in flight, and says what each launch added to its time.
-    pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
+    /// Runs a step of either pass while none is in flight, and says what each launch added to its time.
+    pub fn profile(&mut self, step: &Step, drafts: bool) -> Result<Vec<KernelTime>> {
         let mut traced = None;
-        self.start(step, |this, shape| {
-            let labels: Vec<_> = this.plan.launches(shape).into_iter().map(|launch| launch.label).collect();
+        self.start(if drafts { DRAFT } else { TARGET }, step, 1, |this, shape| {
+            let labels: Vec<_> = this.pass().plan.launches(shape).into_iter().map(|launch| launch.label).collect();
             let trace = Memory::zeroed(&this.stream, labels.len() * TRACE_BYTES)?;
             let calls = this.calls(shape, Some(&trace))?;
             let graph = this.stream.capture(|| launch_all(&this.stream, &calls))?;
@@ -135,14 +126,27 @@ impl CudaExecutor {
         Ok(kernel_times(&self.stream.read(&trace, 0, labels.len())?, labels))
     }
 
-    fn start(&mut self, step: &Step, launch: impl FnOnce(&mut Self, &Shape) -> Result<()>) -> Result<()> {
-        step.check(&self.program, &self.plan.limits, &self.pools, self.last_picks)?;
+    /// That of the newest step.
+    fn pass(&self) -> &Pass {
+        &self.passes.each[self.last_pass]
+    }
+
+    fn start(
+        &mut self,
+        pass: usize,
+        step: &Step,
+        ahead: usize,
+        launch: impl FnOnce(&mut Self, &Shape) -> Result<()>,
+    ) -> Result<()> {
+        let no_pass = || Error::InvalidStep("the program has no draft pass".to_owned());
+        let Pass { program, plan, .. } = self.passes.each.get(pass).ok_or_else(no_pass)?;
+        step.check(program, &plan.limits, &self.pools, self.last_picks)?;
         self.library.device.bind()?;
         let too_many = || Error::InvalidStep(format!("more than {STEPS_IN_FLIGHT} steps in flight"));
         let mailbox = self.idle.pop().ok_or_else(too_many)?;
-        let shape = self.encoder.encode(&self.plan, step, mailbox.outcomes.address());
+        let shape = self.encoder.encode(plan, step, ahead, mailbox.outcomes.address());
         self.in_flight.push_back(mailbox);
-        self.last_picks = step.picks();
+        (self.last_pass, self.last_picks) = (pass, step.picks());
         step.transfers.iter().try_for_each(|transfer| self.transfer(transfer))?;
         self.send(step)?;
         launch(self, &shape)?;
@@ -150,14 +154,25 @@ impl CudaExecutor {
     }
 
     fn transfer(&self, transfer: &Transfer) -> Result<()> {
-        let (pool, bytes, from, to) = match *transfer {
-            Transfer::Page { group, from, to } if group < self.pages.len() => {
-                (&self.pages[group], self.plan.page_bytes[group], from, to)
-            }
-            Transfer::Page { .. } => return Ok(()),
-            Transfer::Slot { from, to } => (&self.slots, self.plan.slot_bytes, from, to),
+        let (from, to) = match *transfer {
+            Transfer::Page { group, from, to } => (StateUnit::Page { group, page: from }, to),
+            Transfer::Slot { from, to } => (StateUnit::Slot(from), to),
         };
-        self.stream.copy_record(pool, bytes, from as usize, to as usize)
+        let (pool, bytes, from) = self.locate(from)?;
+        self.stream.copy_record(pool, bytes, from, to as usize)
+    }
+
+    /// A unit's pool, its size and its index.
+    fn locate(&self, unit: StateUnit) -> Result<(&Memory, usize, usize)> {
+        unit.check(&self.pools)?;
+        let plan = self.passes.plan();
+        match unit {
+            StateUnit::Page { group, page } if group < self.pages.len() => {
+                Ok((&self.pages[group], plan.page_bytes[group], page as usize))
+            }
+            StateUnit::Page { group, .. } => Err(Error::InvalidStep(format!("the program has no page group {group}"))),
+            StateUnit::Slot(slot) => Ok((&self.slots, plan.slot_bytes, slot as usize)),
+        }
     }
 
     /// Starts the copy of the encoded step, through the newest mailbox.
@@ -172,13 +187,14 @@ impl CudaExecutor {
                 mailbox.words = Pinned::zeroed(&self.library.device, self.step.bytes() / 4)?;
             }
         }
+        let (vocabulary, selects) = (self.pass().program.vocabulary(), self.pass().program.selector().is_some());
+        let wanted = |pick: &Pick| Wanted {
+            top: if selects { 0 } else { pick.top_logprobs.min(vocabulary) },
+            scored: !selects && pick.score.is_some(),
+        };
         let Some(mailbox) = self.in_flight.back_mut() else { return Ok(()) };
-        let picks = step.segments.iter().flat_map(|segment| &segment.picks);
-        let vocabulary = self.program.vocabulary();
         mailbox.wanted.clear();
-        mailbox
-            .wanted
-            .extend(picks.map(|pick| Wanted { top: pick.top_logprobs.min(vocabulary), scored: pick.score.is_some() }));
+        mailbox.wanted.extend(step.segments.iter().flat_map(|segment| &segment.picks).map(wanted));
         // SAFETY: the mailbox's last step was collected, and nothing writes to it again until this one has been.
         unsafe {
             let staged = &mut mailbox.words.words()[..words.len()];
@@ -188,11 +204,11 @@ impl CudaExecutor {
     }
 
     fn launch(&mut self, shape: &Shape) -> Result<()> {
-        let Some(recording) = self.recordings.get_mut(shape) else {
+        let Some(recording) = self.recordings.get_mut(&(self.last_pass, *shape)) else {
             let calls = self.calls(shape, None)?;
             launch_all(&self.stream, &calls)?;
             if !calls.is_empty() {
-                self.recordings.insert(*shape, Recording { calls, graph: None });
+                self.recordings.insert((self.last_pass, *shape), Recording { calls, graph: None });
             }
             return Ok(());
         };
@@ -206,9 +222,9 @@ impl CudaExecutor {
 
     fn calls(&self, shape: &Shape, trace: Option<&Memory>) -> Result<Vec<Call>> {
         if knob("lazy", 0) == 1 {
-            self.library.prepare(self.plan.launches(shape).into_iter().map(|l| l.kernel).collect())?;
+            self.library.prepare(self.pass().plan.launches(shape).into_iter().map(|l| l.kernel).collect())?;
         }
-        let launches = self.plan.launches(shape).into_iter().enumerate();
+        let launches = self.pass().plan.launches(shape).into_iter().enumerate();
         launches
             .map(|(index, launch)| {
                 let trace = trace.map_or(0, |trace| trace.address(index * TRACE_BYTES, TRACE_BYTES));
@@ -233,9 +249,10 @@ impl CudaExecutor {
         };
         let start = match region {
             Region::Weights => self.weights.address(0, 0),
-            Region::Scratch(buffer) => self.scratch.address(self.places.offset(buffer), 0),
+            Region::Scratch(buffer) => self.scratch.address(self.pass().places.offset(buffer), 0),
             Region::Pages { group } => self.pages[group].address(0, 0),
             Region::Slots => self.slots.address(0, 0),
+            Region::Carried => self.carried.address(0, 0),
             Region::PickedTokens => self.picked_tokens.address(0, 0),
         };
         start + offset as u64
@@ -250,7 +267,11 @@ fn launch_all(stream: &Stream, calls: &[Call]) -> Result<()> {
 
 impl Executor for CudaExecutor {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.start(step, Self::launch)
+        self.start(TARGET, step, 1, Self::launch)
+    }
+
+    fn submit_draft(&mut self, step: &Step, ahead: usize) -> Result<()> {
+        self.start(DRAFT, step, ahead, Self::launch)
     }
 
     fn collect(&mut self) -> Result<Vec<Outcome>> {
@@ -267,13 +288,34 @@ impl Executor for CudaExecutor {
 
     fn logits(&mut self) -> Result<Vec<f32>> {
         self.library.device.bind()?;
-        let Floats { buffer, first_column, stride, .. } = self.logits;
-        let rows: Vec<f32> = self.stream.read(&self.scratch, self.places.offset(buffer), self.last_picks * stride)?;
-        Ok(rows
-            .chunks_exact(stride)
-            .flat_map(|row| &row[first_column..][..self.program.vocabulary()])
-            .copied()
-            .collect())
+        let Pass { program, places, logits: Floats { buffer, first_column, stride, .. }, .. } = self.pass();
+        let rows: Vec<f32> = self.stream.read(&self.scratch, places.offset(*buffer), self.last_picks * stride)?;
+        Ok(rows.chunks_exact(*stride).flat_map(|row| &row[*first_column..][..program.vocabulary()]).copied().collect())
+    }
+
+    /// A slot's bytes are followed by the count that the encoder keeps for it.
+    fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {
+        self.library.device.bind()?;
+        let (pool, bytes, index) = self.locate(unit)?;
+        let mut saved = self.stream.read(pool, index * bytes, bytes)?;
+        if let StateUnit::Slot(slot) = unit {
+            saved.extend(self.encoder.skipped.get(&slot).copied().unwrap_or(0).to_le_bytes());
+        }
+        Ok(saved)
+    }
+
+    fn restore(&mut self, unit: StateUnit, saved: &[u8]) -> Result<()> {
+        self.library.device.bind()?;
+        let (pool, bytes, index) = self.locate(unit)?;
+        match (unit, saved.split_at_checked(bytes)) {
+            (StateUnit::Page { .. }, Some((page, []))) => self.stream.write(pool, index * bytes, page),
+            (StateUnit::Slot(slot), Some((state, &[a, b, c, d]))) => {
+                self.stream.write(pool, index * bytes, state)?;
+                self.encoder.skipped.insert(slot, u32::from_le_bytes([a, b, c, d]));
+                Ok(())
+            }
+            _ => Err(Error::InvalidStep(format!("{} bytes do not fit {unit:?}", saved.len()))),
+        }
     }
 
     fn runs_ahead(&self) -> bool {

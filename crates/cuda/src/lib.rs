@@ -20,6 +20,7 @@ mod library;
 mod lower;
 mod pack;
 mod parallel;
+mod passes;
 mod plan;
 mod profile;
 mod shape;
@@ -27,6 +28,7 @@ mod source;
 mod stage;
 mod target;
 mod upload;
+mod weights;
 
 use std::sync::Arc;
 
@@ -36,6 +38,7 @@ use crate::driver::Device;
 pub use crate::executor::CudaExecutor;
 use crate::faults::{FAULTS, Fault};
 use crate::library::Library;
+use crate::passes::Passes;
 pub use crate::profile::KernelTime;
 pub use crate::target::KNOBS;
 use crate::target::Target;
@@ -109,7 +112,7 @@ impl Backend for Cuda {
     }
 
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
-        executor::footprint(&self.library, program, limits)
+        Ok(Passes::new(program, limits, &self.library.target)?.footprint())
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {

@@ -6,44 +6,63 @@
 use std::collections::{BTreeSet, HashMap};
 
 use verbatim_program::{
-    Activation, Attend, Conv, Error, Experts, Limits, Op, Program, Recur, Result, Rotary, Route, Value,
+    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, Experts, Limits, Op, Program, Recur, Result, Rotary,
+    Route, Sight, Value,
 };
 
 use crate::encode::MOST_PAGE_GROUPS;
 use crate::pack::{Member, Pack, TILE};
 use crate::plan::{BufferId, Floats, Plan, Size};
-use crate::stage::attention::{Attention, Kind};
+use crate::stage::attention::{Attention, Kind, cache_bytes};
 use crate::stage::folded::{ConvWindow, Recurrence};
-use crate::stage::mixture::{ExpertOutputs, Mixture, Routing};
+use crate::stage::mixture::{ExpertOutputs, Mixture, Routes, Routing};
 use crate::stage::product::{Epilogue, Product, is_split};
 use crate::stage::rowwise::{Chain, Rowwise, Sink, Sources};
-use crate::stage::sample::Sample;
+use crate::stage::sample::{Sample, Select};
 use crate::stage::{Argument, Region, inputs};
 use crate::target::Target;
+use crate::weights::Weights;
 
-/// The plan, and where it leaves the logits.
-pub fn lower(program: &Program, limits: &Limits, target: &Target) -> Result<(Plan, Floats)> {
+/// The plan, and where it leaves the logits. `weights` are those that an earlier pass has placed.
+pub fn lower(program: &Program, limits: &Limits, target: &Target, weights: Weights) -> Result<(Plan, Floats)> {
     if program.page_groups().len() > MOST_PAGE_GROUPS {
         return Err(Error::Unsupported(format!("more than {MOST_PAGE_GROUPS} attention windows on CUDA")));
     }
-    let mut lowering = Lowering::new(program, limits, target);
-    for (index, node) in program.nodes().iter().enumerate() {
-        let value = Value(index);
-        match &node.op {
+    let mut lowering = Lowering::new(program, Plan::new(program, *target, *limits, weights));
+    let nodes = || program.nodes().iter().enumerate().map(|(index, node)| (Value(index), &node.op));
+    // Carried rows are copied out before this pass's own can overwrite them.
+    for (value, _) in nodes().filter(|(_, op)| matches!(op, Op::Draft(DraftOp::Carried))) {
+        lowering.whole_floats([value])?;
+    }
+    for (value, op) in nodes() {
+        match op {
             _ if lowering.fused.contains(&value) => {}
             Op::Embed { table } => drop(lowering.floats.insert(value, inputs::embed(&mut lowering.plan, table))),
             Op::Linear { input, .. } => lowering.linears_of(*input)?,
-            Op::Attend(attend) => lowering.attend(value, attend)?,
+            Op::Attend(attend) => lowering.attend(value, attend, Sight::CAUSAL)?,
             Op::Conv(conv) => lowering.conv(value, conv)?,
             Op::Recur(recur) => lowering.recur(value, recur)?,
             Op::Route(route) => lowering.route(value, route)?,
             Op::Experts(experts) => lowering.experts(value, experts)?,
+            Op::Draft(DraftOp::Attend { attend, sight }) => lowering.attend(value, attend, *sight)?,
+            &Op::Draft(DraftOp::Store { key, value: stored, cache }) => {
+                lowering.stores.push((value, lowering.cache_sink((key, stored), cache)));
+            }
+            &Op::Draft(DraftOp::Carry { input }) => lowering.run_rowwise(vec![Sink::Carry(input)], &[value])?,
             _ => {}
         }
     }
+    lowering.run_stores()?;
     let [logits] = lowering.whole_floats([program.logits()])?;
     let sample = Sample::new(&mut lowering.plan, logits, program.vocabulary())?;
-    lowering.plan.push(sample);
+    match program.selector() {
+        Some(selector) => {
+            let [gates] = lowering.whole_floats([selector.gates])?;
+            let select = Select::new(&mut lowering.plan, sample, selector, gates);
+            lowering.plan.push(select);
+        }
+        None => lowering.plan.push(sample),
+    }
     Ok((lowering.plan, logits))
 }
 
@@ -57,21 +76,21 @@ struct Lowering<'a> {
     /// Nodes that were lowered with an earlier one.
     fused: BTreeSet<Value>,
     angles: HashMap<Value, BufferId>,
-    choices: HashMap<Value, BufferId>,
+    routes: HashMap<Value, Routes>,
     mixtures: HashMap<Value, ExpertOutputs>,
     windows: HashMap<Value, ConvWindow>,
     /// Each cache's offset in a page.
     cache_offsets: Vec<usize>,
+    /// A draft network's stores, which wait to share a kernel.
+    stores: Vec<(Value, Sink)>,
 }
 
 impl<'a> Lowering<'a> {
-    fn new(program: &'a Program, limits: &Limits, target: &Target) -> Self {
-        let mut plan = Plan::new(program, *target, *limits);
+    fn new(program: &'a Program, mut plan: Plan) -> Self {
         let mut cache_offsets = Vec::new();
-        for &cache in program.caches() {
+        for cache in program.caches() {
             cache_offsets.push(plan.page_bytes[cache.group]);
-            plan.page_bytes[cache.group] +=
-                Kind { cache, group: program.page_groups()[cache.group], sharers: 1 }.cache_bytes();
+            plan.page_bytes[cache.group] += cache_bytes(cache);
         }
         let mut tables: Vec<(&Rotary, BufferId)> = Vec::new();
         let mut angles = HashMap::new();
@@ -83,7 +102,7 @@ impl<'a> Lowering<'a> {
             angles
                 .extend(tables.iter().find(|(other, _)| *other == &**rotary).map(|&(_, table)| (Value(index), table)));
         }
-        let (floats, panels, fused, choices, mixtures, windows) = Default::default();
+        let (floats, panels, fused, routes, mixtures, windows, stores) = Default::default();
         Self {
             program,
             readers: program.readers(),
@@ -92,10 +111,11 @@ impl<'a> Lowering<'a> {
             panels,
             fused,
             angles,
-            choices,
+            routes,
             mixtures,
             windows,
             cache_offsets,
+            stores,
         }
     }
 
@@ -108,8 +128,12 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    fn is_output(&self, value: Value) -> bool {
+        value == self.program.logits() || self.program.selector().is_some_and(|selector| selector.gates == value)
+    }
+
     fn feeds_only_products(&self, value: Value) -> bool {
-        value != self.program.logits() && self.readers[value.0].iter().all(|&reader| self.wants_panels(reader, value))
+        !self.is_output(value) && self.readers[value.0].iter().all(|&reader| self.wants_panels(reader, value))
     }
 
     fn only_reader(&self, value: Value) -> Option<Value> {
@@ -174,17 +198,33 @@ impl<'a> Lowering<'a> {
         fits.then_some((gate, up, function, product))
     }
 
-    fn attend(&mut self, output: Value, attend: &Attend) -> Result<()> {
+    /// The cache's place in page 0.
+    fn cache_place(&self, cache: CacheId) -> Argument {
+        Argument::At(Region::Pages { group: self.program.caches()[cache.0].group }, self.cache_offsets[cache.0])
+    }
+
+    fn cache_sink(&self, (key, value): (Value, Value), cache: CacheId) -> Sink {
+        let CacheSpec { group, head_width, .. } = self.program.caches()[cache.0];
+        Sink::Cache { key, value, cache: self.cache_place(cache), group, head_width }
+    }
+
+    fn run_stores(&mut self) -> Result<()> {
+        let (nodes, sinks): (Vec<_>, _) = self.stores.drain(..).unzip();
+        self.run_rowwise(sinks, &nodes)
+    }
+
+    fn attend(&mut self, output: Value, attend: &Attend, sight: Sight) -> Result<()> {
+        self.run_stores()?;
         let (node, spec) = (self.program.node(output), self.program.caches()[attend.cache.0]);
-        let (group, head_width, sharers) = (spec.group, spec.head_width, node.width / (spec.heads * spec.head_width));
-        let kind = Kind { cache: spec, group: self.program.page_groups()[group], sharers };
-        let cache = Argument::At(Region::Pages { group }, self.cache_offsets[attend.cache.0]);
+        let (head_width, sharers) = (spec.head_width, node.width / (spec.heads * spec.head_width));
+        let kind = Kind { cache: spec, group: self.program.page_groups()[spec.group], sharers, sight };
+        let cache = self.cache_place(attend.cache);
         let writes_panels = node.width.is_multiple_of(TILE) && self.feeds_only_products(output);
         let buffer = if writes_panels { self.new_panels(output) } else { self.new_floats(output).buffer };
         let stage = Attention::new(&mut self.plan, kind, cache, attend.scale, buffer, writes_panels)?;
         let mut sinks = vec![Sink::Queries { query: attend.query, buffer: stage.queries, head_width, sharers }];
-        sinks.extend(attend.fresh.map(|(key, value)| Sink::Cache { key, value, cache, group, head_width }));
-        self.run_rowwise(sinks, Some(output))?;
+        sinks.extend(attend.fresh.map(|fresh| self.cache_sink(fresh, attend.cache)));
+        self.run_rowwise(sinks, &[output])?;
         self.plan.push(stage);
         Ok(())
     }
@@ -192,9 +232,7 @@ impl<'a> Lowering<'a> {
     /// A convolution runs inside the chains that read it. If only disjoint runs of its columns are read, perhaps after
     /// an activation, then each run is computed by the chain that wants it.
     fn conv(&mut self, output: Value, conv: &Conv) -> Result<()> {
-        if !self.floats.contains_key(&conv.input) {
-            self.whole_floats([conv.input])?;
-        }
+        self.in_floats(conv.input)?;
         let whole = ConvWindow::new(&mut self.plan, conv);
         let (last, activation) = match self.only_reader(output).map(|reader| (reader, &self.program.node(reader).op)) {
             Some((reader, &Op::Activate { function, .. })) => (reader, Some(function)),
@@ -223,12 +261,9 @@ impl<'a> Lowering<'a> {
     }
 
     fn route(&mut self, output: Value, route: &Route) -> Result<()> {
-        if !self.floats.contains_key(&route.logits) {
-            self.whole_floats([route.logits])?;
-        }
-        let (logits, weights) = (self.floats[&route.logits], self.new_floats(output));
+        let (logits, weights) = (self.in_floats(route.logits)?, self.new_floats(output));
         let stage = Routing::new(&mut self.plan, self.program.node(output), route, logits, weights)?;
-        self.choices.insert(output, stage.choices);
+        self.routes.insert(output, stage.routes);
         self.plan.push(stage);
         Ok(())
     }
@@ -236,9 +271,10 @@ impl<'a> Lowering<'a> {
     /// The experts' products are a stage; the chain that reads their sum adds them up.
     fn experts(&mut self, output: Value, experts: &Experts) -> Result<()> {
         let input = self.in_panels(experts.input)?;
-        let unrouted = || Error::Unsupported("experts whose routes are also used for all rows, on CUDA".to_owned());
-        let choices = *self.choices.get(&experts.routes).ok_or_else(unrouted)?;
-        let stage = Mixture::new(&mut self.plan, self.program.node(output).rows, experts, input, choices);
+        let unrouted =
+            || Error::Unsupported("experts whose routes also serve other rows or experts, on CUDA".to_owned());
+        let routes = self.routes.remove(&experts.routes).ok_or_else(unrouted)?;
+        let stage = Mixture::new(&mut self.plan, self.program.node(output).rows, experts, input, routes);
         self.mixtures.insert(output, stage.outputs);
         self.plan.push(stage);
         Ok(())
@@ -267,7 +303,7 @@ impl<'a> Lowering<'a> {
     fn in_panels(&mut self, value: Value) -> Result<BufferId> {
         if !self.panels.contains_key(&value) {
             let sink = Sink::Panels(value, self.fresh_panels(value));
-            self.run_rowwise(vec![sink], None)?;
+            self.run_rowwise(vec![sink], &[])?;
         }
         Ok(self.panels[&value])
     }
@@ -277,18 +313,31 @@ impl<'a> Lowering<'a> {
         let missing = values.into_iter().filter(|value| self.floats.get(value).is_none_or(|floats| floats.split));
         let missing: BTreeSet<_> = missing.collect();
         let sinks = missing.into_iter().map(|value| Sink::Floats(value, self.fresh_floats(value))).collect();
-        self.run_rowwise(sinks, None)?;
+        self.run_rowwise(sinks, &[])?;
         Ok(values.map(|value| self.floats[&value]))
     }
 
-    /// The input that a node reads from other columns or rows than it writes, which must therefore be in memory.
-    fn gathered_input(&self, value: Value) -> Option<Value> {
+    /// The inputs that a node reads from other columns or rows than it writes, which must therefore be in memory.
+    fn gathered_inputs(&self, value: Value) -> Vec<Value> {
         let node = self.program.node(value);
         match node.op {
-            _ if self.windows.contains_key(&value) => None,
-            Op::Columns { input, .. } | Op::SelectRows { input } => Some(input),
-            Op::Mul { right, .. } if self.program.node(right).width != node.width => Some(right),
-            _ => None,
+            _ if self.windows.contains_key(&value) => Vec::new(),
+            Op::Columns { .. } | Op::SelectRows { .. } | Op::Draft(_) => node.op.inputs(),
+            Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![right],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Puts a value in memory, whole or in parts. Aligned columns of one that is there already need no copy.
+    fn in_floats(&mut self, value: Value) -> Result<Floats> {
+        if let Op::Columns { input, start } = self.program.node(value).op
+            && let Some(&whole) = self.floats.get(&input).filter(|_| start.is_multiple_of(8))
+        {
+            self.floats.entry(value).or_insert(Floats { first_column: whole.first_column + start, ..whole });
+        }
+        match self.floats.get(&value) {
+            Some(&floats) => Ok(floats),
+            None => self.whole_floats([value]).map(|[floats]| floats),
         }
     }
 
@@ -297,7 +346,7 @@ impl<'a> Lowering<'a> {
             return Vec::new();
         }
         let mut inputs = self.program.node(value).op.inputs();
-        inputs.retain(|&input| Some(input) != self.gathered_input(value));
+        inputs.retain(|input| !self.gathered_inputs(value).contains(input));
         inputs
     }
 
@@ -312,23 +361,21 @@ impl<'a> Lowering<'a> {
         found
     }
 
-    /// Fills `sinks`, which serve the node `served`, and stores every other result on the way that is read later.
-    fn run_rowwise(&mut self, mut sinks: Vec<Sink>, served: Option<Value>) -> Result<()> {
+    /// Fills `sinks`, which serve the nodes `served`, and stores every other result on the way that is read later.
+    fn run_rowwise(&mut self, mut sinks: Vec<Sink>, served: &[Value]) -> Result<()> {
         if sinks.is_empty() {
             return Ok(());
         }
         let wanted = |sinks: &[Sink]| sinks.iter().flat_map(Sink::values).collect::<Vec<_>>();
-        let gathered = self.waiting_ancestors(wanted(&sinks)).into_iter().filter_map(|v| self.gathered_input(v));
+        let gathered = self.waiting_ancestors(wanted(&sinks)).into_iter().flat_map(|v| self.gathered_inputs(v));
         let gathered: BTreeSet<_> = gathered.collect();
         for input in gathered {
-            if !self.floats.contains_key(&input) {
-                self.whole_floats([input])?;
-            }
+            self.in_floats(input)?;
         }
         let nodes = self.waiting_ancestors(wanted(&sinks));
         for &value in &nodes {
             let later =
-                self.readers[value.0].iter().filter(|&reader| !nodes.contains(reader) && Some(*reader) != served);
+                self.readers[value.0].iter().filter(|&reader| !nodes.contains(reader) && !served.contains(reader));
             let (products, others): (Vec<Value>, Vec<Value>) =
                 later.partition(|&&reader| self.wants_panels(reader, value));
             if !products.is_empty() && !sinks.iter().any(|sink| matches!(sink, Sink::Panels(v, _) if *v == value)) {
@@ -347,7 +394,7 @@ impl<'a> Lowering<'a> {
             match sink {
                 Sink::Floats(value, floats) => drop(self.floats.insert(value, floats)),
                 Sink::Panels(value, panels) => drop(self.panels.insert(value, panels)),
-                Sink::Queries { .. } | Sink::Cache { .. } => {}
+                Sink::Carry(_) | Sink::Queries { .. } | Sink::Cache { .. } => {}
             }
         }
         Ok(())

@@ -114,6 +114,15 @@ impl Layout {
         }
     }
 
+    /// The kernel widens weights to their value over two to this power.
+    fn shrink(self) -> i32 {
+        match self.0 {
+            Format::Affine { .. } => 32,
+            Format::Nvfp4 => 20,
+            Format::Float(_) | Format::Fp8 | Format::Fp8Block => 0,
+        }
+    }
+
     pub fn block_bytes(self) -> usize {
         4 * (self.code_words() + THREADS / 4 * self.record_words())
     }
@@ -140,6 +149,12 @@ impl Layout {
         self.unpack(stored, columns, codes);
         let groups = index * self.0.groups(columns)..(index + 1) * self.0.groups(columns);
         let (scales, biases) = (&rows.scales[groups.clone()], rows.biases.get(groups).unwrap_or_default());
+        if self.0 == Format::Nvfp4 {
+            // The kernel's scales are positive.
+            for (codes, &scale) in codes.chunks_mut(NVFP4_GROUP).zip(scales).filter(|(_, scale)| **scale <= 0.0) {
+                codes.iter_mut().for_each(|code| *code = if scale == 0.0 { 0 } else { *code ^ 8 });
+            }
+        }
         let owner = Owner { quad: place / 16 * 8 + place % 8, half: place / 8 % 2 };
         let blocks = tile.chunks_exact_mut(self.block_bytes() / 4).zip(codes.as_chunks().0);
         for (block, (words, codes)) in blocks.enumerate() {
@@ -153,7 +168,7 @@ impl Layout {
         if (is_e4m3 && stored.iter().any(|code| code & 0x7f == 0x7f)) || scales.iter().any(|scale| scale.is_nan()) {
             return f32::NAN;
         }
-        rows.row_scales.get(index).unwrap_or(&1.0) * if self.0 == Format::Nvfp4 { 256.0 } else { 1.0 }
+        rows.row_scales.get(index).unwrap_or(&1.0) * power_of_two(self.shrink())
     }
 
     /// One code for each column, padded with zeros to whole blocks.
@@ -179,7 +194,7 @@ impl Layout {
             (Format::Nvfp4, _) => owner.write_pairs::<4>(codes, planes, e2m1_bits),
             (_, 8) => owner.write_plane::<8>(codes, 0, planes),
             (_, bits) => {
-                let low_bits = if bits >= 4 { 4 } else { 2 };
+                let low_bits = low_bits(bits);
                 let (low, high) = planes.split_at_mut(low_bits * THREADS);
                 match low_bits {
                     4 => owner.write_plane::<4>(codes, 0, low),
@@ -200,16 +215,26 @@ impl Layout {
         for (index, &scale) in scales[first..].iter().take(TILE.div_ceil(group)).enumerate() {
             let entry = 2 * index + half;
             match self.0 {
-                Format::Affine { scale_type, .. } => {
+                Format::Affine { bits, scale_type, .. } => {
                     let both = [scale, biases[first + index]];
                     let join = |[low, high]: [u16; 2]| u32::from(low) | u32::from(high) << 16;
                     match scale_type {
-                        FloatType::Bf16 => record[entry] = join(both.map(|value| bf16::from_f32(value).to_bits())),
+                        FloatType::Bf16 => {
+                            let raise = if bits <= 4 { (half * low_bits(bits)) as i32 } else { 0 };
+                            let moved = [
+                                scale * power_of_two(133 - self.shrink() - raise),
+                                both[1] * power_of_two(-self.shrink()),
+                            ];
+                            record[entry] = join(moved.map(|value| bf16::from_f32(value).to_bits()));
+                        }
                         FloatType::F16 => record[entry] = join(both.map(|value| f16::from_f32(value).to_bits())),
                         FloatType::F32 => record[2 * entry..][..2].copy_from_slice(&both.map(f32::to_bits)),
                     }
                 }
-                _ if group == NVFP4_GROUP => record[index / 2] |= e4m3_bits(scale) << (16 * half + 8 * (index % 2)),
+                Format::Nvfp4 => {
+                    let bits = (scale * power_of_two(126 - self.shrink())).to_bits() >> 20 & 0xff;
+                    record[index / 2] |= bits << (16 * half + 8 * (index % 2));
+                }
                 _ => record[entry] = scale.to_bits(),
             }
         }
@@ -249,26 +274,17 @@ impl Owner {
     }
 }
 
-/// The inverse of the kernel's `e2m1_pair`.
+/// The inverse of the kernel's `code_pair` for NVFP4.
 fn e2m1_bits(pair: u32, index: usize) -> u32 {
     let bits = |mask: u32| pair & (mask * 0x1_0001);
     if index < 3 { (bits(8) << 12 | bits(7) << 6) >> (3 * index) } else { bits(12) << 11 | bits(3) << 10 }
 }
 
-/// The byte of a value that is exact in E4M3. Over 2^120, its f32 has the same exponent and leading mantissa bits.
-fn e4m3_bits(value: f32) -> u32 {
-    let bits = (value * f32::from_bits((127 - 120) << 23)).to_bits();
-    (bits >> 24 & 0x80) | (bits >> 20 & 0x7f)
+/// The width of the first plane of codes narrower than a byte.
+fn low_bits(bits: usize) -> usize {
+    if bits >= 4 { 4 } else { 2 }
 }
 
-#[cfg(test)]
-mod tests {
-    use verbatim_program::e4m3_value;
-
-    #[test]
-    fn every_e4m3_value_encodes_to_its_byte() {
-        for byte in (0..=u8::MAX).filter(|byte| byte & 0x7f != 0x7f) {
-            assert_eq!(super::e4m3_bits(e4m3_value(byte)), u32::from(byte));
-        }
-    }
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
 }

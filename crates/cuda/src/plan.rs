@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use verbatim_program::{Lifetime, Limits, Program, RowSet, place_buffers};
 
-use crate::pack::Pack;
 use crate::shape::{MOST_SPLIT_ROWS, Shape};
 use crate::source::Kernel;
 use crate::stage::attention::Kind;
@@ -12,6 +11,7 @@ use crate::stage::folded::Folds;
 use crate::stage::product::PARTS;
 use crate::stage::{Argument, Launch, Region, Stage};
 use crate::target::Target;
+use crate::weights::Weights;
 
 const ALIGNMENT: usize = 1024;
 /// Kernels read whole tiles and octets, so they may read this far past a buffer. They ignore what they find.
@@ -55,10 +55,7 @@ pub struct Plan {
     pub target: Target,
     pub limits: Limits,
     pub stages: Vec<Box<dyn Stage>>,
-    /// Packs and constants, each with its offset in the weights.
-    pub packs: Vec<(usize, Pack)>,
-    pub constants: Vec<(usize, Vec<f32>)>,
-    pub weight_bytes: usize,
+    pub weights: Weights,
     pub attention_kinds: Vec<Kind>,
     /// A page holds all of its group's caches, and a slot all folded state, so that each is copied in one go.
     pub page_bytes: Vec<usize>,
@@ -80,15 +77,13 @@ impl Scratch {
 }
 
 impl Plan {
-    pub fn new(program: &Program, target: Target, limits: Limits) -> Self {
+    pub fn new(program: &Program, target: Target, limits: Limits, weights: Weights) -> Self {
         let folds = Folds::new(program, &limits);
         Self {
             target,
             limits,
             stages: Vec::new(),
-            packs: Vec::new(),
-            constants: Vec::new(),
-            weight_bytes: 0,
+            weights,
             attention_kinds: Vec::new(),
             page_bytes: vec![0; program.page_groups().len()],
             slot_bytes: folds.slot_bytes(),
@@ -115,29 +110,6 @@ impl Plan {
     /// A new buffer of bf16 panels, the form in which products take their input.
     pub fn panels(&mut self, rows: RowSet, width: usize) -> BufferId {
         self.buffer(Size::Rows(rows, 2 * width.next_multiple_of(64)))
-    }
-
-    /// The offset of a pack in the weights. An equal pack is stored once.
-    pub fn pack(&mut self, pack: &Pack) -> usize {
-        if let Some((offset, _)) = self.packs.iter().find(|(_, other)| other == pack) {
-            return *offset;
-        }
-        let offset = self.reserve_weights(pack.bytes());
-        self.packs.push((offset, pack.clone()));
-        offset
-    }
-
-    /// Stores small weights as f32, followed by zeros.
-    pub fn constant(&mut self, values: &[f32]) -> Argument {
-        let offset = self.reserve_weights(size_of_val(values));
-        self.constants.push((offset, values.to_vec()));
-        Argument::At(Region::Weights, offset)
-    }
-
-    fn reserve_weights(&mut self, bytes: usize) -> usize {
-        let offset = self.weight_bytes;
-        self.weight_bytes += bytes.next_multiple_of(ALIGNMENT);
-        offset
     }
 
     pub fn launches(&self, shape: &Shape) -> Vec<Launch> {

@@ -5,7 +5,8 @@ use verbatim_program::{Limits, RowSet};
 
 /// Up to this many rows, a product has too little work to fill the device unless its sums are split across blocks.
 pub const MOST_SPLIT_ROWS: usize = 256;
-const FEWEST_ROWS: usize = 8;
+/// Each is the height of a tensor-core tile.
+const NARROW_BUCKETS: [usize; 9] = [0, 8, 16, 32, 64, 96, 128, 192, MOST_SPLIT_ROWS];
 const WIDE_ROW_STEP: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,11 +23,7 @@ pub struct Shape {
 }
 
 pub fn bucket(count: usize) -> usize {
-    match count {
-        0 => 0,
-        1..=MOST_SPLIT_ROWS => count.next_power_of_two().max(FEWEST_ROWS),
-        _ => count.next_multiple_of(WIDE_ROW_STEP),
-    }
+    NARROW_BUCKETS.into_iter().find(|&bucket| bucket >= count).unwrap_or(count.next_multiple_of(WIDE_ROW_STEP))
 }
 
 impl Shape {
@@ -38,7 +35,7 @@ impl Shape {
     /// Shapes that between them use every kernel that a step within `limits` can.
     pub fn covering(limits: &Limits) -> impl Iterator<Item = Self> {
         let largest = Self::largest(limits);
-        let buckets = std::iter::successors(Some(FEWEST_ROWS), |&rows| Some(bucket(rows + 1)));
+        let buckets = std::iter::successors(Some(bucket(1)), |&rows| Some(bucket(rows + 1)));
         buckets.take_while(move |&rows| rows <= largest.rows).flat_map(move |rows| {
             [false, true].map(|folds| Self { rows, picks: rows.min(largest.picks), folds, ..largest })
         })

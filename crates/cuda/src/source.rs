@@ -20,11 +20,14 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "route.cu",
         "maths.cuh",
         "merge.cu",
+        "picking.cuh",
         "product.cu",
         "ring.cuh",
         "rowwise.cuh",
         "sample.cu",
+        "select.cu",
         "spans.cuh",
+        "table.cuh",
         "tensor.cuh",
         "weights.cuh",
     ];
@@ -75,7 +78,7 @@ fn wgmma_header() -> String {
         (count, instruction, list(count, &|index| format!("\"+f\"(sums[{index}])")))
     };
     let mut text = String::new();
-    for columns in [8, 16, 32, 64, 96, 128, 160, 176, 192, 256] {
+    for columns in [8, 16, 32, 64, 96, 128, 176, 192, 256] {
         let (count, instruction, sums) = parts(columns);
         let (a, b, transposed) = (list(4, &|index| format!("%{}", count + index)), count + 4, count + 5);
         let _ = writeln!(

@@ -8,7 +8,7 @@ use verbatim_program::{Progress, Result};
 use crate::driver::{Device, Memory, Stream};
 use crate::pack::{FINISH_BYTES, Pack, TILE, Workspace};
 use crate::parallel;
-use crate::plan::Plan;
+use crate::weights::Weights;
 
 /// Large enough to hide the cost of a copy, and small enough to stay in a core's cache.
 const BATCH_BYTES: usize = 2 << 20;
@@ -21,13 +21,13 @@ struct Worker {
     stream: Option<Stream>,
 }
 
-pub fn upload_weights(device: &Arc<Device>, stream: &Stream, plan: &Plan, progress: Progress) -> Result<Memory> {
-    let memory = Memory::zeroed(stream, plan.weight_bytes)?;
-    for (offset, values) in &plan.constants {
+pub fn upload_weights(device: &Arc<Device>, stream: &Stream, weights: &Weights, progress: Progress) -> Result<Memory> {
+    let memory = Memory::zeroed(stream, weights.bytes)?;
+    for (offset, values) in &weights.constants {
         stream.write(&memory, *offset, values)?;
     }
     stream.wait()?;
-    let batches = plan.packs.iter().flat_map(|(offset, pack)| {
+    let batches = weights.packs.iter().flat_map(|(offset, pack)| {
         let (tiles, size) = (pack.tiles(), BATCH_BYTES.div_ceil(pack.tile_bytes()));
         (0..tiles).step_by(size).map(move |first| (*offset, pack, first..tiles.min(first + size)))
     });

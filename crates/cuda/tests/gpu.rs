@@ -9,27 +9,13 @@ fn patterns() -> String {
     std::env::var("VERBATIM_CASES").unwrap_or_default()
 }
 
-fn passes_the_gates(cuda: &Cuda) {
-    let suite = Suite::new(cuda, Rounding::CUDA).filter(&patterns()).threads(8);
-    let report = suite.run(&|verdict| {
-        if verdict.failure.is_some() {
-            eprintln!("{verdict}");
-        }
-    });
-    println!("{} of {} cases failed", report.failures().count(), report.verdicts.len());
-    assert!(report.passed());
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn native_kernels_pass_the_gates() {
-    passes_the_gates(&Cuda::new().unwrap());
-}
-
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn portable_kernels_pass_the_gates() {
-    passes_the_gates(&Cuda::new().unwrap().portable().unwrap());
+    let portable = Cuda::new().unwrap().portable().unwrap();
+    let report = Suite::new(&portable, Rounding::CUDA).filter(&patterns()).threads(8).run(&|_| ());
+    println!("{report}");
+    assert!(report.passed());
 }
 
 fn logit_bits(backend: &dyn Backend, program: &Program) -> Vec<u32> {

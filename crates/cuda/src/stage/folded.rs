@@ -96,7 +96,7 @@ impl ConvWindow {
             channels,
             taps,
             ring_rows: plan.folds.conv_ring_rows(),
-            weights: plan.constant(&by_tap),
+            weights: plan.weights.constant(&by_tap),
             state: Argument::At(Region::Slots, plan.folds.offsets[conv.fold.0]),
         }
     }

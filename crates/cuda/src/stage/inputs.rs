@@ -22,27 +22,22 @@ impl Stage for ForEachRow {
 
 pub fn embed(plan: &mut Plan, table: &Matrix) -> Floats {
     let pack = Pack::stacked([table.clone()]);
-    let (offset, output) = (plan.pack(&pack), plan.floats(RowSet::All, pack.blocks() * TILE));
+    let ([codes, finishes], output) = (plan.weights.table(&pack), plan.floats(RowSet::All, pack.blocks() * TILE));
     plan.push(ForEachRow(Launch {
         label: "embed".to_owned(),
         kernel: pack.layout().defines().kernel("embed.cu", "embed"),
         grid: [0, pack.blocks().div_ceil(32)],
         threads: 128,
         shared_bytes: 0,
-        arguments: arguments![
-            Argument::At(Region::Weights, offset),
-            Argument::At(Region::Weights, offset + pack.finishes_offset()),
-            Argument::At(Region::PickedTokens, 0),
-            output.buffer,
-            pack.blocks(),
-        ],
+        arguments: arguments![codes, finishes, Argument::At(Region::PickedTokens, 0), output.buffer, pack.blocks(),],
     }));
     output
 }
 
 pub fn angles(plan: &mut Plan, rotary: &Rotary) -> BufferId {
     let pairs = rotary.frequencies.len();
-    let (frequencies, output) = (plan.constant(&rotary.frequencies), plan.floats(RowSet::All, 2 * pairs).buffer);
+    let (frequencies, output) =
+        (plan.weights.constant(&rotary.frequencies), plan.floats(RowSet::All, 2 * pairs).buffer);
     plan.push(ForEachRow(Launch {
         label: "angles".to_owned(),
         kernel: Defines::default().kernel("angles.cu", "angles"),

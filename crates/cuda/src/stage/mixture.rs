@@ -2,7 +2,7 @@
 
 use verbatim_program::{Error, Experts, Node, Result, Route, RouteScore, RowSet};
 
-use super::product::{Epilogue, Product};
+use super::product::{Batches, Epilogue, PORTABLE_TILE_ROWS, Product};
 use super::{Argument, Launch, Setting, Stage, WARP, arguments};
 use crate::pack::{Pack, TILE};
 use crate::plan::{BufferId, Floats, Plan, Size};
@@ -13,20 +13,31 @@ use crate::source::{Defines, Kernel};
 const MOST_EXPERTS: usize = 32 * WARP;
 const CHOICE_BYTES: usize = 8;
 const BATCH_BYTES: usize = 12;
+/// Also the rows that one block routes. A step with no more needs no sorting.
 const FEWEST_TILE_ROWS: usize = 8;
 
 fn defines(experts: usize, active: usize) -> Defines {
     Defines::default().with("EXPERTS", experts).with("ACTIVE", active)
 }
 
+/// What routing leaves for the experts.
+#[derive(Debug, Clone, Copy)]
+pub struct Routes {
+    pub choices: BufferId,
+    /// For each choice, its row of the experts' outputs.
+    pub places: BufferId,
+    batches: BufferId,
+}
+
 pub struct Routing {
     rows: RowSet,
+    unsorted_batches: usize,
     kernel: Kernel,
     logits: Floats,
     biases: Argument,
     scale: f32,
     weights: Floats,
-    pub choices: BufferId,
+    pub routes: Routes,
 }
 
 impl Routing {
@@ -38,9 +49,11 @@ impl Routing {
             .flag("SOFTMAX", route.score == RouteScore::Softmax)
             .flag("NORMALISE", route.normalise)
             .kernel("route.cu", "route");
-        let biases = plan.constant(route.selection_bias.as_deref().unwrap_or(&vec![0.0; node.width]));
-        let choices = plan.buffer(Size::Rows(node.rows, route.active * CHOICE_BYTES));
-        Ok(Self { rows: node.rows, kernel, logits, biases, scale: route.scale, weights, choices })
+        let biases = plan.weights.constant(route.selection_bias.as_deref().unwrap_or(&vec![0.0; node.width]));
+        let [choices, places, batches] =
+            [CHOICE_BYTES, 4, BATCH_BYTES].map(|bytes| plan.buffer(Size::Rows(node.rows, route.active * bytes)));
+        let (routes, unsorted_batches) = (Routes { choices, places, batches }, FEWEST_TILE_ROWS * route.active);
+        Ok(Self { rows: node.rows, unsorted_batches, kernel, logits, biases, scale: route.scale, weights, routes })
     }
 }
 
@@ -53,8 +66,8 @@ impl Stage for Routing {
         vec![Launch {
             label: "route".to_owned(),
             kernel: self.kernel.clone(),
-            grid: [shape.count(self.rows), 1],
-            threads: WARP,
+            grid: [shape.count(self.rows) / FEWEST_TILE_ROWS, 1],
+            threads: FEWEST_TILE_ROWS * WARP,
             shared_bytes: 0,
             arguments: arguments![
                 self.rows,
@@ -65,7 +78,10 @@ impl Stage for Routing {
                 self.scale,
                 self.weights.argument(),
                 self.weights.stride,
-                self.choices,
+                self.routes.choices,
+                self.routes.places,
+                self.routes.batches,
+                self.unsorted_batches,
             ],
         }]
     }
@@ -75,9 +91,7 @@ impl Stage for Routing {
 #[derive(Debug, Clone, Copy)]
 pub struct ExpertOutputs {
     pub outputs: Floats,
-    pub choices: BufferId,
-    /// For each choice, its row of `outputs`.
-    pub places: BufferId,
+    pub routes: Routes,
 }
 
 pub struct Mixture {
@@ -87,7 +101,6 @@ pub struct Mixture {
     input: BufferId,
     input_panels: usize,
     sorted: BufferId,
-    batches: BufferId,
     products: [Product; 2],
     pub outputs: ExpertOutputs,
 }
@@ -98,7 +111,7 @@ fn sorted_rows(choices: usize, experts: usize) -> usize {
 }
 
 impl Mixture {
-    pub fn new(plan: &mut Plan, rows: RowSet, op: &Experts, input: BufferId, choices: BufferId) -> Self {
+    pub fn new(plan: &mut Plan, rows: RowSet, op: &Experts, input: BufferId, routes: Routes) -> Self {
         let (experts, active) = (op.up.len(), op.active);
         let inward = match &op.gate {
             Some(gates) => {
@@ -110,16 +123,23 @@ impl Mixture {
         let outward = Pack::stacked(op.down.iter().cloned());
         let (input_panels, hidden_panels) = (inward.blocks(), outward.blocks());
         let most_rows = sorted_rows(Shape::largest(&plan.limits).count(rows) * active, experts);
-        let [sorted, hidden, outputs, batches] =
-            [2 * TILE * input_panels, 2 * TILE * hidden_panels, 4 * TILE * input_panels, BATCH_BYTES]
-                .map(|row_bytes| plan.buffer(Size::Fixed(most_rows * row_bytes)));
+        let [sorted, hidden, outputs] = [2 * TILE * input_panels, 2 * TILE * hidden_panels, 4 * TILE * input_panels]
+            .map(|row_bytes| plan.buffer(Size::Fixed(most_rows * row_bytes)));
         let products = [
             Product::new(plan, inward, rows, sorted, hidden, Epilogue::Activated(op.activation)),
             Product::new(plan, outward, rows, hidden, outputs, Epilogue::Sums { split: false }),
         ];
         let outputs = Floats { buffer: outputs, first_column: 0, stride: TILE * input_panels, split: false };
-        let outputs = ExpertOutputs { outputs, choices, places: plan.buffer(Size::Rows(rows, 4 * active)) };
-        Self { rows, experts, active, input, input_panels, sorted, batches, products, outputs }
+        Self {
+            rows,
+            experts,
+            active,
+            input,
+            input_panels,
+            sorted,
+            products,
+            outputs: ExpertOutputs { outputs, routes },
+        }
     }
 }
 
@@ -133,9 +153,12 @@ impl Stage for Mixture {
         let choices = rows * self.active;
         let sorted_rows = sorted_rows(choices, self.experts);
         // Twice the average, so that most experts' weights are read once.
-        let most_tile_rows = if setting.target.hopper { 128 } else { 64 };
+        let most_tile_rows = if setting.target.hopper { 128 } else { PORTABLE_TILE_ROWS };
         let tile_rows =
             (2 * choices / self.experts).min(rows).next_power_of_two().clamp(FEWEST_TILE_ROWS, most_tile_rows);
+        let most = choices.min(self.experts + choices / tile_rows);
+        let routes = self.outputs.routes;
+        let batches = Batches { table: routes.batches, most, experts: self.experts, tile_rows, shared_input: None };
         let dispatch = Launch {
             label: "dispatch".to_owned(),
             kernel: defines(self.experts, self.active).kernel("route.cu", "dispatch"),
@@ -144,21 +167,26 @@ impl Stage for Mixture {
             shared_bytes: 0,
             arguments: arguments![
                 self.rows,
-                self.outputs.choices,
+                routes.choices,
                 self.input,
                 rows,
                 self.input_panels,
                 tile_rows,
-                self.outputs.places,
-                self.batches,
+                routes.places,
+                routes.batches,
+                batches.most,
                 self.sorted,
                 sorted_rows,
             ],
         };
-        let products = self
-            .products
-            .iter()
-            .map(|product| product.for_experts(self.experts, self.batches, tile_rows, sorted_rows, setting));
-        [dispatch].into_iter().chain(products).collect()
+        let [inward, outward] = &self.products;
+        let outward_launch = outward.for_experts(batches, sorted_rows, setting);
+        if rows == FEWEST_TILE_ROWS {
+            let before_outward = Setting { upcoming: Some(outward.expert_runs(self.experts)), ..*setting };
+            let unsorted = Batches { shared_input: Some(self.input), ..batches };
+            return vec![inward.for_experts(unsorted, sorted_rows, &before_outward), outward_launch];
+        }
+        let before_outward = Setting { upcoming: None, ..*setting };
+        vec![dispatch, inward.for_experts(batches, sorted_rows, &before_outward), outward_launch]
     }
 }

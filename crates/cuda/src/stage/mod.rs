@@ -76,6 +76,8 @@ pub enum Region {
     Slots,
     /// The tokens that the last step picked.
     PickedTokens,
+    /// The row that the last step carried for each pick.
+    Carried,
 }
 
 impl From<usize> for Argument {

@@ -3,14 +3,17 @@
 use verbatim_program::{Activation, Matrix, RowSet};
 
 use super::rowwise::activation_call;
-use super::{Argument, Launch, Region, Roles, SHARED_OVERHEAD, Setting, Stage, WeightRuns, arguments};
+use super::{Argument, Launch, Region, Roles, SHARED_OVERHEAD, Setting, Stage, WARP, WeightRuns, arguments};
 use crate::pack::{Pack, TILE};
 use crate::plan::{BufferId, Plan};
 use crate::shape::MOST_SPLIT_ROWS;
+use crate::source::Kernel;
 use crate::target::{Target, knob};
 
 /// The parts of a split sum. `SEGMENTS` in `kernels/common.cuh`.
 pub const PARTS: usize = 4;
+/// The most rows in a tile without `wgmma`, whose second operand does not pass through registers.
+pub const PORTABLE_TILE_ROWS: usize = 64;
 
 /// Whether each output's sum is cut into [`PARTS`]. **This is part of the arithmetic**, so it depends on the matrix alone.
 ///
@@ -37,18 +40,32 @@ pub struct Product {
     epilogue: Epilogue,
 }
 
-/// How one launch divides its work.
+/// A mixture's rows, sorted by expert into batches of up to `tile_rows`.
+#[derive(Debug, Clone, Copy)]
+pub struct Batches {
+    pub table: BufferId,
+    pub most: usize,
+    pub experts: usize,
+    pub tile_rows: usize,
+    /// Unsorted rows that every batch takes, in place of the product's own input.
+    pub shared_input: Option<BufferId>,
+}
+
+/// How one launch divides its work. A job is a tile of rows, a plane and a group of tiles of outputs.
 #[derive(Debug, Clone, Copy)]
 struct Tiling {
     tile_rows: usize,
-    /// Several tiles of rows.
-    wide: bool,
+    row_tiles: usize,
     /// Blocks that share each sum.
     planes: usize,
     warpgroups: usize,
     groups: usize,
-    /// For a mixture: its table of batches, and how many experts the pack holds.
-    batches: Option<(BufferId, usize)>,
+}
+
+impl Tiling {
+    fn jobs(&self) -> usize {
+        self.row_tiles * self.planes * self.groups
+    }
 }
 
 impl Product {
@@ -60,7 +77,7 @@ impl Product {
         output: BufferId,
         epilogue: Epilogue,
     ) -> Self {
-        Self { offset: plan.pack(&pack), pack, rows, input, output, epilogue }
+        Self { offset: plan.weights.pack(&pack), pack, rows, input, output, epilogue }
     }
 
     fn parts(&self) -> usize {
@@ -70,65 +87,59 @@ impl Product {
     fn tiling(&self, rows: usize, target: &Target) -> Tiling {
         let tiles = self.pack.tiles();
         let planes = if rows <= MOST_SPLIT_ROWS { self.parts() } else { 1 };
-        let most_rows = match (target.hopper, planes == self.parts()) {
-            (false, _) => 64,
-            (true, true) if rows <= MOST_SPLIT_ROWS => 256,
-            (true, true) => knob("wide_rows", 256),
-            (true, false) => knob("split_rows", 128),
+        let in_tiles_of = |tile_rows: usize| Tiling {
+            tile_rows,
+            row_tiles: rows.div_ceil(tile_rows),
+            planes,
+            warpgroups: 2,
+            groups: tiles.div_ceil(2),
         };
-        if rows > most_rows {
-            return Tiling {
-                tile_rows: most_rows,
-                wide: true,
-                planes,
-                warpgroups: 2,
-                groups: tiles.div_ceil(2),
-                batches: None,
-            };
+        if !target.hopper && rows > PORTABLE_TILE_ROWS {
+            return in_tiles_of(PORTABLE_TILE_ROWS);
+        }
+        if rows > MOST_SPLIT_ROWS {
+            // The tallest tile that fits in registers is the most efficient, and a shorter one may waste less of the
+            // last round. Each has its measured cost for a row, in percent.
+            let choices = if self.parts() == 1 { [(256, 100), (128, 115)] } else { [(176, 100), (128, 110)] };
+            let [tall, short] = choices.map(|(tile_rows, cost)| {
+                let tiling = in_tiles_of(tile_rows);
+                (tiling.jobs().div_ceil(target.processors) * tile_rows * cost, tiling)
+            });
+            return if tall.0 <= short.0 { tall.1 } else { short.1 };
         }
         // One block for each processor, with as few idle warpgroups as rounds of equal size allow.
         let blocks = (target.processors / planes).max(1);
         let each = tiles.div_ceil(blocks);
         let most = match rows {
             _ if !target.hopper => 2,
-            0..=64 => knob("warpgroups", 4),
-            65..=128 => 3,
+            0..=64 => knob("warpgroups", 2),
+            65..=128 => knob("warpgroups128", 3),
             _ => 2,
         };
         let warpgroups = each.div_ceil(each.div_ceil(most));
-        Tiling {
-            tile_rows: rows,
-            wide: false,
-            planes,
-            warpgroups,
-            groups: tiles.min(each.div_ceil(warpgroups) * blocks),
-            batches: None,
-        }
+        Tiling { warpgroups, groups: tiles.min(each.div_ceil(warpgroups) * blocks), ..in_tiles_of(rows) }
     }
 
-    /// The launch for a pack of `experts`, whose `rows` are sorted into `batches` of up to `tile_rows`.
-    pub fn for_experts(
-        &self,
-        experts: usize,
-        batches: BufferId,
-        tile_rows: usize,
-        rows: usize,
-        setting: &Setting,
-    ) -> Launch {
-        let groups = (self.pack.tiles() / experts).div_ceil(2);
-        let tiling =
-            Tiling { tile_rows, wide: false, planes: 1, warpgroups: 2, groups, batches: Some((batches, experts)) };
-        self.launch(tiling, rows, setting)
+    /// The launch for a pack of experts, over panels of `rows`.
+    pub fn for_experts(&self, batches: Batches, rows: usize, setting: &Setting) -> Launch {
+        let warpgroups = knob("expert_warpgroups", 2);
+        let groups = (self.pack.tiles() / batches.experts).div_ceil(warpgroups);
+        let tiling = Tiling { tile_rows: batches.tile_rows, row_tiles: batches.most, planes: 1, warpgroups, groups };
+        self.launch(tiling, rows, Some(batches), setting)
     }
 
-    fn launch(&self, tiling: Tiling, rows: usize, setting: &Setting) -> Launch {
-        let Tiling { tile_rows, wide, planes, warpgroups, groups, batches } = tiling;
-        let tiles = self.pack.tiles() / batches.map_or(1, |(_, experts)| experts);
-        let target = setting.target;
+    /// This pack of experts as one run for each.
+    pub fn expert_runs(&self, experts: usize) -> WeightRuns {
+        WeightRuns { offset: self.offset, count: experts, bytes: self.pack.tiles() / experts * self.pack.tile_bytes() }
+    }
+
+    /// The kernel, and the threads and shared memory of a block.
+    fn kernel(&self, tiling: Tiling, batches: Option<Batches>, target: &Target) -> (Kernel, usize, usize) {
+        let Tiling { tile_rows, row_tiles, planes, warpgroups, .. } = tiling;
         let block_bytes = warpgroups * self.pack.layout().block_bytes() + tile_rows * 2 * TILE;
-        let budget = if tile_rows <= knob("small_rows", 32) { knob("shared", 140) << 10 } else { usize::MAX };
+        let budget = if tile_rows <= knob("small_rows", 16) { knob("shared", 140) << 10 } else { usize::MAX };
         let budget = budget.min(target.shared_bytes) - SHARED_OVERHEAD;
-        let slot_blocks = 1 << (budget / knob("slots", 4) / block_bytes).clamp(1, knob("slot_blocks", 4)).ilog2();
+        let slot_blocks = 1 << (budget / knob("slots", 3) / block_bytes).clamp(1, knob("slot_blocks", 4)).ilog2();
         let slots = (budget / (slot_blocks * block_bytes)).min(16);
         let accumulators = if planes == self.parts() { 1 } else { 2 };
         let roles = Roles::new(target, warpgroups, accumulators * tile_rows / 2 + 60);
@@ -140,9 +151,12 @@ impl Product {
                 .with("ACTIVATE(x)", activation_call(function, "x")),
         };
         let defines = defines
+            .flag("SYNC_MMA", tile_rows <= knob("mma", 0))
+            .with("READ_AHEAD", knob("read_ahead", 1))
             .with("TILE_ROWS", tile_rows)
-            .flag("WIDE", wide)
+            .flag("WIDE", row_tiles > 1 && batches.is_none())
             .flag("MIXTURE", batches.is_some())
+            .flag("WHOLE_INPUT", batches.map_or(row_tiles == 1, |batches| batches.shared_input.is_some()))
             .with("PARTS", self.parts())
             .with("PLANES", planes)
             .with("WARPGROUPS", warpgroups)
@@ -150,27 +164,42 @@ impl Product {
             .with("SHIFT_REGISTERS", roles.shifted_registers)
             .with("SLOTS", slots)
             .with("SLOT_BLOCKS", slot_blocks);
-        let upcoming = setting.upcoming.filter(|_| !wide && knob("ahead", 8) > 0).unwrap_or_default();
-        let upcoming_bytes = upcoming.bytes.min((knob("ahead", 8) << 20) / upcoming.count.max(1) / 128 * 128);
+        (defines.kernel("product.cu", "product"), roles.threads, slots * slot_blocks * block_bytes + SHARED_OVERHEAD)
+    }
+
+    fn launch(&self, tiling: Tiling, rows: usize, batches: Option<Batches>, setting: &Setting) -> Launch {
+        let (kernel, threads, shared_bytes) = self.kernel(tiling, batches, setting.target);
+        let tiles = self.pack.tiles() / batches.map_or(1, |batches| batches.experts);
+        let blocks = setting.target.processors.min(tiling.jobs());
+        // A few blocks would take longer to ask for the bytes than the asking saves.
+        let fetches = tiling.tile_rows <= knob("ahead_rows", 32) && 2 * blocks > setting.target.processors;
+        let upcoming = setting.upcoming.filter(|_| fetches).unwrap_or_default();
+        let shared_input = batches.and_then(|batches| batches.shared_input);
+        let (upcoming_runs, upcoming_bytes) = if shared_input.is_some() {
+            (WARP * tiling.groups, upcoming.bytes / (WARP * tiling.groups) / 16 * 16 * knob("expert_ahead", 1))
+        } else {
+            (upcoming.count, upcoming.bytes.min((knob("ahead", 8) << 20) / upcoming.count.max(1) / 128 * 128))
+        };
         Launch {
             label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * TILE),
-            kernel: defines.kernel("product.cu", "product"),
-            grid: [target.processors.min(rows.div_ceil(tile_rows) * planes * groups), 1],
-            threads: roles.threads,
-            shared_bytes: slots * slot_blocks * block_bytes + SHARED_OVERHEAD,
+            kernel,
+            grid: [blocks, 1],
+            threads,
+            shared_bytes,
             arguments: arguments![
                 Argument::At(Region::Weights, self.offset),
                 Argument::At(Region::Weights, self.offset + self.pack.finishes_offset()),
-                self.input,
+                shared_input.unwrap_or(self.input),
                 self.output,
-                batches.map_or(Argument::Value(0), |(table, _)| table.into()),
+                batches.map_or(Argument::Value(0), |batches| batches.table.into()),
+                tiling.row_tiles,
                 tiles,
                 self.pack.blocks(),
-                groups,
+                tiling.groups,
                 self.rows,
                 rows,
                 Argument::At(Region::Weights, upcoming.offset),
-                if upcoming_bytes == 0 { 0 } else { upcoming.count },
+                if upcoming_bytes == 0 { 0 } else { upcoming_runs },
                 upcoming.bytes,
                 upcoming_bytes,
             ],
@@ -185,7 +214,7 @@ impl Stage for Product {
 
     fn launches(&self, setting: &Setting) -> Vec<Launch> {
         let rows = setting.shape.count(self.rows);
-        vec![self.launch(self.tiling(rows, setting.target), rows, setting)]
+        vec![self.launch(self.tiling(rows, setting.target), rows, None, setting)]
     }
 
     fn weight_runs(&self) -> Option<WeightRuns> {

@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use verbatim_program::{Activation, Error, Op, Program, Result, RowSet, Value};
+use verbatim_program::{Activation, DraftOp, Error, Op, Program, Result, RowSet, UNSCORED_LOGIT, Value};
 
 use super::folded::ConvWindow;
-use super::mixture::ExpertOutputs;
-use super::{Argument, Launch, Setting, Stage, WARP};
+use super::mixture::{ExpertOutputs, Routes};
+use super::{Argument, Launch, Region, Setting, Stage, WARP};
 use crate::plan::{BufferId, Floats, Plan};
 use crate::source::{Defines, Kernel, float_literal};
 
@@ -18,12 +18,14 @@ use crate::source::{Defines, Kernel, float_literal};
 const OCTET: usize = 8;
 const FEWEST_THREADS: usize = 128;
 const MOST_THREADS: usize = 1024;
+const CARRIED: Argument = Argument::At(Region::Carried, 0);
 
 /// Where a chain puts a value.
 #[derive(Debug, Clone, Copy)]
 pub enum Sink {
     Floats(Value, Floats),
     Panels(Value, BufferId),
+    Carry(Value),
     Queries {
         query: Value,
         buffer: BufferId,
@@ -43,7 +45,8 @@ pub enum Sink {
 impl Sink {
     pub fn values(&self) -> Vec<Value> {
         match *self {
-            Self::Floats(value, _) | Self::Panels(value, _) | Self::Queries { query: value, .. } => vec![value],
+            Self::Floats(value, _) | Self::Panels(value, _) | Self::Carry(value) => vec![value],
+            Self::Queries { query, .. } => vec![query],
             Self::Cache { key, value, .. } => vec![key, value],
         }
     }
@@ -249,7 +252,7 @@ impl Writer<'_> {
     }
 
     fn constant(&mut self, code: &mut Code, values: &[f32]) -> String {
-        let argument = self.plan.constant(values);
+        let argument = self.plan.weights.constant(values);
         code.early(&format!("at.constant<{}>({})", values.len(), self.fixed("const float*", argument)))
     }
 
@@ -261,7 +264,7 @@ impl Writer<'_> {
         let node = self.program.node(value);
         match &node.op {
             Op::Experts(experts) => {
-                let ExpertOutputs { outputs, choices, places } = self.sources.mixtures[&value];
+                let ExpertOutputs { outputs, routes: Routes { choices, places, .. } } = self.sources.mixtures[&value];
                 let first = self.fixed("const float*", outputs.argument());
                 let (choices, places) = (self.fixed("const Choice*", choices), self.fixed("const u32*", places));
                 format!("at.combine<{}>(Floats{{{first}, {}, 0}}, {choices}, {places})", experts.active, outputs.stride)
@@ -295,6 +298,23 @@ impl Writer<'_> {
                     (self.octet(code, *input), self.fixed("const float*", self.sources.angles[&value]));
                 format!("at.rotate<{}, {}>({input}, {angles})", rotary.head_width, rotary.frequencies.len())
             }
+            Op::Draft(DraftOp::Carried) => {
+                let (first, pick) = (self.fixed("const float*", CARRIED), code.early("~step->row(at.row).token"));
+                format!("at.read<0>(Floats{{{first}, {}, 0}}, {pick})", node.width.next_multiple_of(OCTET))
+            }
+            Op::Draft(DraftOp::SegmentConv { input, dynamic, taps, base }) => {
+                let (groups, base) = (self.program.node(*dynamic).width / taps, self.plan.weights.constant(base));
+                let first_row = code.early("step->segment(step->row(at.row).segment).first_row");
+                let (input, dynamic) = (self.floats(*input), self.floats(*dynamic));
+                let base = self.fixed("const float*", base);
+                format!("at.convolve_segment<{taps}, {groups}>({input}, {dynamic}, {base}, {first_row})")
+            }
+            Op::Draft(DraftOp::Spread { input, tokens }) => {
+                let mut sources = vec![0.0; node.width];
+                tokens.iter().zip(1..).for_each(|(&token, column)| sources[token as usize] = column as f32);
+                let sources = self.constant(code, &sources);
+                format!("at.gather({}, {sources}, {})", self.floats(*input), float_literal(UNSCORED_LOGIT))
+            }
             other => unreachable!("{} has a stage of its own", other.name()),
         }
     }
@@ -319,6 +339,7 @@ impl Writer<'_> {
         let values = values.join(", ");
         match *sink {
             Sink::Floats(_, floats) => format!("at.write({values}, {})", self.fixed("float*", floats.argument())),
+            Sink::Carry(_) => format!("at.write({values}, {})", self.fixed("float*", CARRIED)),
             Sink::Panels(_, buffer) => {
                 let (to, rows) = (self.fixed("u8*", buffer), self.parameter("u32", Parameter::PanelRows));
                 format!("at.write_operand({values}, {to}, {rows})")

@@ -1,9 +1,10 @@
-//! Sampling: its launches, and the record that it leaves for the host.
+//! Sampling and selecting: their launches, and the record that they leave for the host.
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{Error, MAX_TOP_LOGPROBS, NoPick, Outcome, Picked, Result, RowSet};
+use verbatim_program::{Error, MAX_CANDIDATES, MAX_TOP_LOGPROBS, NoPick, Outcome, Picked, Result, RowSet, Selector};
 
-use super::{Argument, Launch, Region, Setting, Stage, arguments};
+use super::{Argument, Launch, Region, Setting, Stage, WARP, arguments};
+use crate::pack::Pack;
 use crate::plan::{BufferId, Floats, Plan, Size};
 use crate::source::Defines;
 
@@ -12,6 +13,8 @@ const CHUNK: usize = 4096;
 const SURVEYORS: usize = 256;
 const DECIDERS: usize = 1024;
 const SUMMARY_BYTES: usize = 24;
+const NOMINEES_BYTES: usize = 8 * MAX_CANDIDATES + 8;
+const PICKED_TOKENS: Argument = Argument::At(Region::PickedTokens, 0);
 
 pub struct Sample {
     logits: Floats,
@@ -30,6 +33,22 @@ impl Sample {
         let summaries = plan.buffer(Size::Rows(RowSet::Picked, chunks * SUMMARY_BYTES));
         Ok(Self { logits, vocabulary, adjusted, summaries })
     }
+
+    fn launch(&self, entry: &'static str, grid: [usize; 2], threads: usize) -> Launch {
+        let Self { logits, adjusted, summaries, vocabulary } = *self;
+        Launch {
+            label: entry.to_owned(),
+            kernel: Defines::default().with("CHUNK", CHUNK).kernel("sample.cu", entry),
+            grid,
+            threads,
+            shared_bytes: 0,
+            arguments: arguments![logits.argument(), adjusted, summaries, logits.stride, vocabulary],
+        }
+    }
+
+    fn by_chunks(&self, entry: &'static str, picks: usize) -> Launch {
+        self.launch(entry, [picks, self.vocabulary.div_ceil(CHUNK)], SURVEYORS)
+    }
 }
 
 impl Stage for Sample {
@@ -37,30 +56,67 @@ impl Stage for Sample {
         RowSet::Picked
     }
 
-    fn launches(&self, setting: &Setting) -> Vec<Launch> {
-        let launch = |entry: &'static str, chunks: usize, threads: usize| Launch {
-            label: entry.to_owned(),
-            kernel: Defines::default().with("CHUNK", CHUNK).kernel("sample.cu", entry),
-            grid: [setting.shape.picks, chunks],
-            threads,
-            shared_bytes: 0,
-            arguments: arguments![
-                self.logits.argument(),
-                self.adjusted,
-                self.summaries,
-                self.logits.stride,
-                self.vocabulary
-            ],
-        };
-        let chunks = self.vocabulary.div_ceil(CHUNK);
-        let draw = setting.shape.draws.then(|| launch("draw", chunks, SURVEYORS));
-        let mut decide = launch("decide", 1, DECIDERS);
-        decide.arguments.push(Argument::At(Region::PickedTokens, 0));
-        [Some(launch("survey", chunks, SURVEYORS)), draw, Some(decide)].into_iter().flatten().collect()
+    fn launches(&self, Setting { shape, .. }: &Setting) -> Vec<Launch> {
+        let draw = shape.draws.then(|| self.by_chunks("draw", shape.picks));
+        let mut decide = self.launch("decide", [shape.picks, 1], DECIDERS);
+        decide.arguments.push(PICKED_TOKENS);
+        [Some(self.by_chunks("survey", shape.picks)), draw, Some(decide)].into_iter().flatten().collect()
     }
 }
 
-/// `Outcome` in `kernels/sample.cu`.
+/// Takes the sampler's place in a pass that has a selector.
+pub struct Select {
+    sample: Sample,
+    defines: Defines,
+    candidates: usize,
+    nominees: BufferId,
+    gates: Floats,
+    codebooks: [[Argument; 2]; 2],
+}
+
+impl Select {
+    pub fn new(plan: &mut Plan, sample: Sample, selector: &Selector, gates: Floats) -> Self {
+        let packs = [&selector.predecessors, &selector.successors].map(|book| Pack::stacked([book.clone()]));
+        let defines = packs[0].layout().defines().with("CHUNK", CHUNK).with("CANDIDATES", selector.candidates);
+        Self {
+            sample,
+            defines: defines.with("RANK", selector.successors.columns()),
+            candidates: selector.candidates,
+            nominees: plan.buffer(Size::Rows(RowSet::Picked, NOMINEES_BYTES)),
+            gates,
+            codebooks: packs.map(|pack| plan.weights.table(&pack)),
+        }
+    }
+}
+
+impl Stage for Select {
+    fn rows(&self) -> RowSet {
+        RowSet::Picked
+    }
+
+    fn launches(&self, Setting { shape, .. }: &Setting) -> Vec<Launch> {
+        let Sample { logits, summaries, vocabulary, .. } = self.sample;
+        let launch = |entry: &'static str, threads, arguments| Launch {
+            label: entry.to_owned(),
+            kernel: self.defines.kernel("select.cu", entry),
+            grid: [shape.picks, 1],
+            threads,
+            shared_bytes: 0,
+            arguments,
+        };
+        let nominate =
+            arguments![logits.argument(), summaries, logits.stride, vocabulary, PICKED_TOKENS, self.nominees];
+        let mut walk = arguments![self.nominees, self.gates.argument(), self.gates.stride];
+        walk.extend(self.codebooks.into_iter().flatten().chain([PICKED_TOKENS]));
+        vec![
+            self.sample.by_chunks("survey", shape.picks),
+            launch("nominate", DECIDERS, nominate),
+            launch("walk", WARP * self.candidates, walk),
+        ]
+    }
+}
+
+/// `Outcome` in `kernels/picking.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct OutcomeRecord {

@@ -4,7 +4,7 @@ pub mod pieces;
 
 use std::f32::consts::LOG2_E;
 
-use verbatim_program::{CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet};
+use verbatim_program::{CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
 
 use super::{Argument, Launch, Roles, SHARED_OVERHEAD, Setting, Stage, WARP, arguments};
 use crate::encode::MOST_ATTENTION_KINDS;
@@ -28,6 +28,12 @@ pub struct Kind {
     pub group: PageGroup,
     /// Query heads for each head of the cache.
     pub sharers: usize,
+    pub sight: Sight,
+}
+
+/// One cache's part of a page.
+pub fn cache_bytes(cache: &CacheSpec) -> usize {
+    cache.heads * 2 * cache.head_width.div_ceil(PANEL_COLUMNS) * PANEL_BYTES
 }
 
 impl Kind {
@@ -42,11 +48,6 @@ impl Kind {
     /// Jobs that each piece makes.
     fn jobs(&self) -> usize {
         self.cache.heads * self.panels() / self.slice_panels()
-    }
-
-    /// One cache's part of a page.
-    pub fn cache_bytes(&self) -> usize {
-        self.cache.heads * 2 * self.panels() * PANEL_BYTES
     }
 
     /// One row's queries.
@@ -130,6 +131,8 @@ impl Attention {
         let defines = self
             .defines()
             .flag("FOLDS", shape.folds)
+            .with("FIRST_KEY", format_args!("{}u", kind.sight.first))
+            .with("LAST_KEY", format_args!("{:?}", kind.sight.last))
             .with("WARPGROUPS", warpgroups)
             .with("THREADS", roles.threads)
             .with("SHIFT_REGISTERS", roles.shifted_registers)

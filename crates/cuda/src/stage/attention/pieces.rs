@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{PAGE_TOKENS, Segment};
+use verbatim_program::{LastKey, PAGE_TOKENS, Segment};
 
 use super::{Kind, SPAN_TILES};
 use crate::encode::NONE;
@@ -17,6 +17,7 @@ pub struct Piece {
     first_query: u32,
     end_query: u32,
     position_shift: u32,
+    segment_end: u32,
     pages: u32,
     first_tile: u32,
     end_tile: u32,
@@ -84,6 +85,7 @@ fn by_queries(kind: &Kind, placed: &Placed, most_queries: usize) -> impl Iterato
     let Placed { segment, first_row, tables } = *placed;
     let end = (first_row + segment.tokens.len()) * kind.sharers;
     let end_of = move |first: usize| (first / 8 * 8 + most_queries).min(end);
+    let last_seen = move |first: usize| if kind.sight.last == LastKey::SegmentEnd { end } else { end_of(first) };
     let position = move |query: usize| segment.start + query / kind.sharers - first_row;
     let firsts = std::iter::successors(Some(first_row * kind.sharers), move |&first| {
         Some(end_of(first)).filter(|&next| next < end)
@@ -92,9 +94,10 @@ fn by_queries(kind: &Kind, placed: &Placed, most_queries: usize) -> impl Iterato
         first_query: first as u32,
         end_query: end_of(first) as u32,
         position_shift: (segment.start as u32).wrapping_sub(first_row as u32),
+        segment_end: segment.positions().end as u32,
         pages: tables[kind.cache.group],
         first_tile: (kind.group.first_visible(position(first)) / PAGE_TOKENS) as u32,
-        end_tile: (position(end_of(first) - 1) / PAGE_TOKENS + 1) as u32,
+        end_tile: (position(last_seen(first) - 1) / PAGE_TOKENS + 1) as u32,
         partial: NONE,
     })
 }
