@@ -1,5 +1,6 @@
 //! Hands out a checkpoint's weights by name, whether they are stored, quantised on the way or random.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -28,8 +29,8 @@ pub struct LoadOptions {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Role {
     Projection,
-    /// A small projection whose errors cost much, and which stays float.
-    Router,
+    /// A matrix that is cheap to use and whose errors cost much, such as a router. It stays float.
+    Delicate,
     /// A table of rows whose entries have about this root mean square.
     Embedding {
         rms: f32,
@@ -54,6 +55,7 @@ pub(crate) enum Used {
 }
 
 /// Names are those of a text-only checkpoint (`model.layers.0.mlp.up_proj`), however the files nest them.
+/// Asking twice for a matrix or a vector gives the same one.
 #[derive(Debug)]
 pub struct Checkpoint {
     pub(crate) folder: PathBuf,
@@ -62,6 +64,8 @@ pub struct Checkpoint {
     /// `None` for random weights.
     pub(crate) stored: Option<Stored>,
     pub(crate) used: Vec<Used>,
+    /// Indices into `used`.
+    places: HashMap<String, usize>,
     scheme: Scheme,
     skipped: Vec<String>,
     /// Every name that a matrix was known by.
@@ -79,9 +83,15 @@ impl Checkpoint {
             quantization: options.quantization.clone(),
             stored: if options.random_weights { None } else { Some(Stored::open(folder)?) },
             used: Vec::new(),
+            places: HashMap::new(),
             skipped: Vec::new(),
             aliases: Vec::new(),
         })
+    }
+
+    /// Whether the files hold a tensor whose name matches `pattern`, or `None` if the weights are random.
+    pub fn holds(&self, pattern: &str) -> Option<bool> {
+        Some(self.stored.as_ref()?.shards.tensors.keys().any(|name| names::matches(pattern, name)))
     }
 
     /// The shape of a tensor in the files, which tells layouts apart. Random weights have none.
@@ -105,8 +115,12 @@ impl Checkpoint {
 
     /// The weight of `module`, as `[outputs, inputs]`. Nothing is read yet.
     pub fn matrix(&mut self, module: &str, [rows, columns]: [usize; 2], role: Role) -> Result<Matrix> {
+        if let Some(Used::Matrices { members, .. }) = self.earlier(module) {
+            return Ok(members[0].clone());
+        }
         let matrix = self.find(&[module], Shape { stack: None, rows, columns }, role)?;
         self.aliases.push(module.to_owned());
+        self.places.insert(module.to_owned(), self.used.len());
         self.used.push(Used::Matrices { module: module.to_owned(), stacked: false, members: vec![matrix.clone()] });
         Ok(matrix)
     }
@@ -138,6 +152,9 @@ impl Checkpoint {
 
     /// A small tensor, flattened. Random weights are drawn from `typical`.
     pub fn vector(&mut self, name: &str, shape: &[usize], typical: Range<f32>) -> Result<Vector> {
+        if let Some(Used::Vector { values, .. }) = self.earlier(name) {
+            return Ok(values.clone());
+        }
         let length = checked_size(name, shape, MAX_VECTOR)?;
         let (float, values) = match &mut self.stored {
             None => (self.scheme.float, random::vector(name, length, typical, self.scheme.float)),
@@ -149,6 +166,7 @@ impl Checkpoint {
             }
         };
         let values = Vector::from(values);
+        self.places.insert(name.to_owned(), self.used.len());
         self.used.push(Used::Vector { name: name.to_owned(), shape: shape.to_vec(), float, values: values.clone() });
         Ok(values)
     }
@@ -175,9 +193,13 @@ impl Checkpoint {
         if is_nested || self.config.has("text_config") { Nesting::Mlx } else { Nesting::None }
     }
 
+    fn earlier(&self, name: &str) -> Option<&Used> {
+        self.places.get(name).map(|&place| &self.used[place])
+    }
+
     /// Reads by the first of `aliases`; settings may use any of them.
     fn find(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
-        let (module, columns, delicate) = (aliases[0], shape.columns, role == Role::Router);
+        let (module, columns, delicate) = (aliases[0], shape.columns, role == Role::Delicate);
         checked_size(module, &shape.of(shape.rows, columns), MAX_MATRIX)?;
         let Some(stored) = &mut self.stored else {
             let format = match &self.quantization {

@@ -57,7 +57,7 @@ impl Scheme {
                 .iter()
                 .any(|nesting| regex.find(&nesting.stored(name)).is_some_and(|found| found.start() == 0)),
             Target::Projections => role == Role::Projection,
-            Target::Everything => role != Role::Router,
+            Target::Everything => role != Role::Delicate,
         };
         let by_rule = || self.rules.iter().find(|(target, _)| aliases.iter().any(|name| covers(target, name)));
         let found = aliases.iter().find_map(|name| self.named.get(*name)).or_else(|| Some(&by_rule()?.1));

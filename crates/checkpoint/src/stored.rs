@@ -52,8 +52,9 @@ impl Stored {
         Ok(Self { nesting: Nesting::of(shards.tensors.keys()), shards, taken: HashSet::new() })
     }
 
+    /// A head that was added to a converted checkpoint may lie outside the nesting.
     pub fn find(&self, name: &str) -> Option<&Tensor> {
-        self.shards.tensors.get(&self.nesting.stored(name))
+        self.shards.tensors.get(&self.nesting.stored(name)).or_else(|| self.shards.tensors.get(name))
     }
 
     pub fn take(&mut self, name: &str) -> Result<Tensor> {

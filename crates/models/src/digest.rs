@@ -1,7 +1,9 @@
 //! Hashes a program. Every setting that affects the arithmetic ends up in some op, and no other setting does.
 
 use blake3::Hasher;
-use verbatim_program::{Activation, Attend, Conv, Experts, FoldSpec, Op, Program, RecurRule, Route, RouteScore};
+use verbatim_program::{
+    Activation, Attend, CacheId, Conv, DraftOp, Experts, FoldSpec, Op, Program, RecurRule, Route, RouteScore,
+};
 
 const VERSION: &str = "verbatim model 1";
 
@@ -58,6 +60,11 @@ impl Digest {
         }
     }
 
+    fn cache(&mut self, cache: CacheId, program: &Program) -> &mut Self {
+        let spec = program.caches()[cache.0];
+        self.sizes(&[cache.0, spec.head_width, program.page_groups()[spec.group].window.unwrap_or(0)])
+    }
+
     fn constants(&mut self, op: &Op, program: &Program) -> &mut Self {
         match op {
             Op::Embed { .. } | Op::Add { .. } | Op::Mul { .. } | Op::SelectRows { .. } => self,
@@ -71,11 +78,10 @@ impl Digest {
             Op::Rope { rotary, .. } => {
                 self.sizes(&[rotary.head_width]).floats(&rotary.frequencies).floats(&[rotary.magnitude])
             }
-            Op::Attend(Attend { cache, scale, .. }) => {
-                let spec = program.caches()[cache.0];
-                let window = program.page_groups()[spec.group].window.unwrap_or(0);
-                self.sizes(&[cache.0, spec.head_width, window]).floats(&[*scale])
-            }
+            Op::Attend(Attend { cache, scale, .. }) => self.cache(*cache, program).floats(&[*scale]),
+            Op::Draft(DraftOp::Store { cache, .. }) => self.cache(*cache, program),
+            // The other draft ops leave no state, and so decide nothing but guesses.
+            Op::Draft(_) => self,
             Op::Conv(Conv { weight, bias, .. }) => self.floats(weight).optional(bias.as_deref()),
             Op::Recur(recur) => {
                 let key_width = match program.folds()[recur.fold.0] {

@@ -1,9 +1,10 @@
-//! Model families. Each is one function that reads a config, names its weights and builds a [`Program`].
+//! Model families and draft networks. Each is one function that reads a config, names its weights and builds a [`Program`].
 //!
 //! This crate knows no devices, batches, pages or weight formats.
 
 mod blocks;
 mod digest;
+mod drafters;
 mod families;
 mod generation;
 
@@ -12,16 +13,19 @@ use std::path::Path;
 use verbatim_checkpoint::{Checkpoint, Config};
 use verbatim_program::{Program, Progress};
 
+pub use drafters::{DraftOptions, Drafter};
 pub use generation::SamplingDefaults;
 pub use verbatim_checkpoint::{Error, LoadOptions, Quantization, Result, has_weights};
 
 use crate::blocks::Net;
+use crate::drafters::{Trunk, mtp};
 
 /// Positions enter the rotary angle as f32, which holds integers exactly up to here.
 const MAX_CONTEXT: usize = 1 << 24;
 
 #[derive(Debug)]
 pub struct Model {
+    /// The model alone. A [`Drafter`] has its own.
     pub program: Program,
     /// The config's `model_type`, without any `_text` suffix.
     pub family: &'static str,
@@ -31,32 +35,66 @@ pub struct Model {
     pub end_tokens: Vec<u32>,
     pub sampling: SamplingDefaults,
     checkpoint: Checkpoint,
+    trunk: Trunk,
 }
 
 /// Builds the model in `folder`, and checks the name, type and shape of every tensor. Matrices are read only when a
 /// back end loads the program.
 pub fn load(folder: &Path, options: &LoadOptions) -> Result<Model> {
-    let config = Config::read(&folder.join("config.json"))?;
-    let (family, build) = families::find(&config)?;
-    let generation = Config::read_if_present(&folder.join("generation_config.json"))?;
-    let mut checkpoint = Checkpoint::open(folder, config.clone(), options)?;
-    let text = config.text()?;
-    let mut net = Net::new(&mut checkpoint, &config)?;
-    let logits = build(&mut net, &text)?;
-    let context = net.context.min(MAX_CONTEXT);
-    let program = net.ops.finish(logits)?;
-    checkpoint.check_complete()?;
-    Ok(Model {
-        program,
-        family,
-        context,
-        end_tokens: generation::end_tokens([&config, &text].into_iter().chain(&generation))?,
-        sampling: generation.as_ref().map(SamplingDefaults::read).transpose()?.unwrap_or_default(),
-        checkpoint,
-    })
+    let model = Model::build(folder, options, &DraftOptions::default())?;
+    model.checkpoint.check_complete()?;
+    Ok(model)
+}
+
+/// As [`load`], with the checkpoint's own MTP head in the program, so that [`Model::save`] keeps it.
+pub fn load_whole(folder: &Path, options: &LoadOptions) -> Result<Model> {
+    let mut model = Model::build(folder, options, &DraftOptions::default())?;
+    if let Some(program) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
+        model.program = program;
+    }
+    model.checkpoint.check_complete()?;
+    Ok(model)
 }
 
 impl Model {
+    fn build(folder: &Path, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
+        let config = Config::read(&folder.join("config.json"))?;
+        let (name, family) = families::find(&config)?;
+        let generation = Config::read_if_present(&folder.join("generation_config.json"))?;
+        let mut checkpoint = Checkpoint::open(folder, config.clone(), options)?;
+        if family.head.is_some() {
+            checkpoint.skip(mtp::ROOT);
+        }
+        let text = config.text()?;
+        let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
+        let mut net = Net::new(&mut checkpoint, &config, context, limits)?;
+        let ends = (family.build)(&mut net, &text)?;
+        let logits = net.spread(ends.logits, ends.head.rows());
+        let Net { ops, taps, context: stretched, .. } = net;
+        Ok(Self {
+            program: ops.clone().finish(logits)?,
+            family: name,
+            context: stretched.min(MAX_CONTEXT),
+            end_tokens: generation::end_tokens([&config, &text].into_iter().chain(&generation))?,
+            sampling: generation.as_ref().map(SamplingDefaults::read).transpose()?.unwrap_or_default(),
+            trunk: Trunk { folder: folder.to_owned(), config, name, head: family.head, context, ops, ends, taps },
+            checkpoint,
+        })
+    }
+
+    /// The drafter in `folder`: DFlash, DFlash2, a Gemma 4 assistant, or a small model of any family.
+    pub fn drafter(&self, folder: &Path, options: &DraftOptions) -> Result<Drafter> {
+        self.trunk.drafter(folder, options)
+    }
+
+    /// The checkpoint's own MTP head, if it has one. With random weights, the config says whether it does.
+    pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {
+        if !self.trunk.has_own_head(&self.checkpoint)? {
+            return Ok(None);
+        }
+        self.trunk.own_drafter(options)
+    }
+
     /// Names everything that decides the logits, a back end's arithmetic aside: every byte of the weight files, the
     /// load options, and each op with its constants. It leaves out the end tokens and the sampling defaults.
     ///

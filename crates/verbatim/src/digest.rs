@@ -25,8 +25,13 @@ pub fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
 /// Of the tokenizer, template and generation defaults, however an editor has saved them.
 pub fn of_text_files(folder: &Path, template: Option<&Path>, end_tokens: &[u32]) -> String {
     let paths = TEXT_FILES.iter().map(|name| folder.join(name)).chain(template.map(Path::to_owned));
-    let digests = paths.map(|path| sha256([canonical(&fs::read(path).unwrap_or_default())]));
+    let digests = paths.map(|path| of_text_file(&fs::read(path).unwrap_or_default()));
     sha256(digests.chain([format!("{end_tokens:?}")]))
+}
+
+/// JSON is hashed compact and with its keys sorted, and other text with plain line ends.
+pub fn of_text_file(bytes: &[u8]) -> String {
+    sha256([canonical(bytes)])
 }
 
 fn canonical(bytes: &[u8]) -> String {

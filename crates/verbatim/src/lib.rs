@@ -9,6 +9,7 @@
 pub mod cli;
 mod device;
 mod digest;
+mod draft_vocab;
 mod model;
 mod options;
 mod progress;
@@ -19,5 +20,7 @@ mod source;
 pub use anyhow::{Error, Result};
 pub use model::Model;
 pub use options::{BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, WeightOptions};
+#[doc(hidden)] // For the fuzzer.
+pub use receipt::Receipt;
 pub use verbatim_chat::{Conversation, Message, Piece};
 pub use verbatim_server::{Reply, Settings};

@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use verbatim_checkpoint::Fetch;
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// Of rows, tokens, streams or threads. Products of such counts cannot overflow, and f32 holds each position exactly.
 pub(crate) const MAX_COUNT: usize = 1 << 24;
 const GROUP_SIZE: usize = 64;
 const DRAFTER_BITS: usize = 4;
+const DRAFT_WINDOW: usize = 16384;
 
 /// Everything that [`Model::load`](crate::Model::load) can be told.
 #[derive(Debug, Clone, Default, Args)]
@@ -76,12 +78,19 @@ pub struct WeightOptions {
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineOptions {
-    /// A small model with the same tokenizer, which proposes tokens. Context lookup needs no flag
+    /// A DFlash drafter, a Gemma assistant, or a small model with the same tokenizer. A checkpoint's own MTP head and
+    /// context lookup need no flag
     #[arg(long, value_name = "MODEL", conflicts_with = "no_drafts")]
     pub drafter: Option<String>,
-    /// Quantise a float drafter to this width; 0 keeps it as stored [default: 4]
+    /// Quantise a float drafter or MTP head to this width; 0 keeps it as stored [default: 4]
     #[arg(long, value_name = "N", value_parser = bits_or_zero)]
     pub drafter_bits: Option<usize>,
+    /// The only tokens that the drafter scores, from `verbatim draft-vocab`
+    #[arg(long, value_name = "FILE", conflicts_with = "no_drafts")]
+    pub draft_vocab: Option<PathBuf>,
+    /// Most keys that a drafter's full-attention layers see [default: 16384]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub draft_window: Option<usize>,
     /// Plain decoding
     #[arg(long)]
     pub no_drafts: bool,
@@ -119,6 +128,11 @@ pub struct ChatOptions {
 }
 
 impl WeightOptions {
+    /// What must be fetched of the `wanted` files.
+    pub(crate) fn needed(&self, wanted: Fetch) -> Fetch {
+        if self.random_weights { Fetch::Settings } else { wanted }
+    }
+
     pub(crate) fn to_load_options(&self) -> verbatim_models::LoadOptions {
         let group = self.group_size.unwrap_or(GROUP_SIZE);
         let quantization = self.bits.map(|bits| verbatim_models::Quantization::new(bits, group));
@@ -130,6 +144,11 @@ impl EngineOptions {
     pub(crate) fn drafter_weights(&self, target: &WeightOptions) -> WeightOptions {
         let bits = Some(self.drafter_bits.unwrap_or(DRAFTER_BITS)).filter(|&bits| bits > 0);
         WeightOptions { bits, group_size: None, random_weights: target.random_weights }
+    }
+
+    /// `None` if no stream can outgrow the window: the drafter's keys then share the target's pages.
+    pub(crate) fn draft_window(&self, model_context: usize) -> Option<usize> {
+        Some(self.draft_window.unwrap_or(DRAFT_WINDOW)).filter(|&window| window < self.context.unwrap_or(model_context))
     }
 
     /// A device's `defaults`, with what was set here.

@@ -1,14 +1,14 @@
 //! From a model's name to its programs. No matrix is read here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use verbatim_checkpoint::{Fetch, Hub};
 use verbatim_engine::Programs;
-use verbatim_models::Error;
+use verbatim_models::{DraftOptions, Drafter, LoadOptions};
 use verbatim_program::Program;
 
-use crate::{EngineOptions, WeightOptions, progress};
+use crate::{EngineOptions, WeightOptions, draft_vocab, progress};
 
 pub struct Source {
     pub folder: PathBuf,
@@ -20,48 +20,71 @@ pub fn locate(name: &str, fetch: Fetch) -> Result<PathBuf> {
     Ok(Hub::from_env().resolve(name, fetch, &mut progress::downloads())?)
 }
 
+/// With [`Fetch::Settings`], a checkpoint whose weights are not here is described from its config alone.
+fn load_options(folder: &Path, weights: &WeightOptions, fetch: Fetch) -> LoadOptions {
+    let mut options = weights.to_load_options();
+    options.random_weights |= matches!(fetch, Fetch::Settings) && !verbatim_models::has_weights(folder);
+    options
+}
+
 impl Source {
-    /// With [`Fetch::Settings`], a checkpoint whose weights are not here is described from its config alone.
     pub fn open(name: &str, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
-        let folder = locate(name, if weights.random_weights { Fetch::Settings } else { fetch })?;
-        let mut options = weights.to_load_options();
-        options.random_weights |= matches!(fetch, Fetch::Settings) && !verbatim_models::has_weights(&folder);
+        let folder = locate(name, weights.needed(fetch))?;
+        let options = load_options(&folder, weights, fetch);
         let model = verbatim_models::load(&folder, &options).with_context(|| format!("cannot load {name}"))?;
         Ok(Self { folder, model })
     }
 
-    /// A drafter that is already quantised is taken as stored.
-    fn open_drafter(name: &str, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
-        match Self::open(name, weights, fetch) {
-            Err(error) if matches!(error.downcast_ref(), Some(Error::AlreadyQuantized)) => {
-                Self::open(name, &WeightOptions { bits: None, ..*weights }, fetch)
-            }
-            opened => opened,
+    /// The drafter that `engine` names, or else the head of this checkpoint, which is called `name`.
+    fn drafter(
+        &self,
+        name: &str,
+        weights: &WeightOptions,
+        engine: &EngineOptions,
+        fetch: Fetch,
+    ) -> Result<Option<Drafter>> {
+        let Self { folder, model } = self;
+        let read = |path| draft_vocab::read(path, folder, model.program.vocabulary());
+        let vocabulary = engine.draft_vocab.as_deref().map(read).transpose()?;
+        let (weights, window) = (engine.drafter_weights(weights), engine.draft_window(model.context));
+        let mut options = DraftOptions { weights: load_options(folder, &weights, fetch), window, vocabulary };
+        if let Some(name) = &engine.drafter {
+            let folder = locate(name, weights.needed(fetch))?;
+            options.weights = load_options(&folder, &weights, fetch);
+            return model.drafter(&folder, &options).map(Some).with_context(|| format!("cannot draft with {name}"));
         }
+        // A head changes only speed, so one that cannot be read does not keep its model from running.
+        let head = model.own_drafter(&options).unwrap_or_else(|error| {
+            tracing::warn!("drafting without the MTP head of {name}: {error}");
+            None
+        });
+        ensure!(head.is_some() || options.vocabulary.is_none(), "--draft-vocab needs --drafter or an MTP head");
+        Ok(head)
     }
 }
 
 /// A model and its drafter.
 pub struct Sources {
     pub target: Source,
-    drafter: Option<Source>,
+    pub drafter: Option<Drafter>,
 }
 
 impl Sources {
     pub fn open(name: &str, weights: &WeightOptions, engine: &EngineOptions, fetch: Fetch) -> Result<Self> {
         let target = Source::open(name, weights, fetch)?;
-        let open_drafter = |name| Source::open_drafter(name, &engine.drafter_weights(weights), fetch);
-        Ok(Self { target, drafter: engine.drafter.as_deref().map(open_drafter).transpose()? })
+        let drafter = if engine.no_drafts { None } else { target.drafter(name, weights, engine, fetch)? };
+        Ok(Self { target, drafter })
     }
 
     pub fn programs(&self) -> Programs<'_> {
-        Programs {
-            target: &self.target.model.program,
-            drafter: self.drafter.as_ref().map(|drafter| &drafter.model.program),
+        match self.drafter.as_ref().map(|drafter| &drafter.program) {
+            Some(program) if program.draft_pass().is_some() => Programs { target: program, drafter: None },
+            drafter => Programs { target: &self.target.model.program, drafter },
         }
     }
 
     pub fn each_program(&self) -> Vec<&Program> {
-        [&self.target].into_iter().chain(&self.drafter).map(|source| &source.model.program).collect()
+        let Programs { target, drafter } = self.programs();
+        [target].into_iter().chain(drafter).collect()
     }
 }

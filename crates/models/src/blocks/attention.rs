@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::{CacheId, Rotary, Value};
+use verbatim_program::{Attend, CacheId, Rotary, Sight, Value};
 
 use super::Net;
 
@@ -23,6 +23,8 @@ pub(crate) struct Attention {
     /// Whether the query, key and value projections have biases.
     pub input_bias: bool,
     pub output_bias: bool,
+    /// In a draft pass, the cache that the target's ops fill, and which of its keys are in sight.
+    pub drafting: Option<(CacheId, Sight)>,
 }
 
 impl Attention {
@@ -48,6 +50,7 @@ impl Attention {
             head_norms: false,
             input_bias: bias,
             output_bias: bias,
+            drafting: None,
         })
     }
 
@@ -75,13 +78,32 @@ impl Attention {
     pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
         let key = self.position(net, &format!("{at}.k_norm"), key)?;
-        Ok(net.ops.attend([query, key, value], self.head_width, self.window, self.scale))
+        let Some((cache, sight)) = self.drafting else {
+            return Ok(net.ops.attend(
+                [query, key, value],
+                self.head_width,
+                self.window.or(net.widest_window),
+                self.scale,
+            ));
+        };
+        Ok((net.ops.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale }, sight), cache))
+    }
+
+    /// Stores the keys and values of `x`, and returns the attention that a draft pass has over them.
+    pub fn store(&self, net: &mut Net, at: &str, x: Value, sight: Sight) -> Result<Self> {
+        let (key, value) = (self.key(net, at, x)?, self.value(net, at, x)?);
+        let key = self.position(net, &format!("{at}.k_norm"), key)?;
+        let cache = net.ops.store([key, value], self.head_width, self.window.or(net.widest_window));
+        Ok(Self { drafting: Some((cache, sight)), ..self.clone() })
     }
 
     /// Attends over the keys and values that an earlier layer stored.
     pub fn attend_shared(&self, net: &mut Net, at: &str, query: Value, cache: CacheId) -> Result<Value> {
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
-        Ok(net.ops.attend_shared(query, cache, self.scale))
+        Ok(match self.drafting {
+            None => net.ops.attend_shared(query, cache, self.scale),
+            Some((_, sight)) => net.ops.attend_with(Attend { query, fresh: None, cache, scale: self.scale }, sight),
+        })
     }
 
     /// Projects `mixed` back to the width of the block's input `x`.

@@ -32,7 +32,7 @@ impl Mixture {
 
     /// Softmax routing by the module `gate` under `at`. A family with another kind changes the fields.
     pub fn router(&self, net: &mut Net, at: &str, x: Value) -> Result<Route> {
-        let weight = net.weights.matrix(&format!("{at}.gate"), [self.count, net.ops.width(x)], Role::Router)?;
+        let weight = net.weights.matrix(&format!("{at}.gate"), [self.count, net.ops.width(x)], Role::Delicate)?;
         let (logits, Self { active, normalise, .. }) = (net.ops.linear(x, weight, None), *self);
         Ok(Route { logits, active, score: RouteScore::Softmax, selection_bias: None, normalise, scale: 1.0 })
     }

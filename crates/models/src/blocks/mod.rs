@@ -10,6 +10,6 @@ mod rope;
 pub(crate) use attention::{Attention, MAX_HEAD_WIDTH};
 pub(crate) use layers::{MAX_LAYERS, layer_count, sliding_windows, special_layers};
 pub(crate) use mixture::Mixture;
-pub(crate) use net::Net;
+pub(crate) use net::{Ends, Net, Taps};
 pub(crate) use recurrent::{convolve, log_decay, step_size};
 pub(crate) use rope::Rope;

@@ -1,9 +1,13 @@
 //! Ops that look up their weights by the checkpoint's names.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use verbatim_checkpoint::{Checkpoint, Config, Result, Role};
-use verbatim_program::{Activation, Builder, Matrix, Value, Vector};
+use verbatim_program::{Activation, Builder, CacheId, Matrix, Value, Vector};
+
+use crate::DraftOptions;
 
 /// Where random weights are drawn from.
 const GAINS: Range<f32> = 0.75..1.25;
@@ -21,24 +25,56 @@ pub(crate) struct Net<'a> {
     pub norm_offset: f32,
     /// What the config says about tying the head to the embedding.
     pub tied: Option<bool>,
+    /// The only tokens that the head scores, in a drafter that has a draft vocabulary.
+    pub scored: Option<Arc<[u32]>>,
+    /// Most keys that a drafter's full-attention layers see.
+    pub widest_window: Option<usize>,
+    pub taps: Taps,
 }
 
+#[derive(Debug, Clone)]
 pub(crate) struct Embedding {
-    table: Matrix,
+    pub table: Matrix,
+    pub scale: f32,
+    /// The scaled rows.
+    pub rows: Value,
     tied: bool,
 }
 
+/// What a family leaves for draft networks to read.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Taps {
+    /// The residual stream after each layer.
+    pub layers: Vec<Value>,
+    /// The last cache of each window, in a family whose assistants attend over them.
+    pub caches: HashMap<Option<usize>, CacheId>,
+}
+
+/// A model's two ends, which draft networks borrow.
+#[derive(Debug, Clone)]
+pub(crate) struct Ends {
+    pub embedding: Embedding,
+    /// After the final norm.
+    pub hidden: Value,
+    pub head: Matrix,
+    /// Of the [scored](Net::scored) tokens.
+    pub logits: Value,
+}
+
 impl<'a> Net<'a> {
-    /// `config` is the whole file, not only its text section.
-    pub fn new(weights: &'a mut Checkpoint, config: &Config) -> Result<Self> {
+    /// `config` is the whole file, not only its text section. A target has the default `limits`, which are none.
+    pub fn new(weights: &'a mut Checkpoint, config: &Config, context: usize, limits: &DraftOptions) -> Result<Self> {
         let text = config.text()?;
         Ok(Self {
             ops: Builder::new(),
             weights,
-            context: text.size_up_to("max_position_embeddings", usize::MAX)?,
+            context,
             epsilon: text.positive("rms_norm_eps", Some(1e-6))? as f32,
             norm_offset: 0.0,
             tied: config.optional("tie_word_embeddings")?.max(text.optional("tie_word_embeddings")?),
+            scored: limits.vocabulary.clone(),
+            widest_window: limits.window,
+            taps: Taps::default(),
         })
     }
 
@@ -50,16 +86,56 @@ impl<'a> Net<'a> {
         // Random rows must stand out in the residual stream, unless they also have to serve as the head.
         let rms = if tied { (shape[1] as f32).sqrt() } else { scale }.recip();
         let table = self.weights.matrix(module, shape, Role::Embedding { rms })?;
-        let rows = self.ops.embed(table.clone());
-        Ok((if scale == 1.0 { rows } else { self.ops.scale(rows, scale) }, Embedding { table, tied }))
+        let rows = self.look_up(&table, scale);
+        Ok((rows, Embedding { table, scale, rows, tied }))
     }
 
-    pub fn head(&mut self, input: Value, embedding: Embedding) -> Result<Value> {
-        if !embedding.tied {
-            return self.linear("lm_head", input, embedding.table.rows());
-        }
-        self.weights.skip("lm_head");
-        Ok(self.ops.linear(input, embedding.table, None))
+    /// The tokens' rows of `table`, times `scale`.
+    pub fn look_up(&mut self, table: &Matrix, scale: f32) -> Value {
+        let rows = self.ops.embed(table.clone());
+        self.times(rows, scale)
+    }
+
+    pub fn times(&mut self, input: Value, factor: f32) -> Value {
+        if factor == 1.0 { input } else { self.ops.scale(input, factor) }
+    }
+
+    pub fn head(&mut self, hidden: Value, embedding: Embedding) -> Result<Ends> {
+        let head = if embedding.tied {
+            self.weights.skip("lm_head");
+            embedding.table.clone()
+        } else {
+            self.projection("lm_head", hidden, embedding.table.rows())?
+        };
+        Ok(Ends { logits: self.score(hidden, &head)?, embedding, hidden, head })
+    }
+
+    /// The logits of the [scored](Self::scored) tokens.
+    pub fn score(&mut self, hidden: Value, head: &Matrix) -> Result<Value> {
+        let Some(tokens) = &self.scored else { return Ok(self.ops.linear(hidden, head.clone(), None)) };
+        let runs = tokens.chunk_by(|&a, &b| b.checked_sub(a) == Some(1));
+        let rows = head.select_rows(runs.map(|run| run[0] as usize..run[0] as usize + run.len()))?;
+        Ok(self.ops.linear(hidden, rows, None))
+    }
+
+    /// Widens what [`score`](Self::score) gave to the whole vocabulary.
+    pub fn spread(&mut self, logits: Value, vocabulary: usize) -> Value {
+        self.scored.clone().map_or(logits, |tokens| self.ops.spread(logits, tokens, vocabulary))
+    }
+
+    /// The weight of `module`, whose input is `parts` values of one width side by side, cut into a matrix for each.
+    pub fn joining(&mut self, module: &str, [outputs, width]: [usize; 2], parts: usize) -> Result<Vec<Matrix>> {
+        let whole = self.weights.matrix(module, [outputs, parts * width], Role::Projection)?;
+        (0..parts).map(|part| Ok(whole.select_columns(part * width..(part + 1) * width)?)).collect()
+    }
+
+    /// The product of a [`joining`](Self::joining) weight with `inputs` side by side.
+    pub fn join(&mut self, weights: &[Matrix], inputs: &[Value]) -> Value {
+        let first = self.ops.linear(inputs[0], weights[0].clone(), None);
+        inputs.iter().zip(weights).skip(1).fold(first, |sum, (&input, weight)| {
+            let part = self.ops.linear(input, weight.clone(), None);
+            self.ops.add(sum, part)
+        })
     }
 
     /// The weight of `module`, for an input like `input`.

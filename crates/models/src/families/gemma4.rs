@@ -1,79 +1,97 @@
 //! Gemma 4: sliding layers with a wider full layer in every six. The large models use their keys as values too; the
 //! small ones share keys and values between layers, and give each layer an embedding of its own.
 
-use std::collections::HashMap;
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use verbatim_checkpoint::{Config, Result, Role};
 use verbatim_program::{Activation, CacheId, Value};
 
-use crate::blocks::{Attention, Net, Rope, sliding_windows};
+use crate::blocks::{Attention, Ends, Net, Rope, sliding_windows};
 
 const OTHER_MODALITIES: [&str; 5] =
     ["vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"];
 
-pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
-    config.only("hidden_activation", &["gelu_pytorch_tanh"])?;
-    config.only("enable_moe_block", &[false])?;
-    config.only("use_bidirectional_attention", &["vision"])?;
-    let mut windows = sliding_windows(config, |layer| layer % 6 != 5)?;
-    let layers = windows.len();
-    windows[layers - 1] = None;
-    let first_sharing = layers.saturating_sub(config.or("num_kv_shared_layers", 0)?);
-    let (width, widens) = (config.size("intermediate_size")?, config.or("use_double_wide_mlp", false)?);
+pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
+    let windows = windows(config)?;
+    let first_sharing = windows.len().saturating_sub(config.or("num_kv_shared_layers", 0)?);
     net.tied.get_or_insert(true);
     OTHER_MODALITIES.into_iter().for_each(|part| net.weights.skip(part));
 
     let (mut h, embedding) = net.embed("model.embed_tokens", config, (config.size("hidden_size")? as f32).sqrt())?;
-    let layer_inputs = layer_inputs(net, config, h, layers)?;
-    // The newest cache of each type of layer.
-    let mut caches: HashMap<Option<usize>, CacheId> = HashMap::new();
+    let (layers, layer_inputs) = (windows.len(), layer_inputs(net, config, h, windows.len())?);
     for (layer, window) in windows.into_iter().enumerate() {
-        let at = |module: &str| format!("model.layers.{layer}.{module}");
-        let (attention, shares) = (attention_of(net, config, layer, window)?, layer >= first_sharing);
-        h = net.sandwich([&at("input_layernorm"), &at("post_attention_layernorm")], h, |net, x| {
-            let at = at("self_attn");
-            let query = attention.query(net, &at, x)?;
-            let mixed = if shares {
-                let unmatched =
-                    || config.error("num_kv_shared_layers", format!("leaves layer {layer} nothing to share"));
-                ["k_proj", "v_proj", "k_norm"].iter().for_each(|unused| net.weights.skip(format!("{at}.{unused}")));
-                attention.attend_shared(net, &at, query, *caches.get(&window).ok_or_else(unmatched)?)?
-            } else {
-                let key = attention.key(net, &at, x)?;
-                let key_is_value = window.is_none() && config.or("attention_k_eq_v", false)?;
-                let value = if key_is_value { key } else { attention.value(net, &at, x)? };
-                let value = net.ops.norm(value, attention.head_width, net.epsilon, None);
-                let (mixed, cache) = attention.attend(net, &at, [query, key, value])?;
-                caches.insert(window, cache);
-                mixed
-            };
-            attention.output(net, &at, mixed, x)
-        })?;
-        h = net.sandwich([&at("pre_feedforward_layernorm"), &at("post_feedforward_layernorm")], h, |net, x| {
-            net.gated_mlp(&at("mlp"), x, if shares && widens { 2 * width } else { width }, Activation::GeluTanh, false)
-        })?;
-        if let Some(inputs) = layer_inputs {
-            let each = net.ops.width(inputs) / layers;
-            let own = net.ops.columns(inputs, layer * each, each);
-            let gate = net.linear(&at("per_layer_input_gate"), h, each)?;
-            let gated = net.gate(own, gate, Activation::GeluTanh);
-            let branch = net.linear(&at("per_layer_projection"), gated, net.ops.width(h))?;
-            let branch = net.norm(&at("post_per_layer_input_norm"), branch)?;
-            h = net.ops.add(h, branch);
-        }
-        let scalar = net.weights.vector(&at("layer_scalar"), &[1], 0.9..1.0)?;
-        h = net.ops.scale_columns(h, scalar);
+        let attention = attention_of(net, config, layer, window)?;
+        let unmatched = || config.error("num_kv_shared_layers", format!("leaves layer {layer} nothing to share"));
+        let shared = (layer >= first_sharing).then(|| net.taps.caches.get(&window).copied().ok_or_else(unmatched));
+        let own_input = layer_inputs.map(|inputs| (inputs, net.ops.width(inputs) / layers));
+        h = decoder_layer(net, config, layer, &attention, shared.transpose()?, own_input, h)?;
+        net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
-    let logits = net.head(h, embedding)?;
-    if !config.has("final_logit_softcapping") {
-        return Ok(logits);
+    let mut ends = net.head(h, embedding)?;
+    if config.has("final_logit_softcapping") {
+        let cap = config.positive("final_logit_softcapping", None)? as f32;
+        ends.logits = net.ops.activate(ends.logits, Activation::SoftCap(cap));
     }
-    Ok(net.ops.activate(logits, Activation::SoftCap(config.positive("final_logit_softcapping", None)? as f32)))
+    Ok(ends)
 }
 
-fn attention_of(net: &mut Net, config: &Config, layer: usize, window: Option<usize>) -> Result<Attention> {
+/// Each layer's window. The last has none, whatever the config says.
+pub(crate) fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
+    config.only("hidden_activation", &["gelu_pytorch_tanh"])?;
+    config.only("enable_moe_block", &[false])?;
+    config.only("use_bidirectional_attention", &["vision"])?;
+    let mut windows = sliding_windows(config, |layer| layer % 6 != 5)?;
+    windows.last_mut().map(Option::take);
+    Ok(windows)
+}
+
+/// A layer attends over the `shared` cache if it has one. `layer_inputs` is every layer's, and the width of each.
+pub(crate) fn decoder_layer(
+    net: &mut Net,
+    config: &Config,
+    layer: usize,
+    attention: &Attention,
+    shared: Option<CacheId>,
+    layer_inputs: Option<(Value, usize)>,
+    mut h: Value,
+) -> Result<Value> {
+    let at = |module: &str| format!("model.layers.{layer}.{module}");
+    h = net.sandwich([&at("input_layernorm"), &at("post_attention_layernorm")], h, |net, x| {
+        let at = at("self_attn");
+        let query = attention.query(net, &at, x)?;
+        let mixed = if let Some(cache) = shared {
+            ["k_proj", "v_proj", "k_norm"].iter().for_each(|unused| net.weights.skip(format!("{at}.{unused}")));
+            attention.attend_shared(net, &at, query, cache)?
+        } else {
+            let key = attention.key(net, &at, x)?;
+            let key_is_value = attention.window.is_none() && config.or("attention_k_eq_v", false)?;
+            let value = if key_is_value { key } else { attention.value(net, &at, x)? };
+            let value = net.ops.norm(value, attention.head_width, net.epsilon, None);
+            let (mixed, cache) = attention.attend(net, &at, [query, key, value])?;
+            net.taps.caches.insert(attention.window, cache);
+            mixed
+        };
+        attention.output(net, &at, mixed, x)
+    })?;
+    let widens = shared.is_some() && config.or("use_double_wide_mlp", false)?;
+    let width = config.size("intermediate_size")? * if widens { 2 } else { 1 };
+    h = net.sandwich([&at("pre_feedforward_layernorm"), &at("post_feedforward_layernorm")], h, |net, x| {
+        net.gated_mlp(&at("mlp"), x, width, Activation::GeluTanh, false)
+    })?;
+    if let Some((inputs, each)) = layer_inputs {
+        let own = net.ops.columns(inputs, layer * each, each);
+        let gate = net.linear(&at("per_layer_input_gate"), h, each)?;
+        let gated = net.gate(own, gate, Activation::GeluTanh);
+        let branch = net.linear(&at("per_layer_projection"), gated, net.ops.width(h))?;
+        let branch = net.norm(&at("post_per_layer_input_norm"), branch)?;
+        h = net.ops.add(h, branch);
+    }
+    let scalar = net.weights.vector(&at("layer_scalar"), &[1], 0.9..1.0)?;
+    Ok(net.ops.scale_columns(h, scalar))
+}
+
+pub(crate) fn attention_of(net: &mut Net, config: &Config, layer: usize, window: Option<usize>) -> Result<Attention> {
     let mut attention = Attention { window, scale: 1.0, head_norms: true, ..Attention::read(config)? };
     // Newer files list the layers that differ. Older ones describe the full layers.
     if let Some(list) = config.section("per_layer_config")? {

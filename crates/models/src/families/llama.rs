@@ -1,11 +1,11 @@
 //! Llama, and the models that share its class, such as SmolLM2.
 
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::{Activation, Value};
+use verbatim_program::Activation;
 
-use crate::blocks::{Attention, Net, Rope, layer_count};
+use crate::blocks::{Attention, Ends, Net, Rope, layer_count};
 
-pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     config.only("rope_interleaved", &[false])?;
     let mut attention = Attention::read(config)?;
@@ -19,6 +19,7 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
         h = net.residual(&at("post_attention_layernorm"), h, |net, x| {
             net.gated_mlp(&at("mlp"), x, mlp_width, Activation::Silu, mlp_bias)
         })?;
+        net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
     net.head(h, embedding)

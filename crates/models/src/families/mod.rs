@@ -1,6 +1,6 @@
 //! One file for each family.
 
-mod gemma4;
+pub(crate) mod gemma4;
 mod llama;
 mod nemotron_h;
 mod qwen;
@@ -8,26 +8,39 @@ mod qwen3_5;
 mod ricursive;
 
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::Value;
+use verbatim_program::DraftPass;
 
-use crate::blocks::Net;
+use crate::blocks::{Ends, Net};
+use crate::drafters::Target;
 
-/// Adds a model's ops, given the text section of its config, and returns its logits.
-type Build = fn(&mut Net, &Config) -> Result<Value>;
+/// Each function is given the text section of the config.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Family {
+    pub build: fn(&mut Net, &Config) -> Result<Ends>,
+    pub head: Option<Head>,
+}
 
-const FAMILIES: [(&str, Build); 9] = [
-    ("gemma4", gemma4::build),
-    ("llama", llama::build),
-    ("nemotron_h", nemotron_h::build),
-    ("qwen2", qwen::qwen2),
-    ("qwen3", qwen::qwen3),
-    ("qwen3_moe", qwen::qwen3_moe),
-    ("qwen3_5", qwen3_5::dense),
-    ("qwen3_5_moe", qwen3_5::mixture),
-    ("ricursive", ricursive::build),
+/// The multi-token-prediction head that a family's checkpoints may hold, under `mtp`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Head {
+    /// The setting that counts its layers.
+    pub count_key: &'static str,
+    pub build: fn(&mut Net, &Config, &Target) -> Result<DraftPass>,
+}
+
+const FAMILIES: [(&str, Family); 9] = [
+    ("gemma4", Family { build: gemma4::build, head: None }),
+    ("llama", Family { build: llama::build, head: None }),
+    ("nemotron_h", nemotron_h::FAMILY),
+    ("qwen2", Family { build: qwen::qwen2, head: None }),
+    ("qwen3", Family { build: qwen::qwen3, head: None }),
+    ("qwen3_moe", Family { build: qwen::qwen3_moe, head: None }),
+    ("qwen3_5", qwen3_5::DENSE),
+    ("qwen3_5_moe", qwen3_5::MIXTURE),
+    ("ricursive", Family { build: ricursive::build, head: None }),
 ];
 
-pub(crate) fn find(config: &Config) -> Result<(&'static str, Build)> {
+pub(crate) fn find(config: &Config) -> Result<(&'static str, Family)> {
     let model_type: String = config.get("model_type")?;
     let family = FAMILIES.into_iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
     let family = family.ok_or_else(|| config.unsupported("model_type", &FAMILIES.map(|(name, _)| name)))?;

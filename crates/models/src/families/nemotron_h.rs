@@ -2,32 +2,59 @@
 
 use std::iter::repeat_n;
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::{Activation, RecurRule, Route, RouteScore, Value};
+use verbatim_program::{Activation, DraftPass, RecurRule, Route, RouteScore, Value};
 
-use crate::blocks::{Attention, MAX_LAYERS, Mixture, Net, convolve, log_decay, step_size};
+use super::{Family, Head};
+use crate::blocks::{Attention, Ends, MAX_LAYERS, Mixture, Net, convolve, log_decay, step_size};
+use crate::drafters::{Target, mtp};
 
 type Block = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
-pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) const FAMILY: Family =
+    Family { build, head: Some(Head { count_key: "num_nextn_predict_layers", build: head }) };
+
+fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("mlp_hidden_act", &["relu2"])?;
     config.only("mamba_hidden_act", &["silu", "swish"])?;
     for key in ["use_bias", "mamba_proj_bias", "mlp_bias", "attention_bias"] {
         config.only(key, &[false])?;
     }
     config.only::<usize>("sliding_window", &[])?;
-    net.epsilon = config.positive("layer_norm_epsilon", Some(1e-5))? as f32;
-    net.weights.skip("mtp");
+    net.epsilon = epsilon(config)?;
     let root = if net.weights.stored_shape("model.norm_f.weight").is_some() { "model" } else { "backbone" };
 
     let (mut h, embedding) = net.embed(&format!("{root}.embeddings"), config, 1.0)?;
     for (layer, block) in blocks(config)?.into_iter().enumerate() {
         let at = |module: &str| format!("{root}.layers.{layer}.{module}");
         h = net.residual(&at("norm"), h, |net, x| block(net, config, &at("mixer"), x))?;
+        net.taps.layers.push(h);
     }
     let h = net.norm(&format!("{root}.norm_f"), h)?;
     net.head(h, embedding)
+}
+
+fn head(net: &mut Net, config: &Config, target: &Target) -> Result<DraftPass> {
+    config.only("mtp_hybrid_override_pattern", &["*E"])?;
+    config.only("mtp_layers_block_type", &[json!(["attention", "moe"]), json!(["full_attention", "moe"])])?;
+    net.epsilon = epsilon(config)?;
+    let layout = mtp::Layout {
+        embedding_norm: "mtp.layers.0.enorm",
+        hidden_norm: "mtp.layers.0.hnorm",
+        projection: "mtp.layers.0.eh_proj",
+        attention_norm: "mtp.layers.0.norm",
+        attention: "mtp.layers.0.mixer",
+        final_norm: "mtp.layers.1.final_layernorm",
+    };
+    layout.build(net, target, Attention::read(config)?, |net, attention, h| {
+        let h = net.residual(layout.attention_norm, h, |net, x| attention.apply(net, layout.attention, x))?;
+        net.residual("mtp.layers.1.norm", h, |net, x| experts(net, config, "mtp.layers.1.mixer", x))
+    })
+}
+
+fn epsilon(config: &Config) -> Result<f32> {
+    Ok(config.positive("layer_norm_epsilon", Some(1e-5))? as f32)
 }
 
 /// From a list of names, or from the older string with a letter for each layer.

@@ -2,21 +2,21 @@
 //! Qwen3's mixtures of experts.
 
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::{Activation, Value};
+use verbatim_program::Activation;
 
-use crate::blocks::{Attention, Mixture, Net, Rope, sliding_windows};
+use crate::blocks::{Attention, Ends, Mixture, Net, Rope, sliding_windows};
 
-pub(super) fn qwen2(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) fn qwen2(net: &mut Net, config: &Config) -> Result<Ends> {
     let attention = Attention { input_bias: true, output_bias: false, ..Attention::read(config)? };
     build(net, config, attention, config.or("max_window_layers", 28)?, |_| None)
 }
 
-pub(super) fn qwen3(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) fn qwen3(net: &mut Net, config: &Config) -> Result<Ends> {
     let attention = Attention { head_norms: true, ..Attention::read(config)? };
     build(net, config, attention, config.or("max_window_layers", 28)?, |_| None)
 }
 
-pub(super) fn qwen3_moe(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) fn qwen3_moe(net: &mut Net, config: &Config) -> Result<Ends> {
     let attention = Attention { head_norms: true, ..Attention::read(config)? };
     let mixture = Mixture::read(config, "num_experts", false)?;
     let (every, dense) = (config.size_or("decoder_sparse_step", 1)?, config.or("mlp_only_layers", Vec::new())?);
@@ -30,7 +30,7 @@ fn build(
     mut attention: Attention,
     first_sliding: usize,
     mixture_of: impl Fn(usize) -> Option<Mixture>,
-) -> Result<Value> {
+) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     attention.rotary = Some(Rope::STANDARD.read(net, config, attention.head_width)?);
     let slides = config.or("use_sliding_window", false)? && config.has("sliding_window");
@@ -44,6 +44,7 @@ fn build(
             Some(mixture) => mixture.swiglu(net, &at("mlp"), x),
             None => net.gated_mlp(&at("mlp"), x, config.size("intermediate_size")?, Activation::Silu, false),
         })?;
+        net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
     net.head(h, embedding)

@@ -1,59 +1,117 @@
 //! Qwen3.5, 3.6 and 3.8, dense and mixtures: gated DeltaNet, with gated attention in every fourth layer.
 
 use verbatim_checkpoint::{Config, Result, Role};
-use verbatim_program::{Activation, RecurRule, Value, Vector};
+use verbatim_program::{Activation, DraftPass, RecurRule, Value, Vector};
 
-use crate::blocks::{Attention, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, log_decay, special_layers, step_size};
+use super::{Family, Head};
+use crate::blocks::{
+    Attention, Ends, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, layer_count, log_decay, special_layers, step_size,
+};
+use crate::drafters::{Target, mtp};
 
 /// Added to the sum of squares when DeltaNet's queries and keys are scaled to unit length.
 const UNIT_EPSILON: f32 = 1e-6;
+const HEAD_LAYERS: &str = "mtp_num_hidden_layers";
 
-pub(super) fn dense(net: &mut Net, config: &Config) -> Result<Value> {
-    let width = config.size("intermediate_size")?;
-    build(net, config, |net, at, x| net.gated_mlp(at, x, width, Activation::Silu, false))
-}
+type Mlp = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
-pub(super) fn mixture(net: &mut Net, config: &Config) -> Result<Value> {
-    config.only("norm_topk_prob", &[true])?;
-    let (mixture, width) =
-        (Mixture::read(config, "num_experts", true)?, config.size("shared_expert_intermediate_size")?);
-    build(net, config, |net, at, x| {
-        let routed = mixture.swiglu(net, at, x)?;
-        let gate = net.weights.matrix(&format!("{at}.shared_expert_gate"), [1, net.ops.width(x)], Role::Router)?;
-        let gate = net.ops.linear(x, gate, None);
-        let gate = net.ops.activate(gate, Activation::Sigmoid);
-        let shared = net.gated_mlp(&format!("{at}.shared_expert"), x, width, Activation::Silu, false)?;
-        let shared = net.ops.mul(shared, gate);
-        Ok(net.ops.add(routed, shared))
-    })
-}
+pub(super) const DENSE: Family = Family {
+    build: |net, config| build(net, config, dense),
+    head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, dense) }),
+};
+pub(super) const MIXTURE: Family = Family {
+    build: |net, config| build(net, config, mixture),
+    head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, mixture) }),
+};
 
-fn build(net: &mut Net, config: &Config, mlp: impl Fn(&mut Net, &str, Value) -> Result<Value>) -> Result<Value> {
+fn build(net: &mut Net, config: &Config, mlp: Mlp) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     config.only("output_gate_type", &["silu", "swish"])?;
     config.only("attn_output_gate", &[true])?;
     config.only("attention_bias", &[false])?;
-    let mut attention = Attention { head_norms: true, ..Attention::read(config)? };
-    // The sections of the multimodal rotary all turn by the same position in text.
-    attention.rotary = Some(Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?);
+    let attention = attention_of(net, config)?;
     let interval = config.size_or("full_attention_interval", 4)?;
     let recurrent = special_layers(config, "linear_attention", |layer| !(layer + 1).is_multiple_of(interval))?;
-    // MLX's converters add the 1 to the norms' weights when they transpose the convolutions.
-    let conv = |layer| net.weights.stored_shape(&format!("model.layers.{layer}.linear_attn.conv1d.weight"));
-    net.norm_offset = if matches!((0..recurrent.len()).find_map(conv), Some([_, _, 1])) { 0.0 } else { 1.0 };
-    ["visual", "vision_tower", "mtp"].into_iter().for_each(|part| net.weights.skip(part));
+    net.norm_offset = norm_offset(net, config)?;
+    ["visual", "vision_tower"].into_iter().for_each(|part| net.weights.skip(part));
 
     let (mut h, embedding) = net.embed("model.embed_tokens", config, 1.0)?;
     for (layer, is_recurrent) in recurrent.into_iter().enumerate() {
-        let at = |module: &str| format!("model.layers.{layer}.{module}");
-        h = net.residual(&at("input_layernorm"), h, |net, x| match is_recurrent {
-            true => delta_net(net, config, &at("linear_attn"), x),
-            false => gated_attention(net, &attention, &at("self_attn"), x),
-        })?;
-        h = net.residual(&at("post_attention_layernorm"), h, |net, x| mlp(net, &at("mlp"), x))?;
+        h = decoder_layer(
+            net,
+            config,
+            &format!("model.layers.{layer}"),
+            (!is_recurrent).then_some(&attention),
+            mlp,
+            h,
+        )?;
+        net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
     net.head(h, embedding)
+}
+
+fn head(net: &mut Net, config: &Config, target: &Target, mlp: Mlp) -> Result<DraftPass> {
+    config.only("mtp_use_dedicated_embeddings", &[false])?;
+    net.norm_offset = norm_offset(net, config)?;
+    let layout = mtp::Layout {
+        embedding_norm: "mtp.pre_fc_norm_embedding",
+        hidden_norm: "mtp.pre_fc_norm_hidden",
+        projection: "mtp.fc",
+        attention_norm: "mtp.layers.0.input_layernorm",
+        attention: "mtp.layers.0.self_attn",
+        final_norm: "mtp.norm",
+    };
+    let attention = attention_of(net, config)?;
+    layout.build(net, target, attention, |net, attention, h| {
+        decoder_layer(net, config, "mtp.layers.0", Some(attention), mlp, h)
+    })
+}
+
+fn attention_of(net: &mut Net, config: &Config) -> Result<Attention> {
+    let attention = Attention::read(config)?;
+    // The sections of the multimodal rotary all turn by the same position in text.
+    let rotary = Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?;
+    Ok(Attention { head_norms: true, rotary: Some(rotary), ..attention })
+}
+
+/// MLX's converters add the 1 to the norms' weights when they transpose the convolutions.
+fn norm_offset(net: &Net, config: &Config) -> Result<f32> {
+    let conv = |layer| net.weights.stored_shape(&format!("model.layers.{layer}.linear_attn.conv1d.weight"));
+    Ok(if matches!((0..layer_count(config)?).find_map(conv), Some([_, _, 1])) { 0.0 } else { 1.0 })
+}
+
+/// A layer with no `attention` is recurrent.
+fn decoder_layer(
+    net: &mut Net,
+    config: &Config,
+    layer: &str,
+    attention: Option<&Attention>,
+    mlp: Mlp,
+    h: Value,
+) -> Result<Value> {
+    let at = |module: &str| format!("{layer}.{module}");
+    let h = net.residual(&at("input_layernorm"), h, |net, x| match attention {
+        Some(attention) => gated_attention(net, attention, &at("self_attn"), x),
+        None => delta_net(net, config, &at("linear_attn"), x),
+    })?;
+    net.residual(&at("post_attention_layernorm"), h, |net, x| mlp(net, config, &at("mlp"), x))
+}
+
+fn dense(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
+    net.gated_mlp(at, x, config.size("intermediate_size")?, Activation::Silu, false)
+}
+
+fn mixture(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
+    config.only("norm_topk_prob", &[true])?;
+    let routed = Mixture::read(config, "num_experts", true)?.swiglu(net, at, x)?;
+    let gate = net.weights.matrix(&format!("{at}.shared_expert_gate"), [1, net.ops.width(x)], Role::Delicate)?;
+    let gate = net.ops.linear(x, gate, None);
+    let gate = net.ops.activate(gate, Activation::Sigmoid);
+    let width = config.size("shared_expert_intermediate_size")?;
+    let shared = net.gated_mlp(&format!("{at}.shared_expert"), x, width, Activation::Silu, false)?;
+    let shared = net.ops.mul(shared, gate);
+    Ok(net.ops.add(routed, shared))
 }
 
 fn gated_attention(net: &mut Net, attention: &Attention, at: &str, x: Value) -> Result<Value> {

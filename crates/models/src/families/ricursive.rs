@@ -4,9 +4,9 @@
 use verbatim_checkpoint::{Config, Result};
 use verbatim_program::{Activation, Value};
 
-use crate::blocks::{Attention, Net, Rope, sliding_windows};
+use crate::blocks::{Attention, Ends, Net, Rope, sliding_windows};
 
-pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
+pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("hidden_act", &["silu"])?;
     config.only("attention_bias", &[false])?;
     let mut attention = Attention { head_norms: true, ..Attention::read(config)? };
@@ -32,6 +32,7 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Value> {
         h = net.sandwich([&at("pre_feedforward_layernorm"), &at("post_feedforward_layernorm")], h, |net, x| {
             clamped_swiglu(net, config, &at("mlp"), x)
         })?;
+        net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
     net.head(h, embedding)

@@ -8,7 +8,7 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use verbatim_checkpoint::Fetch;
 use verbatim_engine::{Plan, StartError, plan};
-use verbatim_program::Matrix;
+use verbatim_program::{Matrix, Program};
 
 use super::say;
 use crate::device::Device;
@@ -40,12 +40,20 @@ struct Info {
     formats: BTreeMap<String, usize>,
     vocabulary: usize,
     model_context: usize,
+    drafter: Option<DrafterInfo>,
     device: String,
     fits: bool,
     /// What serving would have. If the model does not fit, what it would have with enough memory.
     context: usize,
     parallel: usize,
     memory: Memory,
+}
+
+#[derive(Serialize)]
+struct DrafterInfo {
+    kind: &'static str,
+    /// Beyond those that it shares with the model.
+    parameters: usize,
 }
 
 /// In bytes, with the drafter's.
@@ -81,14 +89,18 @@ impl Command {
         for matrix in program.matrices() {
             *formats.entry(matrix.format().to_string()).or_default() += matrix.parameters();
         }
+        let parameters = formats.values().sum();
+        let with_drafter = sources.each_program().into_iter().flat_map(Program::matrices).map(Matrix::parameters);
+        let own_parameters = with_drafter.sum::<usize>() - parameters;
         let info = Info {
             model: self.model,
             family: model.family,
-            parameters: formats.values().sum(),
+            parameters,
             active_parameters: program.sum_over_active(Matrix::parameters),
             formats,
             vocabulary: program.vocabulary(),
             model_context: model.context,
+            drafter: sources.drafter.as_ref().map(|it| DrafterInfo { kind: it.kind, parameters: own_parameters }),
             device: device.backend().describe(),
             fits,
             context: plan.context,
@@ -124,6 +136,7 @@ impl Info {
             true => format!("yes: up to {} streams, and {} tokens in one", self.parallel, count(self.context)),
             false => "no: try --bits 4, or a smaller --context or --prefill-chunk-solo".to_owned(),
         };
+        let drafter = self.drafter.as_ref().map(|it| format!("{}, {} parameters", it.kind, count(it.parameters)));
         let lines = [
             ("model", self.model.clone()),
             ("family", self.family.to_owned()),
@@ -131,6 +144,7 @@ impl Info {
             ("formats", self.formats.iter().map(share).collect::<Vec<_>>().join(", ")),
             ("vocabulary", count(self.vocabulary).to_string()),
             ("context", count(self.model_context).to_string()),
+            ("drafter", drafter.unwrap_or_else(|| "none".to_owned())),
             ("device", self.device.clone()),
             ("weights", bytes(weights).to_string()),
             ("scratch", bytes(scratch).to_string()),

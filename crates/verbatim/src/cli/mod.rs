@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod draft_vocab;
 mod files;
 mod info;
 mod replay;
@@ -45,6 +46,8 @@ enum Command {
     Check(check::Command),
     /// Check that a receipt's reply is what its model says
     Replay(replay::Command),
+    /// Choose the tokens that a drafter scores, from a corpus
+    DraftVocab(draft_vocab::Command),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },
 }
@@ -85,6 +88,7 @@ impl Command {
             Self::Bench(command) => command.run(),
             Self::Check(command) => command.run(),
             Self::Replay(command) => command.run(),
+            Self::DraftVocab(command) => command.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "verbatim", &mut script);

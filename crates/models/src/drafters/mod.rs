@@ -1,0 +1,172 @@
+//! Drafters. A draft network adds ops to a copy of the target's unfinished program, and then builds its own pass.
+
+mod assistant;
+mod dflash;
+pub(crate) mod mtp;
+
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use verbatim_checkpoint::{Checkpoint, Config, Error, LoadOptions, Result};
+use verbatim_program::{Builder, DraftPass, DraftStyle, Program, Selector, Value};
+
+use crate::blocks::{Ends, Net, Taps};
+use crate::families::Head;
+use crate::{Model, digest};
+
+#[derive(Debug, Clone, Default)]
+pub struct DraftOptions {
+    /// A drafter that is already quantised is taken as stored.
+    pub weights: LoadOptions,
+    /// Most keys that the drafter's own full-attention layers see.
+    pub window: Option<usize>,
+    /// The only tokens that the drafter scores, in ascending order.
+    pub vocabulary: Option<Arc<[u32]>>,
+}
+
+#[derive(Debug)]
+pub struct Drafter {
+    /// `dflash`, `dflash2`, `mtp`, `assistant`, or a small model's family.
+    pub kind: &'static str,
+    /// With a [draft pass](Program::draft_pass), this replaces the target's program, and gives the same logits.
+    /// Without one, it is a small model that runs beside the target.
+    pub program: Program,
+    checkpoint: Checkpoint,
+}
+
+impl Drafter {
+    /// With the target's digest, this names all that decides the drafter's cached state. It is no part of a fingerprint.
+    pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {
+        Ok(digest::of(&self.program, &self.checkpoint.digest(memo)?))
+    }
+}
+
+/// A model before its program was finished, when any of its values could still be read.
+#[derive(Debug)]
+pub(crate) struct Trunk {
+    pub folder: PathBuf,
+    pub config: Config,
+    pub name: &'static str,
+    pub head: Option<Head>,
+    /// Before any rotary scaling.
+    pub context: usize,
+    pub ops: Builder,
+    pub ends: Ends,
+    pub taps: Taps,
+}
+
+/// What a draft network is built for.
+pub(crate) struct Target<'a> {
+    family: &'static str,
+    ends: &'a Ends,
+    taps: &'a Taps,
+}
+
+type Build = fn(&mut Net, &Config, &Target) -> Result<DraftPass>;
+
+impl Trunk {
+    pub fn drafter(&self, folder: &Path, options: &DraftOptions) -> Result<Drafter> {
+        let config = Config::read(&folder.join("config.json"))?;
+        let classes: Vec<String> = config.or("architectures", Vec::new())?;
+        let is = |class: &str| classes.iter().any(|own| own == class);
+        let network: Option<(_, Build)> = match config.optional::<String>("model_type")?.as_deref() {
+            Some("gemma4_assistant") => Some(("assistant", assistant::build)),
+            _ if is("DFlashDraftModel") => Some(("dflash", dflash::first)),
+            _ if is("DFlash2DraftModel") => Some(("dflash2", dflash::second)),
+            _ => None,
+        };
+        quantized_unless_it_is(&options.weights, |weights| {
+            let Some((kind, build)) = network else {
+                let model = Model::build(folder, weights, options)?;
+                model.checkpoint.check_complete()?;
+                return Ok(Drafter { kind: model.family, program: model.program, checkpoint: model.checkpoint });
+            };
+            let mut checkpoint = Checkpoint::open(folder, config.clone(), weights)?;
+            let program = self.attach(&mut checkpoint, &config, options, |net, target| build(net, &config, target))?;
+            checkpoint.check_complete()?;
+            Ok(Drafter { kind, program, checkpoint })
+        })
+    }
+
+    /// Converters drop the head's tensors and leave its settings.
+    pub fn has_own_head(&self, checkpoint: &Checkpoint) -> Result<bool> {
+        let Some(Head { count_key, .. }) = self.head else { return Ok(false) };
+        checkpoint.holds(mtp::ROOT).map_or_else(|| Ok(self.config.text()?.or(count_key, 0)? > 0), Ok)
+    }
+
+    pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {
+        quantized_unless_it_is(&options.weights, |weights| {
+            let mut checkpoint = Checkpoint::open(&self.folder, self.config.clone(), weights)?;
+            let program = self.with_own_head(&mut checkpoint, options)?;
+            Ok(program.map(|program| Drafter { kind: "mtp", program, checkpoint }))
+        })
+    }
+
+    pub fn with_own_head(&self, checkpoint: &mut Checkpoint, options: &DraftOptions) -> Result<Option<Program>> {
+        let (Some(head), true) = (self.head, self.has_own_head(checkpoint)?) else { return Ok(None) };
+        let text = self.config.text()?;
+        text.only(head.count_key, &[1])?;
+        self.attach(checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target)).map(Some)
+    }
+
+    fn attach(
+        &self,
+        checkpoint: &mut Checkpoint,
+        config: &Config,
+        options: &DraftOptions,
+        build: impl FnOnce(&mut Net, &Target) -> Result<DraftPass>,
+    ) -> Result<Program> {
+        let context = config.text()?.optional("max_position_embeddings")?.unwrap_or(self.context);
+        let mut net = Net { ops: self.ops.clone(), ..Net::new(checkpoint, config, context, options)? };
+        let target = Target { family: self.name, ends: &self.ends, taps: &self.taps };
+        let pass = build(&mut net, &target)?;
+        Ok(net.ops.finish(self.ends.logits)?.with_draft_pass(pass)?)
+    }
+}
+
+fn quantized_unless_it_is<T>(weights: &LoadOptions, load: impl Fn(&LoadOptions) -> Result<T>) -> Result<T> {
+    match load(weights) {
+        Err(Error::AlreadyQuantized) => load(&LoadOptions { quantization: None, ..*weights }),
+        loaded => loaded,
+    }
+}
+
+impl Target<'_> {
+    fn width(&self) -> usize {
+        self.ends.head.columns()
+    }
+
+    fn vocabulary(&self) -> usize {
+        self.ends.head.rows()
+    }
+
+    /// Ends the ops on the target's side, and builds the pass from `guess`, which gives the [scored](Net::score) logits.
+    fn pass(
+        &self,
+        net: &mut Net,
+        style: DraftStyle,
+        guess: impl FnOnce(&mut Net) -> Result<(Value, Option<Selector>)>,
+    ) -> Result<DraftPass> {
+        let empty = net.ops.for_draft_pass();
+        let target_side = mem::replace(&mut net.ops, empty);
+        let (logits, selector) = guess(net)?;
+        let logits = net.spread(logits, self.vocabulary());
+        let ops = mem::replace(&mut net.ops, target_side);
+        let program = match selector {
+            Some(selector) => ops.finish_with_selector(logits, selector)?,
+            None => ops.finish(logits)?,
+        };
+        Ok(DraftPass { program, style })
+    }
+}
+
+/// Refuses a drafter whose setting `key`, if it has it, is not the target's.
+fn require_match(config: &Config, key: &str, targets: usize) -> Result<()> {
+    match config.optional::<usize>(key)? {
+        Some(own) if own != targets => {
+            Err(config.error(key, format!("is {own}, but the target has {targets}: this drafter is for another model")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,74 @@
+//! Draft vocabularies: the tokens that a drafter scores, as a JSON file.
+
+use std::cmp::Reverse;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::digest;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DraftVocabulary {
+    verbatim_draft_vocab: u32,
+    /// Of `tokenizer.json`, as [`digest::of_text_file`] reads it.
+    tokenizer_sha256: String,
+    /// Of the tokens, as little-endian u32.
+    pub sha256: String,
+    /// In ascending order.
+    pub tokens: Vec<u32>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    verbatim_draft_vocab: u32,
+}
+
+impl DraftVocabulary {
+    /// The `size` tokens with the largest `counts`, for the model in `folder`. Ties go to the lower id, which in a
+    /// byte-pair vocabulary is the commoner token.
+    pub fn of_commonest(counts: &[u64], size: usize, folder: &Path) -> Result<Self> {
+        let mut tokens: Vec<u32> = (0..counts.len() as u32).collect();
+        tokens.sort_by_key(|&token| Reverse(counts[token as usize]));
+        tokens.truncate(size);
+        tokens.sort_unstable();
+        Ok(Self {
+            verbatim_draft_vocab: VERSION,
+            tokenizer_sha256: tokenizer_hash(folder)?,
+            sha256: hash(&tokens),
+            tokens,
+        })
+    }
+
+    fn parse(bytes: &[u8], folder: &Path, vocabulary: usize) -> Result<Self> {
+        let bytes = digest::without_byte_order_mark(bytes);
+        let version = serde_json::from_slice::<Version>(bytes)?.verbatim_draft_vocab;
+        ensure!(version == VERSION, "it has version {version}, and this Verbatim reads version {VERSION}");
+        let file: Self = serde_json::from_slice(bytes)?;
+        ensure!(file.sha256 == hash(&file.tokens), "its tokens do not have the SHA-256 that it records");
+        ensure!(file.tokenizer_sha256 == tokenizer_hash(folder)?, "it was built with another tokenizer");
+        let fits = file.tokens.last().is_some_and(|&last| (last as usize) < vocabulary);
+        ensure!(fits && file.tokens.is_sorted_by(|a, b| a < b), "its tokens are not ascending ids below {vocabulary}");
+        Ok(file)
+    }
+}
+
+/// The tokens in the file at `path`, checked against the model in `folder`.
+pub fn read(path: &Path, folder: &Path, vocabulary: usize) -> Result<Arc<[u32]>> {
+    let file = fs::read(path).map_err(Into::into).and_then(|bytes| DraftVocabulary::parse(&bytes, folder, vocabulary));
+    Ok(file.with_context(|| format!("cannot use the draft vocabulary {}", path.display()))?.tokens.into())
+}
+
+fn hash(tokens: &[u32]) -> String {
+    digest::sha256(tokens.iter().map(|token| token.to_le_bytes()))
+}
+
+fn tokenizer_hash(folder: &Path) -> Result<String> {
+    let path = folder.join("tokenizer.json");
+    Ok(digest::of_text_file(&fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?))
+}
