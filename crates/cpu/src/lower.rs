@@ -310,7 +310,8 @@ mod tests {
     const LIMITS: Limits = Limits { rows: 8, picks: 8, segments: 1, tentative: 0, context: 64 };
     /// Every name that [`parts`] can give. Its matches are exhaustive, so a new kernel must come here too.
     const PARTS: &str = "activate add angles attend columns conv embed experts mul norm quantise recur rope route scale \
-        select-rows product product+bias product+activation product+times product+residual experts+quantise";
+        select-rows product product+bias product+activation product+times product+residual experts+quantise \
+        store carried segment-conv spread";
 
     fn parts(kernel: &Kernel) -> Vec<&'static str> {
         let of_stage = |stage: &Stage| match &stage.work {
@@ -345,7 +346,8 @@ mod tests {
     #[test]
     fn the_contract_reaches_every_kernel_and_fusion() {
         let plans: Vec<_> = Suite::programs().unwrap().iter().map(|(_, program)| lower(program, &LIMITS)).collect();
-        let reached: BTreeSet<_> = plans.iter().flat_map(|plan| &plan.target.kernels).flat_map(parts).collect();
+        let passes = plans.iter().flat_map(|plan| plan.draft.iter().chain([&plan.target]));
+        let reached: BTreeSet<_> = passes.flat_map(|pass| &pass.kernels).flat_map(parts).collect();
         assert_eq!(reached, PARTS.split_whitespace().collect());
     }
 
