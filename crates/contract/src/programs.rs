@@ -16,28 +16,23 @@ pub fn check_program(backend: &dyn Backend, name: &str, program: &Program) -> Re
     Report { verdicts: try_subject(backend, Rounding::NONE, &Subject::given(name, program), &|_| {}) }
 }
 
-/// Prompts of each length, and two rows decoded after them, must give the same bits at every chunk size. A chunk size
-/// is left out where it would take more than 300 steps.
-pub fn check_long_prompts(backend: &dyn Backend, name: &str, program: &Program, lengths: &[usize]) -> Report {
-    const WIDEST: usize = 2048;
-    let longest = lengths.iter().max().map_or(0, |length| length + 2);
-    let tokens = Random::new(3).tokens(longest, program.embedded_tokens());
-    let mut loaded = None;
-    let mut check = |length: usize| {
-        let rig = match &mut loaded {
-            Some(rig) => rig,
-            None => loaded.insert(Rig::for_one_stream(backend, program, [WIDEST, 1], longest)?),
-        };
-        let (prompt, decoded) = tokens[..length + 2].split_at(length);
-        let wanted = prompt_then_decode(rig, prompt, decoded, WIDEST)?;
-        [1, 7, 128, 509].into_iter().filter(|&chunk| length <= 300 * chunk).try_for_each(|chunk| {
-            let got = prompt_then_decode(rig, prompt, decoded, chunk)?;
-            same_bits(length - 1, &got, &wanted, || format!("chunks of {chunk} against {WIDEST}"))
-        })
+/// A prompt of `length` tokens, and two rows decoded after it, must give the same finite bits at each chunk size.
+pub fn check_long_prompt(backend: &dyn Backend, program: &Program, length: usize, chunks: &[usize]) -> Result<Report> {
+    let tokens = Random::new(3).tokens(length + 2, program.embedded_tokens());
+    let (prompt, decoded) = tokens.split_at(length);
+    let widest = chunks.iter().copied().max().unwrap_or(1);
+    let mut rig = Rig::for_one_stream(backend, program, [widest, 1], tokens.len())?;
+    let mut first = None;
+    let mut check = |chunk: usize| {
+        let got = prompt_then_decode(&mut rig, prompt, decoded, chunk)?;
+        if got.iter().flatten().any(|logit| !logit.is_finite()) {
+            return Err(Failure("a logit is not finite".to_owned()));
+        }
+        let wanted = first.get_or_insert_with(|| got.clone());
+        same_bits(length - 1, &got, wanted, || format!("against chunks of {}", chunks[0]))
     };
-    Report {
-        verdicts: lengths.iter().map(|&length| judge(format!("{name}/prompt{length}"), || check(length))).collect(),
-    }
+    let verdict = |&chunk: &usize| judge(format!("{length} tokens in chunks of {chunk}"), || check(chunk));
+    Ok(Report { verdicts: chunks.iter().map(verdict).collect() })
 }
 
 fn prompt_then_decode(rig: &mut Rig, prompt: &[u32], decoded: &[u32], chunk: usize) -> Checked<Logits> {

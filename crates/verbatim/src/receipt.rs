@@ -1,13 +1,14 @@
 //! A record of one reply, with everything that decided it.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use verbatim_chat::Rules;
+use verbatim_chat::{Chat, Rules};
 use verbatim_engine::{Penalties, Request};
-use verbatim_program::Sampler;
+use verbatim_program::{Pick, Sampler};
 use verbatim_server::Record;
 
+use crate::options::MAX_COUNT;
 use crate::{WeightOptions, digest};
 
 const VERSION: u64 = 1;
@@ -60,7 +61,7 @@ pub fn logprobs_digest(logprobs: impl IntoIterator<Item = f32>) -> String {
 }
 
 impl Receipt {
-    pub fn new(provenance: &Provenance, record: &Record) -> Self {
+    pub(crate) fn new(provenance: &Provenance, record: &Record) -> Self {
         let request = &record.request;
         let Sampler { temperature, top_k, top_p, min_p, seed, choice } = request.sampler;
         let Penalties { repetition, presence, frequency } = request.penalties;
@@ -97,7 +98,8 @@ impl Receipt {
 
     /// Reads a receipt, or a whole API reply that holds one.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let json: Value = serde_json::from_slice(digest::without_byte_order_mark(bytes)).context("it is not JSON")?;
+        let text = str::from_utf8(digest::without_byte_order_mark(bytes)).context("it is not UTF-8 text")?;
+        let json: Value = serde_json::from_str(text).context("it is not JSON")?;
         let json = json.pointer("/verbatim/receipt").unwrap_or(&json);
         match json.get("version").and_then(Value::as_u64) {
             Some(VERSION) => Ok(Self::deserialize(json)?),
@@ -106,8 +108,26 @@ impl Receipt {
         }
     }
 
+    /// What the sampler was asked for each reply token. Each also scores the recorded token. Only rules need `chat`.
+    pub fn picks(&self, vocabulary: usize, chat: Option<&Chat>) -> Result<Vec<Pick>> {
+        let (reply, length) = (&self.token_ids, self.prompt_token_ids.len() + self.token_ids.len());
+        ensure!(length <= MAX_COUNT, "the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}");
+        if let Some(index) = reply.iter().position(|&token| token as usize >= vocabulary) {
+            bail!("token {index} differs: the receipt has {}, and the vocabulary ends at {vocabulary}", reply[index]);
+        }
+        let mut request = self.request();
+        if let Some(index) = reply.iter().position(|token| request.end_tokens.contains(token)) {
+            ensure!(index + 1 == reply.len(), "token {index} ends the reply, but the receipt goes on");
+        }
+        if let Some(rules) = &self.rules {
+            request.constraint = verbatim_server::constraint(chat.context("its rules need a tokenizer")?, rules)?;
+        }
+        let picks = verbatim_engine::picks_along(request, reply, vocabulary).context("the receipt is invalid")?;
+        Ok(picks.into_iter().zip(reply).map(|(pick, &token)| Pick { score: Some(token), ..pick }).collect())
+    }
+
     /// The request that was answered, less its constraint.
-    pub fn request(&self) -> Request {
+    fn request(&self) -> Request {
         let Sampling { temperature, top_k, top_p, min_p, choice, .. } = self.sampling;
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
         Request {

@@ -6,11 +6,12 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use verbatim_chat::Chat;
 use verbatim_checkpoint::Fetch;
-use verbatim_contract::{Report, Suite, Verdict, check_controls, first_differing_op};
+use verbatim_contract::{Report, Suite, Verdict, check_controls, check_long_prompt, first_differing_op};
 use verbatim_engine::{Workload, check_promises};
 
 use super::say;
 use crate::device::Device;
+use crate::options::positive;
 use crate::source::{Source, Sources};
 use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
 
@@ -36,6 +37,9 @@ pub struct Command {
     /// Tokens in each of the model's replies
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(8..), default_value_t = 32)]
     max_tokens: u16,
+    /// Only run one prompt of this many tokens, at both --prefill-chunk sizes, and compare the bits
+    #[arg(long, value_name = "N", value_parser = positive, requires = "model")]
+    prompt_tokens: Option<usize>,
     #[command(flatten)]
     device: DeviceOptions,
     #[command(flatten)]
@@ -48,10 +52,22 @@ impl Command {
     pub fn run(self) -> Result<()> {
         let device = Device::open(&self.device)?;
         say!("{}, arithmetic {}", device.backend().describe(), device.backend().arithmetic())?;
-        match &self.model {
-            Some(model) => self.promises(&device, model),
-            None => self.kernels(&device),
+        match (&self.model, self.prompt_tokens) {
+            (Some(model), Some(length)) => self.long_prompt(&device, model, length),
+            (Some(model), None) => self.promises(&device, model),
+            (None, _) => self.kernels(&device),
         }
+    }
+
+    fn long_prompt(&self, device: &Device, model: &str, length: usize) -> Result<()> {
+        let model = Source::open(model, &self.weights, Fetch::Everything)?.model;
+        let options = self.engine.over(device.engine_defaults(model.context));
+        let chunks = [options.prefill_chunk_solo, options.prefill_chunk].map(|chunk| chunk.min(length));
+        ensure!(chunks[0] != chunks[1], "--prefill-chunk and --prefill-chunk-solo cut this prompt alike");
+        let report = check_long_prompt(device.backend(), &model.program, length, &chunks)?;
+        report.verdicts.iter().try_for_each(|verdict| say!("{verdict}"))?;
+        ensure!(report.passed(), "the prompt does not give the same bits at both chunk sizes");
+        say!("the same bits at both chunk sizes")
     }
 
     fn kernels(&self, device: &Device) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use verbatim_chat::Chat;
 use verbatim_checkpoint::Fetch;
@@ -13,7 +13,6 @@ use verbatim_program::{Outcome, Pick, Segment, Step};
 
 use super::say;
 use crate::device::Device;
-use crate::options::MAX_COUNT;
 use crate::receipt::{Receipt, logprobs_digest};
 use crate::source::Source;
 use crate::{BackendChoice, DeviceOptions, digest};
@@ -57,7 +56,9 @@ impl Command {
         let receipt = read().with_context(|| format!("cannot read the receipt {}", self.receipt.display()))?;
         let device = self.device_for(&receipt.arithmetic)?;
         let source = open_same_weights(self.model.as_deref().unwrap_or(&receipt.model), &receipt)?;
-        let picks = picks(&receipt, &source)?;
+        let vocabulary = source.model.program.vocabulary();
+        let chat = receipt.rules.as_ref().map(|_| Chat::load(&source.folder, None, vocabulary)).transpose()?;
+        let picks = receipt.picks(vocabulary, chat.as_ref())?;
 
         let tokens = [&receipt.prompt_token_ids[..], &receipt.token_ids[..picks.len().saturating_sub(1)]].concat();
         let chunk = device.engine_defaults(0).prefill_chunk_solo.min(tokens.len());
@@ -94,29 +95,6 @@ fn open_same_weights(name: &str, receipt: &Receipt) -> Result<Source> {
         "the weights differ: {name:?} with the receipt's load settings has digest {here}, and the receipt says {recorded:?}"
     );
     Ok(source)
-}
-
-/// What the sampler was asked for each reply token. Each also scores the recorded token.
-fn picks(receipt: &Receipt, source: &Source) -> Result<Vec<Pick>> {
-    let (vocabulary, length) =
-        (source.model.program.vocabulary(), receipt.prompt_token_ids.len() + receipt.token_ids.len());
-    ensure!(length <= MAX_COUNT, "the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}");
-    if let Some(index) = receipt.token_ids.iter().position(|&token| token as usize >= vocabulary) {
-        bail!(
-            "token {index} differs: the receipt has {}, and the vocabulary ends at {vocabulary}",
-            receipt.token_ids[index]
-        );
-    }
-    let mut request = receipt.request();
-    if let Some(index) = receipt.token_ids.iter().position(|token| request.end_tokens.contains(token)) {
-        ensure!(index + 1 == receipt.token_ids.len(), "token {index} ends the reply, but the receipt goes on");
-    }
-    if let Some(rules) = &receipt.rules {
-        request.constraint = verbatim_server::constraint(&Chat::load(&source.folder, None, vocabulary)?, rules)?;
-    }
-    let picks =
-        verbatim_engine::picks_along(request, &receipt.token_ids, vocabulary).context("the receipt is invalid")?;
-    Ok(picks.into_iter().zip(&receipt.token_ids).map(|(pick, &token)| Pick { score: Some(token), ..pick }).collect())
 }
 
 /// `picks` are for the last rows of `tokens`.

@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use verbatim_contract::{
-    Control, Rounding, Suite, check_controls, check_long_prompts, check_program, compare_backends, first_differing_op,
+    Control, Rounding, Suite, check_controls, check_long_prompt, check_program, compare_backends, first_differing_op,
     random_tokens,
 };
 use verbatim_cpu::Cpu;
@@ -87,8 +87,11 @@ fn long_prompts(backend: &dyn Backend) {
             program.matrices().iter().any(|m| matches!(m.format(), Format::Affine { bits, .. } if bits == width))
         };
         assert_eq!(Format::AFFINE_BITS.iter().filter(has_width).count(), widths);
-        let report = check_long_prompts(backend, name, &program, &PROMPT_LENGTHS);
-        assert!(report.passed(), "{report}");
+        for length in PROMPT_LENGTHS {
+            let chunks: Vec<_> = [2048, 1, 7, 128, 509].into_iter().filter(|chunk| length / chunk <= 300).collect();
+            let report = check_long_prompt(backend, &program, length, &chunks).unwrap();
+            assert!(report.passed(), "{name}: {report}");
+        }
     }
 }
 
@@ -114,11 +117,6 @@ fn agrees_with_cpu(cpu: &Cpu, program: &Program, tokens: &[u32]) -> (bool, Strin
 }
 
 #[test]
-fn cpu_kernels_pass_the_gates() {
-    kernels(&cpu(), Rounding::CPU);
-}
-
-#[test]
 fn cpu_planted_faults_are_caught() {
     controls(&cpu().controls(), Rounding::CPU);
     let faultless: Control = ("none", "norm/50by50", Box::new(cpu()));
@@ -131,7 +129,7 @@ fn a_sum_split_by_row_count_is_caught_in_a_model_and_traced_to_its_op() {
     let program = load(&tiny_model("llama"), None).program;
     let tokens = random_tokens(1, 40, program.embedded_tokens());
     assert!(!check_program(&*faulty, "llama", &program).passed());
-    assert!(!check_long_prompts(&*faulty, "llama", &program, &[129]).passed());
+    assert!(!check_long_prompt(&*faulty, &program, 129, &[129, 1]).unwrap().passed());
     assert!(compare_backends(&*faulty, &cpu(), &program, &tokens).unwrap().worst_error > 0.0);
     assert_eq!(first_differing_op(&cpu(), &program, &tokens).unwrap(), None);
     assert_mentions(&first_differing_op(&*faulty, &program, &tokens).unwrap().unwrap(), "layers.0.self_attn");

@@ -73,6 +73,7 @@ fn bench_times_the_sizes_asked_for() {
 fn check_ends_with_a_summary() {
     assert_mentions(&verbatim(0, &["check", "--backend", "cpu", "--only", "norm/50by50"]), "5 of 5 cases pass");
     let llama = tiny_model("llama");
+    assert_mentions(&verbatim(0, &["check", &llama, "--backend", "cpu", "--prompt-tokens", "300"]), "the same bits");
     assert_mentions(
         &verbatim(0, &["check", &llama, "--backend", "cpu", "--drafter", &llama, "--drafter-bits", "0"]),
         "drafted",

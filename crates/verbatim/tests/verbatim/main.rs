@@ -5,6 +5,9 @@
 
 mod backends;
 mod commands;
+mod draft_options;
 mod real;
 mod receipts;
+mod saved_files;
+mod seam_faults;
 mod support;
