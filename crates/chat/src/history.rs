@@ -1,6 +1,8 @@
 //! Rewrites a conversation's messages into a shape that the template takes. Each rewrite depends only on the messages
 //! up to it, so that a longer conversation still begins with the shorter one's prompt.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Map, Value, json};
 
 use crate::dialect::{CallSyntax, Dialect};
@@ -48,14 +50,18 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
             turns.push(message);
             continue;
         }
-        let mut results: Vec<Message> =
-            std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool)).collect();
-        for call in message.calls {
-            let result = results.iter().position(|result| result.call_id == call.id);
-            turns.push(Message { calls: vec![call], ..Message::assistant("") });
-            turns.extend(result.map(|at| results.remove(at)));
+        let mut results: Vec<Option<Message>> = Vec::new();
+        let mut places: HashMap<String, VecDeque<usize>> = HashMap::new();
+        while let Some(result) = messages.next_if(|next| next.role == Role::Tool) {
+            places.entry(result.call_id.clone()).or_default().push_back(results.len());
+            results.push(Some(result));
         }
-        turns.append(&mut results);
+        for call in message.calls {
+            let place = places.get_mut(&call.id).and_then(VecDeque::pop_front);
+            turns.push(Message { calls: vec![call], ..Message::assistant("") });
+            turns.extend(place.and_then(|at| results[at].take()));
+        }
+        turns.extend(results.into_iter().flatten());
     }
     turns
 }

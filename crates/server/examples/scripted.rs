@@ -16,6 +16,7 @@ const CONTEXT: usize = 1 << 17;
 const TURN: &str = "<|im_start|>assistant\n";
 
 fn main() -> Result<(), Box<dyn Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let Some(([folder, vocabulary, port, marker], replies @ [_, ..])) = arguments.split_first_chunk() else {
         return Err("usage: scripted FOLDER VOCABULARY PORT MARKER REPLY...".into());

@@ -15,6 +15,8 @@ use crate::{Choice, Error, Finish, Reply, Result, Service, Settings};
 
 /// Of all a request's prompts together.
 const MAX_CHOICES: usize = 1024;
+/// Keeps an event with top logprobs under the megabyte that some clients allow a line.
+const MAX_JOINED_TOKENS: usize = 256;
 
 /// What one event added to one choice.
 #[derive(Debug, Default)]
@@ -45,6 +47,8 @@ pub(crate) struct Generation {
     end_tokens: Vec<u32>,
     /// Unbounded so that the engine never waits. A reply's length bounds it.
     events: UnboundedReceiver<(usize, Event)>,
+    /// Taken from `events`, and next in line.
+    peeked: Option<(usize, Event)>,
     tickets: Vec<Ticket>,
     readers: Vec<Reader>,
     unfinished: usize,
@@ -77,22 +81,23 @@ impl Generation {
             let request = Request {
                 constraint: constraint.as_ref().map(|constraint| constraint.fork()),
                 snapshots: branch_points.clone(),
-                ..settings.request(&service.chat, prompt.clone(), seed)
+                ..settings.request(&service, prompt.clone(), seed)
             };
             let sender = sender.clone();
             (request, Box::new(move |event| _ = sender.send((index, event))) as Sink)
         };
         let tickets = service.engine.submit_all(prompts.iter().enumerate().map(submission).collect())?;
 
-        let reader = |_| Reader::new(service.chat.clone(), &rules, &settings.stop, settings.show_special_tokens);
+        let reader = Reader::new(service.chat.clone(), &rules, &settings.stop, settings.show_special_tokens);
         let salted = prompts.iter().flatten().map(|&token| u64::from(token)).chain([seed]).map(u64::to_le_bytes);
         Ok(Self {
             submitted: Instant::now(),
-            end_tokens: settings.request(&service.chat, Vec::new(), seed).end_tokens,
-            readers: (0..choices).map(reader).collect(),
+            end_tokens: settings.request(&service, Vec::new(), seed).end_tokens,
+            readers: (0..choices).map(|_| reader.sibling()).collect(),
             id_salt: if rules.tools.is_empty() { String::new() } else { sha256(salted) },
             binding_rules: constraint.map(|_| rules),
             unfinished: choices,
+            peeked: None,
             first_tokens: None,
             failure: None,
             reply: Reply {
@@ -117,11 +122,31 @@ impl Generation {
     /// Waits for the next update. Call it only until [`is_done`](Self::is_done). Cancelling the wait loses nothing.
     pub(crate) async fn next(&mut self) -> Result<Update> {
         loop {
-            let event = self.events.recv().await;
+            let event = match self.peeked.take() {
+                None => self.events.recv().await.map(|event| self.join_waiting_tokens(event)),
+                peeked => peeked,
+            };
             if let Some(update) = self.apply(event)? {
                 return Ok(update);
             }
         }
+    }
+
+    /// A client that has fallen behind then has fewer events to read.
+    fn join_waiting_tokens(&mut self, (prompt, mut event): (usize, Event)) -> (usize, Event) {
+        if let Event::Tokens { choice, tokens } = &mut event {
+            self.peeked = loop {
+                match self.events.try_recv().ok() {
+                    Some((of, Event::Tokens { choice: next, tokens: more }))
+                        if (of, next) == (prompt, *choice) && tokens.len() < MAX_JOINED_TOKENS =>
+                    {
+                        tokens.extend(more);
+                    }
+                    other => break other,
+                }
+            };
+        }
+        (prompt, event)
     }
 
     pub(crate) fn next_blocking(&mut self) -> Result<Update> {
@@ -256,7 +281,7 @@ impl Generation {
     fn conclude(&mut self) {
         self.time();
         let Some(write) = self.service.receipts.as_ref().filter(|_| self.settings.receipt) else { return };
-        let request = self.settings.request(&self.service.chat, self.reply.prompts[0].tokens.clone(), self.reply.seed);
+        let request = self.settings.request(&self.service, self.reply.prompts[0].tokens.clone(), self.reply.seed);
         let (token_ids, logprobs): (Vec<u32>, Vec<f32>) =
             self.reply.choices[0].tokens.iter().map(|scored| (scored.token, scored.logprob)).unzip();
         let rules = self.binding_rules.as_ref();

@@ -104,13 +104,21 @@ impl Collector for EngineCollector {
             ("verbatim:cache_evictions", "Evictions from the prompt cache", now.evictions),
             ("verbatim:choices_failed", "Choices that ended in a fault", now.failed),
         ];
-        for (name, help, value) in gauges {
+        let resident = resident_bytes().map(|bytes| ("process_resident_memory_bytes", "Host memory in use", bytes));
+        for (name, help, value) in gauges.into_iter().chain(resident) {
             encode_one(&mut encoder, name, help, &ConstGauge::new(value))?;
         }
         counters
             .into_iter()
             .try_for_each(|(name, help, value)| encode_one(&mut encoder, name, help, &ConstCounter::new(value)))
     }
+}
+
+/// `None` on a system with no `/proc`.
+fn resident_bytes() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))?;
+    Some(kib.trim().parse::<f64>().ok()? * 1024.0)
 }
 
 fn encode_one(encoder: &mut DescriptorEncoder, name: &str, help: &str, metric: &impl EncodeMetric) -> fmt::Result {

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde_json::Value;
-use verbatim_chat::{Chat, Conversation, Guide, Piece, Rules};
+use verbatim_chat::{Chat, Conversation, Guide, Piece, Rules, SamplingDefaults};
 use verbatim_engine::{Constraint, Engine, Request};
 
 use crate::generation::Generation;
@@ -34,6 +34,7 @@ pub struct Service {
     pub(crate) chat: Arc<Chat>,
     pub(crate) name: String,
     pub(crate) fingerprint: String,
+    pub(crate) sampling: SamplingDefaults,
     pub(crate) receipts: Option<Arc<WriteReceipt>>,
     pub(crate) metrics: Arc<Metrics>,
     ignored_fields: Arc<Mutex<HashSet<String>>>,
@@ -50,6 +51,7 @@ pub(crate) struct Job {
 impl Service {
     pub fn new(engine: Engine, chat: Chat, name: String, fingerprint: String) -> Self {
         Self {
+            sampling: chat.sampling_defaults(),
             chat: Arc::new(chat.with_context(engine.facts().plan.context)),
             metrics: Arc::new(Metrics::new(engine.clone(), &name)),
             receipts: None,
@@ -62,6 +64,18 @@ impl Service {
 
     pub fn with_receipts(self, write: impl Fn(&Record) -> Value + Send + Sync + 'static) -> Self {
         Self { receipts: Some(Arc::new(write)), ..self }
+    }
+
+    /// Puts these before the checkpoint's defaults. A request's own settings still come first.
+    pub fn with_sampling(self, first: SamplingDefaults) -> Self {
+        let sampling = SamplingDefaults {
+            temperature: first.temperature.or(self.sampling.temperature),
+            top_k: first.top_k.or(self.sampling.top_k),
+            top_p: first.top_p.or(self.sampling.top_p),
+            min_p: first.min_p.or(self.sampling.min_p),
+            repetition_penalty: first.repetition_penalty.or(self.sampling.repetition_penalty),
+        };
+        Self { sampling, ..self }
     }
 
     /// Generates a reply as the server does, and shows `on_piece` the first choice as it comes. Breaking there ends the

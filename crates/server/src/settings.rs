@@ -2,16 +2,16 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use verbatim_chat::Chat;
 use verbatim_engine::{Penalties, Request};
 use verbatim_program::Sampler;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Service};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Sampling settings that are left out come from the checkpoint's `generation_config.json`, or else are neutral.
+/// Sampling settings that are left out come from the server's own, or the checkpoint's `generation_config.json`, or
+/// else are neutral.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Settings {
     /// A fresh one if left out.
@@ -54,6 +54,13 @@ impl Settings {
         if self.stop_tokens.len() > MAX_STOPS || self.stop_tokens.iter().any(|&token| token as usize >= vocabulary) {
             return Err(Error::invalid("stop_token_ids", format!("takes up to {MAX_STOPS} ids below {vocabulary}")));
         }
+        for (field, penalty) in
+            [("presence_penalty", self.presence_penalty), ("frequency_penalty", self.frequency_penalty)]
+        {
+            if !(-2.0..=2.0).contains(&penalty) {
+                return Err(Error::invalid(field, "must be from -2 to 2"));
+            }
+        }
         if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             return Err(Error::invalid(
                 "stop",
@@ -63,9 +70,9 @@ impl Settings {
         Ok(())
     }
 
-    pub(crate) fn request(&self, chat: &Chat, prompt: Vec<u32>, seed: u64) -> Request {
-        let defaults = chat.sampling_defaults();
-        let own_end_tokens = if self.ignore_end { &[] } else { chat.end_tokens() };
+    pub(crate) fn request(&self, service: &Service, prompt: Vec<u32>, seed: u64) -> Request {
+        let defaults = service.sampling;
+        let own_end_tokens = if self.ignore_end { &[] } else { service.chat.end_tokens() };
         Request {
             sampler: Sampler {
                 temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),

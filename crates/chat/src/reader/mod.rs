@@ -63,6 +63,7 @@ pub struct Reader {
     show_special: bool,
     /// Empty if calls are not looked for.
     tools: Arc<[Tool]>,
+    opening: Opening,
     state: State,
     utf8: Utf8,
     /// Text that could not yet be told apart from a marker.
@@ -79,17 +80,28 @@ impl Reader {
     /// Stop strings apply to the answer only. Special tokens are left out unless `show_special`.
     pub fn new(chat: Arc<Chat>, rules: &Rules, stops: &[String], show_special: bool) -> Self {
         let tools: Arc<[Tool]> = if rules.tool_choice == ToolChoice::None { [].into() } else { rules.tools[..].into() };
+        let stops = Stops::new(stops.iter().filter(|stop| !stop.is_empty()).cloned().collect());
+        Self::sharing(chat, tools, rules.opening, stops, show_special)
+    }
+
+    /// A reader for another choice of the same request, which has read nothing. It shares the tools and the stops.
+    pub fn sibling(&self) -> Self {
+        Self::sharing(self.chat.clone(), self.tools.clone(), self.opening, self.stops.fresh(), self.show_special)
+    }
+
+    fn sharing(chat: Arc<Chat>, tools: Arc<[Tool]>, opening: Opening, stops: Stops, show_special: bool) -> Self {
         Self {
             chat,
             show_special,
-            state: match rules.opening {
+            opening,
+            state: match opening {
                 Opening::Answer => State::Answer,
                 Opening::MayThink => State::Opening,
                 Opening::Thinking => State::ReasoningStart,
             },
             utf8: Utf8::default(),
             pending: String::new(),
-            stops: Stops::new(stops),
+            stops,
             reasoning_end: Trailing::new(|character| character == '\n'),
             answer_end: Trailing::new(if tools.is_empty() { |_| false } else { char::is_whitespace }),
             has_text: false,
@@ -214,9 +226,8 @@ impl Reader {
 
     fn recover_calls(&mut self, out: &mut Vec<Piece>) {
         let State::CallInReasoning(held) = &self.state else { return };
-        let rules = Rules { tools: self.tools.to_vec(), ..Rules::default() };
-        let mut answer =
-            Self { pending: format!("{held}{}", self.pending), ..Self::new(self.chat.clone(), &rules, &[], false) };
+        let pending = format!("{held}{}", self.pending);
+        let mut answer = Self { pending, state: State::Answer, stops: Stops::new([].into()), ..self.sibling() };
         let mut pieces = Vec::new();
         let summary = answer.finish(false, &mut pieces);
         if summary.calls > 0 && !summary.broken_call {

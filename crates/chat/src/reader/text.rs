@@ -1,5 +1,7 @@
 //! Filters over streamed text. Each holds back only what later text could still change.
 
+use std::sync::Arc;
+
 /// Bytes to text, replacing only bytes that no later byte could make valid.
 #[derive(Default)]
 pub(super) struct Utf8 {
@@ -63,14 +65,18 @@ pub(super) fn prefix<'a>(text: &'a str, marker: &str) -> Prefix<'a> {
 
 /// Ends the text at the first stop string.
 pub(super) struct Stops {
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     held: String,
     hit: Option<usize>,
 }
 
 impl Stops {
-    pub(super) fn new(stops: &[String]) -> Self {
-        Self { stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(), held: String::new(), hit: None }
+    pub(super) fn new(stops: Arc<[String]>) -> Self {
+        Self { stops, held: String::new(), hit: None }
+    }
+
+    pub(super) fn fresh(&self) -> Self {
+        Self::new(self.stops.clone())
     }
 
     pub(super) fn hit(&self) -> Option<&str> {

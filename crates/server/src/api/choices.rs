@@ -47,9 +47,8 @@ impl<S: Shape> Choices<S> {
     }
 
     fn envelope(&self, object: &str, choices: Vec<Value>) -> Value {
-        let Header { id, created, model, fingerprint, .. } = &self.header;
-        let mut envelope =
-            json!({"id": id, "object": object, "created": created, "model": model, "system_fingerprint": fingerprint});
+        let Header { id, created, model, .. } = &self.header;
+        let mut envelope = json!({"id": id, "object": object, "created": created, "model": model});
         envelope["choices"] = choices.into();
         envelope
     }

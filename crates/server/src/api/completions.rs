@@ -17,6 +17,9 @@ use crate::{Reply, Result, Service};
 /// OpenAI's, on this API alone.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
+/// A reply is built in memory, and repeats an echoed prompt's logprobs for every choice.
+const MAX_ECHOED_LOGPROBS: usize = 1 << 22;
+
 pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
     body.refuse(&["suffix"])?;
     let (echo, logprobs) = (body.or_default("echo")?, body.take::<usize>("logprobs")?);
@@ -34,7 +37,13 @@ pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
     let mut rules = Rules { format: common::structured_outputs(body)?, ..Rules::default() };
     common::response_format(body.object("response_format")?, &mut rules.format)?;
 
-    let (prompts, texts) = prompts(service, body)?.into_iter().unzip();
+    let (prompts, texts): (Vec<_>, _) = prompts(service, body)?.into_iter().unzip();
+    let echoed = prompts.iter().map(Vec::len).sum::<usize>().saturating_mul(settings.choices.unwrap_or(1));
+    if echo && echoed.saturating_mul(settings.top_logprobs + 1) > MAX_ECHOED_LOGPROBS {
+        return Err(
+            body.invalid("echo", format!("would give over {MAX_ECHOED_LOGPROBS} entries; send a smaller batch"))
+        );
+    }
     let shape = TextShape {
         chat: service.chat.clone(),
         echo: echo.then_some(texts),

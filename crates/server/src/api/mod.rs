@@ -118,7 +118,7 @@ impl Header {
     }
 }
 
-pub(crate) fn unix_time() -> u64 {
+fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 

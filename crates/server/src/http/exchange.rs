@@ -8,12 +8,13 @@ use std::time::Duration;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::task::unconstrained;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::api::{Events, Exchange, Fields, Wire};
-use crate::generation::Generation;
+use crate::generation::{Generation, Update};
 use crate::{Error, Reply, Result, Service};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -62,6 +63,7 @@ pub(super) async fn generate(
     route: &'static str,
     body: Body,
     read: Handler<Exchange>,
+    interval: Duration,
 ) -> Result<Response> {
     let body = read_body(body).await?;
     let (generation, mut wire, streamed) = blocking(move || {
@@ -73,7 +75,7 @@ pub(super) async fn generate(
     })
     .await?;
     match generation {
-        Ok(generation) if streamed => Ok(event_stream(Streaming::body(generation, wire))),
+        Ok(generation) if streamed => Ok(event_stream(Streaming::body(generation, wire, interval))),
         Ok(mut generation) => {
             while !generation.is_done() {
                 generation.next().await?;
@@ -101,14 +103,18 @@ struct Streaming {
     wire: Box<dyn Wire>,
     out: Events,
     has_ended: bool,
+    interval: Duration,
+    /// When the interval since the last write ends.
+    resume: Option<Instant>,
 }
 
 impl Streaming {
     /// The connection's own task polls this, so a token takes one hop from the engine thread to the socket.
-    fn body(generation: Generation, mut wire: Box<dyn Wire>) -> Body {
+    fn body(generation: Generation, mut wire: Box<dyn Wire>, interval: Duration) -> Body {
         let mut out = Events::default();
         wire.open(&generation.reply, &mut out);
-        Body::from_stream(stream::unfold(Self { generation, wire, out, has_ended: false }, async |mut streaming| {
+        let streaming = Self { generation, wire, out, has_ended: false, interval, resume: None };
+        Body::from_stream(stream::unfold(streaming, async |mut streaming| {
             streaming.fill().await;
             let bytes = Bytes::from(std::mem::take(&mut streaming.out.0));
             (!bytes.is_empty()).then_some((Ok::<_, Infallible>(bytes), streaming))
@@ -117,19 +123,29 @@ impl Streaming {
 
     /// Waits until there is something to write, or the stream has ended.
     async fn fill(&mut self) {
-        let deadline = tokio::time::Instant::now() + BEAT;
+        if let Some(resume) = self.resume.take().filter(|_| !self.has_ended) {
+            sleep_until(resume).await;
+            while !self.has_ended
+                && let Some(update) = unconstrained(self.generation.next()).now_or_never()
+            {
+                self.add(update);
+            }
+        }
+        let deadline = Instant::now() + BEAT;
         while self.out.0.is_empty() && !self.has_ended {
-            match tokio::time::timeout_at(deadline, self.generation.next()).await {
-                Ok(Ok(update)) => {
-                    self.has_ended = self.generation.is_done();
-                    self.wire.update(update, &self.generation.reply, self.has_ended, &mut self.out);
-                }
-                Ok(Err(error)) => {
-                    self.has_ended = true;
-                    self.wire.fail(&error, &mut self.out);
-                }
+            match timeout_at(deadline, self.generation.next()).await {
+                Ok(update) => self.add(update),
                 Err(_) => self.wire.beat(&self.generation.reply, &mut self.out),
             }
+        }
+    }
+
+    fn add(&mut self, update: Result<Update>) {
+        self.has_ended = update.is_err() || self.generation.is_done();
+        self.resume = (!self.interval.is_zero()).then(|| Instant::now() + self.interval);
+        match update {
+            Ok(update) => self.wire.update(update, &self.generation.reply, self.has_ended, &mut self.out),
+            Err(error) => self.wire.fail(&error, &mut self.out),
         }
     }
 }

@@ -24,7 +24,6 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use self::guard::Guard;
 use self::listener::{Connection, Listener};
 use crate::{Error, Service, Settings};
 
@@ -33,8 +32,8 @@ const MAX_CONNECTIONS: usize = 8192;
 const FIRST_REQUEST_TIME: Duration = Duration::from_secs(20);
 /// Between one reply and the end of the next request's headers.
 const IDLE_TIME: Duration = Duration::from_secs(300);
-/// Just under the time that Kubernetes gives a process before it kills it.
-const DRAIN_TIME: Duration = Duration::from_secs(25);
+/// Kubernetes kills a process after 30 s, and the engine needs the rest to save its prompt cache.
+const DRAIN_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Options {
@@ -49,6 +48,8 @@ pub struct Options {
     pub allowed_hosts: Vec<String>,
     /// Beside the server's own. These get CORS headers. `*` is any.
     pub allowed_origins: Vec<String>,
+    /// The least time between a stream's writes, after its first token. Fewer, larger events spare a slow client.
+    pub stream_interval: Duration,
 }
 
 impl Default for Options {
@@ -60,13 +61,14 @@ impl Default for Options {
             api_keys: Vec::new(),
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
+            stream_interval: Duration::ZERO,
         }
     }
 }
 
 /// Serves until SIGTERM or SIGINT, and then lets open requests finish. A second signal cuts that short.
 pub fn serve(service: Service, options: Options) -> io::Result<()> {
-    let request = Settings::default().request(&service.chat, Vec::new(), 0);
+    let request = Settings::default().request(&service, Vec::new(), 0);
     let (sampler, repetition) = (request.sampler, request.penalties.repetition);
     tracing::info!(
         "default sampling: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {repetition}",
@@ -118,8 +120,7 @@ impl Server {
         let listener = runtime.block_on(async { Listener::bind(options) })?;
         let (service, address) = (Arc::new(service), listener.address()?);
         let (stop_accepting, stopped) = oneshot::channel();
-        let connections =
-            runtime.spawn(accept(listener, routes::router(service.clone(), Guard::new(options)), stopped));
+        let connections = runtime.spawn(accept(listener, routes::router(service.clone(), options), stopped));
         Ok(Self { runtime, service, address, stop_accepting, connections })
     }
 

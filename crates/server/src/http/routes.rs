@@ -2,31 +2,31 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
-    ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
+    ACCESS_CONTROL_REQUEST_HEADERS, CONNECTION, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
 };
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use verbatim_engine::Health;
 
 use super::exchange::{Handler, answer, generate, json};
 use super::guard::Guard;
-use super::page;
-use crate::api::{
-    Exchange, anthropic_error, chat, completions, messages, openai_error, responses, tokenize, unix_time,
-};
+use super::{Options, page};
+use crate::api::{Exchange, anthropic_error, chat, completions, messages, openai_error, responses, tokenize};
 use crate::{Error, Result, Service};
 
 type Shared = State<Arc<Service>>;
 
-pub(super) fn router(service: Arc<Service>, guard: Guard) -> Router {
+pub(super) fn router(service: Arc<Service>, options: &Options) -> Router {
+    let (guard, interval) = (Guard::new(options), options.stream_interval);
     let generating: [(&str, Handler<Exchange>); 4] = [
         ("/v1/chat/completions", chat::read),
         ("/v1/completions", completions::read),
@@ -40,13 +40,13 @@ pub(super) fn router(service: Arc<Service>, guard: Guard) -> Router {
     ];
     let mut router = page::router();
     for (path, read) in generating {
-        router =
-            router.route(path, post(move |State(service): Shared, body: Body| generate(service, path, body, read)));
+        router = router
+            .route(path, post(move |State(service): Shared, body: Body| generate(service, path, body, read, interval)));
     }
     for (path, handler) in immediate {
         router = router.route(path, post(move |State(service): Shared, body: Body| answer(service, body, handler)));
     }
-    let started = unix_time();
+    let started = Timestamp::now();
     router
         .route("/v1/models", get(async move |State(service): Shared| json(&models(&service, started))))
         .route("/v1/models/{*name}", get(async move |State(service): Shared| json(&model(&service, started))))
@@ -71,6 +71,8 @@ async fn gate(State((service, guard)): State<(Arc<Service>, Arc<Guard>)>, reques
     let (uri, cors_origin) = (request.uri().clone(), guard.cors_origin(request.headers()));
     let is_preflight = request.method() == Method::OPTIONS && cors_origin.is_some();
     let is_open = is_preflight || uri.path() == "/health";
+    let will_close =
+        request.headers().get(CONNECTION).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"close"));
     let key = if is_open { Ok(()) } else { guard.check_key(request.headers()) };
     let mut response = match guard.check_source(request.headers()).and(key) {
         Err(error) => error.into_response(),
@@ -84,6 +86,11 @@ async fn gate(State((service, guard)): State<(Arc<Service>, Arc<Guard>)>, reques
     if let Some(origin) = cors_origin {
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(VARY, HeaderValue::from_static("origin"));
+    }
+    // This makes hyper end a stream by closing, and not frame it in chunks. Python's own client always asks to close,
+    // and spends longer on a chunk's frame than on its JSON. A cut stream still shows, since it lacks its last event.
+    if will_close && response.body().size_hint().exact().is_none() {
+        *response.version_mut() = Version::HTTP_10;
     }
     response
 }
@@ -122,13 +129,15 @@ fn write_error(response: &mut Response, path: &str, error: &Error) {
 }
 
 /// With the fields of both OpenAI's and Anthropic's lists.
-fn model(service: &Service, started: u64) -> Value {
+fn model(service: &Service, started: Timestamp) -> Value {
     json!({
         "id": service.name,
         "object": "model",
         "type": "model",
         "display_name": service.name,
-        "created": started,
+        "created": started.as_second(),
+        "created_at": started.to_string(),
+        "lifecycle": "active",
         "owned_by": "verbatim",
         "max_model_len": service.context(),
         "system_fingerprint": service.fingerprint,
@@ -136,7 +145,7 @@ fn model(service: &Service, started: u64) -> Value {
 }
 
 /// Codex reads `models`, and uses its own defaults for a model that is not there.
-fn models(service: &Service, started: u64) -> Value {
+fn models(service: &Service, started: Timestamp) -> Value {
     json!({"object": "list", "data": [model(service, started)], "has_more": false, "models": []})
 }
 

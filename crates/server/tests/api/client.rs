@@ -66,10 +66,14 @@ impl<S: Read + Write> Connection<S> {
     }
 
     pub fn receive(&mut self) -> Response {
-        let status = self.line().split(' ').nth(1).unwrap().parse().unwrap();
+        let status_line = self.line();
+        let status = status_line.split(' ').nth(1).unwrap().parse().unwrap();
         let headers: Vec<String> = std::iter::repeat_with(|| self.line()).take_while(|line| !line.is_empty()).collect();
         let length = headers.iter().find_map(|header| header.strip_prefix("content-length: "));
         let mut body = self.bytes(length.map_or(0, |length| length.parse().unwrap()));
+        if length.is_none() && status_line.starts_with("http/1.0") {
+            self.0.read_to_end(&mut body).unwrap();
+        }
         let mut chunked = headers.iter().any(|header| header == "transfer-encoding: chunked");
         while chunked {
             let size = usize::from_str_radix(&self.line(), 16).unwrap();

@@ -28,6 +28,26 @@ fn prompts_are_scored_as_lm_eval_reads_them() {
 }
 
 #[test]
+fn an_echo_too_large_to_hold_is_refused() {
+    let request = json!({"prompt": vec![5; 4000], "echo": true, "logprobs": 20, "n": 1024});
+    assert_eq!(Model::new("plain").refusal(COMPLETIONS, &request)["param"], "echo");
+}
+
+#[test]
+fn sentencepiece_tokens_have_their_spaces_and_bytes() {
+    let folder = tempfile::tempdir().unwrap();
+    let vocabulary = json!({"▁": 0, "a": 1, "▁a": 2, "<0xC3>": 3, "<0xA9>": 4});
+    let tokenizer = json!({
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["▁", "a"]], "byte_fallback": true},
+    });
+    std::fs::write(folder.path().join("tokenizer.json"), format!("\u{FEFF}{tokenizer}")).unwrap();
+    let model = Model::load(folder.path(), &verbatim_engine::Options::for_gpu(64), &Options::default());
+    let reply = model.says("a aé a").ok(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 4}));
+    assert_eq!(reply["choices"][0]["text"], " aé a");
+}
+
+#[test]
 fn scoring_a_reply_gives_the_logprobs_it_was_made_with() {
     let model = Model::new("plain");
     let reply = model.says("some words").ok(CHAT, &ask(json!({"logprobs": true, "return_token_ids": true})));

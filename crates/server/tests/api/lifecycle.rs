@@ -7,7 +7,7 @@ use serde_json::json;
 use verbatim_engine::scripted;
 use verbatim_server::Options;
 
-use crate::model::{CHAT, END, Model, ask, folder};
+use crate::model::{CHAT, END, Model, ask, folder, with};
 use crate::wire::{APIS, MESSAGES, RESPONSES, read_whole, request_for, said};
 
 /// Never ends, and takes over a minute to fill the context.
@@ -41,6 +41,56 @@ fn a_client_that_leaves_is_no_longer_served() {
 }
 
 #[test]
+fn over_a_thousand_clients_may_wait_and_leave() {
+    let model = Model::new("plain");
+    let body = ask(json!({"draft": false})).to_string();
+    let mut clients: Vec<_> = (0..1030).map(|_| model.follows(slowly).connect()).collect();
+    clients.iter_mut().for_each(|client| _ = client.send(&format!("POST {CHAT}"), &[], &body));
+    let open = || model.engine.statistics().running + model.engine.statistics().waiting;
+    wait_until(|| open() == 1030);
+    drop(clients);
+    wait_until(|| open() == 0);
+}
+
+#[test]
+fn a_client_that_stops_reading_holds_nobody_up_and_loses_nothing() {
+    let model = Model::new("plain");
+    let request = ask(json!({"max_tokens": 40, "logprobs": true}));
+    let alone = model.follows(|so_far| 97 + so_far.len() as u32 % 26).ok(CHAT, &request)["choices"].take();
+
+    // Over 10 MB, which is more than the sockets' buffers hold.
+    let (mut stalled, tokens) = (model.connect(), 8 * 1500);
+    let large = ask(json!({"stream": true, "n": 8, "max_tokens": 1500, "top_logprobs": 20}));
+    stalled.send(&format!("POST {CHAT}"), &[], &large.to_string());
+    wait_until(|| model.engine.statistics().generated_tokens == 40 + tokens);
+    model.refusal(CHAT, &ask(json!({"guided_regex": "(a"})));
+    assert_eq!(model.ok(CHAT, &request)["choices"], alone);
+    let body = stalled.receive().body;
+    assert!(body.len() > 10_000_000, "{}", body.len());
+    assert_eq!(body.matches("top_logprobs").count() as u64, tokens);
+}
+
+#[test]
+fn the_log_has_a_line_for_each_request_and_none_of_its_text() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).init();
+    let model = Model::with("plain", 8192, &Options { api_keys: vec!["SECRET key".into()], ..Options::default() });
+    let post = |key: &str, more| {
+        let body = with(&json!({"messages": [{"role": "user", "content": "SECRET".repeat(129)}]}), more).to_string();
+        model.says("SECRET").connect().send(&format!("POST {CHAT}?SECRET"), &[key], &body).receive().status
+    };
+    for _ in 0..2 {
+        assert_eq!(post("x-api-key: SECRET key", json!({"odd\nfield": "SECRET"})), 200);
+    }
+    assert_eq!(post("x-api-key: SECRET key", json!({"temperature": "SECRET"})), 400);
+    assert_eq!(post("x-api-key: SECRET guess", json!({})), 401);
+    let log = || std::fs::read_to_string(&file).unwrap();
+    wait_until(|| log().matches(" s: 778 prompt tokens").count() == 2);
+    assert_eq!(log().matches(r#""odd\nfield""#).count(), 1);
+    assert!(log().contains("refused with 401") && !log().contains("SECRET"));
+}
+
+#[test]
 fn a_silent_stream_gets_real_events() {
     let (model, gate) = (Model::new("plain"), Arc::new(Mutex::new(())));
     let closed = gate.lock().unwrap();
@@ -56,6 +106,26 @@ fn a_silent_stream_gets_real_events() {
         assert!(std::io::BufRead::lines(&mut client.0).any(|line| line.unwrap().contains(beat)));
     }
     drop(closed);
+}
+
+#[test]
+fn a_stream_is_not_chunked_for_a_client_that_asks_to_close() {
+    let (model, body) = (Model::new("plain"), ask(json!({"stream": true})).to_string());
+    for (header, is_chunked) in [("Connection: close", false), ("Connection: keep-alive", true)] {
+        let response = model.says("fine").connect().send(&format!("POST {CHAT}"), &[header], &body).receive();
+        assert_eq!(response.headers.contains("chunked"), is_chunked);
+        assert!(response.body.ends_with("data: [DONE]\n\n") && response.events().len() > 1);
+    }
+}
+
+#[test]
+fn a_stream_interval_joins_tokens_and_changes_nothing_else() {
+    let options = Options { stream_interval: Duration::from_millis(200), ..Options::default() };
+    let (model, request) = (Model::with("plain", 256, &options), ask(json!({"max_tokens": 20, "draft": false})));
+    assert_eq!(said(model.follows(slowly), &request).text, "x".repeat(20));
+    let start = Instant::now();
+    let events = model.events(CHAT, &request).len();
+    assert!(events as u128 <= 2 + start.elapsed().as_millis() / 200, "{events}");
 }
 
 #[test]

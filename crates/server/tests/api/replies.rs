@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use serde_json::{Value, json};
-use verbatim_chat::{Conversation, Message, Piece};
+use verbatim_chat::{Conversation, Message, Piece, SamplingDefaults};
 use verbatim_server::{Options, Settings};
 
 use crate::model::{CHAT, COMPLETIONS, END, Model, VOCABULARY, ask, folder, with};
@@ -114,6 +114,23 @@ fn end_tokens_and_sampling_come_from_every_config() {
 }
 
 #[test]
+fn sampling_comes_from_the_request_then_the_flags_then_the_checkpoint() {
+    let folder = folder("<|assistant|>");
+    let config = json!({"temperature": 0.25, "top_k": 3, "top_p": 0.25});
+    std::fs::write(folder.path().join("generation_config.json"), config.to_string()).unwrap();
+    let model = Model::load(folder.path(), &verbatim_engine::Options::for_gpu(256), &Options::default());
+    let flags = SamplingDefaults { temperature: Some(0.5), top_p: Some(0.5), ..SamplingDefaults::default() };
+    let service = model.service.with_sampling(flags).with_receipts(|record| {
+        let sampler = record.request.sampler;
+        json!([sampler.temperature, sampler.top_p, sampler.top_k])
+    });
+    let conversation = Conversation { messages: vec![Message::user("hi")], ..Conversation::default() };
+    let settings = Settings { temperature: Some(2.0), receipt: true, ..Settings::default() };
+    let reply = service.converse(&conversation, &settings, |_| ControlFlow::Continue(())).unwrap();
+    assert_eq!(reply.receipt, Some(json!([2.0, 0.5, 3])));
+}
+
+#[test]
 fn a_large_limit_is_clamped_and_a_full_context_is_told_apart() {
     let model = Model::with("plain", 256, &Options::default());
     model.follows(|_| 120);
@@ -168,6 +185,7 @@ fn a_bad_field_is_named() {
         ("temperature", json!(-1), "temperature"),
         ("temperature", json!("hot"), "temperature"),
         ("top_p", json!(1.5), "top_p"),
+        ("presence_penalty", json!(2.5), "presence_penalty"),
         ("top_k", json!(-2), "top_k"),
         ("n", json!(0), "n"),
         ("n", json!(1025), "n"),

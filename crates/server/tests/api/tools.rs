@@ -1,7 +1,10 @@
 //! Calls, as models write them well and badly.
 
+use std::io::BufRead;
+
 use serde_json::{Value, json};
 
+use crate::lifecycle::slowly;
 use crate::model::{CHAT, Model, ask, with};
 use crate::wire::{APIS, MESSAGES, RESPONSES, function, list, next_turn, request_for, said, text};
 
@@ -162,10 +165,48 @@ fn a_call_cut_off_anywhere_is_never_whole_and_is_accepted_back() {
 fn arguments_stream_as_they_form() {
     for template in TEMPLATES {
         let model = Model::new(template);
-        model.says(&format!("{}{}", lead(template), write_call(template, "0123456789")));
-        let events = model.events(CHAT, &with(&offer(), json!({"draft": false})));
-        assert!(events.iter().filter(|event| event["choices"][0]["delta"]["tool_calls"].is_array()).count() > 10);
+        // The value never ends, so whatever arrives was not held back for the end of the call.
+        let script = format!("{}{}", lead(template), write_call(template, "0123456789"));
+        let opening = model.encode(script.split_inclusive('9').next().unwrap());
+        model.follows(move |so_far| opening.get(so_far.len()).copied().unwrap_or_else(|| slowly(so_far)));
+        let mut client = model.connect();
+        client.send(&format!("POST {CHAT}"), &[], &with(&offer(), json!({"stream": true, "draft": false})).to_string());
+        let mut lines = client.0.lines().map(Result::unwrap).take_while(|line| !line.contains("\"length\""));
+        assert!(lines.any(|line| line.contains("\"arguments\":\"x")), "{template}");
     }
+}
+
+#[test]
+fn a_tool_loop_resumes_from_the_cache_whatever_the_client_does_to_its_history() {
+    let calls = format!("<think>\nhm\n</think>\n\n{}\n{}", write_call("tagged", "1"), write_call("tagged", "2"));
+    let count = |usage: &Value, path: &str| usage.pointer(path).unwrap().as_u64().unwrap();
+    for keeps_reasoning in [true, false] {
+        let model = Model::new("tagged");
+        let (mut request, mut reusable) = (offer(), 0);
+        for step in 0..6 {
+            let mut reply = model.says(&calls).ok(CHAT, &request);
+            let cached = count(&reply, "/usage/prompt_tokens_details/cached_tokens");
+            assert!(cached >= reusable, "step {step}: {cached} of {reusable}");
+            // All but the end token has been through the model.
+            reusable = count(&reply, "/usage/total_tokens") - 1;
+            if !keeps_reasoning {
+                reusable = count(&reply, "/usage/prompt_tokens");
+                reply["choices"][0]["message"]["reasoning_content"].take();
+            }
+            request = next_turn(CHAT, &request, &reply);
+        }
+    }
+}
+
+#[test]
+fn parallel_calls_become_turns_where_the_template_takes_one() {
+    let call = |id: &str| json!({"id": id, "function": {"name": id, "arguments": "{}"}});
+    let result = |id: &str| json!({"role": "tool", "tool_call_id": id, "content": format!("from {id}")});
+    let calls = json!({"role": "assistant", "tool_calls": [call("one"), call("two")]});
+    let messages = json!([{"role": "user", "content": "hi"}, calls, result("stray"), result("two"), result("one")]);
+    let prompt = Model::new("bare").prompt(CHAT, &json!({"messages": messages}));
+    let places = ["\"one\"", "from one", "\"two\"", "from two", "from stray"].map(|text| prompt.find(text).unwrap());
+    assert!(places.is_sorted(), "{prompt}");
 }
 
 #[test]

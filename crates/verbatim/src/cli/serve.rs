@@ -39,6 +39,9 @@ pub struct Command {
     /// Also answer pages from this Origin. May be repeated
     #[arg(long, value_name = "ORIGIN")]
     allowed_origin: Vec<String>,
+    /// Least time between a stream's events, which then carry several tokens
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    stream_interval_ms: u16,
     #[command(flatten)]
     options: Options,
 }
@@ -56,6 +59,7 @@ impl Command {
             api_keys,
             allowed_hosts: self.allowed_host,
             allowed_origins: self.allowed_origin,
+            stream_interval: std::time::Duration::from_millis(self.stream_interval_ms.into()),
         };
         let model = Model::load_as(&self.model, self.name.as_deref().unwrap_or(&self.model), &self.options)?;
         Ok(verbatim_server::serve(model.service, listening)?)

@@ -47,7 +47,7 @@ pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
     common::response_format(body.object("text")?.object("format")?, &mut conversation.format)?;
 
     let settings = common::settings(body, &["max_output_tokens"])?;
-    let sampler = settings.request(&service.chat, Vec::new(), 0).sampler;
+    let sampler = settings.request(service, Vec::new(), 0).sampler;
     for (name, used) in [("temperature", sampler.temperature), ("top_p", sampler.top_p)] {
         if echoed[name].is_null() {
             echoed[name] = used.into();

@@ -219,7 +219,7 @@ impl Wire for Items {
         response["output"] = parts.map(|(index, part)| self.item(index, part, item_status(reply, index))).collect();
         response["usage"] = json!({
             "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": choice.tokens.len(),
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens()},
             "total_tokens": reply.prompt_tokens + choice.tokens.len(),
