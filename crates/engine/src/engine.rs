@@ -109,7 +109,7 @@ impl Engine {
         self.0.drain(None);
     }
 
-    /// Drains, fails whatever is left after `grace`, and waits for the engine thread to end.
+    /// Drains, fails whatever is left after `grace`, and waits for the engine thread to save the prompt cache and end.
     pub fn shutdown(&self, grace: Duration) {
         self.0.shutdown(grace);
     }

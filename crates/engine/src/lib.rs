@@ -6,6 +6,7 @@
 //!
 //! This crate knows no families, text, async or devices.
 
+mod disk;
 mod draft;
 mod engine;
 mod guide;
@@ -28,8 +29,9 @@ mod tests;
 mod validate;
 mod worker;
 
+pub use disk::check_cache_file;
 pub use engine::{Engine, Ticket};
-pub use options::{Options, Programs, RowCheck, StartError};
+pub use options::{DiskCache, DraftPolicy, Options, Programs, RowCheck, StartError};
 pub use plan::{Plan, plan};
 pub use promises::{Promise, Report, Workload, check_promises};
 pub use reply::{Choice, Reply};

@@ -1,6 +1,6 @@
 //! A loaded program with the bookkeeping of its pools.
 
-use verbatim_program::{Backend, Executor, Limits, Program, Progress, Result};
+use verbatim_program::{Backend, Error, Executor, Limits, Outcome, Program, Progress, Result};
 
 use crate::plan::ModelPlan;
 use crate::store::Store;
@@ -21,5 +21,13 @@ impl Model {
             limits: plan.limits,
             vocabulary: program.vocabulary().min(program.embedded_tokens()),
         })
+    }
+
+    /// Waits for the oldest step in flight, which has this many picks.
+    pub fn collect(&mut self, picks: usize) -> Result<Vec<Outcome>> {
+        match self.executor.collect()? {
+            outcomes if outcomes.len() == picks => Ok(outcomes),
+            outcomes => Err(Error::Device(format!("the back end returned {} picks of {picks}", outcomes.len()))),
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! What the engine is started with. No option changes a bit of any reply.
 
+use std::path::PathBuf;
+
 use verbatim_program::Program;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Programs<'a> {
     pub target: &'a Program,
-    /// A small model with the target's tokenizer.
+    /// A small model with the target's tokenizer. It takes the place of the target's own draft network.
     pub drafter: Option<&'a Program>,
 }
 
@@ -25,6 +27,7 @@ pub struct Options {
     pub memory_bytes: Option<usize>,
     /// Most state kept only for later requests; 0 is off. `None` is whatever running streams leave unused.
     pub prompt_cache_bytes: Option<usize>,
+    pub disk_cache: Option<DiskCache>,
     /// Most requests that are open at once, beyond `parallel`.
     pub max_queue: usize,
     /// Most prompt rows in a step while some stream decodes. Fewer are taken if they would hold it up for long.
@@ -33,6 +36,7 @@ pub struct Options {
     pub prefill_chunk_solo: usize,
     /// Most drafts for one stream in one step; 0 is plain decoding.
     pub max_drafts: usize,
+    pub policy: DraftPolicy,
     /// About how many rows make a step take twice as long as one row. The draft policy starts from this guess, and
     /// then measures.
     pub doubling_rows: usize,
@@ -48,10 +52,12 @@ impl Options {
             context,
             memory_bytes: None,
             prompt_cache_bytes: Some(2 << 30),
+            disk_cache: None,
             max_queue: 1024,
             prefill_chunk: 32,
             prefill_chunk_solo: 256,
             max_drafts: 15,
+            policy: DraftPolicy::Measured,
             doubling_rows: 10,
             row_check: None,
         }
@@ -68,6 +74,27 @@ impl Options {
             ..Self::for_cpu(context)
         }
     }
+}
+
+/// Where the prompt cache is kept across restarts.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DiskCache {
+    pub folder: PathBuf,
+    /// Of all the cache's files in the folder, whichever model made them.
+    pub max_bytes: u64,
+    /// Names the programs and their weights, the drafter's too. Entries made under another name are not read.
+    pub weights: String,
+}
+
+/// Which drafts are verified.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DraftPolicy {
+    /// Those that give the most tokens a second, which may be none.
+    Measured,
+    /// All, whatever they cost. Checks need drafts to run.
+    Everything,
+    /// All of the drafter's, and no others: a whole block, or three guesses in a row. It is for measuring a drafter.
+    DrafterOnly,
 }
 
 /// Whether wide steps gave the same bits as one-row steps on the loaded weights.

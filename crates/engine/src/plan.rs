@@ -87,6 +87,9 @@ fn check(programs: Programs, options: &Options) -> Result<(), StartError> {
     if let Some((name, value, low, high)) = ranges.into_iter().find(|(_, n, low, high)| !(low..=high).contains(&n)) {
         return Err(StartError::InvalidOption(format!("{name} must be from {low} to {high}, not {value}")));
     }
+    if options.disk_cache.is_some() && options.prompt_cache_bytes == Some(0) {
+        return Err(StartError::InvalidOption("prompt-cache-disk copies the prompt cache, which is off".to_owned()));
+    }
     let (vocabulary, embedded) = (programs.target.vocabulary(), programs.target.embedded_tokens());
     if vocabulary > embedded {
         return Err(Error::Unsupported(format!("the model picks from {vocabulary} tokens and reads {embedded}")).into());

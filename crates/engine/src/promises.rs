@@ -9,8 +9,8 @@ use crate::scheduler::{Scheduler, Settings, wall_clock};
 use crate::stream::RequestId;
 use crate::validate::validate;
 use crate::{
-    Constraint, DraftCounts, Facts, Finish, Options, Penalties, Programs, Reply, Request, RowCheck, Scored, StartError,
-    random,
+    Constraint, DraftCounts, DraftPolicy, Facts, Finish, Options, Penalties, Programs, Reply, Request, RowCheck,
+    Scored, StartError, random,
 };
 
 /// Prompts are cut into chunks of one row only up to this length, and of a few rows up to that many times it.
@@ -86,9 +86,13 @@ pub fn check_promises(
     workload: &Workload,
 ) -> Result<Report, StartError> {
     // A failed row check would turn off the very features that are to be checked.
-    let options = Options { row_check: Some(RowCheck::Passed), ..options.clone() };
-    let (mut scheduler, facts) = Scheduler::load(backend, programs, &options, &|_| {}, wall_clock())?;
-    scheduler.drafting.insist = true;
+    let options = Options {
+        row_check: Some(RowCheck::Passed),
+        policy: DraftPolicy::Everything,
+        disk_cache: None,
+        ..options.clone()
+    };
+    let (scheduler, facts) = Scheduler::load(backend, programs, &options, &|_| {}, wall_clock())?;
     let settings = scheduler.settings;
     let mut trial = Trial { scheduler, settings, facts, workload, next_request: 0, plain: Vec::new() };
     for index in 0..workload.prompts.len() {

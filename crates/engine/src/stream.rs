@@ -60,9 +60,10 @@ pub struct Stream {
     pub filling: Filling,
     /// Choices that will fork from this one, one token short of the prompt's end.
     pub followers: Vec<usize>,
-    /// Submitted steps that will add to `tokens`, and the index of this stream's pick in the last of them.
+    /// Submitted steps that will add to `tokens`.
     pub unseen: usize,
-    pub last_pick: usize,
+    /// The index of the newest token among the picks of the target's last step, if that step picks it.
+    pub last_pick: Option<usize>,
     pub adjuster: Adjuster,
     pub guide: Option<Guide>,
     /// Present if the stream takes drafts.
@@ -91,7 +92,7 @@ impl Stream {
             filling: Filling { marks: marks(request.snapshots, prompt_length, folds), ..Filling::default() },
             followers: (1..request.choices).collect(),
             unseen: 0,
-            last_pick: 0,
+            last_pick: None,
             adjuster: Adjuster::new(request.penalties, &request.logit_bias, &request.prompt),
             guide: request.constraint.filter(|_| limit > prompt_length).map(Guide::new),
             notes: takes_drafts.then(|| Notes::new(&terms)),
@@ -111,7 +112,7 @@ impl Stream {
             filling: self.filling.clone(),
             followers: Vec::new(),
             unseen: 0,
-            last_pick: 0,
+            last_pick: None,
             adjuster: self.adjuster.clone(),
             guide: self.guide.as_ref().map(Guide::sibling).transpose()?,
             notes: self.notes.as_ref().map(|_| Notes::new(&self.terms)),
@@ -136,8 +137,12 @@ impl Stream {
 
     /// Whether its next segment cannot be built until the step in flight is collected.
     pub fn needs_host(&self) -> bool {
-        let depends_on_pick = self.state.tentative() > 0 || self.guide.is_some() || self.adjuster.follows_reply();
-        self.unseen > 0 && depends_on_pick
+        self.unseen > 0 && (self.state.tentative() > 0 || self.picks_follow_tokens())
+    }
+
+    /// Whether the host must know the tokens before a row to say how it picks.
+    pub fn picks_follow_tokens(&self) -> bool {
+        self.guide.is_some() || self.adjuster.follows_reply()
     }
 
     /// The tokens whose rows may come from the cache: not the last, and none that is still to be scored.
@@ -155,11 +160,14 @@ impl Stream {
         self.guide.as_mut().map(|guide| guide.forced(reply)).unwrap_or_default()
     }
 
+    pub fn sampler(&self) -> Sampler {
+        Sampler { choice: self.terms.sampler.choice.wrapping_add(self.id.choice as u32), ..self.terms.sampler }
+    }
+
     /// The pick of the row after `drafts`, as if they were all kept.
     pub fn pick(&self, drafts: &[u32], allowed: Mask) -> Pick {
-        let choice = self.terms.sampler.choice.wrapping_add(self.id.choice as u32);
         Pick {
-            sampler: Sampler { choice, ..self.terms.sampler },
+            sampler: self.sampler(),
             adjustments: self.adjuster.after(drafts),
             allowed,
             top_logprobs: self.terms.top_logprobs,

@@ -3,13 +3,16 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::scheduler::Scheduler;
 use crate::stream::RequestId;
 use crate::{DraftCounts, Event, Failure, Finish, Health, Request, Sink, Statistics};
+
+/// How long an idle engine waits for a request before it saves the prompt cache, and then between batches.
+const SAVING_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(2)];
 
 pub enum Command {
     /// Requests that arrive together.
@@ -75,15 +78,18 @@ impl Worker {
             tracing::error!("the engine stopped: {cause}");
         }
         lock(&self.shared).health = death.clone().map_or(Health::Stopped, Health::Dead);
-        self.fail_everyone(&death.unwrap_or_else(|| "it was shut down".to_owned()));
+        self.fail_everyone(death.as_deref().unwrap_or("it was shut down"));
+        if death.is_none()
+            && let Err(error) = self.scheduler.save_all()
+        {
+            tracing::warn!("the prompt cache was not saved: {error}");
+        }
     }
 
     fn serve(&mut self) -> verbatim_program::Result<()> {
         loop {
             if self.scheduler.is_idle() {
-                let Some(command) = (!self.draining).then(|| self.commands.recv().ok()).flatten() else {
-                    return Ok(());
-                };
+                let Some(command) = self.wait()? else { return Ok(()) };
                 self.obey(command);
             }
             while let Ok(command) = self.commands.try_recv() {
@@ -97,6 +103,22 @@ impl Worker {
             self.deliver();
             turned?;
         }
+    }
+
+    /// Saves the prompt cache and then sleeps, until a command comes. `None` if the thread should end.
+    fn wait(&mut self) -> verbatim_program::Result<Option<Command>> {
+        if self.draining {
+            return Ok(None);
+        }
+        let [first, later] = SAVING_PAUSES;
+        let mut pause = self.scheduler.has_disk().then_some(first);
+        while let Some(duration) = pause {
+            match self.commands.recv_timeout(duration) {
+                Err(RecvTimeoutError::Timeout) => pause = self.scheduler.save_some(false)?.then_some(later),
+                received => return Ok(received.ok()),
+            }
+        }
+        Ok(self.commands.recv().ok())
     }
 
     fn obey(&mut self, command: Command) {

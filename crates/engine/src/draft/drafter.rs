@@ -1,22 +1,38 @@
-//! What a draft network must provide.
+//! The two kinds of drafter, and what they give.
 
-use verbatim_program::{Pick, Picked, Result, Sampler, noise_bits};
+use verbatim_program::{Pick, Picked, Sampler, noise_bits};
 
-use crate::store::Store;
-use crate::stream::StreamId;
+use super::chain::Chain;
+use super::network::Network;
+use super::small_model::SmallModel;
 
-/// One stream's part in a pass.
-#[derive(Debug)]
-pub struct Ask<'a> {
-    pub stream: StreamId,
-    /// Tokens that are certain. Each pass sees at least as many as the one before.
-    pub known: &'a [u32],
-    /// Drafts that follow them, from any source.
-    pub drafts: &'a [u32],
-    /// How the target will pick the next token, keyed noise included. `None` only reads `known`.
-    pub pick: Option<Pick>,
-    /// Lengths at which the target's state is cached.
-    pub marks: &'a [usize],
+/// Guesses the target's picks, for all streams in one pass. Its guesses change only speed.
+pub enum Drafter {
+    Small(Box<SmallModel>),
+    Network(Network),
+}
+
+/// What one more pass would do for a chain.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reach {
+    /// The drafts that it would add.
+    pub drafts: usize,
+    pub rows: usize,
+    /// More rows, which catch up with the stream once and for all.
+    pub backlog: usize,
+}
+
+impl Drafter {
+    pub fn reach(&self, chain: &Chain) -> Reach {
+        match self {
+            _ if !chain.asks_model || chain.room() == 0 => Reach::default(),
+            Self::Small(model) => {
+                let lag = model.lag(chain.stream.id, chain.stream.tokens.len() + chain.drafts.len());
+                Reach { drafts: 1, rows: lag.min(2), backlog: lag.saturating_sub(2) }
+            }
+            Self::Network(network) => network.reach(chain),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -27,8 +43,15 @@ pub struct Guess {
 }
 
 impl Guess {
-    /// How many of the likeliest tokens a sampled pick should report for [`new`](Self::new).
-    pub const RIVALS: usize = 8;
+    /// How many of the likeliest tokens a sampled pick reports for [`new`](Self::new).
+    const RIVALS: usize = 8;
+
+    /// How the target will pick the token after a chain's drafts, keyed noise included.
+    pub fn pick(chain: &Chain, with_rivals: bool) -> Pick {
+        let sampled = chain.stream.terms.sampler.temperature > 0.0;
+        let top_logprobs = if sampled && with_rivals { Self::RIVALS } else { 0 };
+        Pick { top_logprobs, ..chain.stream.pick(&chain.drafts, None) }
+    }
 
     /// The guess that a pick for `position` makes. A greedy pick's confidence is its probability. A sampled one's is its
     /// share once the noise is in the logits: the target draws the same noise, so a rare token that won by far is safe.
@@ -49,22 +72,4 @@ impl Guess {
         rivals += (1.0 + temperature) * unlisted.max(0.0) * (-own).exp();
         Self { token: picked.token, confidence: 1.0 / (1.0 + rivals) }
     }
-}
-
-/// A network that guesses the target's picks, for all streams at once. Its guesses change only speed.
-pub trait Drafter: Send {
-    /// About how many rows it must run before it can guess what follows `tokens` of this stream.
-    fn lag(&self, stream: StreamId, tokens: usize) -> usize;
-
-    /// Runs one pass, and returns for each ask the tokens that follow its drafts: one from a language model, several
-    /// from a block drafter, or none while it catches up or lacks memory.
-    fn pass(&mut self, asks: Vec<Ask>) -> Result<Vec<Vec<Guess>>>;
-
-    /// Hands a stream's state to the drafter's prompt cache.
-    fn release(&mut self, stream: StreamId, tokens: &[u32]);
-
-    fn store(&self) -> &Store;
-
-    #[cfg(test)]
-    fn audit(&self);
 }

@@ -8,76 +8,125 @@ mod chain;
 mod cost;
 mod drafter;
 mod lookup;
+mod network;
 mod odds;
 mod policy;
+mod round;
 mod small_model;
 
-use verbatim_program::{Pick, Result};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
+use verbatim_program::Result;
+
+use crate::model::Model;
 use crate::scheduler::Clock;
-use crate::store::Store;
-use crate::stream::Stream;
-use chain::Chain;
+use crate::stream::{Stream, StreamId};
+use crate::{DraftPolicy, Options};
 pub use chain::Notes;
+use chain::{Chain, Source};
 pub use drafter::Drafter;
-use drafter::{Ask, Guess};
+pub use network::Network;
 use odds::{Kind, Odds};
 pub use policy::Space;
 use policy::{Costs, Stalls, made};
+use round::{Pass, Round, token_of};
+use small_model::Ask;
 pub use small_model::SmallModel;
 
 /// Older tokens of long prompts that are indexed after each step, among all streams.
 const BACKLOG_PER_STEP: usize = 1024;
-/// The drafter's passes in a round, when the policy is off.
-const INSISTED_PASSES: usize = 3;
+
+/// The drafts to verify for one stream.
+#[derive(Debug, Clone, Default)]
+pub struct Proposal {
+    pub known: Vec<u32>,
+    /// More, which are these picks of the pass in flight.
+    pub unseen: Range<usize>,
+}
 
 pub struct Drafting {
-    /// Verifies every draft, whatever it costs. Checks need drafts to run.
-    pub insist: bool,
+    policy: DraftPolicy,
     odds: Odds,
     vocabulary: usize,
     /// What is left of [`BACKLOG_PER_STEP`].
     backlog_allowed: usize,
     costs: Costs,
-    drafter: Option<Box<dyn Drafter>>,
+    drafter: Option<Drafter>,
+    /// From [`propose`](Self::propose) to [`land`](Self::land): the round's last pass, and each stream's picks in it.
+    flying: Option<Pass>,
+    unseen: Vec<(StreamId, Range<usize>)>,
     clock: Clock,
 }
 
 impl Drafting {
-    pub fn new(drafter: Option<Box<dyn Drafter>>, vocabulary: usize, doubling_rows: usize, clock: Clock) -> Self {
-        let costs = Costs::new(doubling_rows);
-        Self { insist: false, odds: Odds::default(), vocabulary, backlog_allowed: 0, costs, drafter, clock }
+    pub fn new(drafter: Option<Drafter>, vocabulary: usize, options: &Options, clock: Clock) -> Self {
+        Self {
+            policy: options.policy,
+            odds: Odds::default(),
+            vocabulary,
+            backlog_allowed: 0,
+            costs: Costs::new(options.doubling_rows),
+            drafter,
+            flying: None,
+            unseen: Vec::new(),
+            clock,
+        }
     }
 
-    /// The drafts to verify for each of `streams`, whose tokens must all be known.
-    pub fn propose(&mut self, streams: &mut [&mut Stream], space: Space) -> Result<Vec<Vec<u32>>> {
+    /// The drafts for each of `streams`, whose tokens must all be known. No step may be in flight, and the next must be
+    /// followed by [`land`](Self::land).
+    pub fn propose(&mut self, target: &mut Model, streams: &mut [&mut Stream], space: Space) -> Result<Vec<Proposal>> {
         self.costs.start_round();
-        let forced: Vec<_> = streams.iter_mut().filter(|s| s.notes.is_some()).map(|stream| stream.forced()).collect();
+        let (policy, mut forced) = (self.policy, Vec::new());
+        for stream in streams.iter_mut().filter(|stream| stream.notes.is_some()) {
+            forced.push(if policy == DraftPolicy::DrafterOnly { Vec::new() } else { stream.forced() });
+            if let Some(Drafter::Network(network)) = &self.drafter {
+                let end = network.end(stream);
+                target.store.reserve(&mut stream.state, end);
+            }
+        }
         let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, space.depth);
         let mut chains: Vec<_> = streams.iter().filter_map(|stream| new_chain(stream)).collect();
         chains.iter_mut().zip(&forced).for_each(|(chain, forced)| chain.add_forced(forced));
-        if let Some(drafter) = self.drafter.as_deref_mut() {
-            Passes { drafter, costs: &mut self.costs, clock: &self.clock }.run(&mut chains, space, self.insist)?;
+        if let Some(drafter) = &mut self.drafter {
+            let (costs, clock, flying) = (&mut self.costs, &self.clock, &mut self.flying);
+            Round { target, costs, clock, policy, flying }.run(drafter, &mut chains, space)?;
         }
-        chains.iter_mut().for_each(|chain| chain.add_lookups(0.0));
+        if policy != DraftPolicy::DrafterOnly {
+            chains.iter_mut().for_each(|chain| chain.add_lookups(0.0));
+        }
 
         let mut offers = made(&chains);
-        if !self.insist {
+        if policy == DraftPolicy::Measured {
             self.costs.keep_what_pays(&mut offers, space, Stalls::One);
         }
         let mut depths = vec![0; chains.len()];
         offers.iter().take(space.spare_rows).for_each(|offer| depths[offer.chain] += 1);
 
-        let chains: Vec<_> = chains.into_iter().map(|chain| (chain.drafts, chain.kinds)).collect();
+        let chains: Vec<_> = chains.into_iter().map(|chain| (chain.unseen(), chain.drafts, chain.sources)).collect();
         let mut chains = chains.into_iter().zip(depths);
         let proposal = |stream: &mut &mut Stream| {
             let notes = stream.notes.as_mut()?;
-            let ((mut drafts, kinds), depth) = chains.next()?;
-            notes.unjudged.extend(drafts.iter().copied().zip(kinds));
-            drafts.truncate(depth);
-            Some(drafts)
+            let ((unseen, mut known, sources), depth) = chains.next()?;
+            notes.unjudged.extend(known.iter().copied().zip(sources));
+            self.unseen.extend((!unseen.is_empty()).then(|| (stream.id, unseen.clone())));
+            known.truncate(depth);
+            Some(Proposal { unseen: unseen.start..unseen.start + depth - known.len(), known })
         };
         Ok(streams.iter_mut().map(proposal).map(Option::unwrap_or_default).collect())
+    }
+
+    /// Waits for the pass that is in flight, if one is, and returns the tokens of its picks.
+    pub fn land(&mut self, target: &mut Model, streams: &mut BTreeMap<StreamId, Stream>) -> Result<Option<Vec<u32>>> {
+        let Some(pass) = self.flying.take() else { return Ok(None) };
+        let tokens: Vec<_> = pass.collect(target, &mut self.costs, &self.clock)?.iter().map(token_of).collect();
+        for (id, picks) in self.unseen.drain(..) {
+            if let Some(notes) = streams.get_mut(&id).and_then(|stream| stream.notes.as_mut()) {
+                notes.unjudged.extend(tokens[picks].iter().map(|&token| (token, Source::Drafter(None))));
+            }
+        }
+        Ok(Some(tokens))
     }
 
     /// Whether drafts are likely to gain more than running ahead does. The last token of each stream may be unseen.
@@ -85,10 +134,10 @@ impl Drafting {
         self.costs.start_round();
         let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, space.depth);
         let mut chains: Vec<_> = streams.iter().filter_map(|stream| new_chain(stream)).collect();
-        if chains.is_empty() || self.insist {
+        if chains.is_empty() || self.policy != DraftPolicy::Measured {
             return !chains.is_empty();
         }
-        if let Some(drafter) = self.drafter.as_deref()
+        if let Some(drafter) = &self.drafter
             && (!self.costs.worth_a_pass(&chains, drafter, space, Stalls::Two).is_empty()
                 || self.costs.probe(&chains, drafter).is_some())
         {
@@ -104,11 +153,11 @@ impl Drafting {
         !offers.is_empty()
     }
 
-    /// Lets the drafter read the prompts as far as the target has, if it is likely to pay among `running` streams.
+    /// Lets a small model read the prompts as far as the target has, if it is likely to pay among `running` streams.
     pub fn follow(&mut self, streams: &[&Stream], running: usize) -> Result<()> {
-        let Some(drafter) = &mut self.drafter else { return Ok(()) };
-        let break_even = self.costs.break_even(running);
-        let pays = |notes: &Notes| self.insist || self.odds.chance(&notes.record, Kind::MODEL) > break_even;
+        let Some(Drafter::Small(drafter)) = &mut self.drafter else { return Ok(()) };
+        let (insists, break_even) = (self.policy != DraftPolicy::Measured, self.costs.break_even(running));
+        let pays = |notes: &Notes| insists || self.odds.chance(&notes.record, Kind::model(0)) > break_even;
         let asks = streams.iter().filter(|stream| stream.notes.as_ref().is_some_and(pays)).map(|stream| Ask {
             stream: stream.id,
             known: &stream.tokens[..stream.state.length()],
@@ -135,7 +184,7 @@ impl Drafting {
     }
 
     pub fn release(&mut self, stream: &Stream) {
-        if let Some(drafter) = &mut self.drafter {
+        if let Some(Drafter::Small(drafter)) = &mut self.drafter {
             drafter.release(stream.id, &stream.tokens);
         }
     }
@@ -156,59 +205,20 @@ impl Drafting {
         self.costs.plain_seconds(streams)
     }
 
-    pub fn store(&self) -> Option<&Store> {
-        self.drafter.as_ref().map(|drafter| drafter.store())
+    /// The drafter, if it has pools of its own.
+    pub fn model(&self) -> Option<&Model> {
+        if let Some(Drafter::Small(drafter)) = &self.drafter { Some(&drafter.model) } else { None }
+    }
+
+    pub fn model_mut(&mut self) -> Option<&mut Model> {
+        if let Some(Drafter::Small(drafter)) = &mut self.drafter { Some(&mut drafter.model) } else { None }
     }
 
     #[cfg(test)]
     pub fn audit(&self) {
-        self.drafter.iter().for_each(|drafter| drafter.audit());
-    }
-}
-
-/// The drafter's passes in one round.
-struct Passes<'a> {
-    drafter: &'a mut dyn Drafter,
-    costs: &'a mut Costs,
-    clock: &'a Clock,
-}
-
-impl Passes<'_> {
-    fn run(&mut self, chains: &mut [Chain], space: Space, insist: bool) -> Result<()> {
-        for pass in 0..space.depth {
-            // Lookup is free, but where it is often right the drafter beats its own average, so lookup must too.
-            chains.iter_mut().for_each(|chain| chain.add_lookups(chain.chance(Kind::MODEL).sqrt()));
-            let is_open = |&index: &usize| chains[index].asks_model && chains[index].survival_of(Kind::MODEL).is_some();
-            let mut asked = match insist {
-                true => (0..chains.len()).filter(|index| pass < INSISTED_PASSES && is_open(index)).collect(),
-                false => self.costs.worth_a_pass(chains, self.drafter, space, Stalls::One),
-            };
-            if asked.is_empty() && pass == 0 {
-                asked.extend(self.costs.probe(chains, self.drafter));
-            }
-            if asked.is_empty() {
-                break;
-            }
-            self.pass(chains, &asked)?;
+        assert!(self.flying.is_none() && self.unseen.is_empty());
+        if let Some(Drafter::Small(drafter)) = &self.drafter {
+            drafter.audit();
         }
-        Ok(())
-    }
-
-    fn pass(&mut self, chains: &mut [Chain], asked: &[usize]) -> Result<()> {
-        let asks = asked.iter().map(|&index| {
-            let Chain { stream, drafts, .. } = &chains[index];
-            let top_logprobs = if stream.terms.sampler.temperature > 0.0 { Guess::RIVALS } else { 0 };
-            let pick = Some(Pick { top_logprobs, ..stream.pick(drafts, None) });
-            Ask { stream: stream.id, known: &stream.tokens, drafts, pick, marks: &stream.filling.marks }
-        });
-        let asks: Vec<_> = asks.collect();
-        let rows = asks.iter().map(|ask| self.drafter.lag(ask.stream, ask.known.len() + ask.drafts.len())).sum();
-        let started = (self.clock)();
-        let guesses = self.drafter.pass(asks)?;
-        let whole = guesses.iter().all(|guesses| !guesses.is_empty());
-        self.costs.observe_pass(whole.then_some(rows), (self.clock)() - started);
-        chains.iter_mut().for_each(|chain| chain.asks_model = false);
-        asked.iter().zip(guesses).for_each(|(&index, guesses)| chains[index].add_guesses(&guesses));
-        Ok(())
     }
 }

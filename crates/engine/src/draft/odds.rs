@@ -5,9 +5,12 @@ const LOOKUP: [(usize, f32); 9] =
     [(1, 0.15), (2, 0.3), (3, 0.42), (4, 0.52), (6, 0.6), (10, 0.7), (16, 0.8), (31, 0.88), (usize::MAX, 0.94)];
 /// The same for ranges of the drafter's confidence.
 const CONFIDENCE: [(f32, f32); 6] = [(0.15, 0.25), (0.3, 0.38), (0.5, 0.52), (0.7, 0.68), (0.9, 0.82), (1.0, 0.95)];
+/// Upper ends of the ranges of a draft's place in its chain. A network guesses worse the further it looks.
+const PLACES: [usize; 3] = [0, 2, usize::MAX];
 const MODEL: f32 = 0.65;
 const FORCED: f32 = 0.95;
-const KINDS: usize = 2 + LOOKUP.len() + 3 * CONFIDENCE.len();
+const FIRST_LOOKUP: usize = 1 + PLACES.len();
+const KINDS: usize = FIRST_LOOKUP + LOOKUP.len() + 3 * CONFIDENCE.len();
 
 /// How many trials an inherited estimate is worth.
 const INHERITED_TRIALS: f32 = 8.0;
@@ -23,13 +26,16 @@ pub struct Kind {
 }
 
 impl Kind {
-    /// The drafter's next token, before it has run.
-    pub const MODEL: Self = Self { index: 0, prior: MODEL };
-    pub const FORCED: Self = Self { index: 1, prior: FORCED };
+    pub const FORCED: Self = Self { index: 0, prior: FORCED };
+
+    /// The drafter's token after `place` drafts, before it has been seen.
+    pub fn model(place: usize) -> Self {
+        Self { index: 1 + PLACES.partition_point(|&last| last < place), prior: MODEL }
+    }
 
     pub fn lookup(match_length: usize) -> Self {
         let range = LOOKUP.partition_point(|&(longest, _)| longest < match_length);
-        Self { index: 2 + range, prior: LOOKUP[range].1 }
+        Self { index: FIRST_LOOKUP + range, prior: LOOKUP[range].1 }
     }
 
     /// The drafter's token, and whether lookup, if it had a match, agrees.
@@ -41,7 +47,7 @@ impl Kind {
             Some(true) => (1, alone.sqrt()),
             Some(false) => (2, alone * 0.95),
         };
-        Self { index: 2 + LOOKUP.len() + row * CONFIDENCE.len() + range, prior }
+        Self { index: FIRST_LOOKUP + LOOKUP.len() + row * CONFIDENCE.len() + range, prior }
     }
 }
 
@@ -73,10 +79,11 @@ impl Record {
         Self { sampled, tallies: [Tally::default(); KINDS] }
     }
 
-    /// Moves the estimate back toward that of all streams, so that a kind which was given up is tried again.
-    pub fn forget_a_little(&mut self, kind: Kind) {
-        let tally = &mut self.tallies[kind.index];
-        *tally = Tally { right: tally.right * STREAM_MEMORY, trials: tally.trials * STREAM_MEMORY };
+    /// Moves the drafter's estimates back toward those of all streams, so that it is tried again after it was given up.
+    pub fn forget_a_little(&mut self) {
+        for tally in &mut self.tallies[1..FIRST_LOOKUP] {
+            *tally = Tally { right: tally.right * STREAM_MEMORY, trials: tally.trials * STREAM_MEMORY };
+        }
     }
 }
 
@@ -87,7 +94,10 @@ pub struct Odds([[Tally; KINDS]; 2]);
 impl Odds {
     /// The chance that a draft is right, given that those before it are.
     pub fn chance(&self, record: &Record, kind: Kind) -> f32 {
-        record.tallies[kind.index].chance(self.0[usize::from(record.sampled)][kind.index].chance(kind.prior))
+        // Later guesses are judged only when the first was right, so they start from its record.
+        let is_later_guess = (Kind::model(1).index..FIRST_LOOKUP).contains(&kind.index);
+        let prior = if is_later_guess { self.chance(record, Kind::model(0)) } else { kind.prior };
+        record.tallies[kind.index].chance(self.0[usize::from(record.sampled)][kind.index].chance(prior))
     }
 
     pub fn add(&mut self, record: &mut Record, kind: Kind, right: bool) {

@@ -3,7 +3,6 @@
 use super::chain::Chain;
 use super::cost::CostCurve;
 use super::drafter::Drafter;
-use super::odds::Kind;
 
 /// Forecasts are noisy, so drafts must promise at least this gain.
 const MARGIN: f32 = 0.02;
@@ -102,11 +101,17 @@ impl Costs {
         self.stall_seconds *= 0.999;
     }
 
+    /// Charges the round for a pass that is still running, and returns the forecast of its seconds.
+    pub fn expect_pass(&mut self, rows: usize) -> f64 {
+        self.round_seconds += self.pass_seconds(rows);
+        self.pass_seconds(rows)
+    }
+
     /// `rows` is `None` if the drafter did only part of what it was asked.
-    pub fn observe_pass(&mut self, rows: Option<usize>, seconds: f64) {
+    pub fn observe_pass(&mut self, rows: Option<usize>, seconds: f64, forecast: f64) {
         tracing::trace!(rows, seconds, "drafter pass");
         rows.into_iter().for_each(|rows| self.drafter.observe(rows, seconds));
-        self.round_seconds += seconds;
+        self.round_seconds += seconds - forecast;
         self.probe_seconds = 0.0;
     }
 
@@ -148,19 +153,22 @@ impl Costs {
     }
 
     /// The chains for which another pass of the drafter pays.
-    pub fn worth_a_pass(&self, chains: &[Chain], drafter: &dyn Drafter, space: Space, stalls: Stalls) -> Vec<usize> {
+    pub fn worth_a_pass(&self, chains: &[Chain], drafter: &Drafter, space: Space, stalls: Stalls) -> Vec<usize> {
         let overhead = self.in_plain_steps(self.round_seconds, space);
         let mut offers = made(chains);
         let without = choose(&mut offers.clone(), &self.target, space, overhead);
-        for (chain, source) in chains.iter().enumerate().filter(|(_, chain)| chain.asks_model) {
-            offers.extend(source.survival_of(Kind::MODEL).map(|survival| Offer { survival, chain, unmade: true }));
+        let reaches: Vec<_> = chains.iter().map(|chain| drafter.reach(chain)).collect();
+        for (chain, reach) in reaches.iter().enumerate() {
+            let prospects = chains[chain].prospects().take(reach.drafts);
+            offers.extend(prospects.map(|survival| Offer { survival, chain, unmade: true }));
         }
         let mut with = choose(&mut offers, &self.target, space, overhead);
-        let asked: Vec<_> = offers.iter().filter(|offer| offer.unmade).map(|offer| offer.chain).collect();
-        let rows = asked.iter().map(|&index| {
-            let Chain { stream, drafts, .. } = &chains[index];
-            let lag = drafter.lag(stream.id, stream.tokens.len() + drafts.len());
-            lag.min(2) + lag.saturating_sub(2) / (stream.remaining() / 4).clamp(1, HORIZON)
+        // The likeliest come first, in case the pass has no room for all.
+        let mut is_asked = vec![false; chains.len()];
+        let unmade = offers.iter().filter(|offer| offer.unmade).map(|offer| offer.chain);
+        let asked: Vec<_> = unmade.filter(|&chain| !std::mem::replace(&mut is_asked[chain], true)).collect();
+        let rows = asked.iter().map(|&chain| {
+            reaches[chain].rows + reaches[chain].backlog / (chains[chain].stream.remaining() / 4).clamp(1, HORIZON)
         });
         with.time += self.in_plain_steps(self.pass_seconds(rows.sum()), space);
         let first = self.round_seconds == 0.0;
@@ -169,11 +177,11 @@ impl Costs {
     }
 
     /// The chain on which trying the drafter costs the least, if enough time has been saved up for it.
-    pub fn probe(&self, chains: &[Chain], drafter: &dyn Drafter) -> Option<usize> {
-        let lag = |chain: &Chain| drafter.lag(chain.stream.id, chain.stream.tokens.len());
-        let open = chains.iter().enumerate().filter(|(_, chain)| chain.drafts.is_empty());
-        let (index, chain) = open.filter(|(_, c)| c.survival_of(Kind::MODEL).is_some()).min_by_key(|(_, c)| lag(c))?;
-        (self.pass_seconds(lag(chain)) + 2.0 * self.stall_seconds < self.probe_seconds).then_some(index)
+    pub fn probe(&self, chains: &[Chain], drafter: &Drafter) -> Option<usize> {
+        let empty = chains.iter().enumerate().filter(|(_, chain)| chain.drafts.is_empty());
+        let open = empty.map(|(index, chain)| (drafter.reach(chain), index)).filter(|(reach, _)| reach.drafts > 0);
+        let (rows, index) = open.map(|(reach, index)| (reach.rows + reach.backlog, index)).min()?;
+        (self.pass_seconds(rows) + 2.0 * self.stall_seconds < self.probe_seconds).then_some(index)
     }
 }
 

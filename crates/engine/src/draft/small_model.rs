@@ -3,12 +3,26 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use verbatim_program::{Result, Segment, Token};
+use verbatim_program::{Pick, Result, Segment, Token};
 
-use super::drafter::{Ask, Drafter, Guess};
+use super::drafter::Guess;
 use crate::model::Model;
-use crate::store::{Room, State, Store, common_prefix};
+use crate::store::{Room, State, common_prefix};
 use crate::stream::StreamId;
+
+/// One stream's part in a pass.
+#[derive(Debug)]
+pub struct Ask<'a> {
+    pub stream: StreamId,
+    /// Tokens that are certain. Each pass sees at least as many as the one before.
+    pub known: &'a [u32],
+    /// Drafts that follow them, from any source.
+    pub drafts: &'a [u32],
+    /// `None` only reads `known`.
+    pub pick: Option<Pick>,
+    /// Lengths at which the target's state is cached.
+    pub marks: &'a [usize],
+}
 
 struct Reader {
     state: State,
@@ -25,7 +39,7 @@ impl Reader {
 }
 
 pub struct SmallModel {
-    model: Model,
+    pub model: Model,
     readers: BTreeMap<StreamId, Reader>,
 }
 
@@ -68,16 +82,16 @@ impl SmallModel {
         reader.ahead.extend(drafts);
         Some(reader.state.advance(tokens, drafts.len(), picks))
     }
-}
 
-impl Drafter for SmallModel {
-    fn lag(&self, stream: StreamId, tokens: usize) -> usize {
+    /// About how many rows it must run before it can guess what follows `tokens` of this stream.
+    pub fn lag(&self, stream: StreamId, tokens: usize) -> usize {
         let read = self.readers.get(&stream).map_or(0, |reader| reader.state.length() + reader.ahead.len());
         tokens.saturating_sub(read).max(1)
     }
 
-    fn pass(&mut self, mut asks: Vec<Ask>) -> Result<Vec<Vec<Guess>>> {
-        let mut guesses = vec![Vec::new(); asks.len()];
+    /// Guesses the token after each ask's drafts, unless it is still catching up or lacks memory.
+    pub fn pass(&mut self, mut asks: Vec<Ask>) -> Result<Vec<Option<Guess>>> {
+        let mut guesses = vec![None; asks.len()];
         let (mut segments, mut askers, mut rows_left) = (Vec::new(), Vec::new(), self.model.limits.rows);
         for (index, ask) in asks.iter_mut().enumerate() {
             if let Some(segment) = self.segment(ask, rows_left) {
@@ -97,25 +111,22 @@ impl Drafter for SmallModel {
             self.model.store.passed(state, known, segment.start..state.length(), marks);
             for (pick, outcome) in segment.picks.iter().zip(outcomes.by_ref()) {
                 let guess = |picked| Guess::new(&picked, pick.sampler, segment.positions().end);
-                guesses[index].extend(outcome.map(guess));
+                guesses[index] = outcome.ok().map(guess);
             }
         }
         Ok(guesses)
     }
 
-    fn release(&mut self, stream: StreamId, tokens: &[u32]) {
+    /// Hands a stream's state to the drafter's prompt cache.
+    pub fn release(&mut self, stream: StreamId, tokens: &[u32]) {
         if let Some(mut reader) = self.readers.remove(&stream) {
             reader.settle(tokens);
             self.model.store.close(reader.state, tokens);
         }
     }
 
-    fn store(&self) -> &Store {
-        &self.model.store
-    }
-
     #[cfg(test)]
-    fn audit(&self) {
+    pub fn audit(&self) {
         self.model.store.audit(self.readers.values().map(|reader| &reader.state), self.model.limits.rows);
     }
 }
@@ -126,7 +137,7 @@ mod tests {
 
     use verbatim_program::Pick;
 
-    use super::{Ask, Drafter, Model, SmallModel, StreamId};
+    use super::{Ask, Model, SmallModel, StreamId};
     use crate::random::{mix, tokens};
     use crate::scripted::backend::{Layout, Scripted, TARGET, digest};
     use crate::{Options, Programs};
@@ -150,7 +161,7 @@ mod tests {
                 let mut drafts = tokens(round, below(1, 2), 1000);
                 for _ in 0..=below(2, 4) {
                     let ask = Ask { stream, known: &known, drafts: &drafts, pick: Some(Pick::default()), marks: &[] };
-                    let guess = drafter.pass(vec![ask]).unwrap()[0][0].token;
+                    let guess = drafter.pass(vec![ask]).unwrap()[0].unwrap().token;
                     assert_eq!(guess, script(&[&known[..], &drafts].concat()), "round {round}");
                     drafts.push(guess);
                 }

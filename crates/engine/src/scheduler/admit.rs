@@ -88,6 +88,7 @@ impl Scheduler {
     pub(super) fn pause(&mut self, id: StreamId) {
         let Some(mut stream) = self.running.remove(&id) else { return };
         self.release(&mut stream, true);
+        stream.last_pick = None;
         self.counters.pauses += 1;
         self.crowded = true;
         self.enqueue(stream);

@@ -1,6 +1,6 @@
 //! Turns a step's picks into tokens, and keeps each draft that equals the pick before it.
 
-use verbatim_program::{Error, NoPick, Outcome, Picked, Result};
+use verbatim_program::{NoPick, Outcome, Picked, Result};
 
 use super::{Flight, Scheduler};
 use crate::stream::StreamId;
@@ -10,20 +10,17 @@ impl Scheduler {
     /// Waits for the oldest step in flight, if there is one.
     pub(super) fn collect(&mut self) -> Result<()> {
         let Some(flight) = self.flights.pop_front() else { return Ok(()) };
-        let outcomes = self.target.executor.collect()?;
+        let outcomes = self.target.collect(flight.picks)?;
         self.observe(&flight);
         let mut outcomes = outcomes.into_iter();
         for part in flight.parts {
-            let picks = part.scored.len() + part.drafts.as_ref().map_or(0, |drafts| drafts.len() + 1);
-            if outcomes.len() < picks {
-                return Err(Error::Device("the back end returned too few picks".to_owned()));
-            }
+            let picks = part.scored.len() + part.drafts.as_ref().map_or(0, |drafts| drafts.known.len() + 1);
             let mut own = outcomes.by_ref().take(picks);
             if !part.scored.is_empty() {
                 self.commit_scores(part.stream, &part.scored, own.by_ref().take(part.scored.len()).collect());
             }
             if let Some(drafts) = &part.drafts {
-                self.commit_reply(part.stream, drafts, own.by_ref());
+                self.commit_reply(part.stream, &drafts.known, own.by_ref());
             }
             own.for_each(drop);
         }
@@ -78,8 +75,11 @@ impl Scheduler {
         }
         if !drafts.is_empty() {
             let accepted = tokens.iter().filter(|token| token.drafted).count();
-            stream.state.keep(accepted);
-            stream.guide.iter_mut().for_each(|guide| guide.keep(accepted));
+            // The newest token gets no row, even if a draft that the host had not seen was right about an end token.
+            let kept = tokens.len().saturating_sub(1);
+            stream.state.keep(kept);
+            stream.last_pick = stream.last_pick.map(|pick| pick - (drafts.len() - kept));
+            stream.guide.iter_mut().for_each(|guide| guide.keep(kept));
             let counts = DraftCounts { rounds: 1, drafted: drafts.len() as u64, accepted: accepted as u64 };
             stream.counts += counts;
             self.counters.drafts += counts;

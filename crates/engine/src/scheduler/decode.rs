@@ -4,7 +4,7 @@ use verbatim_program::{Result, Token};
 
 use super::{Batch, Scheduler};
 use crate::Finish;
-use crate::draft::Space;
+use crate::draft::{Proposal, Space};
 use crate::stream::{Stream, StreamId};
 
 impl Scheduler {
@@ -51,25 +51,30 @@ impl Scheduler {
         if self.flights.is_empty() {
             let (limits, rows) = (self.target.limits, batch.prompt_rows + streams.len());
             let spare_rows = (limits.rows - rows).min(limits.picks - batch.picks - streams.len());
-            proposals =
-                self.drafting.propose(&mut streams, Space { rows, spare_rows, depth: self.settings.max_drafts })?;
+            let space = Space { rows, spare_rows, depth: self.settings.max_drafts };
+            proposals = self.drafting.propose(&mut self.target, &mut streams, space)?;
         }
-        proposals.resize(streams.len(), Vec::new());
+        proposals.resize(streams.len(), Proposal::default());
         let mut failures = Vec::new();
-        for (stream, mut drafts) in streams.into_iter().zip(proposals) {
-            let end = stream.state.length() + 1 + drafts.len();
-            if !drafts.is_empty() && !self.target.store.reserve(&mut stream.state, end) {
-                drafts.clear();
+        for (stream, mut proposal) in streams.into_iter().zip(proposals) {
+            let depth = proposal.known.len() + proposal.unseen.len();
+            let end = stream.state.length() + 1 + depth;
+            if depth > 0 && !self.target.store.reserve(&mut stream.state, end) {
+                proposal = Proposal::default();
             }
+            let Proposal { known: mut drafts, unseen } = proposal;
             match stream.picks(&mut drafts) {
-                Ok(picks) => {
-                    let last = match stream.unseen {
-                        0 => Token::Known(stream.tokens[stream.tokens.len() - 1]),
-                        _ => Token::Picked(stream.last_pick),
+                Ok(mut picks) => {
+                    debug_assert!(unseen.is_empty() || !stream.picks_follow_tokens());
+                    picks.extend(unseen.clone().map(|_| stream.pick(&[], None)));
+                    let last = match stream.last_pick.filter(|_| stream.unseen > 0) {
+                        Some(pick) => Token::Picked(pick),
+                        None => Token::Known(stream.tokens[stream.tokens.len() - 1]),
                     };
-                    let tokens = [last].into_iter().chain(drafts.iter().copied().map(Token::Known)).collect();
-                    let segment = stream.state.advance(tokens, drafts.len(), picks);
-                    batch.push(stream, segment, Vec::new(), Some(drafts));
+                    let known = drafts.iter().copied().map(Token::Known);
+                    let tokens = [last].into_iter().chain(known).chain(unseen.clone().map(Token::Picked)).collect();
+                    let segment = stream.state.advance(tokens, picks.len() - 1, picks);
+                    batch.push(stream, segment, Vec::new(), Some(Proposal { known: drafts, unseen }));
                     batch.decoding += 1;
                 }
                 Err(failure) => failures.push((stream.id, failure)),

@@ -4,6 +4,7 @@
 mod admit;
 mod commit;
 mod decode;
+mod persist;
 mod prefill;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,7 +14,8 @@ use std::time::Instant;
 
 use verbatim_program::{Backend, Error, Progress, Result, Segment};
 
-use crate::draft::{Drafter, Drafting, SmallModel};
+use crate::disk::Disk;
+use crate::draft::{Drafter, Drafting, Network, Proposal, SmallModel};
 use crate::model::Model;
 use crate::stream::{RequestId, Stream, StreamId};
 use crate::{DraftCounts, Event, Facts, Finish, Options, Programs, Request, RowCheck, StartError, Statistics};
@@ -44,7 +46,7 @@ struct Part {
     /// The prompt tokens that the segment's first picks score.
     scored: Vec<u32>,
     /// `Some` if the remaining picks add to the reply: one, and one more for each of these drafts.
-    drafts: Option<Vec<u32>>,
+    drafts: Option<Proposal>,
 }
 
 /// A step being built.
@@ -58,11 +60,11 @@ struct Batch {
 }
 
 impl Batch {
-    fn push(&mut self, stream: &mut Stream, segment: Segment, scored: Vec<u32>, drafts: Option<Vec<u32>>) {
+    fn push(&mut self, stream: &mut Stream, segment: Segment, scored: Vec<u32>, drafts: Option<Proposal>) {
         self.picks += segment.picks.len();
         if drafts.is_some() {
             stream.unseen += 1;
-            stream.last_pick = self.picks - 1;
+            stream.last_pick = Some(self.picks - 1);
         }
         self.parts.push(Part { stream: stream.id, known: segment.start..stream.state.length(), scored, drafts });
         self.segments.push(segment);
@@ -75,13 +77,14 @@ struct Flight {
     parts: Vec<Part>,
     submitted: f64,
     rows: usize,
+    picks: usize,
     decoding: usize,
     prompt_rows: usize,
 }
 
 pub struct Scheduler {
     pub settings: Settings,
-    pub drafting: Drafting,
+    drafting: Drafting,
     target: Model,
     running: BTreeMap<StreamId, Stream>,
     waiting: BTreeMap<StreamId, Stream>,
@@ -92,12 +95,14 @@ pub struct Scheduler {
     pace: prefill::Pace,
     clock: Clock,
     last_collected: f64,
+    disk: Option<Disk>,
+    next_saving: f64,
     counters: Statistics,
     events: Vec<(RequestId, Event)>,
 }
 
 impl Scheduler {
-    /// Plans, loads the weights and runs the row check.
+    /// Plans, loads the weights, runs the row check and reads the disk cache.
     pub fn load(
         backend: &dyn Backend,
         programs: Programs,
@@ -113,18 +118,21 @@ impl Scheduler {
         };
         let Options { prefill_chunk, prefill_chunk_solo, max_drafts, .. } = *options;
         let mut settings = Settings { parallel: plan.parallel, prefill_chunk, prefill_chunk_solo, max_drafts };
-        let mut drafter: Option<Box<dyn Drafter>> = None;
+        let mut drafter = None;
         if let RowCheck::Failed(difference) = &row_check {
             tracing::warn!("the row check failed ({difference}): serving one row a step, with no drafts");
             settings = Settings { parallel: 1, prefill_chunk: 1, prefill_chunk_solo: 1, max_drafts: 0 };
             plan.parallel = 1;
         } else if let Some(program) = programs.drafter_in_use(options) {
-            drafter = Some(Box::new(SmallModel::new(Model::load(backend, program, &plan.models[1], progress)?)));
+            let model = Model::load(backend, program, &plan.models[1], progress)?;
+            drafter = Some(Drafter::Small(Box::new(SmallModel::new(model))));
+        } else if let Some(pass) = programs.target.draft_pass() {
+            drafter = Some(Drafter::Network(Network::new(pass, target.limits)));
         }
         let facts = Facts { plan, vocabulary: target.vocabulary, row_check };
-        let scheduler = Self {
+        let mut scheduler = Self {
             settings,
-            drafting: Drafting::new(drafter, target.vocabulary, options.doubling_rows, clock.clone()),
+            drafting: Drafting::new(drafter, target.vocabulary, options, clock.clone()),
             target,
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
@@ -133,9 +141,14 @@ impl Scheduler {
             pace: prefill::Pace::new(options.doubling_rows),
             clock,
             last_collected: 0.0,
+            disk: None,
+            next_saving: 0.0,
             counters: Statistics::default(),
             events: Vec::new(),
         };
+        if let Some(disk) = &options.disk_cache {
+            scheduler.open_disk(disk, &backend.arithmetic(), &facts)?;
+        }
         Ok((scheduler, facts))
     }
 
@@ -170,6 +183,7 @@ impl Scheduler {
     /// Submits a step and collects one: the same, or on a device that runs ahead the one before. After an error the
     /// scheduler is unusable.
     pub fn turn(&mut self) -> Result<()> {
+        self.save_meanwhile()?;
         let stalls = !self.flights.is_empty() && !self.can_run_ahead();
         if stalls {
             self.collect()?;
@@ -196,10 +210,16 @@ impl Scheduler {
     }
 
     fn submit(&mut self, batch: Batch, stalled: bool) -> Result<()> {
-        let Batch { segments, parts, decoding, prompt_rows, .. } = batch;
+        let Batch { segments, mut parts, picks, decoding, prompt_rows } = batch;
         let step = self.target.store.step(segments);
-        let submitted = (self.clock)();
+        let mut submitted = (self.clock)();
         self.target.executor.submit(&step)?;
+        if let Some(guesses) = self.drafting.land(&mut self.target, &mut self.running)? {
+            submitted = (self.clock)();
+            for Proposal { known, unseen } in parts.iter_mut().filter_map(|part| part.drafts.as_mut()) {
+                known.extend(std::mem::take(unseen).map(|pick| guesses[pick]));
+            }
+        }
         if stalled {
             self.drafting.observe_stall((self.clock)() - self.last_collected);
         }
@@ -210,7 +230,7 @@ impl Scheduler {
         let filling: Vec<_> = chunks.iter().filter_map(|part| self.running.get(&part.stream)).collect();
         self.drafting.follow(&filling, self.running.len())?;
         debug_assert!(rows.iter().all(|part| self.running[&part.stream].followers.is_empty()));
-        self.flights.push_back(Flight { parts, submitted, rows: step.rows(), decoding, prompt_rows });
+        self.flights.push_back(Flight { parts, submitted, rows: step.rows(), picks, decoding, prompt_rows });
         Ok(())
     }
 
@@ -250,7 +270,7 @@ impl Scheduler {
     }
 
     fn stores(&self) -> impl Iterator<Item = &crate::store::Store> {
-        [&self.target.store].into_iter().chain(self.drafting.store())
+        [&self.target.store].into_iter().chain(self.drafting.model().map(|model| &model.store))
     }
 
     pub fn statistics(&self) -> Statistics {

@@ -6,6 +6,7 @@ use verbatim_program::{Pick, Token};
 
 use super::{Batch, Scheduler};
 use crate::Finish;
+use crate::draft::Proposal;
 use crate::stream::StreamId;
 
 /// While streams decode, a step with prompt rows aims to take this many of their plain steps.
@@ -113,7 +114,7 @@ impl Scheduler {
         let tokens = stream.tokens[start..end].iter().copied().map(Token::Known).collect();
         let segment = stream.state.advance(tokens, 0, picks);
         batch.prompt_rows += end - start;
-        batch.push(stream, segment, scored, replies.then(Vec::new));
+        batch.push(stream, segment, scored, replies.then(Proposal::default));
     }
 
     /// Work on a chunk that has been submitted, which a device that runs ahead hides.

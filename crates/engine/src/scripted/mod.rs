@@ -1,6 +1,7 @@
 //! A model that follows a script, behind the real engine. It is for tests, here and in the layers above.
 
 pub(crate) mod backend;
+mod player;
 
 use std::sync::Arc;
 

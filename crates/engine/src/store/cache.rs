@@ -41,6 +41,7 @@ pub struct Cache {
     uses: u64,
     key_tokens: usize,
     pub evictions: u64,
+    pub version: u64,
 }
 
 impl Cache {
@@ -121,6 +122,7 @@ impl Cache {
     }
 
     fn put(&mut self, key: Key, entry: Entry) {
+        self.version += 1;
         self.key_tokens += key.len();
         self.by_use.insert(entry.used, key.clone());
         self.entries.insert(key, entry);
@@ -129,6 +131,7 @@ impl Cache {
     fn remove(&mut self, key: &[u32]) -> Entry {
         let entry = self.entries.remove(key).expect("keys come from the cache");
         self.by_use.remove(&entry.used);
+        self.version += 1;
         self.key_tokens -= key.len();
         entry
     }
@@ -139,6 +142,14 @@ impl Cache {
         self.uses += 1;
         entry.used = self.uses;
         self.by_use.insert(self.uses, key.clone());
+    }
+
+    pub fn get(&self, tokens: &[u32]) -> Option<&State> {
+        self.entries.get(tokens).map(|entry| &entry.state)
+    }
+
+    pub fn newest_first(&self) -> impl Iterator<Item = (&Key, &State)> {
+        self.by_use.values().rev().map(|key| (key, &self.entries[key].state))
     }
 
     #[cfg(test)]

@@ -15,7 +15,7 @@ pub enum Holder {
 #[derive(Debug)]
 pub struct Pool {
     size: usize,
-    unit_bytes: usize,
+    pub unit_bytes: usize,
     /// By id and [`Holder`]. It grows only when `free` is empty, so that untouched memory stays untouched.
     counts: Vec<[u32; 2]>,
     free: Vec<u32>,
@@ -31,6 +31,10 @@ impl Pool {
     /// Ids that are free, or would be if the cache let go of them.
     pub fn available(&self) -> usize {
         self.size - self.running
+    }
+
+    pub fn unused(&self) -> usize {
+        self.available() - self.cached()
     }
 
     fn cached(&self) -> usize {

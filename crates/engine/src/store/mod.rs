@@ -4,6 +4,7 @@
 //! before their own end. Any other stream that wants to write on from there takes a copy.
 
 mod cache;
+mod image;
 mod ledger;
 mod state;
 
@@ -13,6 +14,7 @@ use verbatim_program::{Folded, Footprint, PAGE_TOKENS, PageTable, Pools, Program
 
 use cache::Cache;
 pub use cache::Found;
+pub use image::{Image, Part};
 pub use ledger::Usage;
 use ledger::{Holder, Ledger};
 pub use state::State;

@@ -1,6 +1,6 @@
 //! What one model has computed for one run of tokens.
 
-use verbatim_program::{Folded, PageTable, Pick, Segment, Token};
+use verbatim_program::{Folded, PAGE_TOKENS, PageTable, Pick, Segment, Token};
 
 use super::ledger::Holder;
 
@@ -37,6 +37,14 @@ impl State {
             folded.kept = 0;
         }
         Segment { start, tokens, pages: self.tables.clone(), folded, tentative, picks }
+    }
+
+    /// Rows of a draft pass from `start` on, which the state does not count. `None` unless pages are reserved for them.
+    pub fn beyond(&self, start: usize, tokens: Vec<Token>, picks: Vec<Pick>) -> Option<Segment> {
+        debug_assert!(start >= self.length);
+        let covers = |table: &PageTable| start + tokens.len() <= (table.first + table.pages.len()) * PAGE_TOKENS;
+        let pages = self.tables.iter().all(covers).then(|| self.tables.clone())?;
+        Some(Segment { start, tokens, pages, folded: None, tentative: 0, picks })
     }
 
     /// Keeps the first `rows` tentative rows and forgets the others.

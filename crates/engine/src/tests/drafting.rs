@@ -1,27 +1,47 @@
 use std::sync::Arc;
 
-use verbatim_program::{Pick, Sampler, Step};
+use verbatim_program::{DraftStyle, Pick, Sampler};
 
-use super::oracle::{language, right_at};
-use super::rig::{Cost, LAYOUTS, Rig, Setup, plain, request, text};
-use crate::random::mix;
-use crate::scripted::backend::{Layout, Script, digest};
-use crate::{Constraint, Finish, Options, Penalties, Request};
+use super::oracle::{Grammar, language, patternless, right_at};
+use super::rig::{BLOCK, CHAIN, LAYOUTS, Rig, STYLES, Setup, plain, request, text};
+use crate::scripted::backend::Layout;
+use crate::{Constraint, DraftPolicy, Finish, Penalties, Request};
 
-fn insisting(layout: Layout, percent_right: u64) -> Rig {
-    let mut setup = Setup::new(layout);
-    (setup.drafter, setup.backend.drafter) = (Some(layout), right_at(percent_right, Arc::new(language)));
-    let mut rig = setup.start();
-    rig.scheduler.drafting.insist = true;
-    rig
+/// Each kind of state with a small model, and with each style of network on both kinds of device.
+fn drafters() -> impl Iterator<Item = Setup> {
+    let small = LAYOUTS.map(|layout| Setup { drafter: Some(layout), ..Setup::new(layout) });
+    let paged = LAYOUTS.into_iter().filter(|layout| layout.full || layout.window.is_some());
+    let networks =
+        paged.flat_map(|layout| STYLES.map(|style| [false, true].map(|ahead| with_network(layout, style, ahead))));
+    small.into_iter().chain(networks.flatten())
+}
+
+fn with_network(layout: Layout, style: DraftStyle, runs_ahead: bool) -> Setup {
+    let mut setup = Setup { network: Some(style), ..Setup::new(layout) };
+    setup.backend.runs_ahead = runs_ahead;
+    setup
+}
+
+fn insisting(mut setup: Setup, percent_right: u64) -> Rig {
+    setup.backend.drafter = right_at(percent_right, Arc::new(language));
+    setup.options.policy = DraftPolicy::Everything;
+    setup.start()
+}
+
+/// Every round verifies three of the drafter's guesses.
+fn three_guesses(mut setup: Setup, percent_right: u64) -> Rig {
+    (setup.backend.target, setup.backend.drafter) = (patternless(), right_at(percent_right, patternless()));
+    (setup.options.max_drafts, setup.options.policy) = (3, DraftPolicy::DrafterOnly);
+    setup.start()
 }
 
 #[test]
 fn drafted_equals_plain_wherever_the_reply_ends() {
     let seeded = Sampler { temperature: 1.0, seed: 7, ..Sampler::GREEDY };
     let penalties = Penalties { repetition: 1.1, presence: 0.2, frequency: 0.3 };
-    for (layout, percent_right) in LAYOUTS.into_iter().flat_map(|layout| [0, 50, 100].map(|right| (layout, right))) {
-        let mut rig = insisting(layout, percent_right);
+    for (setup, percent_right) in [0, 50, 100].into_iter().flat_map(|right| drafters().map(move |setup| (setup, right)))
+    {
+        let mut rig = insisting(setup, percent_right);
         for (sampler, penalties) in [(Sampler::GREEDY, Penalties::NONE), (seeded, Penalties::NONE), (seeded, penalties)]
         {
             let ask = |max_tokens| Request { sampler, penalties, ..request(text(1, 58), max_tokens) };
@@ -46,27 +66,17 @@ fn drafted_equals_plain_wherever_the_reply_ends() {
     }
 }
 
-/// Has no pattern for lookup to find. The noise and the adjustments move every token.
-fn patternless() -> Script {
-    Arc::new(|history, pick| {
-        let hash = mix(digest([history].into_iter()), pick.sampler.seed + u64::from(pick.sampler.choice));
-        (pick.adjustments.iter().fold(hash, |hash, a| mix(hash, u64::from(a.offset.to_bits()))) % 90) as u32
-    })
-}
-
 /// Exactness cannot show a drafter that reads the wrong state, but a copy of the target is always right only if it
 /// reads the right one, with the target's noise, past its window and after a restored prompt.
 #[test]
 fn a_perfect_drafter_is_never_wrong() {
-    for layout in LAYOUTS {
-        let mut setup = Setup::new(layout);
-        (setup.drafter, setup.backend.target, setup.backend.drafter) = (Some(layout), patternless(), patternless());
-        setup.options.max_drafts = 3;
-        let mut rig = setup.start();
-        rig.scheduler.drafting.insist = true;
+    for setup in drafters() {
+        let (layout, network, mut rig) = (setup.layout, setup.network, three_guesses(setup, 100));
+        // A block's rows cannot have the penalties of the guesses before them.
+        let frequency = if network == Some(BLOCK) { 0.0 } else { 0.5 };
         let ask = |prompt| Request {
             sampler: Sampler { temperature: 1.0, seed: 3, ..Sampler::GREEDY },
-            penalties: Penalties { frequency: 0.5, ..Penalties::NONE },
+            penalties: Penalties { frequency, ..Penalties::NONE },
             choices: 2,
             ..request(prompt, 161)
         };
@@ -75,9 +85,9 @@ fn a_perfect_drafter_is_never_wrong() {
         let cold_rows = std::mem::take(&mut rig.log.lock().unwrap().drafter_rows);
         rig.add(ask([text(1, 300), rig.replies[0].choices[0].ids(), text(2, 10)].concat()));
         rig.finish();
-        assert!(rig.log.lock().unwrap().drafter_rows + 250 < cold_rows, "{layout:?}");
+        assert!(network.is_some() || rig.log.lock().unwrap().drafter_rows + 250 < cold_rows, "{layout:?}");
         for choice in rig.replies.iter().flat_map(|reply| &reply.choices) {
-            assert_eq!((choice.drafts.drafted, choice.drafts.accepted), (120, 120), "{layout:?}");
+            assert_eq!((choice.drafts.drafted, choice.drafts.accepted), (120, 120), "{layout:?}, {network:?}");
             assert_eq!(choice.tokens.iter().filter(|token| token.drafted).count(), 120);
         }
     }
@@ -86,21 +96,19 @@ fn a_perfect_drafter_is_never_wrong() {
 /// After a rejection the drafter must forget its wrong rows, or its later guesses would be wrong where they should not.
 #[test]
 fn a_half_right_drafter_is_right_exactly_where_its_script_is() {
-    for layout in LAYOUTS {
-        let (mut setup, drafter) = (Setup::new(layout), right_at(60, patternless()));
-        (setup.drafter, setup.backend.target, setup.backend.drafter) = (Some(layout), patternless(), drafter.clone());
-        setup.options.max_drafts = 3;
-        let mut rig = setup.start();
-        rig.scheduler.drafting.insist = true;
+    for setup in drafters() {
+        let (layout, network, drafter) = (setup.layout, setup.network, right_at(60, patternless()));
+        let mut rig = three_guesses(setup, 60);
         let mut history = text(1, 30);
         rig.add(request(history.clone(), 200));
         rig.finish();
         let seen = layout.window.filter(|_| !layout.full && !layout.folded).unwrap_or(usize::MAX);
         // The first token comes with the prompt, as if after a full round, unless the prompt was cut for a snapshot.
-        let mut kept = if layout.folded { 0 } else { 3 };
+        // A chain then has no carried row to start from.
+        let mut kept = if layout.folded && !matches!(network, Some(DraftStyle::Chain { .. })) { 0 } else { 3 };
         for token in &rig.replies[0].choices[0].tokens[..199] {
             let guess = drafter(&history[history.len().saturating_sub(seen)..], &Pick::default());
-            assert_eq!(token.drafted, kept < 3 && guess == token.token, "{layout:?} at {}", history.len());
+            assert_eq!(token.drafted, kept < 3 && guess == token.token, "{layout:?}, {network:?} at {}", history.len());
             kept = if token.drafted { kept + 1 } else { 0 };
             history.push(token.token);
         }
@@ -109,11 +117,31 @@ fn a_half_right_drafter_is_right_exactly_where_its_script_is() {
 
 #[test]
 fn the_drafter_runs_one_pass_for_all_streams() {
-    let mut rig = insisting(Layout::DENSE, 100);
-    (0..8).for_each(|seed| _ = rig.add(request(text(seed, 20), 40)));
-    rig.finish();
-    let log = rig.log.lock().unwrap();
-    assert!(log.drafter_steps <= 3 * log.steps.len());
+    for setup in drafters() {
+        let (passes, mut rig) = (if setup.network == Some(BLOCK) { 1 } else { 3 }, three_guesses(setup, 100));
+        (0..8).for_each(|seed| _ = rig.add(request(text(seed, 20), 40)));
+        rig.finish();
+        let log = rig.log.lock().unwrap();
+        assert!(log.drafter_steps <= (passes + usize::from(passes > 1)) * log.steps.len());
+        assert!(rig.scheduler.statistics().drafts.accepted > 8 * 25);
+    }
+}
+
+#[test]
+fn drafts_stay_on_the_device_unless_the_host_needs_them() {
+    for style in [BLOCK, CHAIN] {
+        let rounds_unread = |other: Request| {
+            let mut rig = three_guesses(with_network(Layout::DENSE, style, true), 100);
+            (0..7).for_each(|seed| _ = rig.add(request(text(seed, 20), 41)));
+            rig.add(other);
+            rig.finish();
+            rig.log.lock().unwrap().steps_behind_drafts
+        };
+        let long = || request(text(9, 20), 41);
+        assert_eq!(rounds_unread(Request { logit_bias: vec![(1, 1.0)], ..long() }), 10);
+        assert_eq!(rounds_unread(Request { penalties: Penalties { presence: 1.0, ..Penalties::NONE }, ..long() }), 0);
+        assert_eq!(rounds_unread(Request { constraint: Some(Box::new(Grammar::default())), ..long() }), 0);
+    }
 }
 
 /// Fails when it is asked to go back, which plain decoding never does.
@@ -140,112 +168,9 @@ impl Constraint for Irreversible {
 
 #[test]
 fn a_constraint_that_fails_on_drafts_does_not_fail_the_reply() {
-    let mut rig = insisting(Layout::DENSE, 0);
+    let mut rig = insisting(Setup { drafter: Some(Layout::DENSE), ..Setup::new(Layout::DENSE) }, 0);
     let id = rig.add(Request { constraint: Some(Box::new(Irreversible)), ..request(text(1, 20), 30) });
     rig.finish();
     rig.expect(&plain(text(1, 20), 30)).check(&rig.replies[id]);
     assert_eq!(rig.replies[id].choices[0].drafts.rounds, 1);
-}
-
-/// Simulated devices: the options, the milliseconds of a step by its rows, and the drafter's share of it.
-fn device(name: &str) -> (Options, Cost) {
-    let (options, target, share): (_, fn(usize) -> f64, _) = match name {
-        "cpu, bound by memory" => {
-            (Options::for_cpu(4096), |rows| (130.0 + 3.0 * rows as f64).max(20.0 * rows as f64), 0.04)
-        }
-        "cpu, bound by arithmetic" => (Options::for_cpu(4096), |rows| 24.0 + 11.0 * rows as f64, 0.12),
-        _ => (
-            Options::for_gpu(4096),
-            |rows| 1.9 + 0.04 * rows.next_multiple_of(rows.next_power_of_two().div_ceil(4)) as f64,
-            0.2,
-        ),
-    };
-    let cost = move |is_target, step: &Step| {
-        let jitter = step.segments.iter().fold(0, |hash, segment| mix(hash, segment.start as u64)) % 100;
-        1e-3 * target(step.rows()) * (0.97 + 0.0006 * jitter as f64) * if is_target { 1.0 } else { share }
-    };
-    (options, Arc::new(cost))
-}
-
-fn simulated(name: &str, target: &Script, drafter: Option<Script>) -> Rig {
-    let mut setup = Setup::new(Layout::DENSE);
-    let (options, cost) = device(name);
-    (setup.options, setup.cost) = (Options { row_check: setup.options.row_check, ..options }, cost);
-    (setup.backend.runs_ahead, setup.backend.target) = (name == "gpu", target.clone());
-    if let Some(drafter) = drafter {
-        (setup.drafter, setup.backend.drafter) = (Some(Layout::DENSE), drafter);
-    }
-    setup.start()
-}
-
-/// The drafted rate over the plain rate of `streams` new requests, while all of them decode.
-fn speedup(rig: &mut Rig, streams: usize) -> f64 {
-    let seed = rig.replies.len() as u64;
-    let [drafted, plain] = [true, false].map(|drafts| {
-        let prompts = (seed..).take(streams).map(|seed| text(seed, 2));
-        let ids: Vec<_> = prompts.map(|prompt| rig.add(Request { drafts, ..request(prompt, 128) })).collect();
-        let mut run_while = |goes_on: fn(&Rig, usize) -> bool| {
-            while ids.iter().all(|&id| goes_on(rig, id)) {
-                rig.turn();
-            }
-            (ids.iter().map(|&id| rig.generated(id)).sum::<usize>(), rig.seconds())
-        };
-        let (start, end) = (run_while(|rig, id| rig.generated(id) == 0), run_while(|rig, id| rig.unfinished[id] > 0));
-        rig.finish();
-        (end.0 - start.0) as f64 / (end.1 - start.1)
-    });
-    drafted / plain
-}
-
-fn median_speedup(rig: &mut Rig, streams: usize) -> f64 {
-    let mut runs = [0; 3].map(|_| speedup(rig, streams));
-    runs.sort_by(f64::total_cmp);
-    runs[1]
-}
-
-#[test]
-fn drafting_is_never_much_slower_on_simulated_devices() {
-    let devices = [("cpu, bound by memory", 8), ("cpu, bound by arithmetic", 8), ("gpu", 128)];
-    let languages: [Script; 2] = [patternless(), Arc::new(language)];
-    for ((name, most_streams), target) in devices.into_iter().flat_map(|d| languages.iter().map(move |l| (d, l))) {
-        for percent_right in [None, Some(0), Some(40), Some(80)] {
-            let mut rig = simulated(name, target, percent_right.map(|right| right_at(right, target.clone())));
-            for streams in [1, 2, 4, 7, most_streams] {
-                let speedup = median_speedup(&mut rig, streams);
-                assert!(speedup > 0.98, "{name}, {percent_right:?}% right, {streams} streams: {speedup}");
-            }
-        }
-    }
-}
-
-#[test]
-fn good_drafts_come_near_the_best_fixed_depth() {
-    // With 80% right, the best fixed depth gives about 2.8 on this device: six drafts for 3.95 tokens.
-    let mut rig = simulated("cpu, bound by memory", &patternless(), Some(right_at(80, patternless())));
-    let speedup = median_speedup(&mut rig, 1);
-    assert!(speedup > 2.6, "{speedup}");
-    // Here it gives about 1.6, with three drafts for 2.95 tokens.
-    let speedup = median_speedup(&mut simulated("gpu", &patternless(), Some(right_at(80, patternless()))), 1);
-    assert!(speedup > 1.45, "{speedup}");
-}
-
-#[test]
-fn lookup_copies_long_runs() {
-    let copying: Script = Arc::new(|history, _| history[history.len() - 300]);
-    let mut rig = simulated("cpu, bound by memory", &copying, None);
-    rig.add(request(text(1, 300), 300));
-    rig.finish();
-    assert!(rig.replies[0].choices[0].drafts.accepted > 240);
-}
-
-#[test]
-fn a_drafter_that_was_given_up_is_tried_again() {
-    let improves: Script = Arc::new(|history, pick| patternless()(history, pick) + u32::from(history[0] != 91));
-    let mut rig = simulated("cpu, bound by memory", &patternless(), Some(improves));
-    median_speedup(&mut rig, 1);
-    let passes = std::mem::take(&mut rig.log.lock().unwrap().drafter_steps);
-    assert!(passes < 100, "{passes} passes for 384 tokens");
-    let id = rig.add(request(vec![91], 600));
-    rig.finish();
-    assert!(rig.replies[id].choices[0].drafts.accepted > 300, "{:?}", rig.replies[id].choices[0].drafts);
 }

@@ -3,10 +3,10 @@
 use verbatim_program::Sampler;
 
 use super::oracle::{Grammar, POISON, right_at};
-use super::rig::{LAYOUTS, Rig, Setup, text};
+use super::rig::{LAYOUTS, Rig, STYLES, Setup, text};
 use crate::random::mix;
 use crate::scripted::backend::PAGE_BYTES;
-use crate::{Finish, Options, Penalties, Request, Statistics};
+use crate::{DraftPolicy, Finish, Options, Penalties, Request, Statistics};
 
 struct Dice(u64);
 
@@ -27,7 +27,9 @@ impl Dice {
 
 fn start(dice: &mut Dice) -> Rig {
     let mut setup = Setup::new(dice.of(&LAYOUTS));
-    setup.drafter = dice.one_in(2).then(|| dice.of(&LAYOUTS));
+    setup.drafter = dice.one_in(3).then(|| dice.of(&LAYOUTS));
+    let has_pages = setup.layout.full || setup.layout.window.is_some();
+    setup.network = (has_pages && !dice.one_in(4)).then(|| dice.of(&STYLES));
     setup.backend.drafter = right_at(dice.of(&[0, 50, 90, 100]), setup.backend.target.clone());
     setup.backend.runs_ahead = dice.one_in(2);
     setup.options = Options {
@@ -37,14 +39,18 @@ fn start(dice: &mut Dice) -> Rig {
         prompt_cache_bytes: dice.of(&[None, None, Some(0), Some(10 * PAGE_BYTES)]),
         prefill_chunk: dice.of(&[1, 16, 100]),
         prefill_chunk_solo: dice.of(&[5, 64, 200]),
-        max_drafts: dice.of(&[0, 1, 4, 15]),
+        max_drafts: dice.of(&[0, 1, 4, 15, 15]),
+        policy: dice.of(&[
+            DraftPolicy::Measured,
+            DraftPolicy::Measured,
+            DraftPolicy::Everything,
+            DraftPolicy::DrafterOnly,
+        ]),
         doubling_rows: dice.of(&[10, 80]),
         row_check: None,
         ..setup.options
     };
-    let mut rig = setup.start();
-    rig.scheduler.drafting.insist = dice.one_in(2);
-    rig
+    setup.start()
 }
 
 /// Often a variation on something that has been said, so that the cache is met at every kind of boundary.
@@ -83,7 +89,7 @@ fn request(dice: &mut Dice, said: &[Vec<u32>], context: usize) -> Request {
     request
 }
 
-fn run(seed: u64) -> (Statistics, usize) {
+fn run(seed: u64) -> (Statistics, [usize; 2]) {
     let dice = &mut Dice(seed);
     let mut rig = start(dice);
     let (mut expected, mut said) = (Vec::new(), Vec::new());
@@ -108,14 +114,14 @@ fn run(seed: u64) -> (Statistics, usize) {
     }
     rig.finish();
     expected.iter().zip(&rig.replies).for_each(|(expected, reply)| expected.check(reply));
-    let steps_ahead = rig.log.lock().unwrap().steps_ahead;
-    (rig.scheduler.statistics(), steps_ahead)
+    let log = rig.log.lock().unwrap();
+    (rig.scheduler.statistics(), [log.steps_ahead, log.steps_behind_drafts])
 }
 
 /// `FUZZ_SEEDS` sets how many scenarios to run.
 #[test]
 fn every_reply_equals_the_oracles() {
-    let seeds = std::env::var("FUZZ_SEEDS").map_or(200, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("FUZZ_SEEDS").map_or(300, |seeds| seeds.parse().unwrap());
     let run = |seed| std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
     let runs: Vec<_> = (0..seeds).map(run).collect();
     let count = |ran: fn(&Statistics) -> bool| runs.iter().filter(|(statistics, _)| ran(statistics)).count();
@@ -125,7 +131,8 @@ fn every_reply_equals_the_oracles() {
         count(|run| run.pauses > 0),
         count(|run| run.failed > 0),
         count(|run| 0 < run.drafts.accepted && run.drafts.accepted < run.drafts.drafted),
-        runs.iter().filter(|(_, steps_ahead)| *steps_ahead > 0).count(),
+        runs.iter().filter(|(_, [ahead, _])| *ahead > 0).count(),
+        runs.iter().filter(|(_, [_, behind_drafts])| *behind_drafts > 0).count(),
     ];
     assert!(exercised.iter().all(|&scenarios| scenarios >= runs.len() / 10), "{exercised:?}");
 }

@@ -33,6 +33,14 @@ pub fn language(history: &[u32], pick: &Pick) -> u32 {
     }
 }
 
+/// Has no pattern for lookup to find. The noise and the adjustments move every token.
+pub fn patternless() -> Script {
+    Arc::new(|history, pick| {
+        let hash = mix(digest([history].into_iter()), pick.sampler.seed + u64::from(pick.sampler.choice));
+        (pick.adjustments.iter().fold(hash, |hash, a| mix(hash, u64::from(a.offset.to_bits()))) % 90) as u32
+    })
+}
+
 /// Agrees with `script` this many times in a hundred, and otherwise never.
 pub fn right_at(percent: u64, script: Script) -> Script {
     Arc::new(move |history, pick| {

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use verbatim_program::Step;
+use verbatim_program::{DraftStyle, Step};
 
 use super::oracle::{Expected, VOCABULARY, language};
 use crate::scheduler::Scheduler;
-use crate::scripted::backend::{Layout, Scripted, TARGET};
+use crate::scripted::backend::{DRAFTER, Layout, Scripted, TARGET};
 use crate::{Event, Facts, Options, Programs, Reply, Request, RowCheck, random};
 
 pub const RECURRENT: Layout = Layout { full: true, window: None, folded: true };
@@ -21,6 +21,10 @@ pub const LAYOUTS: [Layout; 6] = [
     Layout { full: true, window: Some(3), folded: true },
 ];
 
+pub const BLOCK: DraftStyle = DraftStyle::Block { rows: 8, mask_token: 93 };
+pub const CHAIN: DraftStyle = DraftStyle::Chain { advances: true };
+pub const STYLES: [DraftStyle; 3] = [BLOCK, CHAIN, DraftStyle::Chain { advances: false }];
+
 /// The seconds that a step of the target (`true`) or the drafter takes.
 pub type Cost = Arc<dyn Fn(bool, &Step) -> f64 + Send + Sync>;
 
@@ -32,6 +36,8 @@ pub struct Log {
     pub steps_ahead: usize,
     pub drafter_steps: usize,
     pub drafter_rows: usize,
+    /// Steps of the target that were submitted behind an unread pass of the drafter.
+    pub steps_behind_drafts: usize,
     /// When each uncollected step will end: the drafter's, and the target's.
     ends: [VecDeque<f64>; 2],
     device_free: f64,
@@ -48,6 +54,7 @@ impl Log {
         self.ends[usize::from(is_target)].push_back(self.device_free);
         if is_target {
             self.steps.push(step.rows());
+            self.steps_behind_drafts += self.ends[0].len();
         } else {
             self.drafter_steps += 1;
             self.drafter_rows += step.rows();
@@ -61,7 +68,10 @@ impl Log {
 
 pub struct Setup {
     pub layout: Layout,
+    /// Of a small model.
     pub drafter: Option<Layout>,
+    /// It needs a layout with pages.
+    pub network: Option<DraftStyle>,
     pub backend: Scripted,
     pub options: Options,
     pub cost: Cost,
@@ -71,7 +81,8 @@ impl Setup {
     pub fn new(layout: Layout) -> Self {
         let options = Options { row_check: Some(RowCheck::Passed), ..Options::for_cpu(16384) };
         let cost = |target: bool, step: &Step| (9.0 + step.rows() as f64) * if target { 0.01 } else { 0.0005 };
-        Self { layout, drafter: None, backend: Scripted::new(Arc::new(language)), options, cost: Arc::new(cost) }
+        let backend = Scripted::new(Arc::new(language));
+        Self { layout, drafter: None, network: None, backend, options, cost: Arc::new(cost) }
     }
 
     pub fn start(mut self) -> Rig {
@@ -84,8 +95,8 @@ impl Setup {
                 None => log.collect(is_target),
             }
         }));
-        let target = self.layout.program(TARGET, VOCABULARY);
-        let drafter = self.drafter.map(|layout| layout.program("drafter", VOCABULARY - 3));
+        let target = self.layout.program_with(TARGET, VOCABULARY, self.network);
+        let drafter = self.drafter.map(|layout| layout.program(DRAFTER, VOCABULARY - 3));
         let programs = Programs { target: &target, drafter: drafter.as_ref() };
         let clock = Arc::new(move || read.lock().unwrap().seconds);
         let (scheduler, facts) = Scheduler::load(&self.backend, programs, &self.options, &|_| {}, clock).unwrap();
