@@ -11,6 +11,8 @@ from pathlib import Path
 
 import mlx_models
 import tiny_configs as tiny
+import tiny_drafters
+import torch_drafters
 import transformers
 from generate import QWEN3_5, QWEN3_5_MOE, TOKENS, write_source
 
@@ -29,12 +31,16 @@ CONFIGS = [
     tiny.NEMOTRON_H,
     tiny.RICURSIVE,
 ]
+WITH_HEADS = [tiny_drafters.QWEN3_5_MTP, tiny_drafters.QWEN3_5_MOE_MTP, tiny_drafters.NEMOTRON_H_MTP]
 
 
 def error_of(binary: str, config: tiny.Config) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         source, out = Path(scratch, "source"), Path(scratch, "out")
-        write_source(source, config, fuse=config is QWEN3_5_MOE)
+        if config in WITH_HEADS:
+            torch_drafters.write_with_head(source, config)
+        else:
+            write_source(source, config, fuse=config is QWEN3_5_MOE)
         subprocess.run([binary, "quantize", str(source), str(out), "--bits", "8"], check=True, capture_output=True)
         before, after = (mlx_models.logits(folder, TOKENS[:40]) for folder in (source, out))
     # The median, because a small error can send a few rows to another expert.
@@ -44,7 +50,7 @@ def error_of(binary: str, config: tiny.Config) -> float:
 def main() -> int:
     transformers.logging.disable_progress_bar()
     passed = True
-    for config in CONFIGS:
+    for config in CONFIGS + WITH_HEADS:
         error = error_of(sys.argv[1], config)
         print(f"{config['model_type']}: logits differ from the float model's by {error:.4f}")
         passed &= error < TOLERANCE

@@ -23,13 +23,17 @@ from torch_models import random_like, write_config
 Predicate = Callable[[str, Any], bool | Config]
 
 
-def ricursive_classes(config: Config) -> tuple[Any, Any]:
+def vlm(module: str) -> Any:
     if "mlx_vlm" not in sys.modules:
         # The package's own start-up imports its image, audio and server dependencies, so it is not run.
         spec = importlib.util.find_spec("mlx_vlm")
         assert spec, "mlx-vlm is not installed"
         sys.modules["mlx_vlm"] = importlib.util.module_from_spec(spec)
-    module = importlib.import_module("mlx_vlm.models.ricursive")
+    return importlib.import_module(f"mlx_vlm.{module}")
+
+
+def ricursive_classes(config: Config) -> tuple[Any, Any]:
+    module = vlm("models.ricursive")
     return module.Model, module.ModelConfig
 
 
