@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, assert_mentions, copy_folder, tiny_model, verbatim};
+use crate::support::{Server, assert_mentions, copy_folder, testdata, tiny_model, verbatim};
 
 fn json(arguments: &[&str]) -> Value {
     serde_json::from_str(&verbatim(0, &[arguments, &["--json", "--backend", "cpu"]].concat())).unwrap()
@@ -61,12 +61,26 @@ fn quantize_writes_what_bits_loads() {
 }
 
 #[test]
-fn bench_times_the_sizes_asked_for() {
-    let figures = json(&["bench", &tiny_model("llama"), "--prefill", "300", "--streams", "1,3", "--widths", "0"]);
-    let rows =
-        |list: &str| figures[list].as_array().unwrap().iter().map(|f| f["rows"].as_u64().unwrap()).collect::<Vec<_>>();
-    assert_eq!([rows("prefill"), rows("decode"), rows("verify")], [vec![300], vec![1, 3], vec![]]);
+fn bench_times_only_the_parts_asked_for() {
+    let llama = tiny_model("llama");
+    let parts = ["--prefill", "300", "--streams", "1,3", "--deep", "700", "--sampling", "2", "--rounds", "1,4"];
+    let figures = json(&[&["bench", &llama, "--drafter", &llama], &parts[..]].concat());
+    let sizes = |list: &str| figures[list].as_array().unwrap().iter().map(|figure| figure["size"].clone()).collect();
+    let sizes: [Value; 7] = ["prefill", "decode", "verify", "deep", "top_p", "logprobs", "round"].map(sizes);
+    assert_eq!(json!(sizes), json!([[300], [1, 3], [], [700], [2], [2], [1, 4]]));
     assert!(figures["decode"][1]["bandwidth_share"].as_f64().unwrap() > 0.0);
+    assert_mentions(&verbatim(1, &["bench", &llama, "--rounds", "1"]), "--drafter");
+}
+
+#[test]
+fn the_benchmark_geometries_have_the_published_sizes() {
+    let folder = |name: &str| testdata().join("../benchmarks").join(name).display().to_string();
+    for (name, billions) in [("llama-8b", 8.03), ("llama-8b-mixed", 8.03), ("llama-8b-nvfp4", 8.03), ("qwen-27b", 26.9)]
+    {
+        let parameters = json(&["info", &folder(name), "--no-drafts"])["parameters"].as_f64().unwrap();
+        assert!((parameters / 1e9 - billions).abs() < 0.01, "{name}: {parameters}");
+    }
+    json(&["info", &folder("qwen-27b"), "--drafter", &folder("qwen-27b-dflash2")]);
 }
 
 #[test]

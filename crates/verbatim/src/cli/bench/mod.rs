@@ -1,20 +1,25 @@
 //! `verbatim bench`.
 
+mod figures;
+mod rounds;
 mod timing;
 mod work;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use serde::Serialize;
 use verbatim_checkpoint::Fetch;
-use verbatim_program::{Ceilings, Pick, Sampler};
+use verbatim_program::{Pick, Sampler};
 
 use super::say;
 use crate::device::Device;
 use crate::options::{count, positive};
-use crate::source::Source;
-use crate::{DeviceOptions, WeightOptions, progress};
-use timing::{Bench, Sizes, Timing};
+use crate::source::Sources;
+use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
+use figures::{Figure, Figures};
+use timing::{Bench, Method};
+
+/// What the `logprobs` figures ask for with each pick.
+const TOP_LOGPROBS: usize = 5;
 
 #[derive(Args)]
 pub struct Command {
@@ -22,17 +27,8 @@ pub struct Command {
     model: String,
     #[arg(long)]
     json: bool,
-    /// Prompt lengths to time; 0 for none [default: 512, or 512,2048 on a GPU]
-    #[arg(long, alias = "lengths", value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    prefill: Option<Vec<usize>>,
-    /// Numbers of decoding streams to time; 0 for none [default: 1,4,8, or 1,8,32,128 on a GPU]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    streams: Option<Vec<usize>>,
-    /// Numbers of rows of one stream to verify in a step; 0 for none
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count, default_value = "1,2,4,8,16")]
-    widths: Vec<usize>,
-    /// Tokens in each stream before it decodes or verifies
-    #[arg(long, value_name = "N", value_parser = count, default_value_t = 128)]
+    /// Tokens in each stream before it decodes, verifies or drafts
+    #[arg(long, value_name = "N", value_parser = positive, default_value_t = 128)]
     depth: usize,
     /// Steps in one timing [default: 4, or 16 on a GPU]
     #[arg(long, value_name = "N", value_parser = positive)]
@@ -40,132 +36,118 @@ pub struct Command {
     /// Timings, of which the median is given
     #[arg(long, value_name = "N", value_parser = positive, default_value_t = 3)]
     repeats: usize,
-    /// Prompt rows in a step [default: the server's]
-    #[arg(long, value_name = "N", value_parser = positive)]
-    prefill_chunk_solo: Option<usize>,
-    #[arg(long, value_name = "X", default_value_t = 0.0)]
-    temperature: f32,
-    #[arg(long, value_name = "X", default_value_t = 1.0)]
-    top_p: f32,
-    /// Likeliest tokens to report with each pick
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    top_logprobs: usize,
+    #[command(flatten)]
+    parts: Parts,
     #[command(flatten)]
     device: DeviceOptions,
     #[command(flatten)]
     weights: WeightOptions,
+    #[command(flatten)]
+    engine: EngineOptions,
 }
 
-#[derive(Serialize)]
-struct Figures {
-    model: String,
-    random_weights: bool,
-    weight_bytes: usize,
-    device: String,
-    arithmetic: String,
-    limit_bytes_per_second: f64,
-    limit_operations_per_second: f64,
-    depth: usize,
-    prefill: Vec<Figure>,
-    decode: Vec<Figure>,
-    verify: Vec<Figure>,
+/// The sizes to time.
+#[derive(Debug, Clone, Default, PartialEq, Args)]
+#[command(next_help_heading = "Parts (if any is named, only those run)")]
+struct Parts {
+    /// Prompts of these lengths [default: 512, or 512,2048 on a GPU]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    prefill: Vec<usize>,
+    /// Decoding this many streams [default: 1,4,8, or 1,8,32,128 on a GPU]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    streams: Vec<usize>,
+    /// Verifying this many rows of one stream in a step [default: 1,2,4,8,16]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    widths: Vec<usize>,
+    /// Decoding one stream this many tokens in
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    deep: Vec<usize>,
+    /// Decoding this many streams with top-p, and with logprobs
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    sampling: Vec<usize>,
+    /// Whole rounds of the drafter for this many streams [default: 1,8 if there is a drafter]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    rounds: Vec<usize>,
 }
 
-#[derive(Serialize)]
-struct Figure {
-    /// The prompt's length, the streams, or the width.
-    rows: usize,
-    milliseconds: f64,
-    tokens_per_second: f64,
-    /// Time over that of the first figure in its list.
-    relative_cost: f64,
-    bandwidth_share: f64,
-    compute_share: f64,
+impl Parts {
+    fn or_usual(mut self, device: &Device, has_drafter: bool) -> Self {
+        if self == Self::default() {
+            (self.prefill, self.streams) =
+                if device.is_gpu() { (vec![512, 2048], vec![1, 8, 32, 128]) } else { (vec![512], vec![1, 4, 8]) };
+            self.widths = vec![1, 2, 4, 8, 16];
+            self.rounds = if has_drafter { vec![1, 8] } else { Vec::new() };
+        }
+        let Self { prefill, streams, widths, deep, sampling, rounds } = &mut self;
+        for sizes in [prefill, streams, widths, deep, sampling, rounds] {
+            sizes.retain(|&size| size > 0);
+        }
+        self
+    }
 }
 
 impl Command {
     pub fn run(self) -> Result<()> {
         let device = Device::open(&self.device)?;
-        let model = Source::open(&self.model, &self.weights, Fetch::Everything)?.model;
-        let (sizes, ceilings) = (self.sizes(&device), device.backend().measure_ceilings()?);
-        let sampler = Sampler { temperature: self.temperature, top_p: self.top_p, ..Sampler::GREEDY };
-        let pick = Pick { sampler, top_logprobs: self.top_logprobs, ..Pick::default() };
-        tracing::info!("loading {}", self.model);
-        let mut bench = Bench::load(device.backend(), &model.program, &sizes, pick)?;
-        let figures = Figures {
+        let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Everything)?;
+        let parts = self.parts.or_usual(&device, sources.drafter.is_some());
+        ensure!(parts.rounds.is_empty() || sources.drafter.is_some(), "--rounds needs --drafter or an MTP head");
+        let (backend, model) = (device.backend(), &sources.target.model);
+        let options = self.engine.over(device.engine_defaults(model.context));
+        let steps = self.steps.unwrap_or(if device.is_gpu() { 16 } else { 4 });
+        let method = Method { depth: self.depth, steps, repeats: self.repeats, chunk: options.prefill_chunk_solo };
+        let ceilings = backend.measure_ceilings()?;
+        let mut figures = Figures {
             model: self.model,
             random_weights: self.weights.random_weights,
             weight_bytes: progress::stored_bytes(&model.program),
-            device: device.backend().describe(),
-            arithmetic: device.backend().arithmetic(),
+            device: backend.describe(),
+            arithmetic: backend.arithmetic(),
             limit_bytes_per_second: ceilings.bytes_per_second,
             limit_operations_per_second: ceilings.operations_per_second,
-            depth: sizes.depth,
-            prefill: measure("prefill", &sizes.prompts, ceilings, |length| bench.prefill(length))?,
-            decode: measure("decode", &sizes.streams, ceilings, |streams| bench.decode(streams))?,
-            verify: measure("verify", &sizes.widths, ceilings, |width| bench.verify(width))?,
+            depth: method.depth,
+            ..Figures::default()
         };
+        tracing::info!("timing {}", figures.model);
+        let plain = time_steps(Bench::load(backend, &model.program, &parts, method)?, &parts, &mut figures)?;
+        if !parts.rounds.is_empty() {
+            tracing::info!("timing its drafter");
+            let seconds = rounds::time(backend, sources.programs(), options, &parts.rounds, method)?;
+            let each = parts.rounds.iter().zip(seconds).zip(plain);
+            figures.round =
+                each.map(|((&streams, seconds), plain)| Figure::of_round(streams, seconds, plain)).collect();
+        }
         if self.json { say!("{}", serde_json::to_string_pretty(&figures)?) } else { figures.print() }
     }
-
-    fn sizes(&self, device: &Device) -> Sizes {
-        let (prompts, streams, steps): (&[usize], &[usize], _) =
-            if device.is_gpu() { (&[512, 2048], &[1, 8, 32, 128], 16) } else { (&[512], &[1, 4, 8], 4) };
-        let wanted = |sizes: &[usize]| sizes.iter().copied().filter(|&size| size > 0).collect();
-        Sizes {
-            prompts: wanted(self.prefill.as_deref().unwrap_or(prompts)),
-            streams: wanted(self.streams.as_deref().unwrap_or(streams)),
-            widths: wanted(&self.widths),
-            depth: self.depth,
-            steps: self.steps.unwrap_or(steps),
-            repeats: self.repeats,
-            chunk: self.prefill_chunk_solo.unwrap_or(device.engine_defaults(0).prefill_chunk_solo),
-        }
-    }
 }
 
-fn measure(
-    name: &str,
-    sizes: &[usize],
-    ceilings: Ceilings,
-    mut time: impl FnMut(usize) -> verbatim_program::Result<Timing>,
-) -> Result<Vec<Figure>> {
-    let mut first = None;
-    let figure = |&rows: &usize| {
-        let Timing { seconds, work } = time(rows)?;
-        Ok(Figure {
-            rows,
-            milliseconds: seconds * 1e3,
-            tokens_per_second: rows as f64 / seconds,
-            relative_cost: seconds / *first.get_or_insert(seconds),
-            bandwidth_share: work.bytes / seconds / ceilings.bytes_per_second,
-            compute_share: work.operations / seconds / ceilings.operations_per_second,
-        })
-    };
-    progress::items(name, sizes.len()).wrap_iter(sizes.iter()).map(figure).collect()
-}
-
-impl Figures {
-    fn print(&self) -> Result<()> {
-        let kind = if self.random_weights { "random weights" } else { "weights" };
-        say!(
-            "{}: {:.2} GB of {kind}, at a depth of {} tokens",
-            self.model,
-            self.weight_bytes as f64 / 1e9,
-            self.depth
-        )?;
-        let (bandwidth, compute) = (self.limit_bytes_per_second / 1e9, self.limit_operations_per_second / 1e12);
-        say!("{}: measured limits of {bandwidth:.1} GB/s and {compute:.3} Tflop/s\n", self.device)?;
-        say!("{:8}{:>8}{:>12}{:>12}{:>8}{:>12}{:>10}", "", "rows", "ms", "tokens/s", "cost", "bandwidth", "compute")?;
-        for (name, figures) in [("prefill", &self.prefill), ("decode", &self.decode), ("verify", &self.verify)] {
-            for Figure { rows, milliseconds, tokens_per_second, relative_cost, bandwidth_share, compute_share } in
-                figures
-            {
-                let (bandwidth, compute) = (100.0 * bandwidth_share, 100.0 * compute_share);
-                let speed = format!("{milliseconds:12.3}{tokens_per_second:12.1}{relative_cost:8.2}");
-                say!("{name:8}{rows:8}{speed}{bandwidth:11.0}%{compute:9.0}%")?;
-            }
-        }
-        Ok(())
+/// Fills in all but the rounds, and returns the seconds of the plain step that each of those is measured in.
+fn time_steps(mut bench: Bench, parts: &Parts, figures: &mut Figures) -> Result<Vec<f64>> {
+    let limits = figures.limits();
+    for &length in &parts.prefill {
+        figures.prefill.push(Figure::new(length, length, bench.prefill(length)?, None, limits));
     }
+    let greedy = Pick::default();
+    for &streams in &parts.streams {
+        let first = figures.decode.first().map(Figure::seconds);
+        figures.decode.push(Figure::new(streams, streams, bench.decode(streams, &greedy)?, first, limits));
+    }
+    for &width in &parts.widths {
+        let first = figures.verify.first().map(Figure::seconds);
+        figures.verify.push(Figure::new(width, width, bench.verify(width)?, first, limits));
+    }
+    let plain = |bench: &mut Bench, streams| bench.decode(streams, &greedy).map(|timing| timing.seconds);
+    for &depth in &parts.deep {
+        let shallow = plain(&mut bench, 1)?;
+        figures.deep.push(Figure::new(depth, 1, bench.decode_at(depth)?, Some(shallow), limits));
+    }
+    let top_p = Pick { sampler: Sampler { temperature: 1.0, top_p: 0.95, ..Sampler::GREEDY }, ..Pick::default() };
+    let logprobs = Pick { top_logprobs: TOP_LOGPROBS, ..Pick::default() };
+    for &streams in &parts.sampling {
+        let plain = plain(&mut bench, streams)?;
+        for (list, pick) in [(&mut figures.top_p, &top_p), (&mut figures.logprobs, &logprobs)] {
+            list.push(Figure::new(streams, streams, bench.decode(streams, pick)?, Some(plain), limits));
+        }
+    }
+    parts.rounds.iter().map(|&streams| Ok(plain(&mut bench, streams)?)).collect()
 }
