@@ -6,7 +6,6 @@ mod blocks;
 mod digest;
 mod drafters;
 mod families;
-mod generation;
 
 use std::path::Path;
 
@@ -14,7 +13,6 @@ use verbatim_checkpoint::{Checkpoint, Config};
 use verbatim_program::{Program, Progress};
 
 pub use drafters::{DraftOptions, Drafter};
-pub use generation::SamplingDefaults;
 pub use verbatim_checkpoint::{Error, LoadOptions, Quantization, Result, has_weights};
 
 use crate::blocks::Net;
@@ -31,9 +29,6 @@ pub struct Model {
     pub family: &'static str,
     /// The most tokens in one stream.
     pub context: usize,
-    /// From the config and the generation config. The tokenizer may name one more.
-    pub end_tokens: Vec<u32>,
-    pub sampling: SamplingDefaults,
     checkpoint: Checkpoint,
     trunk: Trunk,
 }
@@ -60,7 +55,6 @@ impl Model {
     fn build(folder: &Path, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
         let config = Config::read(&folder.join("config.json"))?;
         let (name, family) = families::find(&config)?;
-        let generation = Config::read_if_present(&folder.join("generation_config.json"))?;
         let mut checkpoint = Checkpoint::open(folder, config.clone(), options)?;
         if family.head.is_some() {
             checkpoint.skip(mtp::ROOT);
@@ -75,8 +69,6 @@ impl Model {
             program: ops.clone().finish(logits)?,
             family: name,
             context: stretched.min(MAX_CONTEXT),
-            end_tokens: generation::end_tokens([&config, &text].into_iter().chain(&generation))?,
-            sampling: generation.as_ref().map(SamplingDefaults::read).transpose()?.unwrap_or_default(),
             trunk: Trunk { folder: folder.to_owned(), config, name, head: family.head, context, ops, ends, taps },
             checkpoint,
         })
@@ -96,7 +88,7 @@ impl Model {
     }
 
     /// Names everything that decides the logits, a back end's arithmetic aside: every byte of the weight files, the
-    /// load options, and each op with its constants. It leaves out the end tokens and the sampling defaults.
+    /// load options, and each op with its constants. It leaves out any drafter.
     ///
     /// A `memo` folder remembers the hashes of unchanged files. With `None`, every byte is read.
     pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {

@@ -5,10 +5,17 @@ use std::path::Path;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use verbatim_chat::SamplingDefaults;
 
 /// The files that turn a request into a prompt and settings, and tokens into text.
-const TEXT_FILES: [&str; 5] =
-    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json", "generation_config.json"];
+const TEXT_FILES: [&str; 6] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+];
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -23,10 +30,14 @@ pub fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
 }
 
 /// Of the tokenizer, template and generation defaults, however an editor has saved them.
-pub fn of_text_files(folder: &Path, template: Option<&Path>, end_tokens: &[u32]) -> String {
+pub fn of_text_files(folder: &Path, template: Option<&Path>) -> String {
     let paths = TEXT_FILES.iter().map(|name| folder.join(name)).chain(template.map(Path::to_owned));
-    let digests = paths.map(|path| of_text_file(&fs::read(path).unwrap_or_default()));
-    sha256(digests.chain([format!("{end_tokens:?}")]))
+    sha256(paths.map(|path| of_text_file(&fs::read(path).unwrap_or_default())))
+}
+
+/// Of all that lies between a request and its tokens. The release counts, for its templates, grammars and parsers.
+pub fn of_text_side(text_files: &str, end_tokens: &[u32], sampling: SamplingDefaults) -> String {
+    sha256([format!("{text_files} {end_tokens:?} {sampling:?} {}", env!("CARGO_PKG_VERSION"))])
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.
@@ -48,7 +59,7 @@ fn canonical(bytes: &[u8]) -> String {
 /// Everything but the request that a reply depends on.
 pub struct Fingerprint<'a> {
     pub weights: &'a str,
-    pub text_files: &'a str,
+    pub text_side: &'a str,
     pub arithmetic: &'a str,
     pub random_weights: bool,
     pub row_check_failed: bool,
@@ -58,7 +69,7 @@ impl std::fmt::Display for Fingerprint<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let random = if self.random_weights { "_random-weights" } else { "" };
         let failed = if self.row_check_failed { "_row-check-failed" } else { "" };
-        write!(f, "fp_{:.16}_{:.8}_{}{random}{failed}", self.weights, self.text_files, self.arithmetic)
+        write!(f, "fp_{:.16}_{:.8}_{}{random}{failed}", self.weights, self.text_side, self.arithmetic)
     }
 }
 
@@ -78,7 +89,7 @@ mod tests {
         let hash = "0123456789abcdef0123";
         let marked = Fingerprint {
             weights: hash,
-            text_files: hash,
+            text_side: hash,
             arithmetic: "cpu-1",
             random_weights: true,
             row_check_failed: true,

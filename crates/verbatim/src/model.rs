@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use verbatim_chat::{Chat, Conversation, Piece};
+use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
 use verbatim_checkpoint::Fetch;
 use verbatim_engine::{Engine, RowCheck};
 use verbatim_server::{Reply, Service, Settings};
@@ -27,10 +27,16 @@ pub struct Model {
 impl Model {
     /// Loads a folder, or a Hugging Face id (`owner/name[@revision]`), which is downloaded on first use.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        Self::load_as(model, model, options)
+        Self::load_as(model, model, options, SamplingDefaults::default())
     }
 
-    pub(crate) fn load_as(model: &str, served_name: &str, options: &Options) -> Result<Self> {
+    /// `sampling` comes before the checkpoint's defaults.
+    pub(crate) fn load_as(
+        model: &str,
+        served_name: &str,
+        options: &Options,
+        sampling: SamplingDefaults,
+    ) -> Result<Self> {
         let started = Instant::now();
         let device = Device::open(&options.device)?;
         let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)?;
@@ -42,7 +48,7 @@ impl Model {
         let (facts, arithmetic) = (engine.facts(), device.backend().arithmetic());
         let fingerprint = Fingerprint {
             weights: &weights,
-            text_files: &text_files,
+            text_side: &digest::of_text_side(&text_files, chat.end_tokens(), sampling),
             arithmetic: &arithmetic,
             random_weights: options.weights.random_weights,
             row_check_failed: facts.row_check != RowCheck::Passed,
@@ -59,6 +65,7 @@ impl Model {
 
         let provenance = Provenance { model: lasting_name(model), load: options.weights.clone(), weights, arithmetic };
         let service = Service::new(engine, chat, served_name.to_owned(), fingerprint.clone())
+            .with_sampling(sampling)
             .with_receipts(move |record| Receipt::new(&provenance, record).to_json());
         Ok(Self { service, fingerprint })
     }
@@ -83,7 +90,7 @@ impl Model {
 fn read_and_hash(source: &Source, template: Option<&Path>) -> Result<(Chat, String, String)> {
     let Source { folder, model } = source;
     std::thread::scope(|scope| {
-        let text_files = scope.spawn(|| digest::of_text_files(folder, template, &model.end_tokens));
+        let text_files = scope.spawn(|| digest::of_text_files(folder, template));
         let weights = scope.spawn(|| model.digest(remembered::digests().as_deref()));
         let chat = Chat::load(folder, template, model.program.vocabulary())?;
         let weights = digest::hex(&weights.join().expect("hashing does not panic")?);
@@ -100,7 +107,14 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
         engine_options.prefill_chunk_solo,
         engine_options.max_drafts,
     );
-    let mark = RowCheckMark::new(&format!("{weights} {} {} {widths:?}", backend.arithmetic(), backend.describe()));
+    // A draft network changes how the target's ops are fused.
+    let (arithmetic, drafter) = (backend.arithmetic(), sources.drafter.as_ref());
+    let kind = drafter.map(|drafter| drafter.kind);
+    let mark = RowCheckMark::new(&format!("{weights} {arithmetic} {} {widths:?} {kind:?}", backend.describe()));
+    engine_options.disk_cache = options.engine.disk_cache(|| {
+        let own = drafter.map(|drafter| drafter.digest(remembered::digests().as_deref())).transpose()?;
+        Ok(format!("{weights} {}", own.map(|own| digest::hex(&own)).unwrap_or_default()))
+    })?;
     engine_options.row_check = mark.is_set().then_some(RowCheck::Passed);
     let engine = progress::over_matrices("loading", &sources.each_program(), |progress| {
         Engine::start(backend, sources.programs(), &engine_options, progress)

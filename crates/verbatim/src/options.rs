@@ -1,9 +1,12 @@
 //! The settings of a load, which are also the flags of the commands that load a model.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use verbatim_chat::SamplingDefaults;
 use verbatim_checkpoint::Fetch;
+use verbatim_engine::DiskCache;
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// Of rows, tokens, streams or threads. Products of such counts cannot overflow, and f32 holds each position exactly.
@@ -11,6 +14,7 @@ pub(crate) const MAX_COUNT: usize = 1 << 24;
 const GROUP_SIZE: usize = 64;
 const DRAFTER_BITS: usize = 4;
 const DRAFT_WINDOW: usize = 16384;
+const DISK_CACHE_GIB: f64 = 16.0;
 
 /// Everything that [`Model::load`](crate::Model::load) can be told.
 #[derive(Debug, Clone, Default, Args)]
@@ -107,6 +111,12 @@ pub struct EngineOptions {
     /// Memory kept for the prompt cache; 0 turns it off
     #[arg(long, value_name = "X", value_parser = gib)]
     pub prompt_cache_gib: Option<f64>,
+    /// Keep the prompt cache in this folder too, across restarts
+    #[arg(long, value_name = "DIR")]
+    pub prompt_cache_disk: Option<PathBuf>,
+    /// Most that the cache's files in that folder may take [default: 16]
+    #[arg(long, value_name = "X", value_parser = gib, requires = "prompt_cache_disk")]
+    pub prompt_cache_disk_gib: Option<f64>,
     /// Requests that may wait [default: 1024]
     #[arg(long, value_name = "N")]
     pub max_queue: Option<usize>,
@@ -125,6 +135,33 @@ pub struct ChatOptions {
     /// Replace the checkpoint's chat template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
+}
+
+/// What a request gets if it does not say. These come before the checkpoint's own defaults.
+#[derive(Debug, Clone, Copy, Default, Args)]
+#[command(next_help_heading = "Sampling defaults")]
+pub(crate) struct SamplingOptions {
+    /// 0 is greedy
+    #[arg(long, value_name = "X", value_parser = number(0.0..=f32::MAX))]
+    temperature: Option<f32>,
+    /// 0 is off
+    #[arg(long, value_name = "N")]
+    top_k: Option<u32>,
+    /// 1 is off
+    #[arg(long, value_name = "X", value_parser = number(f32::MIN_POSITIVE..=1.0))]
+    top_p: Option<f32>,
+    /// 0 is off
+    #[arg(long, value_name = "X", value_parser = number(0.0..=1.0))]
+    min_p: Option<f32>,
+    /// 1 is off
+    #[arg(long, value_name = "X", value_parser = number(f32::MIN_POSITIVE..=f32::MAX))]
+    repetition_penalty: Option<f32>,
+}
+
+impl From<SamplingOptions> for SamplingDefaults {
+    fn from(SamplingOptions { temperature, top_k, top_p, min_p, repetition_penalty }: SamplingOptions) -> Self {
+        Self { temperature, top_k, top_p, min_p, repetition_penalty }
+    }
 }
 
 impl WeightOptions {
@@ -149,6 +186,15 @@ impl EngineOptions {
     /// `None` if no stream can outgrow the window: the drafter's keys then share the target's pages.
     pub(crate) fn draft_window(&self, model_context: usize) -> Option<usize> {
         Some(self.draft_window.unwrap_or(DRAFT_WINDOW)).filter(|&window| window < self.context.unwrap_or(model_context))
+    }
+
+    /// `name` gives what the entries are made with. It is asked only if there is a folder.
+    pub(crate) fn disk_cache(
+        &self,
+        name: impl FnOnce() -> anyhow::Result<String>,
+    ) -> anyhow::Result<Option<DiskCache>> {
+        let max_bytes = (self.prompt_cache_disk_gib.unwrap_or(DISK_CACHE_GIB) * GIB) as u64;
+        self.prompt_cache_disk.clone().map(|folder| Ok(DiskCache { folder, max_bytes, weights: name()? })).transpose()
     }
 
     /// A device's `defaults`, with what was set here.
@@ -184,6 +230,14 @@ pub(crate) fn positive(text: &str) -> Result<usize, String> {
 
 fn parallel(text: &str) -> Result<Option<usize>, String> {
     if text == "auto" { Ok(None) } else { positive(text).map(Some) }
+}
+
+fn number(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| match text.parse() {
+        Ok(number) if range.contains(&number) => Ok(number),
+        Ok(_) => Err("out of range".to_owned()),
+        Err(_) => Err("expected a number".to_owned()),
+    }
 }
 
 fn gib(text: &str) -> Result<f64, String> {

@@ -51,7 +51,7 @@ fn build(net: &mut Net, settings: &Settings, target: &Target) -> Result<DraftPas
     let projection = net.joining("fc", [target.width(); 2], taps.len())?;
     let context = net.join(&projection, &taps);
     let context = net.norm("hidden_norm", context)?;
-    let attentions = store_context(net, config, target, context)?;
+    let attentions = store_context(net, config, context)?;
 
     target.pass(net, style, |net| {
         // Of the families that scale their embedding, only Gemma does it inside the module that a drafter borrows.
@@ -126,7 +126,7 @@ fn default_taps(count: usize, layers: usize) -> Vec<usize> {
 }
 
 /// Every layer makes its keys and values from the same `context`. Returns each layer's attention over them.
-fn store_context(net: &mut Net, config: &Config, target: &Target, context: Value) -> Result<Vec<Attention>> {
+fn store_context(net: &mut Net, config: &Config, context: Value) -> Result<Vec<Attention>> {
     let attention = Attention { head_norms: true, ..Attention::read(config)? };
     let rotary = Rope::STANDARD.read(net, config, attention.head_width)?;
     let (causal, unrotated) = (config.optional("is_causal")?, config.or::<Vec<usize>>("no_rope_layers", Vec::new())?);

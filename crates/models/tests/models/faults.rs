@@ -8,9 +8,10 @@ use proptest::prelude::{Just, ProptestConfig, Strategy, any, prop_oneof, proptes
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use verbatim_models::{LoadOptions, SamplingDefaults, has_weights, load};
+use verbatim_models::{DraftOptions, LoadOptions, has_weights, load};
 
-use crate::{RANDOM, as_stored, edited, read_json, tiny_names};
+use crate::drafters::DRAFTERS;
+use crate::{RANDOM, as_stored, edited, read_json, tiny, tiny_names};
 
 #[track_caller]
 fn assert_refused(folder: &Path, expected: &str) {
@@ -133,18 +134,6 @@ fn the_way_a_folder_was_saved_changes_nothing() {
     assert_eq!(as_stored(&folder).digest(None).unwrap(), expected);
 }
 
-#[test]
-fn generation_settings_join_the_config() {
-    let folder = edited("llama", json!({"eos_token_id": [7, 2]}));
-    let path = folder.path().join("generation_config.json");
-    fs::write(&path, "\u{feff}{\"eos_token_id\": 5,\r\n \"temperature\": 0.6, \"top_k\": 0}").unwrap();
-    let model = as_stored(folder.path());
-    assert_eq!((model.end_tokens, model.context), (vec![2, 5, 7], 16384));
-    assert_eq!(model.sampling, SamplingDefaults { temperature: Some(0.6), ..SamplingDefaults::default() });
-    fs::write(&path, r#"{"top_p": 2}"#).unwrap();
-    assert_refused(folder.path(), "generation_config.json: top_p is 2");
-}
-
 /// The JSON pointer of every value inside `value`.
 fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
@@ -198,6 +187,22 @@ proptest! {
             if let Ok(model) = load(folder.path(), &options) {
                 assert!(model.program.vocabulary() > 0 && model.context > 0);
             }
+        }
+    }
+
+    #[test]
+    fn any_drafter_config_loads_or_is_refused((target, name) in select(&DRAFTERS[..]), edits in edits()) {
+        let folder = edited(&format!("../drafters/{name}"), json!({}));
+        let mut config = read_json(&folder.path().join("config.json"));
+        overwrite(&mut config, edits);
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        for weights in [LoadOptions::default(), RANDOM] {
+            let options = DraftOptions { weights, ..DraftOptions::default() };
+            let drafter = match target {
+                Some(target) => as_stored(&tiny(target)).drafter(folder.path(), &options).ok(),
+                None => load(folder.path(), &options.weights).and_then(|it| it.own_drafter(&options)).ok().flatten(),
+            };
+            assert!(drafter.is_none_or(|drafter| drafter.program.vocabulary() > 0));
         }
     }
 

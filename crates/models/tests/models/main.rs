@@ -1,6 +1,7 @@
 //! The tiny checkpoints in `testdata`, which `tools/goldens` writes with each family's and format's own library.
 
 mod digests;
+mod drafters;
 mod faults;
 mod goldens;
 mod quantizing;

@@ -8,6 +8,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::DEFAULT_MODEL;
+use crate::options::SamplingOptions;
 use crate::{Model, Options};
 
 #[derive(Args)]
@@ -44,6 +45,8 @@ pub struct Command {
     stream_interval_ms: u16,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    sampling: SamplingOptions,
 }
 
 impl Command {
@@ -61,7 +64,8 @@ impl Command {
             allowed_origins: self.allowed_origin,
             stream_interval: std::time::Duration::from_millis(self.stream_interval_ms.into()),
         };
-        let model = Model::load_as(&self.model, self.name.as_deref().unwrap_or(&self.model), &self.options)?;
+        let name = self.name.as_deref().unwrap_or(&self.model);
+        let model = Model::load_as(&self.model, name, &self.options, self.sampling.into())?;
         Ok(verbatim_server::serve(model.service, listening)?)
     }
 }

@@ -79,6 +79,12 @@ impl Server {
         server
     }
 
+    /// As a service manager would, so that the server saves its cache.
+    pub fn stop(mut self) {
+        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.process.id())]).status().unwrap().success());
+        assert!(self.process.wait().unwrap().success());
+    }
+
     pub fn post(&self, route: &str, body: &Value) -> Value {
         let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
         let headers =
