@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::mpsc::channel;
 use std::time::Instant;
 
-use verbatim_engine::{Engine, Event, Options, Programs, Request, RowCheck, Sink};
+use verbatim_engine::{DraftPolicy, Engine, Event, Options, Programs, Request, RowCheck, Sink};
 use verbatim_program::{
-    Backend, Builder, Ceilings, Error, Executor, FloatType, Footprint, Limits, Matrix, Outcome, Picked, Pools, Program,
-    Progress, Result, Step,
+    Backend, Builder, Ceilings, DraftPass, DraftStyle, Error, Executor, FloatType, Footprint, Limits, Matrix, Outcome,
+    Picked, Pools, Program, Progress, Result, Step,
 };
 
 const VOCABULARY: usize = 100_000;
@@ -51,6 +51,10 @@ impl Executor for Idle {
         Ok(())
     }
 
+    fn submit_draft(&mut self, step: &Step, _: usize) -> Result<()> {
+        self.submit(step)
+    }
+
     fn collect(&mut self) -> Result<Vec<Outcome>> {
         let picks = self.picks..self.picks + self.steps.pop_front().unwrap_or(0) as u64;
         self.picks = picks.end;
@@ -70,14 +74,21 @@ fn token(index: u64) -> u32 {
     (u64::from(verbatim_program::noise_bits(index, 0, 0, 0)[0]) % VOCABULARY as u64) as u32
 }
 
-fn start() -> Engine {
+/// With a block drafter, which is always wrong.
+fn start(policy: DraftPolicy) -> Engine {
     let table = Matrix::from_values("table", [VOCABULARY, 1], FloatType::F32, &vec![0.0; VOCABULARY]).unwrap();
     let mut builder = Builder::new();
     let embedded = builder.embed(table.clone());
     let attended = builder.attend([embedded; 3], 1, None, 1.0).0;
-    let logits = builder.linear(attended, table, None);
-    let target = builder.finish(logits).unwrap();
-    let options = Options { row_check: Some(RowCheck::Passed), ..Options::for_gpu(1 << 18) };
+    let finish = |mut builder: Builder, hidden| {
+        let logits = builder.linear(hidden, table.clone(), None);
+        builder.finish(logits).unwrap()
+    };
+    let mut drafting = builder.for_draft_pass();
+    let block = drafting.embed(table.clone());
+    let pass = DraftPass { program: finish(drafting, block), style: DraftStyle::Block { rows: 8, mask_token: 0 } };
+    let target = finish(builder, attended).with_draft_pass(pass).unwrap();
+    let options = Options { row_check: Some(RowCheck::Passed), policy, ..Options::for_gpu(1 << 18) };
     Engine::start(&Idle::default(), Programs { target: &target, drafter: None }, &options, &|_| {}).unwrap()
 }
 
@@ -86,9 +97,9 @@ fn prompt(seed: usize, length: usize) -> Vec<u32> {
     (0..length).map(|at| token((if 2 * at < length { 1 } else { seed + 2 } << 32 | at) as u64)).collect()
 }
 
-/// Microseconds a step, while all streams decode with lookup on.
-fn decode(streams: usize, context: usize) -> f64 {
-    let (engine, (sender, ends)) = (start(), channel());
+/// Microseconds a step, with any pass of the drafter, while all streams decode.
+fn decode(policy: DraftPolicy, streams: usize, context: usize) -> f64 {
+    let (engine, (sender, ends)) = (start(policy), channel());
     let request = |seed| Request { max_tokens: Some(2000), ..Request::new(prompt(seed, context)) };
     (0..streams).for_each(|seed| drop(engine.complete(Request { max_tokens: Some(1), ..request(seed) })));
     let sink = |_| -> Sink {
@@ -107,7 +118,7 @@ fn decode(streams: usize, context: usize) -> f64 {
 
 /// Microseconds for a request that goes on from one of `conversations` in the cache.
 fn resume(conversations: usize, length: usize) -> f64 {
-    let engine = start();
+    let engine = start(DraftPolicy::Measured);
     let request = |seed, more: usize| {
         let tokens = [prompt(seed, length), vec![7; more]].concat();
         Request { max_tokens: Some(4), ..Request::new(tokens) }
@@ -123,7 +134,16 @@ fn resume(conversations: usize, length: usize) -> f64 {
 
 fn main() {
     for (streams, context) in [(1, 1000), (1, 100_000), (128, 1000), (128, 10_000)] {
-        println!("{streams} streams at {context} tokens: {:.1} us a step", decode(streams, context));
+        println!(
+            "{streams} streams at {context} tokens: {:.1} us a step",
+            decode(DraftPolicy::Measured, streams, context)
+        );
+    }
+    for streams in [1, 8, 32] {
+        println!(
+            "{streams} streams: {:.1} us a round of whole blocks",
+            decode(DraftPolicy::DrafterOnly, streams, 1000)
+        );
     }
     for (conversations, length) in [(100, 2000), (1000, 2000), (100, 20_000), (10, 200_000)] {
         println!("{conversations} conversations of {length} tokens: {:.0} us a request", resume(conversations, length));

@@ -112,7 +112,8 @@ impl Costs {
         tracing::trace!(rows, seconds, "drafter pass");
         rows.into_iter().for_each(|rows| self.drafter.observe(rows, seconds));
         self.round_seconds += seconds - forecast;
-        self.probe_seconds = 0.0;
+        // A probe that took longer than was saved up for it delays the next.
+        self.probe_seconds = (self.probe_seconds.max(0.0) - seconds).min(0.0);
     }
 
     pub fn observe_stall(&mut self, seconds: f64) {

@@ -4,8 +4,11 @@
 //! with `--ignored cuda` and `--ignored real`. The `cuda` ones need only this binary, started in the repository's root.
 
 mod backends;
+mod caching;
 mod commands;
 mod draft_options;
+mod drafting;
+mod drafters;
 mod real;
 mod receipts;
 mod saved_files;
