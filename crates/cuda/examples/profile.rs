@@ -1,16 +1,17 @@
 //! Times steps of a model with random weights, kernel by kernel.
 //!
-//! `profile FOLDER BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is 8
-//! streams of 1 row after 128 positions. A trailing `+` lists the kernels; `t` samples with top-p, and `l` asks for logprobs.
+//! `profile FOLDER[+DRAFTER] BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is
+//! 8 streams of 1 row after 128 positions. Letters may follow a case: `k` lists the kernels, `t` samples with top-p,
+//! `l` asks for logprobs, and `d` runs a block drafter's pass.
 
 use std::error::Error;
 use std::path::Path;
 use std::time::Instant;
 
 use verbatim_cuda::{Cuda, CudaExecutor, KernelTime};
-use verbatim_models::{LoadOptions, Quantization};
+use verbatim_models::{DraftOptions, LoadOptions, Quantization};
 use verbatim_program::{
-    Executor, Folded, Limits, PAGE_TOKENS, PageTable, Pick, Pools, Program, Sampler, Segment, Step, Token,
+    Executor, Folded, Limits, Matrix, PAGE_TOKENS, PageTable, Pick, Pools, Program, Sampler, Segment, Step, Token,
 };
 
 struct Case {
@@ -20,12 +21,13 @@ struct Case {
     lists_kernels: bool,
     samples: bool,
     logprobs: bool,
+    drafts: bool,
 }
 
 impl Case {
     fn parse(text: &str) -> Result<Self, Box<dyn Error>> {
         let numbers: Vec<usize> =
-            text.trim_end_matches(['+', 't', 'l']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
+            text.trim_end_matches(['k', 't', 'l', 'd']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
         let [streams, rows, depth] = numbers[..] else {
             return Err(format!("{text} is not STREAMSxROWS@DEPTH").into());
         };
@@ -33,9 +35,10 @@ impl Case {
             streams,
             rows,
             depth,
-            lists_kernels: text.contains('+'),
+            lists_kernels: text.contains('k'),
             samples: text.contains('t'),
             logprobs: text.contains('l'),
+            drafts: text.contains('d'),
         })
     }
 
@@ -55,7 +58,8 @@ impl Case {
                 start: self.depth,
                 tokens: (0..self.rows).map(token).collect(),
                 pages: vec![PageTable { first: 0, pages }; program.page_groups().len()],
-                folded: (!program.folds().is_empty()).then_some(Folded { slot: stream as u32, kept: 0 }),
+                folded: (!program.folds().is_empty() && !self.drafts)
+                    .then_some(Folded { slot: stream as u32, kept: 0 }),
                 tentative: if self.rows <= 16 { self.rows - 1 } else { 0 },
                 picks: vec![pick.clone(); if self.rows <= 16 { self.rows } else { 1 }],
             }
@@ -64,17 +68,20 @@ impl Case {
     }
 }
 
-fn seconds_per_step(executor: &mut CudaExecutor, steps: &[Step]) -> Result<f64, Box<dyn Error>> {
-    steps[..3].iter().try_for_each(|step| executor.run(step).map(drop))?;
-    let (start, mut done) = (Instant::now(), 1);
-    executor.submit(&steps[0])?;
-    while done < steps.len() && (done < 3 || start.elapsed().as_secs_f64() < 0.1) {
-        executor.submit(&steps[done])?;
-        executor.collect()?;
-        done += 1;
-    }
-    executor.collect()?;
-    Ok(start.elapsed().as_secs_f64() / done as f64)
+fn seconds_per_step(executor: &mut CudaExecutor, steps: &[Step], drafts: bool) -> Result<f64, Box<dyn Error>> {
+    let mut run = |steps: &[Step]| {
+        let start = Instant::now();
+        for (index, step) in steps.iter().enumerate() {
+            if drafts { executor.submit_draft(step, 0) } else { executor.submit(step) }?;
+            if index > 0 {
+                executor.collect()?;
+            }
+        }
+        executor.collect().map(|_| start.elapsed().as_secs_f64() / steps.len() as f64)
+    };
+    run(&steps[..2])?;
+    let count = (0.1 / run(&steps[..1])?) as usize;
+    Ok(run(&steps[..count.clamp(2, steps.len())])?)
 }
 
 fn list_kernels(times: &[KernelTime]) {
@@ -94,39 +101,34 @@ fn list_kernels(times: &[KernelTime]) {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [folder, bits, cases @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS CASE...".into()) };
+    let [folder, bits, texts @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS CASE...".into()) };
     let quantization = Some(bits.parse()?).filter(|&bits| bits > 0).map(|bits| Quantization::new(bits, 64));
-    let program =
-        verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights: true })?.program;
-    let texts = cases;
-    let cases: Vec<_> =
-        cases.iter().filter(|c| !c.contains('=')).map(|case| Case::parse(case)).collect::<Result<_, _>>()?;
+    let (folder, drafter) =
+        folder.split_once('+').map_or((&**folder, None), |(target, drafter)| (target, Some(drafter)));
+    let weights = LoadOptions { quantization, random_weights: true };
+    let model = verbatim_models::load(Path::new(folder), &weights)?;
+    let active_bytes = model.program.sum_over_active(Matrix::stored_bytes);
+    let program = match drafter {
+        Some(drafter) => model.drafter(Path::new(drafter), &DraftOptions { weights, ..Default::default() })?.program,
+        None => model.program,
+    };
+    let cases: Vec<_> = texts.iter().map(|case| Case::parse(case)).collect::<Result<_, _>>()?;
     let most = |of: fn(&Case) -> usize| cases.iter().map(of).max().unwrap_or(1);
     let (rows, segments) = (most(|case| case.streams * case.rows), most(|case| case.streams));
     let limits =
         Limits { rows, picks: rows.min(256), segments, tentative: 15, context: most(|case| case.depth + case.rows) };
     let pools =
         Pools { pages: vec![most(|case| case.streams * case.pages()); program.page_groups().len()], slots: segments };
-    *verbatim_cuda::KNOBS.write().unwrap() = "lazy=1".to_owned();
     let start = Instant::now();
     let mut executor = Cuda::new()?.executor(&program, &limits, &pools, &|_| ())?;
-    println!("{folder} {bits}: loaded in {:.1} s", start.elapsed().as_secs_f64());
-    for text in texts {
-        if text.contains('=') {
-            *verbatim_cuda::KNOBS.write().unwrap() = format!("lazy=1,{text}");
-            executor.forget();
-            print!("\n[{text}] ");
-            continue;
-        }
-        let case = Case::parse(text)?;
+    println!("{folder} {bits}: {active_bytes} bytes a row, loaded in {:.1} s", start.elapsed().as_secs_f64());
+    for (text, case) in texts.iter().zip(cases) {
         let steps: Vec<_> = (0..40).map(|seed| case.step(&program, seed)).collect();
-        let seconds = seconds_per_step(&mut executor, &steps)?;
-        print!("{text}: {:.3} ms; ", 1e3 * seconds);
+        let seconds = seconds_per_step(&mut executor, &steps, case.drafts)?;
+        println!("{text}: {:.3} ms", 1e3 * seconds);
         if case.lists_kernels {
-            println!();
-            list_kernels(&executor.profile(&steps[0], false)?);
+            list_kernels(&executor.profile(&steps[0], case.drafts)?);
         }
     }
-    println!();
     Ok(())
 }

@@ -23,7 +23,8 @@ struct Piece {
   u32 position_shift, segment_end;
   // The word of the step where page 0 of the stream would be, modulo 2^32.
   u32 pages;
-  u32 first_tile, end_tile;
+  // Tiles from `fresh_tile` on are written in this step.
+  u32 first_tile, fresh_tile, end_tile;
   // The slot of the first span's first query, or NONE to write the output. Slots are [span][query].
   u32 partial;
 
@@ -59,38 +60,45 @@ struct Pages {
   }
 };
 
-struct Producer {
-  const Pages pages;
-  const u8* queries;
-  const u32 query_rows, shared;
-  Ring<SLOTS> ring;
-  Ring<1> query_ring;
-
-  METHOD void copy_slice(const u8* from) {
-    ring.open(SLICE_BYTES);
-    ring.copy<FOLDS || SLICES != 1 ? Reuse::AGAIN : Reuse::ONCE>(shared + RING_AT + ring.slot * SLICE_BYTES, 0, from, 0,
-                                                                SLICE_BYTES, 1);
+DEVICE void stream_queries(const Step* step, List pieces, const u8* queries, u32 query_rows, u32 shared, Ring<1> ring) {
+  for_each_job(step, pieces, [&](const Job& job) {
+    const u32 first = job.piece.first_copied(), bytes = (job.piece.end_query - first + 7) / 8 * 8 * PANEL_ROW_BYTES;
+    ring.open(PANELS * bytes);
+    UNROLL for (u32 panel = 0; panel < PANELS; panel++) {
+      const u8* from = queries + (u64(job.head * PANELS + panel) * query_rows + first) * PANEL_ROW_BYTES;
+      ring.copy<Reuse::AGAIN>(shared + panel * QUERY_PANEL_BYTES, from, bytes);
+    }
     ring.close();
-  }
+  });
+  ring.finish();
+}
 
-  METHOD void run(const Job& job) {
+// Tiles that earlier steps wrote need not wait for this step's kernels.
+DEVICE void stream_tiles(const Pages& pages, List pieces, const Launch& launch, u32 shared, Ring<SLOTS> ring) {
+  const auto copy_slice = [&](const u8* from) {
+    ring.open(SLICE_BYTES);
+    ring.copy<FOLDS || SLICES != 1 ? Reuse::AGAIN : Reuse::ONCE>(shared + RING_AT + ring.slot * SLICE_BYTES, from, SLICE_BYTES);
+    ring.close();
+  };
+  bool first_job = true, waited = false;
+  for_each_job(pages.step, pieces, [&](const Job& job) {
     const Piece& piece = job.piece;
+    // L2 is coherent, so even a page that is still being written may be fetched early.
+    for (u32 tile = piece.first_tile + 1; first_job && tile < min(piece.end_tile, piece.first_tile + SPAN_TILES); tile++) {
+      prefetch(pages.keys(job, tile), 2 * PANELS * TILE_BYTES);
+    }
+    first_job = false;
     const u8* keys = pages.keys(job, piece.first_tile);
-    const u32 bytes = (piece.end_query - piece.first_copied() + 7) / 8 * 8 * PANEL_ROW_BYTES;
-    const u64 stride = u64(query_rows) * PANEL_ROW_BYTES;
-    query_ring.open(PANELS * bytes);
-    query_ring.copy<Reuse::AGAIN>(shared, QUERY_PANEL_BYTES,
-                                  queries + job.head * PANELS * stride + piece.first_copied() * PANEL_ROW_BYTES, stride,
-                                  bytes, PANELS);
-    query_ring.close();
     for (u32 tile = piece.first_tile; tile < piece.end_tile; tile++) {
       const u8* next = pages.keys(job, min(tile + 1, piece.end_tile - 1));
+      if (!waited && tile >= piece.fresh_tile) launch.wait(), waited = true;
       for (u32 slice = 0; slice < SLICES; slice++) copy_slice(keys + slice * SLICE_BYTES);
       copy_slice(keys + (SLICES + job.slice) * SLICE_BYTES);
       keys = next;
     }
-  }
-};
+  });
+  ring.finish();
+}
 
 // One span's running softmax, for a thread's two queries. Each of four threads has the mass of its own keys.
 struct Span {
@@ -257,31 +265,21 @@ attention(STEP_PARAMETERS, u32 kind, const u8* queries, u32 query_rows, const u8
   const u64* barriers = reinterpret_cast<u64*>(shared + BARRIERS_AT);
   const Ring<SLOTS> ring(barriers);
   const Ring<1> query_ring(barriers + 2 * SLOTS);
-  ring.initialise(WARPGROUPS * 4);
-  query_ring.initialise(WARPGROUPS * 4);
+  ring.initialise(1, WARPGROUPS * 4);
+  query_ring.initialise(1, WARPGROUPS * 4);
   const List pieces = step->attention[2 * kind];
+  // A block with no job makes room for the next kernel.
+  if (blockIdx.x >= pieces.count * HEADS * SLICES) return;
   __syncthreads();
 
   const u32 warp = warp_index();
   if (warp >= WARPGROUPS * 4) {
     become_producer();
-    if (warp == WARPGROUPS * 4) {
-      Producer producer{{step, cache, page_bytes}, queries, query_rows, shared_address(shared), ring, query_ring};
-      bool waited = false;
-      for_each_job(step, pieces, [&](const Job& job) {
-        if (!waited) {
-          // L2 is coherent, so even the page that is still being written may be fetched early.
-          const u32 tile = job.piece.first_tile + threadIdx.x % 32;
-          if (tile < min(job.piece.end_tile, job.piece.first_tile + SPAN_TILES)) {
-            prefetch(producer.pages.keys(job, tile), 2 * PANELS * TILE_BYTES);
-          }
-          launch.wait();
-          waited = true;
-        }
-        producer.run(job);
-      });
-      if (!waited) launch.wait();
-      ring.finish();
+    if (warp == WARPGROUPS * 4 && produces()) {
+      stream_tiles({step, cache, page_bytes}, pieces, launch, shared_address(shared), ring);
+    } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
+      launch.wait();
+      stream_queries(step, pieces, queries, query_rows, shared_address(shared), query_ring);
     }
   } else {
     become_consumer();

@@ -88,13 +88,18 @@ struct Batch {
 struct Launch {
   u64* trace;
 
-  METHOD explicit Launch(u64* trace) : trace(trace) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  // A kernel that `holds` the next one back calls `release` itself.
+  METHOD explicit Launch(u64* trace, bool holds = false) : trace(trace) {
+    if (!holds) release();
     stamp(0);
   }
   METHOD ~Launch() { stamp(2); }
+
+  METHOD static void release() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  }
 
   METHOD void wait() const {
 #if __CUDA_ARCH__ >= 900

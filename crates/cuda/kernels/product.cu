@@ -1,8 +1,8 @@
 // Matrix products, for every row count and weight format.
 //
 // Weights are the 64-wide operand of the tensor cores and the step's rows the other, TILE_ROWS at a time, so one row
-// costs no more than eight. Each of WARPGROUPS warpgroups owns a tile of 64 outputs; a producer warp streams their
-// weights and the shared activations through a ring, SLOT_BLOCKS blocks of 64 inputs to a slot.
+// costs no more than eight. Each of WARPGROUPS warpgroups owns a tile of 64 outputs; one producer warp streams
+// their weights, and another the shared activations, through a ring, SLOT_BLOCKS blocks of 64 inputs to a slot.
 //
 // The order of an output's sum is fixed by its matrix alone: PARTS runs of inputs, each one chain of tensor-core
 // steps from zero, added in order. With few rows (PLANES == PARTS) different blocks compute the parts and the reader
@@ -23,7 +23,7 @@ constexpr u32 WEIGHTS_AT = SLOTS * SLOT_PANEL_BYTES;
 constexpr u32 BARRIERS_AT = WEIGHTS_AT + SLOTS * WARPGROUPS * SLOT_TILE_BYTES;
 constexpr u32 PARTS_IN_JOB = PARTS / PLANES;
 // Small blocks are loaded one ahead, which hides the latency of shared memory.
-constexpr bool READS_AHEAD = READ_AHEAD && BLOCK_BYTES < 4096 && TILE_ROWS <= 64;
+constexpr bool READS_AHEAD = BLOCK_BYTES < 4096 && TILE_ROWS <= 64;
 constexpr Reuse WEIGHT_REUSE = WIDE ? Reuse::AGAIN : Reuse::ONCE;
 
 struct Problem {
@@ -69,58 +69,55 @@ struct Producer {
   const u32 shared;
   Ring<SLOTS> ring;
 
-  METHOD void open_with_weights(const Ring<SLOTS>& at, const Job& job, u32 block, u32 count) const {
-    const u64 tile_bytes = u64(p.blocks) * BLOCK_BYTES;
-    at.open(count * (job.tiles * BLOCK_BYTES + PANEL_BYTES));
-    at.copy<WEIGHT_REUSE>(shared + WEIGHTS_AT + at.slot * WARPGROUPS * SLOT_TILE_BYTES, SLOT_TILE_BYTES,
-                          p.weights + job.stored_tile(p) * tile_bytes + block * BLOCK_BYTES, tile_bytes,
-                          count * BLOCK_BYTES, job.tiles);
-  }
-
-  METHOD void close_with_input(const Job& job, u32 block, u32 count) {
-    const u32 to = shared + ring.slot * SLOT_PANEL_BYTES;
-    if constexpr (WHOLE_INPUT) {
-      ring.copy<Reuse::AGAIN>(to, 0, p.input + block * PANEL_BYTES, 0, count * PANEL_BYTES, 1);
-    } else {
-      const u64 stride = u64(p.panel_rows) * PANEL_ROW_BYTES;
-      const u8* from = p.input + block * stride + job.first_row * PANEL_ROW_BYTES;
-      ring.copy<Reuse::AGAIN>(to, PANEL_BYTES, from, stride, PANEL_BYTES, count);
-    }
-    ring.close();
-  }
-
-  // Weights do not depend on earlier kernels, so the ring fills with them while those still run.
-  METHOD u32 run_ahead() const {
-    if (MIXTURE || blockIdx.x >= p.jobs()) return 0;
-    const Job job(p, blockIdx.x);
-    const u32 end = p.part_start(job.first_part + 1);
-    Ring<SLOTS> ahead = ring;
-    u32 opened = 0;
-    for (u32 block = p.part_start(job.first_part); block < end && opened < SLOTS; block += SLOT_BLOCKS, opened++) {
-      open_with_weights(ahead, job, block, min(SLOT_BLOCKS, end - block));
-      ahead.advance();
-    }
-    return opened;
-  }
-
-  METHOD void run(u32 opened) {
+  // Calls `fill(job, block, count)` for each slot.
+  template <typename Fill>
+  METHOD void run(Fill fill) {
     for (u32 index = blockIdx.x; index < p.jobs(); index += gridDim.x) {
       const Job job(p, index);
       if (job.is_empty()) break;
-      for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
+      _Pragma("unroll 1") for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
         const u32 end = p.part_start(part + 1);
-        for (u32 block = p.part_start(part); block < end; block += SLOT_BLOCKS) {
-          const u32 count = min(SLOT_BLOCKS, end - block);
-          if (opened > 0) {
-            opened--;
-          } else {
-            open_with_weights(ring, job, block, count);
-          }
-          close_with_input(job, block, count);
+        _Pragma("unroll 1") for (u32 block = p.part_start(part); block < end; block += SLOT_BLOCKS) {
+          fill(job, block, min(SLOT_BLOCKS, end - block));
+          ring.close();
         }
       }
     }
     ring.finish();
+  }
+
+  // The first lap asks for a block every `pace` cycles, which is as fast as memory delivers. Asking all at once would
+  // queue the loads of the kernels that are still running behind it.
+  METHOD void stream_weights(u32 pace) {
+    const u32 tile_bytes = p.blocks * BLOCK_BYTES;
+    u32 due = clock(), paced = pace ? SLOTS : 0;
+    run([&](const Job& job, u32 block, u32 count) {
+      if (paced > 0) {
+        while (int(u32(clock()) - due) < 0) {}
+        due += pace * job.tiles * count, paced--;
+      }
+      const u8* from = p.weights + u64(job.stored_tile(p)) * tile_bytes + block * BLOCK_BYTES;
+      const u32 to = shared + WEIGHTS_AT + ring.slot * WARPGROUPS * SLOT_TILE_BYTES;
+      ring.open(job.tiles * count * BLOCK_BYTES);
+      UNROLL for (u32 tile = 0; tile < WARPGROUPS; tile++) {
+        if (tile < job.tiles) ring.copy<WEIGHT_REUSE>(to + tile * SLOT_TILE_BYTES, from + tile * tile_bytes, count * BLOCK_BYTES);
+      }
+    });
+  }
+
+  METHOD void stream_input() {
+    run([&](const Job& job, u32 block, u32 count) {
+      const u32 to = shared + ring.slot * SLOT_PANEL_BYTES;
+      ring.open(count * PANEL_BYTES);
+      if constexpr (WHOLE_INPUT) {
+        ring.copy<Reuse::AGAIN>(to, p.input + block * PANEL_BYTES, count * PANEL_BYTES);
+      } else {
+        UNROLL for (u32 i = 0; i < SLOT_BLOCKS; i++) {
+          const u8* from = p.input + (u64(block + i) * p.panel_rows + job.first_row) * PANEL_ROW_BYTES;
+          if (i < count) ring.copy<Reuse::AGAIN>(to + i * PANEL_BYTES, from, PANEL_BYTES);
+        }
+      }
+    });
   }
 };
 
@@ -237,46 +234,41 @@ struct Consumer {
 };
 
 // `upcoming` names the first bytes of each run of weights that the next product reads, to keep memory busy until then.
-// For experts that share their input, the runs are neighbours within an expert, and the stride is that of experts.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 product(STEP_PARAMETERS, const u8* weights, const float2* finishes, const u8* input, u8* output, const Batch* batches,
-        u32 most_batches, u32 tiles, u32 blocks, u32 groups, u32 picked, u32 panel_rows, const u8* upcoming, u32 upcoming_runs,
-        u32 upcoming_stride, u32 upcoming_bytes) {
-  const Launch launch(trace);
+        u32 most_batches, u32 tiles, u32 blocks, u32 groups, u32 picked, u32 panel_rows, u32 pace, const u8* upcoming,
+        u32 upcoming_runs, u32 upcoming_stride, u32 upcoming_bytes) {
+  const Launch launch(trace, AWAITS_BATCHES);
   u8* const shared = shared_memory();
   const Ring<SLOTS> ring(reinterpret_cast<u64*>(shared + BARRIERS_AT));
-  ring.initialise(WARPGROUPS * 4);
+  ring.initialise(2, WARPGROUPS * 4);
   Problem p{weights, finishes, input, output, batches, tiles, blocks, groups, 0, MIXTURE ? most_batches : 1, panel_rows};
   if constexpr (!MIXTURE) {
     p.rows = step->count(picked);
     if constexpr (WIDE) p.row_tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
   }
   __syncthreads();
+  // The next kernel starts only once the batches are written, and so may read them at once.
+  if constexpr (AWAITS_BATCHES) launch.wait(), launch.release();
 
   const u32 warp = warp_index();
   if (warp >= WARPGROUPS * 4) {
     become_producer();
-    if (warp == WARPGROUPS * 4) {
-      Producer producer{p, shared_address(shared), ring};
-      const u32 opened = producer.run_ahead();
-      launch.wait();
-      producer.run(opened);
-      if constexpr (MIXTURE && WHOLE_INPUT) {
-        const Job job(p, blockIdx.x);
-        const u32 run = blockIdx.x % groups * 32 + threadIdx.x % 32;
-        if (!job.is_empty() && run < upcoming_runs) {
-          prefetch(upcoming + u64(job.expert) * upcoming_stride + run * upcoming_bytes, upcoming_bytes);
-        }
-      } else {
-        for (u32 run = blockIdx.x + threadIdx.x % 32 * gridDim.x; run < upcoming_runs; run += 32 * gridDim.x) {
-          prefetch(upcoming + u64(run) * upcoming_stride, upcoming_bytes);
-        }
+    Producer producer{p, shared_address(shared), ring};
+    if (warp == WARPGROUPS * 4 && produces()) {
+      // Weights do not depend on earlier kernels, so the ring fills with them while those still run.
+      producer.stream_weights(pace);
+      for (u32 run = blockIdx.x; run < upcoming_runs && upcoming_bytes > 0; run += gridDim.x) {
+        prefetch(upcoming + u64(run) * upcoming_stride, upcoming_bytes);
       }
+    } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
+      launch.wait();
+      producer.stream_input();
     }
   } else {
     become_consumer();
-    // Batches aside, consumers touch activations only once input has come, which the producer asks for after its wait.
-    if (MIXTURE || trace) launch.wait();
+    // Consumers touch activations only once input has come, which the producer asks for after its wait.
+    if (trace) launch.wait();
     Consumer{p, shared, warp / 4, ring}.run();
   }
 }

@@ -1,5 +1,5 @@
-// A ring of shared-memory slots that one producer warp fills and consumer warps drain.
-// Hopper copies with the bulk copy engine; the portable path has the producer's lanes copy 16 bytes each.
+// A ring of shared-memory slots that producer warps fill and consumer warps drain.
+// On Hopper one thread of a producer drives the bulk copy engine; on the portable path its lanes copy 16 bytes each.
 #pragma once
 #include "common.cuh"
 
@@ -25,6 +25,18 @@ DEVICE void become_producer() {}
 DEVICE void become_consumer() {}
 #endif
 
+// Whether this thread of a producer warp takes part. Only `elect` tells the assembler that one does; without it, every
+// copy becomes a loop over lanes, and the producer cannot keep up.
+DEVICE bool produces() {
+#if HOPPER
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+#else
+  return true;
+#endif
+}
+
 // Asks for bytes to be brought into L2. Both arguments are multiples of 16.
 DEVICE void prefetch(const u8* from, u32 bytes) {
 #if HOPPER
@@ -43,9 +55,9 @@ struct Ring {
   METHOD explicit Ring(const u64* barriers) : barriers(shared_address(barriers)) {}
 
   // Called by every thread, before a block-wide barrier.
-  METHOD void initialise(u32 consumer_warps) const {
+  METHOD void initialise(u32 producer_warps, u32 consumer_warps) const {
     if (threadIdx.x < LENGTH) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(HOPPER ? 1 : 32));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(producer_warps * (HOPPER ? 1 : 32)));
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(threadIdx.x)), "r"(consumer_warps));
 #if HOPPER
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -57,37 +69,24 @@ struct Ring {
     if (++slot == LENGTH) slot = 0, lap ^= 1;
   }
 
-  // The producer's side: `open`, copies of `bytes` in all, `close`. The whole warp makes each call.
+  // Each producer's side, where `produces`: `open`, copies of `bytes` in all, `close`.
   METHOD void open(u32 bytes) const {
     await(drained(slot), lap ^ 1);
 #if HOPPER
-    if (threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(slot)), "r"(bytes) : "memory");
-    }
-    __syncwarp();
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(slot)), "r"(bytes) : "memory");
 #endif
   }
 
-  // Copies `runs` runs of `bytes` each, at most 32 of them.
   template <Reuse REUSE>
-  METHOD void copy(u32 to, u32 to_stride, const u8* from, u64 from_stride, u32 bytes, u32 runs) const {
-    const u32 lane = threadIdx.x % 32;
+  METHOD void copy(u32 to, const u8* from, u32 bytes) const {
 #if HOPPER
     constexpr u64 EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
-    if (lane == 0) {
-      for (u32 run = 0; run < runs; run++) {
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-            ::"r"(to + run * to_stride), "l"(from + run * from_stride), "r"(bytes), "r"(filled(slot)),
-            "l"(REUSE == Reuse::ONCE ? EVICT_FIRST : EVICT_NORMAL) : "memory");
-      }
-    }
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(filled(slot)), "l"(REUSE == Reuse::ONCE ? EVICT_FIRST : EVICT_NORMAL)
+                 : "memory");
 #else
-    for (u32 run = 0; run < runs; run++) {
-      for (u32 at = lane * 16; at < bytes; at += 32 * 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + run * to_stride + at),
-                     "l"(from + run * from_stride + at) : "memory");
-      }
+    for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at) : "memory");
     }
 #endif
   }

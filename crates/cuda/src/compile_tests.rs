@@ -16,10 +16,10 @@ use crate::{ceilings, parallel};
 const LIMITS: Limits = Limits { rows: 512, picks: 512, segments: 128, tentative: 15, context: 4096 };
 
 const TARGETS: [Target; 4] = [
-    Target { capability: 80, processors: 108, shared_bytes: 163 << 10, hopper: false },
-    Target { capability: 90, processors: 132, shared_bytes: 227 << 10, hopper: true },
-    Target { capability: 120, processors: 170, shared_bytes: 99 << 10, hopper: false },
-    Target { capability: 121, processors: 48, shared_bytes: 99 << 10, hopper: false },
+    Target { capability: 80, processors: 108, shared_bytes: 163 << 10, bytes_per_cycle: 1400, hopper: false },
+    Target { capability: 90, processors: 132, shared_bytes: 227 << 10, bytes_per_cycle: 1700, hopper: true },
+    Target { capability: 120, processors: 170, shared_bytes: 99 << 10, bytes_per_cycle: 700, hopper: false },
+    Target { capability: 121, processors: 48, shared_bytes: 99 << 10, bytes_per_cycle: 0, hopper: false },
 ];
 
 /// The contract's subjects and the tiny models.
@@ -53,7 +53,7 @@ fn every_launch_fits_every_architecture() {
 }
 
 /// The settings that select code in a kernel, as opposed to sizes.
-const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
+const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
                         FOLDS LAST_KEY DELTA LANES SOFTMAX";
 
 /// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a

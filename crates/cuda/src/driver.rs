@@ -66,8 +66,15 @@ impl Device {
             if capability < OLDEST_CAPABILITY {
                 return Err(Error::Device(format!("{name} is sm_{capability}, and bf16 tensor cores need sm_80")));
             }
+            let [memory_clock, bus_bits, clock] = [
+                Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+                Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+                Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+            ]
+            .map(|attribute| read(attribute).unwrap_or(0) as usize);
             let target = Target {
                 capability,
+                bytes_per_cycle: (2 * memory_clock * bus_bits / 8).checked_div(clock).unwrap_or(0),
                 processors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
                 hopper: capability == 90,

@@ -17,7 +17,6 @@ use crate::profile::{KernelTime, TRACE_BYTES, kernel_times};
 use crate::shape::Shape;
 use crate::stage::sample::{OutcomeRecord, Wanted};
 use crate::stage::{Argument, Region};
-use crate::target::knob;
 use crate::upload::upload_weights;
 
 /// The host's side of one step in flight.
@@ -73,8 +72,7 @@ impl CudaExecutor {
         let pages = plan.page_bytes.iter().zip(&pools.pages).map(pool).collect::<Result<_>>()?;
         let slots = pool((&plan.slot_bytes, &pools.slots))?;
         let weights = std::thread::scope(|scope| {
-            let compiling =
-                scope.spawn(|| if knob("lazy", 0) == 1 { Ok(()) } else { library.prepare(passes.kernels()) });
+            let compiling = scope.spawn(|| library.prepare(passes.kernels()));
             let weights = upload_weights(device, &stream, &passes.weights, progress);
             compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(weights)
         })?;
@@ -102,10 +100,6 @@ impl CudaExecutor {
             pages,
             slots,
         })
-    }
-
-    pub fn forget(&mut self) {
-        self.recordings.clear();
     }
 
     /// Runs a step of either pass while none is in flight, and says what each launch added to its time.
@@ -221,9 +215,6 @@ impl CudaExecutor {
     }
 
     fn calls(&self, shape: &Shape, trace: Option<&Memory>) -> Result<Vec<Call>> {
-        if knob("lazy", 0) == 1 {
-            self.library.prepare(self.pass().plan.launches(shape).into_iter().map(|l| l.kernel).collect())?;
-        }
         let launches = self.pass().plan.launches(shape).into_iter().enumerate();
         launches
             .map(|(index, launch)| {
@@ -236,7 +227,7 @@ impl CudaExecutor {
                     shared_bytes: launch.shared_bytes,
                     arguments: [self.step.address(0, 0), trace].into_iter().chain(own).collect(),
                     // The first kernel must see the whole step.
-                    overlaps: index > 0 && self.library.target.has_dependent_launch() && knob("pdl", 1) == 1,
+                    overlaps: index > 0 && self.library.target.has_dependent_launch(),
                 })
             })
             .collect()

@@ -40,7 +40,6 @@ use crate::faults::{FAULTS, Fault};
 use crate::library::Library;
 use crate::passes::Passes;
 pub use crate::profile::KernelTime;
-pub use crate::target::KNOBS;
 use crate::target::Target;
 
 /// Goes up whenever any kernel's bits change.

@@ -9,7 +9,7 @@ use crate::source::Kernel;
 use crate::stage::attention::Kind;
 use crate::stage::folded::Folds;
 use crate::stage::product::PARTS;
-use crate::stage::{Argument, Launch, Region, Stage};
+use crate::stage::{Argument, Launch, Region, Setting, Stage};
 use crate::target::Target;
 use crate::weights::Weights;
 
@@ -113,16 +113,15 @@ impl Plan {
     }
 
     pub fn launches(&self, shape: &Shape) -> Vec<Launch> {
-        (0..self.stages.len()).flat_map(|index| self.stage_launches(index, shape)).collect()
+        self.launches_by_stage(shape).flatten().collect()
     }
 
-    fn stage_launches(&self, index: usize, shape: &Shape) -> Vec<Launch> {
-        let stage = &self.stages[index];
-        if shape.count(stage.rows()) == 0 {
-            return Vec::new();
-        }
-        let upcoming = self.stages[index + 1..].iter().find_map(|later| later.weight_runs());
-        stage.launches(&crate::stage::Setting { shape, target: &self.target, upcoming })
+    fn launches_by_stage(&self, shape: &Shape) -> impl Iterator<Item = Vec<Launch>> {
+        let running = self.stages.iter().enumerate().filter(|(_, stage)| shape.count(stage.rows()) > 0);
+        running.map(move |(index, stage)| {
+            let upcoming = self.stages[index + 1..].iter().find_map(|later| later.weight_runs());
+            stage.launches(&Setting { shape, target: &self.target, upcoming })
+        })
     }
 
     pub fn kernels(&self) -> HashSet<Kernel> {
@@ -141,8 +140,8 @@ impl Plan {
         };
         let unused = |size| Lifetime { size: bytes(size).next_multiple_of(ALIGNMENT), first: usize::MAX, last: 0 };
         let mut lifetimes: Vec<_> = self.buffers.iter().map(unused).collect();
-        for index in 0..self.stages.len() {
-            for argument in self.stage_launches(index, &largest).iter().flat_map(|launch| &launch.arguments) {
+        for (index, launches) in self.launches_by_stage(&largest).enumerate() {
+            for argument in launches.iter().flat_map(|launch| &launch.arguments) {
                 if let Argument::At(Region::Scratch(buffer), _) = argument {
                     let lifetime = &mut lifetimes[buffer.0];
                     (lifetime.first, lifetime.last) = (lifetime.first.min(index), index);

@@ -6,6 +6,8 @@ pub struct Target {
     pub processors: usize,
     /// Most shared memory that one block may have.
     pub shared_bytes: usize,
+    /// What memory delivers in one cycle of a processor, at their highest clocks; 0 if unknown.
+    pub bytes_per_cycle: usize,
     /// Use `wgmma` and the bulk copy engine instead of the portable instructions.
     pub hopper: bool,
 }
@@ -19,10 +21,4 @@ impl Target {
     pub fn has_dependent_launch(&self) -> bool {
         self.capability >= 90
     }
-}
-
-pub static KNOBS: std::sync::RwLock<String> = std::sync::RwLock::new(String::new());
-pub fn knob(name: &str, default: usize) -> usize {
-    let knobs = KNOBS.read().unwrap();
-    knobs.split(',').filter_map(|k| k.split_once('=')).rfind(|k| k.0 == name).map_or(default, |k| k.1.parse().unwrap())
 }

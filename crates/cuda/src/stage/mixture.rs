@@ -158,7 +158,14 @@ impl Stage for Mixture {
             (2 * choices / self.experts).min(rows).next_power_of_two().clamp(FEWEST_TILE_ROWS, most_tile_rows);
         let most = choices.min(self.experts + choices / tile_rows);
         let routes = self.outputs.routes;
-        let batches = Batches { table: routes.batches, most, experts: self.experts, tile_rows, shared_input: None };
+        let batches = Batches {
+            table: routes.batches,
+            most,
+            experts: self.experts,
+            tile_rows,
+            shared_input: None,
+            settled: false,
+        };
         let dispatch = Launch {
             label: "dispatch".to_owned(),
             kernel: defines(self.experts, self.active).kernel("route.cu", "dispatch"),
@@ -180,13 +187,13 @@ impl Stage for Mixture {
             ],
         };
         let [inward, outward] = &self.products;
-        let outward_launch = outward.for_experts(batches, sorted_rows, setting);
-        if rows == FEWEST_TILE_ROWS {
-            let before_outward = Setting { upcoming: Some(outward.expert_runs(self.experts)), ..*setting };
-            let unsorted = Batches { shared_input: Some(self.input), ..batches };
-            return vec![inward.for_experts(unsorted, sorted_rows, &before_outward), outward_launch];
-        }
-        let before_outward = Setting { upcoming: None, ..*setting };
-        vec![dispatch, inward.for_experts(batches, sorted_rows, &before_outward), outward_launch]
+        let sorts = rows > FEWEST_TILE_ROWS;
+        let first = Batches { shared_input: Some(self.input).filter(|_| !sorts), ..batches };
+        let second = Batches { settled: true, ..batches };
+        let products = [
+            inward.for_experts(first, sorted_rows, &Setting { upcoming: None, ..*setting }),
+            outward.for_experts(second, sorted_rows, setting),
+        ];
+        sorts.then_some(dispatch).into_iter().chain(products).collect()
     }
 }

@@ -110,7 +110,7 @@ macro_rules! arguments {
 }
 pub(crate) use arguments;
 
-/// A block of consumer warpgroups and a producer.
+/// A block of consumer warpgroups and up to two producer warps.
 pub struct Roles {
     pub threads: usize,
     /// Registers for each consumer thread, taken from a whole producer warpgroup; 0 leaves the even share.
@@ -124,7 +124,7 @@ impl Roles {
         const PRODUCER: usize = 40;
         let even_share = PER_LANE / (warpgroups + 1) / 8 * 8;
         if !target.hopper || wanted_registers <= even_share {
-            return Self { threads: warpgroups * WARPGROUP + WARP, shifted_registers: 0 };
+            return Self { threads: warpgroups * WARPGROUP + 2 * WARP, shifted_registers: 0 };
         }
         let shifted_registers = (even_share * (warpgroups + 1) - PRODUCER) / warpgroups / 8 * 8;
         Self { threads: (warpgroups + 1) * WARPGROUP, shifted_registers }

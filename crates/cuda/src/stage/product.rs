@@ -3,17 +3,23 @@
 use verbatim_program::{Activation, Matrix, RowSet};
 
 use super::rowwise::activation_call;
-use super::{Argument, Launch, Region, Roles, SHARED_OVERHEAD, Setting, Stage, WARP, WeightRuns, arguments};
+use super::{Argument, Launch, Region, Roles, SHARED_OVERHEAD, Setting, Stage, WeightRuns, arguments};
 use crate::pack::{Pack, TILE};
 use crate::plan::{BufferId, Plan};
 use crate::shape::MOST_SPLIT_ROWS;
 use crate::source::Kernel;
-use crate::target::{Target, knob};
+use crate::target::Target;
 
 /// The parts of a split sum. `SEGMENTS` in `kernels/common.cuh`.
 pub const PARTS: usize = 4;
 /// The most rows in a tile without `wgmma`, whose second operand does not pass through registers.
 pub const PORTABLE_TILE_ROWS: usize = 64;
+/// Up to this many rows, `mma.sync` is faster than `wgmma`.
+const FEW_ROWS: usize = 16;
+/// Leaves room for the small kernels between two products, and none for a second block of the same product.
+const FEW_ROWS_SHARED_BYTES: usize = 140 << 10;
+/// Of the next product's weights. A kernel ends only when its prefetches have, so more than covers its own tail loses.
+const PREFETCH_BYTES: usize = 2 << 20;
 
 /// Whether each output's sum is cut into [`PARTS`]. **This is part of the arithmetic**, so it depends on the matrix alone.
 ///
@@ -49,6 +55,8 @@ pub struct Batches {
     pub tile_rows: usize,
     /// Unsorted rows that every batch takes, in place of the product's own input.
     pub shared_input: Option<BufferId>,
+    /// The launch before read the same table, so this one may read it before its wait.
+    pub settled: bool,
 }
 
 /// How one launch divides its work. A job is a tile of rows, a plane and a group of tiles of outputs.
@@ -112,8 +120,9 @@ impl Product {
         let each = tiles.div_ceil(blocks);
         let most = match rows {
             _ if !target.hopper => 2,
-            0..=64 => knob("warpgroups", 2),
-            65..=128 => knob("warpgroups128", 3),
+            0..=32 if each == 3 => 3,
+            33..=64 => 4,
+            65..=128 => 3,
             _ => 2,
         };
         let warpgroups = each.div_ceil(each.div_ceil(most));
@@ -122,24 +131,19 @@ impl Product {
 
     /// The launch for a pack of experts, over panels of `rows`.
     pub fn for_experts(&self, batches: Batches, rows: usize, setting: &Setting) -> Launch {
-        let warpgroups = knob("expert_warpgroups", 2);
-        let groups = (self.pack.tiles() / batches.experts).div_ceil(warpgroups);
-        let tiling = Tiling { tile_rows: batches.tile_rows, row_tiles: batches.most, planes: 1, warpgroups, groups };
+        let groups = (self.pack.tiles() / batches.experts).div_ceil(2);
+        let tiling = Tiling { tile_rows: batches.tile_rows, row_tiles: batches.most, planes: 1, warpgroups: 2, groups };
         self.launch(tiling, rows, Some(batches), setting)
-    }
-
-    /// This pack of experts as one run for each.
-    pub fn expert_runs(&self, experts: usize) -> WeightRuns {
-        WeightRuns { offset: self.offset, count: experts, bytes: self.pack.tiles() / experts * self.pack.tile_bytes() }
     }
 
     /// The kernel, and the threads and shared memory of a block.
     fn kernel(&self, tiling: Tiling, batches: Option<Batches>, target: &Target) -> (Kernel, usize, usize) {
         let Tiling { tile_rows, row_tiles, planes, warpgroups, .. } = tiling;
         let block_bytes = warpgroups * self.pack.layout().block_bytes() + tile_rows * 2 * TILE;
-        let budget = if tile_rows <= knob("small_rows", 16) { knob("shared", 140) << 10 } else { usize::MAX };
-        let budget = budget.min(target.shared_bytes) - SHARED_OVERHEAD;
-        let slot_blocks = 1 << (budget / knob("slots", 3) / block_bytes).clamp(1, knob("slot_blocks", 4)).ilog2();
+        let shared_bytes =
+            target.shared_bytes.min(if tile_rows <= FEW_ROWS { FEW_ROWS_SHARED_BYTES } else { usize::MAX });
+        let budget = shared_bytes - SHARED_OVERHEAD;
+        let slot_blocks = 1 << (budget / 3 / block_bytes).clamp(1, 4).ilog2();
         let slots = (budget / (slot_blocks * block_bytes)).min(16);
         let accumulators = if planes == self.parts() { 1 } else { 2 };
         let roles = Roles::new(target, warpgroups, accumulators * tile_rows / 2 + 60);
@@ -151,11 +155,11 @@ impl Product {
                 .with("ACTIVATE(x)", activation_call(function, "x")),
         };
         let defines = defines
-            .flag("SYNC_MMA", tile_rows <= knob("mma", 0))
-            .with("READ_AHEAD", knob("read_ahead", 1))
+            .flag("SYNC_MMA", tile_rows <= FEW_ROWS)
             .with("TILE_ROWS", tile_rows)
             .flag("WIDE", row_tiles > 1 && batches.is_none())
             .flag("MIXTURE", batches.is_some())
+            .flag("AWAITS_BATCHES", batches.is_some_and(|batches| !batches.settled))
             .flag("WHOLE_INPUT", batches.map_or(row_tiles == 1, |batches| batches.shared_input.is_some()))
             .with("PARTS", self.parts())
             .with("PLANES", planes)
@@ -164,22 +168,19 @@ impl Product {
             .with("SHIFT_REGISTERS", roles.shifted_registers)
             .with("SLOTS", slots)
             .with("SLOT_BLOCKS", slot_blocks);
-        (defines.kernel("product.cu", "product"), roles.threads, slots * slot_blocks * block_bytes + SHARED_OVERHEAD)
+        (defines.kernel("product.cu", "product"), roles.threads, shared_bytes)
     }
 
     fn launch(&self, tiling: Tiling, rows: usize, batches: Option<Batches>, setting: &Setting) -> Launch {
         let (kernel, threads, shared_bytes) = self.kernel(tiling, batches, setting.target);
         let tiles = self.pack.tiles() / batches.map_or(1, |batches| batches.experts);
         let blocks = setting.target.processors.min(tiling.jobs());
+        let is_narrow = tiling.tile_rows <= 2 * FEW_ROWS && setting.target.hopper;
         // A few blocks would take longer to ask for the bytes than the asking saves.
-        let fetches = tiling.tile_rows <= knob("ahead_rows", 32) && 2 * blocks > setting.target.processors;
-        let upcoming = setting.upcoming.filter(|_| fetches).unwrap_or_default();
+        let upcoming =
+            setting.upcoming.filter(|_| is_narrow && 2 * blocks > setting.target.processors).unwrap_or_default();
+        let pace = (blocks * self.pack.layout().block_bytes()).checked_div(setting.target.bytes_per_cycle);
         let shared_input = batches.and_then(|batches| batches.shared_input);
-        let (upcoming_runs, upcoming_bytes) = if shared_input.is_some() {
-            (WARP * tiling.groups, upcoming.bytes / (WARP * tiling.groups) / 16 * 16 * knob("expert_ahead", 1))
-        } else {
-            (upcoming.count, upcoming.bytes.min((knob("ahead", 8) << 20) / upcoming.count.max(1) / 128 * 128))
-        };
         Launch {
             label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * TILE),
             kernel,
@@ -198,10 +199,11 @@ impl Product {
                 tiling.groups,
                 self.rows,
                 rows,
+                pace.filter(|_| is_narrow && batches.is_none()).unwrap_or(0),
                 Argument::At(Region::Weights, upcoming.offset),
-                if upcoming_bytes == 0 { 0 } else { upcoming_runs },
+                upcoming.count,
                 upcoming.bytes,
-                upcoming_bytes,
+                upcoming.bytes.min(PREFETCH_BYTES / upcoming.count.max(1) / 128 * 128),
             ],
         }
     }
@@ -218,11 +220,7 @@ impl Stage for Product {
     }
 
     fn weight_runs(&self) -> Option<WeightRuns> {
-        let parts = self.parts();
-        Some(WeightRuns {
-            offset: self.offset,
-            count: self.pack.tiles() * parts,
-            bytes: self.pack.tile_bytes() / parts,
-        })
+        let (count, bytes) = (self.pack.tiles() * self.parts(), self.pack.tile_bytes() / self.parts() / 16 * 16);
+        Some(WeightRuns { offset: self.offset, count, bytes })
     }
 }

@@ -10,7 +10,7 @@ use super::{Argument, Launch, Roles, SHARED_OVERHEAD, Setting, Stage, WARP, argu
 use crate::encode::MOST_ATTENTION_KINDS;
 use crate::plan::{BufferId, Plan, Size};
 use crate::source::Defines;
-use crate::target::{Target, knob};
+use crate::target::Target;
 
 /// Pages in a span of keys. **This is part of the arithmetic.** Short spans let a short context use many blocks, and
 /// cost a long one a larger result for each.
@@ -127,7 +127,7 @@ impl Attention {
         let roles = Roles::new(target, warpgroups, 232);
         let (query_bytes, slice_bytes) = (warpgroups * kind.panels() * PANEL_BYTES, kind.slice_panels() * PANEL_BYTES);
         let room = (target.shared_bytes - SHARED_OVERHEAD - query_bytes) / slice_bytes;
-        let slots = room.min(if shape.folds { 8 } else { knob("attention_slots", 4) });
+        let (slots, blocks_each) = if shape.folds { (room.min(8), 1) } else { (room.min(4), 2) };
         let defines = self
             .defines()
             .flag("FOLDS", shape.folds)
@@ -137,7 +137,6 @@ impl Attention {
             .with("THREADS", roles.threads)
             .with("SHIFT_REGISTERS", roles.shifted_registers)
             .with("SLOTS", slots);
-        let blocks_each = if shape.folds || shape.rows < knob("attention_double", 32) { 1 } else { 2 };
         Launch {
             label: "attention".to_owned(),
             kernel: defines.kernel("attention.cu", "attention"),

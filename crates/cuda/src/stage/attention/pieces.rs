@@ -20,6 +20,7 @@ pub struct Piece {
     segment_end: u32,
     pages: u32,
     first_tile: u32,
+    fresh_tile: u32,
     end_tile: u32,
     partial: u32,
 }
@@ -97,6 +98,7 @@ fn by_queries(kind: &Kind, placed: &Placed, most_queries: usize) -> impl Iterato
         segment_end: segment.positions().end as u32,
         pages: tables[kind.cache.group],
         first_tile: (kind.group.first_visible(position(first)) / PAGE_TOKENS) as u32,
+        fresh_tile: (segment.start / PAGE_TOKENS) as u32,
         end_tile: (position(last_seen(first) - 1) / PAGE_TOKENS + 1) as u32,
         partial: NONE,
     })
