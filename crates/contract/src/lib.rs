@@ -16,7 +16,7 @@ mod suite;
 
 pub use operands::random_tokens;
 pub use programs::{Agreement, check_long_prompt, check_program, compare_backends, first_differing_op};
-pub use reference::reference_logits;
+pub use reference::{reference_draft_logits, reference_logits};
 pub use report::{Report, Verdict};
 pub use rig::{Rig, Stream};
 pub use rounding::Rounding;

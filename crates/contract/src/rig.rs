@@ -151,6 +151,14 @@ impl Rig {
         Ok((outcomes, logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect()))
     }
 
+    /// Every page and slot of the pools.
+    pub(crate) fn units(&self) -> Vec<StateUnit> {
+        let ids = |pool: &Pool| 0..pool.users.len() as u32;
+        let pools = self.pages.iter().enumerate();
+        let pages = pools.flat_map(|(group, pool)| ids(pool).map(move |page| StateUnit::Page { group, page }));
+        pages.chain(self.slots.iter().flat_map(ids).map(StateUnit::Slot)).collect()
+    }
+
     /// A stream like `original`, which may be another rig's, with pages and a slot of its own that are not yet filled.
     pub(crate) fn open_like(&mut self, original: &Stream) -> Stream {
         self.branch(original, 0).0

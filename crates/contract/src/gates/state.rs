@@ -1,5 +1,7 @@
 //! State that is taken back, copied, saved, or fed before the host has seen it.
 
+use std::collections::HashSet;
+
 use verbatim_program::{Limits, Outcome, Sampler, StateUnit, Step, Token};
 
 use super::{Baseline, TENTATIVE, Trial};
@@ -127,6 +129,24 @@ fn resume(rig: &mut Rig, original: &Stream, saved: &[Vec<u8>], baseline: &Baseli
     let logits = rig.run(vec![segment])?;
     rig.close(copy);
     baseline.expect(first, &logits, || format!("restored at row {first}"))
+}
+
+/// A stream changes no byte of the pages and slots that lie around its own.
+pub fn guards(trial: &mut Trial) -> Checked {
+    let (baseline, units) = (trial.baseline(0)?, trial.rig.units());
+    let before = units.iter().map(|&unit| trial.rig.executor.save(unit)).collect::<Result<Vec<_>, _>>()?;
+    let (mut stream, mut own) = (trial.rig.open(0), HashSet::new());
+    for (certain, tentative) in [(1, 0), (47, TENTATIVE), (1, 0), (130, 3)] {
+        draft(trial, &mut stream, &baseline, Draft { certain, tentative, kept: tentative })?;
+        own.extend(stream.units());
+    }
+    trial.rig.close(stream);
+    for (unit, before) in units.into_iter().zip(before) {
+        if !own.contains(&unit) && trial.rig.executor.save(unit)? != before {
+            return Err(Failure(format!("{unit:?} was changed by a stream that held only {own:?}")));
+        }
+    }
+    Ok(())
 }
 
 /// Feeding picks on the device, with two steps in flight, equals waiting for each.

@@ -8,7 +8,7 @@ mod recurrent;
 mod rowwise;
 pub(crate) mod sampler;
 
-use verbatim_program::{Attend, DraftOp, Error, LastKey, Node, Op, Program, Result, Sight, Value};
+use verbatim_program::{Attend, DraftOp, DraftStyle, Error, LastKey, Node, Op, Program, Result, Sight, Value};
 
 use crate::Rounding;
 use crate::rounding::Bounded;
@@ -20,8 +20,26 @@ pub(crate) type Row = Vec<Bounded>;
 /// The logits of each of `tokens`, from position 0, with no rounding anywhere.
 pub fn reference_logits(program: &Program, tokens: &[u32]) -> Result<Vec<Vec<f64>>> {
     let every_row: Vec<usize> = (0..tokens.len()).collect();
-    let rows = interpret(program, Rounding::NONE, 0, tokens, &every_row)?;
-    Ok(rows.iter().map(|row| row.iter().map(|logit| logit.value).collect()).collect())
+    Ok(values(&interpret(program, Rounding::NONE, 0, tokens, &every_row)?))
+}
+
+/// The draft pass's logits with no rounding anywhere, after the target has run `known`. `rows` are the pass's tokens
+/// from the anchor on: one segment of a block, or one for each step of a chain.
+pub fn reference_draft_logits(program: &Program, known: &[u32], rows: &[u32]) -> Result<Vec<Vec<f64>>> {
+    let pass = program.draft_pass().ok_or_else(|| Error::InvalidStep("the program has no draft pass".to_owned()))?;
+    let (mut memory, mut logits) = (Memory::new(program), Vec::new());
+    run_pass(program, Rounding::NONE, 0, known, &[known.len() - 1], &mut memory)?;
+    let width = if matches!(pass.style, DraftStyle::Block { .. }) { rows.len() } else { 1 };
+    for (step, tokens) in rows.chunks(width).enumerate() {
+        let start = known.len() + if pass.style == (DraftStyle::Chain { advances: true }) { step } else { 0 };
+        let every_row: Vec<usize> = (0..width).collect();
+        logits.extend(run_pass(&pass.program, Rounding::NONE, start, tokens, &every_row, &mut memory)?.logits);
+    }
+    Ok(values(&logits))
+}
+
+fn values(rows: &[Row]) -> Vec<Vec<f64>> {
+    rows.iter().map(|row| row.iter().map(|logit| logit.value).collect()).collect()
 }
 
 /// The logits of the rows `wanted` of a stream whose first token stands at position `start`.

@@ -87,7 +87,7 @@ impl Subject {
     }
 
     fn stateful(self) -> Self {
-        self.also(&[Gate::Rollback, Gate::Transfer, Gate::Restore, Gate::Stale])
+        self.also(&[Gate::Rollback, Gate::Transfer, Gate::Restore, Gate::Guards, Gate::Stale])
     }
 }
 

@@ -4,6 +4,7 @@ use verbatim_contract::{Control, Rounding, check_controls};
 use verbatim_cpu::Cpu;
 use verbatim_program::{
     Backend, Ceilings, Executor, Footprint, Limits, Outcome, Pools, Program, Progress, Result, StateUnit, Step, Token,
+    Transfer,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +16,7 @@ enum Fault {
     DraftsOverTheLastRow,
     SlotNotRestored,
     PageNotRestored,
+    StrayWrite,
 }
 
 /// The CPU back end, or its executor.
@@ -48,7 +50,12 @@ impl Backend for Faulty<Cpu> {
 
 impl Executor for Faulty<Box<dyn Executor>> {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.0.submit(step)
+        let mut wrong = step.clone();
+        if self.1 == Fault::StrayWrite && step.segments[0].tentative > 0 {
+            let from = step.segments[0].pages[0].pages[0];
+            wrong.transfers.push(Transfer::Page { group: 0, from, to: from ^ 1 });
+        }
+        self.0.submit(&wrong)
     }
 
     fn submit_draft(&mut self, step: &Step, ahead: usize) -> Result<()> {
@@ -105,6 +112,7 @@ fn each_is_caught() {
         ("a whole network", "draft/model/chain/draft-closeness", Fault::FirstPickFeedsAll),
         ("a slot", "conv/50x2/restore", Fault::SlotNotRestored),
         ("a page", "attend/2x2x64/window20/restore", Fault::PageNotRestored),
+        ("a neighbour", "attend/2x3x64/full/guards", Fault::StrayWrite),
         ("another executor", "model/hybrid/reload", Fault::SlotNotRestored),
     ];
     let control =
