@@ -10,32 +10,22 @@ from loopback import base_url
 from playwright.sync_api import Page, expect, sync_playwright
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-EDIT = """Rename total to result in this function:
-
-def mean(values):
-    total = 0
-    for value in values:
-        total += value
-    return total / len(values)"""
-
-
-def ask(page: Page, question: str, tokens: int) -> None:
-    page.click("#clear")
-    page.fill("#limit", str(tokens))
-    page.fill("#question", question)
-    page.press("#question", "Enter")
-    expect(page.locator(".rerun")).to_be_visible()
 
 
 def check(page: Page) -> None:
     expect(page.locator("#health")).to_have_text("serving")
     page.fill("#temperature", "0")
-    ask(page, f"Repeat this HTML exactly: {MARKUP}", 60)
+    page.fill("#limit", "96")
+    page.fill("#question", f"Repeat this HTML exactly: {MARKUP}")
+    page.press("#question", "Enter")
+    expect(page.locator(".rerun")).to_be_visible()
     expect(page.locator(".question")).to_contain_text(MARKUP)
     expect(page.locator(".text")).to_contain_text("<")
     assert page.locator("#turns img, #turns b").count() == 0 and page.title() == "Verbatim"
 
-    ask(page, EDIT, 96)
+    page.click("#clear")
+    page.click("text=Edit some code")
+    expect(page.locator(".rerun")).to_be_visible()
     assert page.locator(".text mark").count() > 0, "no token is marked as drafted"
     page.click(".rerun")
     expect(page.locator(".verdict")).to_contain_text("Identical")
@@ -55,7 +45,7 @@ def main() -> None:
     expect.set_options(timeout=60_000)
     problems: list[str] = []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1200, "height": 860})
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1200, "height": 880})
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: None if request.url.startswith(args.url) else problems.append(request.url))

@@ -1,4 +1,4 @@
-"""Check two replicas behind the smg router: they agree, a conversation stays on one, and a death costs only its streams.
+"""Check two replicas behind the smg router: they agree, a conversation stays on one, a death costs only its streams.
 
 usage: replicas.py VERBATIM MODEL      (needs: pip install smg)
 """

@@ -108,7 +108,7 @@ def refusals(gpt: openai.OpenAI, claude: anthropic.Anthropic) -> None:
         try:
             create(**request)
         except (openai.BadRequestError, anthropic.BadRequestError) as error:
-            assert phrase in str(error), error
+            assert phrase in str(error.body), error
         else:
             raise AssertionError("an overlong prompt was taken")
 

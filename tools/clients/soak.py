@@ -97,10 +97,12 @@ class Soak:
         return turns
 
     async def exchange(self, route: str, body: bytes, status: int, stall: float = 0) -> bytes | None:
-        """The reply, or None if it has the wrong status. A stall comes in the middle of the request and of the reply."""
+        """The reply, or None if it has the wrong status. It stalls in the middle of the request and of the reply."""
         reader, writer = await asyncio.open_connection(self.address.hostname, self.address.port)
         try:
-            head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+            head = (
+                f"POST {route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+            )
             writer.write(head.encode() + body[: len(body) // 2])
             await asyncio.sleep(stall)
             writer.write(body[len(body) // 2 :])

@@ -93,14 +93,23 @@ impl Configs {
         }))
     }
 
-    pub(crate) fn sampling(&self) -> SamplingDefaults {
-        let number = |name: &str| self.generation[name].as_f64().map(|value| value as f32);
-        SamplingDefaults {
-            temperature: number("temperature"),
-            top_k: self.generation["top_k"].as_u64().and_then(|count| count.try_into().ok()),
-            top_p: number("top_p"),
-            min_p: number("min_p"),
-            repetition_penalty: number("repetition_penalty"),
-        }
+    /// A bad value is refused here, or else every request would be refused for it.
+    pub(crate) fn sampling(&self) -> Result<SamplingDefaults> {
+        let number = |name: &str, range: &str, holds: fn(f32) -> bool| match &self.generation[name] {
+            Value::Null => Ok(None),
+            value => {
+                let problem = format!("`{name}` is {value}, and must be a number {range}");
+                let number = value.as_f64().map(|number| number as f32).filter(|&n| n.is_finite() && holds(n));
+                number.map(Some).ok_or_else(|| file_error(&self.folder.join("generation_config.json"), problem))
+            }
+        };
+        Ok(SamplingDefaults {
+            temperature: number("temperature", "from 0", |value| value >= 0.0)?,
+            // The cast makes -1, which some write for no limit, into 0.
+            top_k: number("top_k", "from -1", |value| value >= -1.0)?.map(|count| count as u32),
+            top_p: number("top_p", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?,
+            min_p: number("min_p", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?,
+            repetition_penalty: number("repetition_penalty", "above 0", |value| value > 0.0)?,
+        })
     }
 }

@@ -74,7 +74,7 @@ impl Chat {
             arguments_as_text: template.as_ref().is_some_and(prompt::takes_arguments_as_text),
             marker_tokens: dialect.marker_texts().into_iter().filter_map(id).collect(),
             tokenizer: tokenizer.map(Arc::new),
-            sampling: configs.sampling(),
+            sampling: configs.sampling()?,
             context: usize::MAX,
             compiler: OnceLock::new(),
             template,

@@ -1,7 +1,8 @@
 // The header and the live charts, from /v1/models, /health and /metrics.
 
 const POINTS = 60;
-const HEIGHT = 40;
+/** Of the template's viewBox. */
+const [WIDTH, HEIGHT] = [100, 40];
 
 const percent = (part, whole) => (whole > 0 ? (100 * part) / whole : 0);
 const whole = (value) => Math.round(value).toLocaleString("en");
@@ -49,12 +50,12 @@ const CHARTS = [
 function draw(chart, now, before) {
   const [value, note] = chart.read(now, before);
   chart.values = [...chart.values, value].slice(-POINTS);
-  const [scale, left] = [1.08 * Math.max(chart.floor, ...chart.values), POINTS - chart.values.length];
-  const line = chart.values.map((point, index) => `${left + index},${HEIGHT * (1 - point / scale)}`).join(" ");
+  const [scale, step] = [1.08 * Math.max(chart.floor, ...chart.values), WIDTH / Math.max(chart.values.length - 1, 1)];
+  const line = chart.values.map((point, index) => `${index * step},${HEIGHT * (1 - point / scale)}`).join(" ");
   chart.figure.querySelector("strong").textContent = whole(value) + (chart.unit ?? "");
   chart.figure.querySelector(".note").textContent = note;
   chart.figure.querySelector("polyline").setAttribute("points", line);
-  chart.figure.querySelector("polygon").setAttribute("points", `${left},${HEIGHT} ${line} ${POINTS - 1},${HEIGHT}`);
+  chart.figure.querySelector("polygon").setAttribute("points", `0,${HEIGHT} ${line} ${WIDTH},${HEIGHT}`);
 }
 
 async function get(path) {

@@ -6,6 +6,35 @@ let history = [];
 /** Aborts the reply that is being written, if there is one. */
 let writing = null;
 
+const FENCE = "```";
+const EXAMPLES = {
+  "Edit some code": `Rename total to result in this function. Reply with the code only.
+${FENCE}python
+def mean(values):
+    total = 0
+    for value in values:
+        total += value
+    return total / len(values)
+${FENCE}`,
+  "Write JSON": "List the first four planets as JSON, each with its name and number of moons.",
+  "Explain something": "Why is the sky blue? Answer in three sentences.",
+};
+
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
+/** Gives a function that appends a run of text to `parent`, in a fixed-width font within code fences. */
+function writerTo(parent) {
+  let [inCode, ticks] = [false, 0];
+  return (tag, textContent) => {
+    let isCode = inCode;
+    for (const character of textContent) {
+      ticks = character === "`" ? ticks + 1 : 0;
+      if (ticks === FENCE.length) [inCode, isCode] = [!inCode, true];
+    }
+    parent.append(make(tag, { textContent, className: isCode || ticks > 0 ? "code" : "" }));
+  };
+}
+
 /** Each chunk of a streamed chat completion. */
 async function* chunks(request, signal) {
   const response = await fetch("v1/chat/completions", {
@@ -102,13 +131,13 @@ async function answer(question, signal) {
   };
   const card = byId("reply").content.firstElementChild.cloneNode(true);
   const [text, decoder] = [card.querySelector(".text"), new TextDecoder()];
-  turns.append(Object.assign(document.createElement("p"), { className: "question", textContent: question }), card);
+  const asked = make("p", { className: "question" });
+  const [writeQuestion, writeToken] = [writerTo(asked), writerTo(text)];
+  for (const line of question.split(/^/m)) writeQuestion("span", line);
+  turns.append(asked, card);
   turns.scrollTop = turns.scrollHeight;
-  const addToken = (bytes, drafted) => {
-    const token = document.createElement(drafted ? "mark" : "span");
-    token.textContent = decoder.decode(bytes, { stream: true });
-    following(() => text.append(token));
-  };
+  const addToken = (bytes, drafted) =>
+    following(() => writeToken(drafted ? "mark" : "span", decoder.decode(bytes, { stream: true })));
   try {
     const run = await generate(request, addToken, signal);
     // The end token is not part of the text.
@@ -147,3 +176,11 @@ byId("clear").addEventListener("click", () => {
   history = [];
   turns.replaceChildren(byId("welcome"));
 });
+
+for (const [textContent, question] of Object.entries(EXAMPLES)) {
+  const onclick = () => {
+    byId("question").value = question;
+    byId("composer").requestSubmit();
+  };
+  byId("welcome").append(make("button", { textContent, onclick }));
+}

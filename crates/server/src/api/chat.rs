@@ -94,7 +94,7 @@ impl Shape for ChatShape {
         let choice = &reply.choices[choice];
         let Message { text, reasoning, calls, .. } = &choice.message;
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
-        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null, "annotations": []});
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.as_str().into();
         }

@@ -105,20 +105,26 @@ fn block(kind: &PartKind, text: &str) -> Value {
     match kind {
         PartKind::Reasoning if text.is_empty() => json!({"type": "thinking", "thinking": "", "signature": ""}),
         PartKind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature(text)}),
-        PartKind::Text => json!({"type": "text", "text": text}),
+        PartKind::Text => json!({"type": "text", "text": text, "citations": null}),
         PartKind::Call { id, name, .. } => {
             let input: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_default();
-            json!({"type": "tool_use", "id": id, "name": name, "input": input})
+            json!({"type": "tool_use", "id": id, "name": name, "input": input, "caller": {"type": "direct"}})
         }
     }
 }
 
+/// Here and in a message, the fields that are always null are those that Anthropic's schema requires.
 fn usage(reply: &Reply, output_tokens: usize) -> Value {
     json!({
         "input_tokens": reply.prompt_tokens - reply.cached_tokens,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": reply.cached_tokens,
         "output_tokens": output_tokens,
+        "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens().min(output_tokens)},
+        "cache_creation": null,
+        "inference_geo": null,
+        "server_tool_use": null,
+        "service_tier": null,
     })
 }
 
@@ -151,6 +157,8 @@ impl Blocks {
             "content": [],
             "stop_reason": null,
             "stop_sequence": null,
+            "stop_details": null,
+            "container": null,
             "usage": usage(reply, 0),
         })
     }
@@ -193,7 +201,12 @@ impl Wire for Blocks {
         }
         if is_last {
             choice.parts.last().inspect(|last| close_block(choice.parts.len() - 1, last, out));
-            let delta = json!({"stop_reason": stop_reason(reply), "stop_sequence": choice.summary.stop});
+            let delta = json!({
+                "stop_reason": stop_reason(reply),
+                "stop_sequence": choice.summary.stop,
+                "stop_details": null,
+                "container": null,
+            });
             out.typed(&json!({"type": "message_delta", "delta": delta, "usage": usage(reply, choice.tokens.len())}));
             let mut stop = json!({"type": "message_stop"});
             self.header.sign_with_ids(&mut stop, reply);

@@ -235,3 +235,18 @@ fn a_template_may_be_saved_on_windows_and_its_date_pinned() {
     let chat = load("\u{FEFF}{% if true %}\r\n{{ strftime_now('%d %b %Y') }}\r\n{% endif %}\r\n").unwrap();
     assert_eq!(chat.render(&conversation).unwrap(), "05 Apr 2031\n");
 }
+
+#[test]
+fn a_bad_side_file_is_named_with_its_fault() {
+    for (file, text, fault) in [
+        ("generation_config.json", r#"{"top_p": 1.5}"#, "`top_p` is 1.5"),
+        ("generation_config.json", r#"{"temperature": "hot"}"#, "`temperature`"),
+        ("tokenizer_config.json", "{\"a\": 1,}", "trailing comma"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "line 1"),
+    ] {
+        let folder = folder("");
+        std::fs::write(folder.path().join(file), text).unwrap();
+        let message = Chat::load(folder.path(), None, VOCABULARY).err().unwrap().to_string();
+        assert!(message.contains(file) && message.contains(fault), "{message}");
+    }
+}
