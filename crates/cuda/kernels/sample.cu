@@ -64,6 +64,17 @@ extern "C" __global__ void __launch_bounds__(SURVEYORS) survey(SAMPLE_PARAMETERS
   if (threadIdx.x == 0) summaries[blockIdx.x * gridDim.y + blockIdx.y] = {peak, mass, best, 0};
 }
 
+// The best entry among a quad's tokens that reach `lowest`.
+DEVICE Ranked race_quad(const Race& race, const float* row, u32 quad, u32 vocabulary, float lowest) {
+  float x[4];
+  u32 words[4];
+  read_quad(row, quad, vocabulary, x);
+  race.noise_words(quad, words);
+  Ranked drawn = 0;
+  UNROLL for (int i = 0; i < 4; i++) drawn = max(drawn, x[i] >= lowest ? race.entry(x[i], 4 * quad + i, words[i]) : 0);
+  return drawn;
+}
+
 // The grid is [pick][chunk]. Runs the race with no top-k or top-p, whose winner usually stands.
 extern "C" __global__ void __launch_bounds__(SURVEYORS) draw(SAMPLE_PARAMETERS) {
   const Launch launch(trace);
@@ -77,38 +88,45 @@ extern "C" __global__ void __launch_bounds__(SURVEYORS) draw(SAMPLE_PARAMETERS) 
   const Race race(pick, value_of(block_max(best)));
   const float* row = (is_adjusted(pick) ? adjusted : logits) + u64(blockIdx.x) * stride;
   UNROLL for (u32 q = 0; q < QUADS; q++) {
-    const u32 quad = blockIdx.y * (CHUNK / 4) + q * SURVEYORS + threadIdx.x;
-    float x[4];
-    u32 words[4];
-    read_quad(row, quad, vocabulary, x);
-    race.noise_words(quad, words);
-    UNROLL for (int i = 0; i < 4; i++) drawn = max(drawn, race.entry(x[i], 4 * quad + i, words[i]));
+    drawn = max(drawn, race_quad(race, row, blockIdx.y * (CHUNK / 4) + q * SURVEYORS + threadIdx.x, vocabulary, -INFINITY));
   }
   drawn = block_max(drawn);
   if (threadIdx.x == 0) summaries[blockIdx.y].drawn = drawn;
 }
 
-// `token` won with no filter. If a filter rejects it, it rejects all that are no larger too, and the race is run again
-// without them. A winner that is admitted has beaten every admitted token, so the filter's edge is never needed.
-DEVICE u32 apply_filters(const Pick& pick, const Race& race, Candidates candidates, u32 token) {
-  u32 top_k_key = 0;
-  if (pick.top_k != 0 && pick.top_k < candidates.vocabulary) {
-    candidates.narrow(pick.top_k);
-    top_k_key = candidates.kth_largest(pick.top_k);
-    token = candidates.winner_from(race, top_k_key);
+// Thread c holds the winner of chunk c in `drawn`. Returns the winner among tokens that reach `lowest`, and races again
+// only the chunks whose old winner is out and stands in the way.
+DEVICE u32 winner_by_chunks(const Race& race, const Candidates& all, Ranked& drawn, float lowest) {
+  while (true) {
+    const u32 token = token_of(block_max(drawn)), chunk = token / CHUNK;
+    if (load(all.row + token) >= lowest) return token;
+    const Ranked again = block_max(race_quad(race, all.row, chunk * DECIDERS + threadIdx.x, all.vocabulary, lowest));
+    if (threadIdx.x == chunk) drawn = again;
   }
-  while (pick.top_p < 1.0f) {
+}
+
+// If top-p rejects a winner, it rejects all that are no larger too, and the race is run again without them. A winner
+// that is admitted has beaten every admitted token, so the filter's edge is never needed.
+DEVICE u32 filtered_winner(const Pick& pick, const Race& race, Candidates candidates, Ranked drawn) {
+  const bool has_top_k = pick.top_k != 0 && pick.top_k < candidates.vocabulary;
+  float top_k_lowest = -INFINITY;
+  if (has_top_k) {
+    candidates.narrow(pick.top_k);
+    top_k_lowest = unordered(max(candidates.kth_largest(pick.top_k), ordered(-INFINITY)));
+  }
+  for (float lowest = top_k_lowest;;) {
+    const u32 token = has_top_k ? candidates.winner_from(race, ordered(lowest)) : winner_by_chunks(race, candidates, drawn, lowest);
+    if (pick.top_p >= 1.0f) return token;
     const float own = load(candidates.row + token);
     u64 above = 0, total = 0;
     candidates.each([&](float x, u32) {
-      const u32 mass = ordered(x) >= top_k_key ? race.mass(x) : 0;
+      const u32 mass = x >= top_k_lowest ? race.mass(x) : 0;
       total += mass, above += x > own ? mass : 0;
     });
     above = block_sum(above), total = block_sum(total);
-    if (above == 0 || double(above) < double(pick.top_p) * double(total)) break;
-    token = candidates.winner_from(race, ordered(own) + 1);
+    if (above == 0 || double(above) < double(pick.top_p) * double(total)) return token;
+    lowest = unordered(ordered(own) + 1);
   }
-  return token;
 }
 
 // One block for each pick.
@@ -134,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(DECIDERS) decide(SAMPLE_PARAMETERS,
   u32 token = status == PICKED ? token_of(best) : 0;
   if (status == PICKED && pick.temperature != 0.0f) {
     const Candidates all{is_adjusted(pick) ? adjusted : logits, vocabulary, shortlist, adjusted_peaks};
-    token = apply_filters(pick, Race(pick, value_of(best)), all, token_of(block_max(own.drawn)));
+    token = filtered_winner(pick, Race(pick, value_of(best)), all, own.drawn);
   }
   if (threadIdx.x == 0) {
     picked_tokens[blockIdx.x] = token;

@@ -9,6 +9,7 @@ use verbatim_program::{Limits, Program};
 use crate::compile::Compiler;
 use crate::passes::{Pass, Passes};
 use crate::shape::Shape;
+use crate::source::FILES;
 use crate::stage::Launch;
 use crate::target::Target;
 use crate::{ceilings, parallel};
@@ -52,8 +53,24 @@ fn every_launch_fits_every_architecture() {
     }
 }
 
+#[test]
+fn the_contract_reaches_every_kernel_and_row_op() {
+    let launches = launches(&Suite::programs().unwrap(), &TARGETS[1]);
+    for (file, text) in FILES.iter().filter(|(file, _)| *file != "ceilings.cu") {
+        for declaration in text.split("__global__").skip(1) {
+            let before_parameters = declaration.split("_PARAMETERS").next().unwrap();
+            let entry = before_parameters.rsplit('(').nth(1).unwrap().split_whitespace().last().unwrap();
+            assert!(launches.iter().any(|launch| launch.kernel.entry == entry), "no subject runs {entry} of {file}");
+        }
+    }
+    for call in include_str!("stage/rowwise.rs").split("format!(\"at.").skip(1) {
+        let call = format!("at.{}", call.split(['<', '(']).next().unwrap());
+        assert!(launches.iter().any(|launch| launch.kernel.source.contains(&call)), "no subject runs {call}");
+    }
+}
+
 /// The settings that select code in a kernel, as opposed to sizes.
-const SWITCHES: &str = "FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
+const SWITCHES: &str = "SYNC_MMA FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
                         FOLDS LAST_KEY DELTA LANES SOFTMAX";
 
 /// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a

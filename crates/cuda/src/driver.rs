@@ -288,10 +288,8 @@ impl Stream {
         let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
         let from = from.address(offset, bytes);
         // SAFETY: both ranges are `bytes` long, and the copy is waited for.
-        check(
-            unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) },
-            "copying out",
-        )?;
+        let started = unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) };
+        check(started, "copying out")?;
         self.wait().map(|()| values)
     }
 

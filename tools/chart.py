@@ -1,0 +1,47 @@
+"""Draw docs/performance.svg from the first table of docs/performance.md."""
+
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PANEL, LABELS, UNIT, ROW, TOP = 230, 110, 38, 28, 64
+OURS, THEIRS, INK = "#2f6fde", "#8a919c", "#24292f"
+
+
+def first_table(page: str) -> list[list[str]]:
+    lines = page[page.index("\n|") + 1 :].split("\n\n")[0].splitlines()
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+
+
+def text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" fill="{INK}" {style}>{words}</text>'
+
+
+def panel(left: int, ours: list[str], theirs: list[str]) -> list[str]:
+    shapes = [text(left, TOP - 12, ours[0], 'font-weight="600"')]
+    for row, pair in enumerate(zip(ours[2:], theirs[2:], strict=True)):
+        own, other = (float(cell.replace(",", "")) for cell in pair)
+        y, width = TOP + row * ROW, UNIT * own / other
+        shapes.append(f'<rect x="{left}" y="{y}" width="{width:.0f}" height="14" fill="{OURS}"/>')
+        shapes.append(f'<rect x="{left}" y="{y + 15}" width="{UNIT}" height="6" fill="{THEIRS}"/>')
+        shapes.append(text(left + width + 5, y + 12, f"{own / other:.1f}×"))
+    return shapes
+
+
+def main() -> None:
+    header, _, *rows = first_table((DOCS / "performance.md").read_text(encoding="utf-8"))
+    width, height = LABELS + PANEL * len(rows) // 2, TOP + ROW * len(header[2:]) + 6
+    legend = f'<tspan fill="{OURS}">■</tspan> Verbatim  <tspan fill="{THEIRS}">■</tspan> llama.cpp'
+    shapes = [
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        text(10, 22, f"Tokens a second on one H100, with random weights:  {legend}"),
+    ]
+    shapes += [text(10, TOP + row * ROW + 15, label) for row, label in enumerate(header[2:])]
+    for index in range(0, len(rows), 2):
+        shapes += panel(LABELS + PANEL * index // 2, rows[index], rows[index + 1])
+    size = f'viewBox="0 0 {width} {height}" width="{width}" font-family="sans-serif" font-size="13"'
+    lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>", ""]
+    (DOCS / "performance.svg").write_text("\n".join(lines), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
