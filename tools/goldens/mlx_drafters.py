@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx_models
 import numpy as np
 import torch
-from mlx.utils import tree_flatten
 from mlx_models import vlm
 from tiny_configs import Config
 from torch_drafters import WEIGHTS, Draft
@@ -22,17 +21,18 @@ def load_target(folder: Path) -> Any:
     settings = vlm(f"models.{family}.config")
     settings = getattr(settings, "TextConfig", settings.ModelConfig).from_dict(text)
     target = vlm(f"models.{family}.language").LanguageModel(settings)
-    weights: Any = tree_flatten(getattr(loaded, "language_model", loaded).parameters())
-    target.load_weights([(name, value.astype(mx.float32)) for name, value in weights])
+    weights = loaded.sanitize(stored(folder))
+    target.load_weights([(name.removeprefix("language_model."), value) for name, value in weights.items()])
     return target
 
 
 def fill(model: Any, weights: dict[str, mx.array]) -> None:
-    model.load_weights(list(model.sanitize({name: it.astype(mx.float32) for name, it in weights.items()}).items()))
+    model.load_weights(list(model.sanitize(weights).items()))
 
 
-def stored(folder: Path) -> Any:
-    return mx.load(str(folder / WEIGHTS))
+def stored(folder: Path) -> dict[str, mx.array]:
+    """In f32 from the start, so that adding 1 to a norm's weights does not round them."""
+    return {name: value.astype(mx.float32) for name, value in mx.load(str(folder / WEIGHTS)).items()}
 
 
 def with_dflash2(target_folder: Path, folder: Path, config: Config) -> Draft:
