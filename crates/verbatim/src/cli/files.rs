@@ -50,8 +50,12 @@ impl Quantize {
         let folder = source::locate(&self.model, Fetch::Everything)?;
         let quantization = Quantization { bits: self.bits, group: self.group_size, overrides: self.module_bits };
         let options = LoadOptions { quantization: Some(quantization), random_weights: false };
-        let model =
-            verbatim_models::load_whole(&folder, &options).with_context(|| format!("cannot load {}", self.model))?;
+        let without_head = |error| {
+            verbatim_models::load(&folder, &options).inspect(|_| tracing::warn!("leaving out the MTP head: {error}"))
+        };
+        let model = verbatim_models::load_whole(&folder, &options)
+            .or_else(without_head)
+            .with_context(|| format!("cannot load {}", self.model))?;
         progress::over_matrices("quantising", &[&model.program], |progress| model.save(&self.out, progress))?;
         let parameters: usize = model.program.matrices().iter().map(|matrix| matrix.parameters()).sum();
         let bits = 8.0 * progress::stored_bytes(&model.program) as f64 / parameters as f64;

@@ -20,6 +20,13 @@ fn reply(arguments: &[&str]) -> Value {
     Server::start(arguments).post("/v1/completions", &request)
 }
 
+fn set_in_config(folder: &str, key: &str, value: Value) {
+    let path = Path::new(folder).join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config[key] = value;
+    fs::write(path, config.to_string()).unwrap();
+}
+
 /// Token N is the word `{prefix}N`.
 fn write_tokenizer(folder: &str, prefix: &str) {
     let vocab: Map<String, Value> = (0..256).map(|id| (format!("{prefix}{id}"), json!(id))).collect();
@@ -49,6 +56,20 @@ fn a_head_is_used_unless_a_flag_says_otherwise_and_info_counts_it() {
 }
 
 #[test]
+fn quantize_keeps_a_head_and_one_that_cannot_be_read_stops_nothing() {
+    let scratch = tempfile::tempdir().unwrap();
+    let model = copy_folder(&tiny_drafter("nemotron_h-mtp"), &scratch.path().join("model"));
+    let drafter_after_quantize = |name: &str| {
+        let out = scratch.path().join(name).display().to_string();
+        verbatim(0, &["quantize", &model, &out, "--bits", "4"]);
+        info(&[&out])["drafter"].take()
+    };
+    assert_eq!(drafter_after_quantize("kept")["kind"], "mtp");
+    set_in_config(&model, "num_nextn_predict_layers", json!(2));
+    assert!(info(&[&model])["drafter"].is_null() && drafter_after_quantize("dropped").is_null());
+}
+
+#[test]
 fn a_drafter_changes_neither_reply_nor_fingerprint() {
     let target = tiny_drafter("trained-target");
     let (plain, drafted) =
@@ -69,22 +90,26 @@ fn a_drafter_changes_neither_reply_nor_fingerprint() {
 fn all_that_decides_a_reply_is_in_the_fingerprint() {
     let scratch = tempfile::tempdir().unwrap();
     let model = copy_folder(&tiny_model("llama"), scratch.path());
-    let mut config: Value = serde_json::from_slice(&fs::read(scratch.path().join("config.json")).unwrap()).unwrap();
-    config["eos_token_id"] = json!([2, 9]);
-    let mut seen = vec![reply(&[&model])["system_fingerprint"].take()];
+    let mut seen = Vec::new();
+    let mut is_new = || {
+        let fingerprint = reply(&[&model])["system_fingerprint"].take();
+        let is_new = !seen.contains(&fingerprint);
+        seen.push(fingerprint);
+        is_new
+    };
+    assert!(is_new() && !is_new());
     write_tokenizer(&model, "w");
+    assert!(is_new());
+    set_in_config(&model, "eos_token_id", json!([2, 9]));
+    assert!(is_new());
     for (file, text) in [
-        ("README.md", "Only the tokenizer is new.".to_owned()),
-        ("config.json", config.to_string()),
         ("generation_config.json", json!({"temperature": 0.5}).to_string()),
         ("special_tokens_map.json", json!({"bos_token": "w1"}).to_string()),
         ("tokenizer_config.json", json!({"chat_template": "{{ bos_token }}"}).to_string()),
         ("chat_template.jinja", "w3".to_owned()),
     ] {
         fs::write(scratch.path().join(file), text).unwrap();
-        let fingerprint = reply(&[&model])["system_fingerprint"].take();
-        assert!(!seen.contains(&fingerprint), "{file}");
-        seen.push(fingerprint);
+        assert!(is_new(), "{file}");
     }
     let [usual, greedy] = [&[][..], &["--temperature", "0"]].map(|flags| reply(&[&[&*model], flags].concat()));
     assert!(usual["choices"] != greedy["choices"] && !seen.contains(&greedy["system_fingerprint"]));
