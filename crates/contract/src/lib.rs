@@ -4,6 +4,7 @@
 //! [`Suite`] runs each pair as a case named `subject/gate`, and a failing case never stops another.
 
 mod gates;
+mod goldens;
 mod operands;
 mod programs;
 mod reference;
@@ -14,6 +15,7 @@ mod rounding;
 mod subjects;
 mod suite;
 
+pub use goldens::check_goldens;
 pub use operands::random_tokens;
 pub use programs::{Agreement, check_long_prompt, check_program, compare_backends, first_differing_op};
 pub use reference::{reference_draft_logits, reference_logits};

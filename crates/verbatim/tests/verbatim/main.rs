@@ -9,6 +9,7 @@ mod commands;
 mod draft_options;
 mod drafters;
 mod drafting;
+mod goldens;
 mod real;
 mod receipts;
 mod saved_files;
