@@ -83,15 +83,15 @@ impl Fault {
                 (0..tile.rows).map(row).flat_map(|row| std::slice::from_raw_parts_mut(row, tile.panels * LANES))
             };
             match self {
-                Self::DroppedTail => run(0, tile.columns - 1, false),
+                Self::DroppedTail => run(0, tile.columns - 1, tile.resume),
                 Self::HalfPrecisionSum => {
                     for start in (0..tile.columns).step_by(LANES) {
-                        run(start, tile.columns.min(start + LANES), start > 0);
+                        run(start, tile.columns.min(start + LANES), tile.resume || start > 0);
                         sums().for_each(|sum| *sum = bf16::from_f32(*sum).to_f32());
                     }
                 }
                 Self::SplitByRowCount | Self::SplitByHistory if self.splits(rows) => {
-                    run(0, tile.columns / 2, false);
+                    run(0, tile.columns / 2, tile.resume);
                     let first: Vec<f32> = sums().map(|sum| *sum).collect();
                     run(tile.columns / 2, tile.columns, false);
                     sums().zip(first).for_each(|(sum, first)| *sum += first);

@@ -60,6 +60,17 @@ const fn affine_group_bytes(bits: usize, group: usize, scale_type: FloatType) ->
     2 * LANES * scale_type.bytes() + group / BLOCK * bits * VECTOR_BYTES
 }
 
+/// The bytes of a panel's first `columns` columns, with their scales.
+fn column_bytes(format: Format, columns: usize) -> usize {
+    match format {
+        _ if columns == 0 => 0,
+        Format::Float(float) => columns * LANES * float.bytes(),
+        Format::Affine { bits, group, scale_type } => columns / group * affine_group_bytes(bits, group, scale_type),
+        Format::Nvfp4 => columns.div_ceil(BLOCK) * NVFP4_BLOCK_BYTES,
+        Format::Fp8 | Format::Fp8Block => columns.div_ceil(fp8_run(format, columns)) * VECTOR_BYTES + columns * LANES,
+    }
+}
+
 /// A packed matrix.
 #[derive(Debug, Clone, Copy)]
 pub struct Panels {
@@ -74,14 +85,7 @@ pub struct Panels {
 impl Panels {
     pub fn new(matrix: &Matrix, offset: usize) -> Self {
         let (format, columns) = (matrix.format(), matrix.columns());
-        let bytes = match format {
-            Format::Float(float) => columns * LANES * float.bytes(),
-            Format::Affine { bits, group, scale_type } => columns / group * affine_group_bytes(bits, group, scale_type),
-            Format::Nvfp4 => columns.div_ceil(BLOCK) * NVFP4_BLOCK_BYTES + VECTOR_BYTES,
-            Format::Fp8 | Format::Fp8Block => {
-                columns.div_ceil(fp8_run(format, columns)) * VECTOR_BYTES + columns * LANES
-            }
-        };
+        let bytes = column_bytes(format, columns) + if format == Format::Nvfp4 { VECTOR_BYTES } else { 0 };
         Self { offset, format, rows: matrix.rows(), columns, panel_bytes: bytes.next_multiple_of(VECTOR_BYTES) }
     }
 
@@ -95,6 +99,11 @@ impl Panels {
 
     pub fn offset_of(&self, panel: usize) -> usize {
         self.offset + panel * self.panel_bytes
+    }
+
+    /// Where a column starts in a panel. It must start a group, a block or a run of one scale.
+    pub fn offset_of_column(&self, column: usize) -> usize {
+        column_bytes(self.format, column)
     }
 
     /// Writes up to sixteen rows into a zeroed panel.

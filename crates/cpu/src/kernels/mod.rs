@@ -93,7 +93,7 @@ impl Frame<'_> {
     /// Calls `body` for each of `count` items, of which each moves about `floats` numbers. Work that is smaller than
     /// the cost of handing it to another core stays on this one.
     fn for_each(&self, count: usize, floats: usize, body: impl Fn(usize) + Sync) {
-        const TASK_FLOATS: usize = 8192;
+        const TASK_FLOATS: usize = 2048;
         let each = TASK_FLOATS.div_ceil(floats.max(1));
         self.pool.run(count.div_ceil(each), &|task| (task * each..count.min((task + 1) * each)).for_each(&body));
     }

@@ -6,6 +6,7 @@ use verbatim_program::{FP8_BLOCK, FloatType, Format};
 
 use super::Frame;
 use super::math::{activate, map_columns};
+use super::quantise::{BlockKind, quantised_width};
 use super::tile::{Ahead, Tile, Tiling, widen_fp8};
 use crate::faults::Fault;
 use crate::isa::vectorised;
@@ -19,13 +20,15 @@ const BAND_BYTES: usize = 768 << 10;
 /// ...but it needs enough rows to hide reading the matrix again.
 const MIN_BAND_ROWS: usize = 48;
 /// Tasks are small, so that threads end together, but their bytes times rows must outweigh claiming them.
-const MIN_TASK_WORK: usize = 24 << 10;
+const MIN_TASK_WORK: usize = 48 << 10;
 const MAX_TASK_PANELS: usize = 8;
 const TASKS_A_THREAD: usize = 32;
 /// The weights that stay in the second-level cache while all the tiles of a band go over them.
 const SHARED_BYTES: usize = 96 << 10;
-/// Columns of FP8 that are widened at a time: whole blocks.
-const WIDENED_COLUMNS: usize = 4 * FP8_BLOCK;
+/// Panels are cut only at multiples of this, which are whole groups and blocks of every format.
+const CUT_COLUMNS: usize = FP8_BLOCK;
+/// Columns of FP8 that are widened at a time.
+const WIDENED_COLUMNS: usize = 4 * CUT_COLUMNS;
 
 /// A product for some rows of its output.
 #[derive(Clone)]
@@ -145,19 +148,35 @@ impl<'a> Patch<'a> {
 
     fn multiply(&self) {
         let Self { matrix, tiling, .. } = *self;
-        // Several tiles go over a few panels at a time, so that only the first reads them from memory.
-        let at_once = match matrix.format {
-            _ if tiling.tiles == 1 => self.panels.len(),
+        // Several tiles go over a few weights at a time, so that only the first reads them from memory.
+        let (at_once, width) = match matrix.format {
+            _ if tiling.tiles == 1 => (self.panels.len(), matrix.columns),
             Format::Fp8 | Format::Fp8Block => return self.multiply_widened(),
-            _ => (SHARED_BYTES / matrix.panel_bytes).max(1).next_multiple_of(tiling.panels),
+            _ => self.shared_block(),
         };
-        let mut tile = Tile::new(matrix.format, matrix.panel_bytes, matrix.columns, self.stride);
+        let mut tile = Tile::new(matrix.format, matrix.panel_bytes, 0, self.stride);
         for first in self.panels.clone().step_by(at_once) {
             tile.panels = at_once.min(self.panels.end - first);
-            tile.weights = self.weights(first, tile.panels).as_ptr();
-            // SAFETY: those are whole panels of the matrix, and the patch's own.
-            unsafe { self.run_tiles(&mut tile, first, 0) };
+            for start in (0..matrix.columns).step_by(width) {
+                let end = matrix.columns.min(start + width);
+                let offset = matrix.offset_of_column(start);
+                let next =
+                    if end < matrix.columns { matrix.offset_of_column(end) } else { tile.panels * matrix.panel_bytes };
+                tile.weights = self.weights(first, tile.panels)[offset..].as_ptr();
+                (tile.columns, tile.resume) = (end - start, start > 0);
+                // SAFETY: those are columns of panels that are the patch's own.
+                unsafe { self.run_tiles(&mut tile, first, start, Some(next - offset)) };
+            }
         }
+    }
+
+    /// The panels and the columns that fit in [`SHARED_BYTES`].
+    fn shared_block(&self) -> (usize, usize) {
+        let Self { matrix, tiling, .. } = *self;
+        let least = tiling.panels * matrix.panel_bytes;
+        // The chains of NVFP4 end in a row scale, so they cannot be resumed.
+        let cuts = if matrix.format == Format::Nvfp4 { 1 } else { least.div_ceil(SHARED_BYTES) };
+        ((SHARED_BYTES / least).max(1) * tiling.panels, matrix.columns.div_ceil(cuts).next_multiple_of(CUT_COLUMNS))
     }
 
     /// Widening FP8 costs as much as multiplying five rows by it, so several tiles share the work.
@@ -176,7 +195,7 @@ impl<'a> Patch<'a> {
                     }
                     (tile.weights, tile.columns, tile.resume) = (widened.as_ptr().cast(), columns.len(), start > 0);
                     // SAFETY: the scratch holds those columns of panels that are the patch's own.
-                    unsafe { self.run_tiles(&mut tile, first, start) };
+                    unsafe { self.run_tiles(&mut tile, first, start, None) };
                 }
             }
         });
@@ -187,22 +206,24 @@ impl<'a> Patch<'a> {
         unsafe { self.frame.weights.bytes(self.matrix.offset_of(first), panels * self.matrix.panel_bytes) }
     }
 
-    /// Takes all the rows through the weights of `tile`.
+    /// Takes all the rows through the weights of `tile`. The weights that follow are `next` bytes further on, unless
+    /// the tile's are a copy.
     ///
     /// # Safety
     /// They must be readable, and stand for some of the patch's panels and columns, from `first_panel` and
-    /// `first_column` on. Unless the inputs are floats, that column must be 0.
-    unsafe fn run_tiles(&self, tile: &mut Tile, first_panel: usize, first_column: usize) {
+    /// `first_column` on. That column must be a multiple of [`CUT_COLUMNS`].
+    unsafe fn run_tiles(&self, tile: &mut Tile, first_panel: usize, first_column: usize, next: Option<usize>) {
         let Self { frame, job, tiling, .. } = *self;
+        let skipped = BlockKind::of(tile.format).map_or(first_column, |_| quantised_width(first_column));
         for index in 0..tiling.tiles {
             let rows = tiling.rows_of(index);
             for (place, row) in tile.inputs.iter_mut().zip(job.rows.start + rows.start..job.rows.start + rows.end) {
-                *place = self.input.address(job.sources.map_or(row, |sources| sources[row])).wrapping_add(first_column);
+                *place = self.input.address(job.sources.map_or(row, |sources| sources[row])).wrapping_add(skipped);
             }
             tile.rows = rows.len();
             tile.output =
                 self.output.wrapping_add(rows.start * self.stride + (first_panel - self.panels.start) * LANES);
-            tile.ahead = if tile.format == self.matrix.format { ahead(tiling, rows, tile) } else { Ahead::by(0) };
+            tile.ahead = next.map_or(Ahead::by(0), |next| ahead(tiling, rows, tile, next, self.matrix));
             // SAFETY: the caller's promise and that of `new`. The inputs are in bounds, and nobody writes them.
             unsafe {
                 match frame.fault {
@@ -214,12 +235,11 @@ impl<'a> Patch<'a> {
     }
 }
 
-fn ahead(tiling: Tiling, rows: Range<usize>, tile: &Tile) -> Ahead {
+fn ahead(tiling: Tiling, rows: Range<usize>, tile: &Tile, next: usize, matrix: &Panels) -> Ahead {
     if tiling.tiles == 1 {
-        // The processor's own prefetcher keeps memory busy if there are several streams to follow.
-        return Ahead::by(if tiling.panels == 1 { 2048 } else { 512 });
+        return Ahead::by(tiling.lead);
     }
-    // Each of several tiles fetches its share of the next panels, so that memory is busy during all the arithmetic.
-    let offset = tile.panels * tile.panel_bytes + rows.start * tile.panel_bytes / tiling.rows;
+    // Each of several tiles fetches its share of the next weights, so that memory is busy during all the arithmetic.
+    let offset = next + rows.start * (matrix.panel_bytes * tile.columns / matrix.columns) / tiling.rows;
     Ahead { offset, step: (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows) }
 }

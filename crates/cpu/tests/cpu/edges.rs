@@ -1,6 +1,6 @@
 //! Edges that belong to this back end's own representations.
 
-use verbatim_contract::Rig;
+use verbatim_contract::{Rig, random_tokens};
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_program::{
     Backend, Builder, Error, FloatType, Format, Limits, Matrix, MatrixSource, Pools, Program, Rows,
@@ -76,4 +76,32 @@ fn a_failed_read_fails_the_load() {
     let program = product(Matrix::new("broken", [99, COLUMNS], Format::Fp8, Broken).unwrap());
     let failure = Cpu::new(Some(3), None).unwrap().load(&program, &LIMITS, &Pools::default(), &|_| {}).err();
     assert!(matches!(failure, Some(Error::Read { name, .. }) if name == "broken"));
+}
+
+/// Several tiles take long panels a part at a time, and a lone row takes them whole.
+#[test]
+fn cutting_long_panels_changes_no_bit() {
+    const LONG: usize = 91 * 128;
+    let affine = |bits, group| Format::Affine { bits, group, scale_type: FloatType::Bf16 };
+    let tokens = random_tokens(3, 9, 9);
+    let floats =
+        |seed, count| random_tokens(seed, count, 99).into_iter().map(|n| n as f32 / 32.0 - 1.5).collect::<Vec<_>>();
+    for format in [Format::Float(FloatType::Bf16), affine(4, 128), affine(8, 32), Format::Nvfp4, Format::Fp8Block] {
+        let groups = 18 * format.groups(LONG);
+        let rows = Rows {
+            codes: random_tokens(4, 18 * format.code_bytes(LONG), 64).into_iter().map(|code| code as u8).collect(),
+            scales: floats(5, groups),
+            biases: floats(6, if format.has_biases() { groups } else { 0 }),
+            row_scales: floats(7, if format.has_row_scales() { 18 } else { 0 }),
+        };
+        let mut builder = Builder::new();
+        let embedded =
+            builder.embed(Matrix::from_values("inputs", [9, LONG], FloatType::F32, &floats(8, 9 * LONG)).unwrap());
+        let logits = builder.linear(embedded, Matrix::from_rows("weight", [18, LONG], format, rows).unwrap(), None);
+        let program = builder.finish(logits).unwrap();
+        for isa in Isa::available() {
+            let mut rig = Rig::for_one_stream(&cpu(2, isa), &program, [9, 9], 64).unwrap();
+            assert!(rig.solo(0, &tokens, &[9]).unwrap() == rig.solo(0, &tokens, &[1]).unwrap(), "{format} on {isa}");
+        }
+    }
 }

@@ -34,7 +34,7 @@ pub struct Tile {
     /// `rows` rows, `output_stride` apart, with a whole vector for each panel.
     pub output: *mut f32,
     pub output_stride: usize,
-    /// Whether the chains go on from what the output holds, and not from zero. Only for float inputs.
+    /// Whether the chains go on from what the output holds, and not from zero. Not for NVFP4.
     pub resume: bool,
     pub ahead: Ahead,
 }
@@ -92,6 +92,8 @@ pub struct Tiling {
     pub tiles: usize,
     /// A tile wastes no work if it has a multiple of this many panels.
     pub panels: usize,
+    /// How many bytes in front of its reads a tile should prefetch, if it is the only one.
+    pub lead: usize,
 }
 
 impl Tiling {
@@ -102,7 +104,10 @@ impl Tiling {
         let (registers, integer) = (with_token!(vectors, v => registers(v)), BlockKind::of(format).is_some());
         let height = max_rows(registers, integer);
         let tiles = rows.div_ceil(height);
-        Self { rows, height, tiles, panels: panels_at_once(registers, integer, rows - (tiles - 1) * height) }
+        let panels = panels_at_once(registers, integer, rows - (tiles - 1) * height);
+        // Several panels keep more reads in flight than one. Servers, which have AVX-512, are further from memory.
+        let lead = if registers == 32 || panels == 1 { 2048 } else { 1024 };
+        Self { rows, height, tiles, panels, lead }
     }
 
     pub fn rows_of(self, tile: usize) -> Range<usize> {
@@ -204,7 +209,7 @@ impl Tile {
                     outputs[p] = self.output.add(panel * LANES);
                 }
                 self.prefetch_edges::<V, R, P>(v, panels[0], outputs);
-                if !C::INTEGER && self.resume {
+                if self.resume {
                     for r in 0..R {
                         for p in 0..P {
                             sums[r][p] = v.load(&*outputs[p].add(r * self.output_stride).cast());
@@ -235,7 +240,7 @@ impl Tile {
             }
         }
         // `Ahead` runs off the end of the last panel into the next one, but not into those beside that.
-        if self.ahead.offset < self.panel_bytes {
+        if self.ahead.step == VECTOR_BYTES && self.ahead.offset < self.panel_bytes {
             for p in 1..P {
                 for offset in (0..self.ahead.offset).step_by(VECTOR_BYTES) {
                     v.prefetch(weights.wrapping_add((P + p) * self.panel_bytes + offset));
