@@ -2,12 +2,15 @@
 
 use super::chain::Chain;
 use super::cost::CostCurve;
-use super::drafter::Drafter;
+use super::drafter::{Drafter, Reach};
+use super::odds::Kind;
 
 /// Forecasts are noisy, so drafts must promise at least this gain.
 const MARGIN: f32 = 0.02;
 /// The share of decoding time spent on trying a drafter that seems not to pay.
 const PROBING: f64 = 0.005;
+/// That share shrinks with the drafter's chance of being right, from the second of these down to the first.
+const HOPELESS: [f32; 2] = [0.05, 0.25];
 /// A drafter's step over the target's, until it is measured.
 const ASSUMED_DRAFTER_COST: f64 = 0.1;
 /// Catching up on a stream is paid off over at most this many rounds.
@@ -145,6 +148,13 @@ impl Costs {
         self.target.ratio(2 * streams, streams) + pass - 1.0 + MARGIN
     }
 
+    /// The share of its chance that a guess must be better by, to be worth its part of a pass. About half of a round's
+    /// tokens depend on any one draft.
+    pub fn price_of_a_guess(&self, reach: Reach) -> f32 {
+        let pass = self.target.seconds(1).map_or(0.0, |plain| self.pass_seconds(reach.rows.max(1)) / plain) as f32;
+        2.0 * pass / (1.0 + pass) / reach.drafts.max(1) as f32
+    }
+
     /// Cuts `offers` to the drafts to verify, which may be none.
     pub fn keep_what_pays(&self, offers: &mut Vec<Offer>, space: Space, stalls: Stalls) {
         let overhead = self.in_plain_steps(self.round_seconds, space);
@@ -182,7 +192,8 @@ impl Costs {
         let empty = chains.iter().enumerate().filter(|(_, chain)| chain.drafts.is_empty());
         let open = empty.map(|(index, chain)| (drafter.reach(chain), index)).filter(|(reach, _)| reach.drafts > 0);
         let (rows, index) = open.map(|(reach, index)| (reach.rows + reach.backlog, index)).min()?;
-        (self.pass_seconds(rows) + 2.0 * self.stall_seconds < self.probe_seconds).then_some(index)
+        let hope = chains[index].chance(Kind::model(0)).clamp(HOPELESS[0], HOPELESS[1]) / HOPELESS[1];
+        (self.pass_seconds(rows) + 2.0 * self.stall_seconds < f64::from(hope) * self.probe_seconds).then_some(index)
     }
 }
 

@@ -49,8 +49,11 @@ impl Round<'_> {
     pub fn run(&mut self, drafter: &mut Drafter, chains: &mut [Chain], space: Space) -> Result<()> {
         for passes in 0..space.depth {
             if self.policy != DraftPolicy::DrafterOnly {
-                // Lookup is free, but where it is often right the drafter beats its own average, so lookup must too.
-                chains.iter_mut().for_each(|chain| chain.add_lookups(chain.chance(Kind::model(chain.len())).sqrt()));
+                for chain in chains.iter_mut() {
+                    // Where lookup is often right the drafter beats its own average, so lookup must too, less its price.
+                    let price = self.costs.price_of_a_guess(drafter.reach(chain));
+                    chain.add_lookups(chain.chance(Kind::model(chain.len())).sqrt() * (1.0 - price));
+                }
             }
             let asked = self.choose(drafter, chains, space, passes);
             if asked.is_empty() {

@@ -9,8 +9,9 @@ use crate::Finish;
 use crate::draft::Proposal;
 use crate::stream::StreamId;
 
-/// While streams decode, a step with prompt rows aims to take this many of their plain steps.
-const STEPS_PER_GAP: f64 = 5.0;
+/// While streams decode, a step with prompt rows aims to take this many of their plain steps. On a busy machine
+/// the slowest take twice as long.
+const STEPS_PER_GAP: f64 = 4.0;
 
 /// Sizes the chunks that share a step with decoding streams. A row's cost grows with its position, so it is measured.
 #[derive(Debug)]
@@ -35,7 +36,7 @@ impl Pace {
     pub fn observe(&mut self, prompt_rows: usize, seconds: f64) {
         if 2 * prompt_rows >= self.allowed {
             let row = seconds / prompt_rows as f64;
-            self.row_seconds = Some(self.row_seconds.map_or(row, |before| row.max(before + 0.3 * (row - before))));
+            self.row_seconds = Some(self.row_seconds.map_or(row, |before| row.max(before + 0.15 * (row - before))));
         }
     }
 }
