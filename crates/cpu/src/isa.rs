@@ -15,14 +15,16 @@ pub enum Isa {
     Scalar,
     /// With FMA and F16C.
     Avx2,
-    /// With BW, DQ, VL and VNNI.
+    /// AVX-512 with BW, DQ and VL.
+    Avx512Bw,
+    /// With VNNI as well.
     Avx512,
     /// With the dot product extension.
     Neon,
 }
 
 impl Isa {
-    pub const ALL: [Self; 4] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Neon];
+    pub const ALL: [Self; 5] = [Self::Scalar, Self::Avx2, Self::Avx512Bw, Self::Avx512, Self::Neon];
 
     /// Those that this processor has, slowest first.
     pub fn available() -> Vec<Self> {
@@ -35,6 +37,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Avx2::detect().map(Vectors::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bw => Avx512::detect().map(Vectors::Avx512Bw),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Avx512::detect().map(Vectors::Avx512),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => Neon::detect().map(Vectors::Neon),
@@ -46,6 +50,7 @@ impl Isa {
         match self {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
+            Self::Avx512Bw => "avx512bw",
             Self::Avx512 => "avx512",
             Self::Neon => "neon",
         }
@@ -63,7 +68,7 @@ impl FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let found = Self::ALL.into_iter().find(|isa| isa.name() == name);
-        found.ok_or_else(|| format!("{name:?} is not an instruction set (scalar, avx2, avx512 and neon are)"))
+        found.ok_or_else(|| format!("{name:?} is not an instruction set (scalar, avx2, avx512bw, avx512 and neon are)"))
     }
 }
 
@@ -74,7 +79,9 @@ pub(crate) enum Vectors {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512Bw(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<true>),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
 }
@@ -86,6 +93,8 @@ macro_rules! with_token {
             $crate::isa::Vectors::Scalar($v) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Vectors::Avx2($v) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Vectors::Avx512Bw($v) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Vectors::Avx512($v) => $body,
             #[cfg(target_arch = "aarch64")]

@@ -30,6 +30,7 @@ impl Device {
             CpuIsa::Auto => None,
             CpuIsa::Scalar => Some(Isa::Scalar),
             CpuIsa::Avx2 => Some(Isa::Avx2),
+            CpuIsa::Avx512bw => Some(Isa::Avx512Bw),
             CpuIsa::Avx512 => Some(Isa::Avx512),
             CpuIsa::Neon => Some(Isa::Neon),
         };

@@ -45,6 +45,7 @@ pub struct DeviceOptions {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
 pub enum BackendChoice {
     #[default]
     Auto,
@@ -53,11 +54,13 @@ pub enum BackendChoice {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
 pub enum CpuIsa {
     #[default]
     Auto,
     Scalar,
     Avx2,
+    Avx512bw,
     Avx512,
     Neon,
 }

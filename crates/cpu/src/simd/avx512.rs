@@ -1,26 +1,28 @@
-//! AVX-512 with VNNI: a vector is one register.
+//! AVX-512: a vector is one register. Without VNNI, as on Skylake, bytes are multiplied as in AVX2.
 
 use std::arch::x86_64::{
     __m512, __m512i, _CMP_LT_OQ, _MM_HINT_T1, _mm_cvtsi32_si128, _mm_loadu_si128, _mm_prefetch, _mm256_loadu_si256,
-    _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4, _mm512_broadcast_i64x4,
-    _mm512_cmp_ps_mask, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps, _mm512_cvtph_ps, _mm512_div_ps, _mm512_dpbusd_epi32,
-    _mm512_fmadd_ps, _mm512_mask_blend_ps, _mm512_max_ps, _mm512_min_ps, _mm512_mul_ps, _mm512_or_si512,
-    _mm512_set1_epi32, _mm512_shuffle_epi8, _mm512_sll_epi32, _mm512_srl_epi32, _mm512_sub_ps,
+    _mm512_abs_epi8, _mm512_add_epi16, _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4,
+    _mm512_broadcast_i64x4, _mm512_cmp_ps_mask, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
+    _mm512_div_ps, _mm512_dpbusd_epi32, _mm512_fmadd_ps, _mm512_madd_epi16, _mm512_maddubs_epi16, _mm512_mask_blend_ps,
+    _mm512_mask_sub_epi8, _mm512_max_ps, _mm512_min_ps, _mm512_movepi8_mask, _mm512_mul_ps, _mm512_or_si512,
+    _mm512_set1_epi8, _mm512_set1_epi16, _mm512_set1_epi32, _mm512_shuffle_epi8, _mm512_sll_epi32, _mm512_srl_epi32,
+    _mm512_sub_ps, _mm512_xor_si512,
 };
 
 use super::avx2::Avx2;
 use super::{LANES, Simd, VECTOR_BYTES, bf16_slot};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Avx512(Avx2);
+pub struct Avx512<const VNNI: bool>(Avx2);
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         Avx2::detect().filter(|_| present).map(Self)
     }
 }
@@ -58,22 +60,40 @@ const WIDEN_BF16: [u8; VECTOR_BYTES] = {
 
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 #[inline(never)]
-fn with_features<T>(kernel: impl FnOnce() -> T) -> T {
+fn with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
     super::align_stack();
     kernel()
 }
 
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+#[inline(never)]
+fn without_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+    super::align_stack();
+    kernel()
+}
+
+/// Hides a sum from the optimiser, for the reason that AVX2's does.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut sum: __m512i) -> __m512i {
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 // SAFETY: both vectors are one 512-bit register.
-unsafe impl Simd for Avx512 {
+unsafe impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
     const REGISTERS: usize = 32;
+    const SHORT_SUMS: bool = !VNNI;
+    const CENTRES_BYTES: bool = !VNNI;
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
         // SAFETY: `self` proves the instruction set.
-        unsafe { with_features(kernel) }
+        unsafe { if VNNI { with_vnni(kernel) } else { without_vnni(kernel) } }
     }
 
     #[inline(always)]
@@ -130,12 +150,28 @@ unsafe impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_small(self, partial: Ints, codes: Ints, inputs: Ints) -> Ints {
-        self.dot_bytes(partial, codes, inputs)
+        if VNNI {
+            return self.dot_bytes(partial, codes, inputs);
+        }
+        Ints(one!(pinned(_mm512_add_epi16(partial.0[0], _mm512_maddubs_epi16(codes.0[0], inputs.0[0])))))
+    }
+
+    #[inline(always)]
+    fn widen(self, partial: Ints) -> Ints {
+        if VNNI { partial } else { Ints(one!(_mm512_madd_epi16(partial.0[0], _mm512_set1_epi16(1)))) }
     }
 
     #[inline(always)]
     fn dot_bytes(self, sum: Ints, codes: Ints, inputs: Ints) -> Ints {
-        Ints(one!(_mm512_dpbusd_epi32(sum.0[0], codes.0[0], inputs.0[0])))
+        if VNNI {
+            return Ints(one!(_mm512_dpbusd_epi32(sum.0[0], codes.0[0], inputs.0[0])));
+        }
+        let pairs = Ints(one!({
+            let (centred, zero) = (_mm512_xor_si512(codes.0[0], _mm512_set1_epi8(i8::MIN)), _mm512_set1_epi8(0));
+            let signed = _mm512_mask_sub_epi8(inputs.0[0], _mm512_movepi8_mask(centred), zero, inputs.0[0]);
+            _mm512_maddubs_epi16(_mm512_abs_epi8(centred), signed)
+        }));
+        Ints(one!(pinned((sum + self.widen(pairs)).0[0])))
     }
 
     #[inline(always)]
