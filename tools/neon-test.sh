@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks NEON's bits on an x86-64 Linux machine: builds the CPU back end's tests for aarch64 and runs them under qemu.
+# It also checks that the CUDA back end compiles for aarch64.
 #
 # usage: tools/neon-test.sh [TEST FILTER...]
 #
@@ -25,6 +26,8 @@ fi
 
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu"
-[ $# -gt 0 ] || set -- vector_sets_give_the_recorded_bits
+[ $# -gt 0 ] || set -- vector_sets_give_the_recorded_bits drafts:: edges::
 # Its own folder, because another compiler would rebuild the build scripts of the ordinary one.
-cargo test --locked --package verbatim-cpu --test cpu --target $target --target-dir target/neon -- --nocapture "$@"
+cross=(--locked --target "$target" --target-dir target/neon)
+cargo test "${cross[@]}" --package verbatim-cpu --test cpu -- --nocapture "$@"
+cargo check "${cross[@]}" --package verbatim-cuda

@@ -45,7 +45,7 @@ def main() -> None:
     expect.set_options(timeout=60_000)
     problems: list[str] = []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1200, "height": 880})
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1200, "height": 840})
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: None if request.url.startswith(args.url) else problems.append(request.url))

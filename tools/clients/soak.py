@@ -134,9 +134,11 @@ class Soak:
             self.faults.append(f"a reply differs from its solo run: {route} {json.dumps(request)} {reply[-300:]!r}")
 
     async def leave(self, rng: random.Random) -> None:
-        """Hangs up on a new, endless request, which is by then queued, filling or decoding."""
+        """Hangs up on a new, long request, which is by then queued, filling or decoding."""
+        # Bounded, since one rare reply of a whole context would raise the allocator's high-water mark like a leak.
+        limit = 16 * self.args.tokens
         request = self.request(rng, self.opening(rng) + self.words(rng, "user"))
-        request |= {"stream": rng.random() < 0.5, "n": rng.choice([1, 1, 3]), "ignore_eos": True, "max_tokens": 10**6}
+        request |= {"stream": rng.random() < 0.5, "n": rng.choice([1, 1, 3]), "ignore_eos": True, "max_tokens": limit}
         try:
             await asyncio.wait_for(self.exchange(self.route, json.dumps(request).encode(), 200), rng.expovariate(1))
         except TimeoutError:

@@ -8,7 +8,7 @@ let writing = null;
 
 const FENCE = "```";
 const EXAMPLES = {
-  "Edit some code": `Rename total to result in this function. Reply with the code only.
+  "Edit some code": `Add type hints to this function. Reply with the code only.
 ${FENCE}python
 def mean(values):
     total = 0

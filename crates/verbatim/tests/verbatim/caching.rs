@@ -136,7 +136,7 @@ fn a_server_killed_while_saving_leaves_a_cache_that_changes_no_reply() {
     let files = || fs::read_dir(folder.path()).unwrap().count();
     let start = || Server::start(&[&model, "--prompt-cache-disk", folder.path().to_str().unwrap()]);
     let mut replies = Vec::new();
-    for (seed, micros) in (0..).zip([0, 500, 2000, 500_000]) {
+    for (seed, micros) in (0..).zip([0, 500, 2000]) {
         let (server, before) = (start(), files());
         replies.push(ask(&server, seed));
         while files() == before {
@@ -144,11 +144,14 @@ fn a_server_killed_while_saving_leaves_a_cache_that_changes_no_reply() {
         }
         thread::sleep(Duration::from_micros(micros));
     }
+    let server = start();
+    replies.push(ask(&server, 3));
+    server.stop();
     let (server, mut cached) = (start(), 0);
     for (seed, cold) in (0..).zip(replies) {
         let again = ask(&server, seed);
         assert_eq!(again["choices"], cold["choices"]);
-        cached += again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+        cached = again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
     }
-    assert!(cached >= 2999);
+    assert_eq!(cached, 2999, "the last server was given time to save");
 }

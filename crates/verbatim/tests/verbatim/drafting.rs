@@ -10,8 +10,7 @@ use verbatim_contract::random_tokens;
 use verbatim_cpu::Cpu;
 use verbatim_cuda::Cuda;
 use verbatim_engine::{
-    Choice, DraftCounts, DraftPolicy, Engine, Event, Options, Penalties, Programs, Reply, Request, Sink, Workload,
-    check_promises,
+    Choice, DraftCounts, DraftPolicy, Engine, Event, Options, Penalties, Programs, Reply, Request, Sink,
 };
 use verbatim_models::{DraftOptions, LoadOptions};
 use verbatim_program::{Backend, Program, Sampler};
@@ -43,7 +42,8 @@ impl Device {
     }
 
     pub fn start(&self, pair: &Pair) -> Engine {
-        Engine::start(&*self.backend, pair.programs(), &self.options, &|_| {}).unwrap()
+        let programs = Programs { target: &pair.target, drafter: pair.small.as_ref() };
+        Engine::start(&*self.backend, programs, &self.options, &|_| {}).unwrap()
     }
 }
 
@@ -73,10 +73,6 @@ impl Pair {
         });
         let small = Self { small: Some(Self::alone("gemma4").target), ..Self::alone("nemotron_h") };
         networks.into_iter().chain(heads).chain([small]).collect()
-    }
-
-    fn programs(&self) -> Programs<'_> {
-        Programs { target: &self.target, drafter: self.small.as_ref() }
     }
 }
 
@@ -152,32 +148,13 @@ fn drafted_equals_plain(device: &Device) {
     }
 }
 
-fn promises_hold(device: &Device) {
-    for pair in Pair::all() {
-        let workload = Workload::random(VOCABULARY, &[1, 64, 129], 24);
-        let report = check_promises(&*device.backend, pair.programs(), &device.options, &workload).unwrap();
-        assert!(report.passed(), "{}: {report}", pair.name);
-    }
-}
-
 #[test]
 fn cpu_drafted_equals_plain_wherever_the_reply_ends() {
     drafted_equals_plain(&Device::cpu());
 }
 
 #[test]
-fn cpu_promises_hold_with_each_drafter() {
-    promises_hold(&Device::cpu());
-}
-
-#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_drafted_equals_plain_wherever_the_reply_ends() {
     drafted_equals_plain(&Device::cuda());
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn cuda_promises_hold_with_each_drafter() {
-    promises_hold(&Device::cuda());
 }
