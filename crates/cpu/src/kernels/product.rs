@@ -25,6 +25,10 @@ const MAX_TASK_PANELS: usize = 8;
 const TASKS_A_THREAD: usize = 32;
 /// The weights that stay in the second-level cache while all the tiles of a band go over them.
 const SHARED_BYTES: usize = 96 << 10;
+/// A tile with no more weights than this prefetches them in address order. More would fall out of the first-level cache.
+const SHORT_TILE_BYTES: usize = 40 << 10;
+/// The least distance that it then keeps in front of its reads.
+const SHORT_TILE_LEAD: usize = 4 << 10;
 /// Panels are cut only at multiples of this, which are whole groups and blocks of every format.
 const CUT_COLUMNS: usize = FP8_BLOCK;
 /// Columns of FP8 that are widened at a time.
@@ -223,7 +227,7 @@ impl<'a> Patch<'a> {
             tile.rows = rows.len();
             tile.output =
                 self.output.wrapping_add(rows.start * self.stride + (first_panel - self.panels.start) * LANES);
-            tile.ahead = next.map_or(Ahead::by(0), |next| ahead(tiling, rows, tile, next, self.matrix));
+            tile.ahead = next.map_or(tile.ahead_by(0), |next| ahead(tiling, rows, tile, next, self.matrix));
             // SAFETY: the caller's promise and that of `new`. The inputs are in bounds, and nobody writes them.
             unsafe {
                 match frame.fault {
@@ -236,10 +240,15 @@ impl<'a> Patch<'a> {
 }
 
 fn ahead(tiling: Tiling, rows: Range<usize>, tile: &Tile, next: usize, matrix: &Panels) -> Ahead {
+    if tiling.tiles == 1 && tiling.panels > 1 && tiling.panels * matrix.panel_bytes <= SHORT_TILE_BYTES {
+        // Short panels side by side are many short streams, which memory serves a fifth slower than one long one.
+        let offset = (tiling.panels - 1) * matrix.panel_bytes + SHORT_TILE_LEAD;
+        return Ahead { offset, step: tiling.panels * VECTOR_BYTES, across: VECTOR_BYTES };
+    }
     if tiling.tiles == 1 {
-        return Ahead::by(tiling.lead);
+        return tile.ahead_by(tiling.lead);
     }
     // Each of several tiles fetches its share of the next weights, so that memory is busy during all the arithmetic.
     let offset = next + rows.start * (matrix.panel_bytes * tile.columns / matrix.columns) / tiling.rows;
-    Ahead { offset, step: (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows) }
+    Ahead { offset, step: (VECTOR_BYTES * rows.len()).div_ceil(tiling.rows), across: matrix.panel_bytes }
 }

@@ -10,7 +10,7 @@ use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::kernels::Frame;
 use crate::kernels::math::{exp, largest, map_columns};
-use crate::kernels::tile::{Ahead, MAX_ROWS, Tile};
+use crate::kernels::tile::{MAX_ROWS, Tile};
 use crate::simd::{LANES, Simd};
 
 const SCORE_STRIDE: usize = SPAN + LANES;
@@ -136,7 +136,7 @@ impl<'a> Workspace<'a> {
             tile.weights = page.wrapping_add(first % PAGE_TOKENS / LANES * layout.key_panel_bytes);
             tile.panels = (part.end - first).div_ceil(LANES);
             tile.output = self.scores[first % SPAN..].as_mut_ptr();
-            tile.ahead = Ahead::by(next.addr().wrapping_sub(page.addr()));
+            tile.ahead = tile.ahead_by(next.addr().wrapping_sub(page.addr()));
             // SAFETY: the panels lie in the head's page, the queries are a head wide, and the scores are a span wide.
             unsafe { tile.multiply(self.frame.vectors) };
         }
@@ -156,7 +156,7 @@ impl<'a> Workspace<'a> {
                 *input = self.scores[row * SCORE_STRIDE + part.start % SPAN..].as_ptr();
             }
             (tile.weights, tile.columns) = (values.wrapping_add(part.start % PAGE_TOKENS * COLUMN_BYTES), part.len());
-            tile.ahead = Ahead::by(self.after_values(part.start).addr().wrapping_sub(values.addr()));
+            tile.ahead = tile.ahead_by(self.after_values(part.start).addr().wrapping_sub(values.addr()));
             // SAFETY: the columns lie in the head's page and in the rows of scores, and a summary has a vector for
             // each panel.
             unsafe { tile.multiply(self.frame.vectors) };

@@ -39,25 +39,21 @@ pub struct Tile {
     pub ahead: Ahead,
 }
 
-/// What to prefetch: first the line `offset` bytes past the start of each panel, and then `step` bytes further for
-/// each line of the panel that is read.
+/// What to prefetch. For each line of its panels that a tile reads, it asks for one line for each panel, `across` bytes
+/// apart. The first is `offset` bytes past the start of the first panel, and moves on by `step` each time.
 #[derive(Clone, Copy)]
 pub struct Ahead {
     pub offset: usize,
     pub step: usize,
+    pub across: usize,
 }
 
 impl Ahead {
-    /// Keeps `distance` bytes in front of the reads.
-    pub fn by(distance: usize) -> Self {
-        Self { offset: distance, step: VECTOR_BYTES }
-    }
-
     #[inline(always)]
     fn fetch<V: Simd, const P: usize>(&mut self, v: V, panels: [*const u8; P], lines: usize) {
         for _ in 0..lines {
-            for panel in panels {
-                v.prefetch(panel.wrapping_add(self.offset));
+            for p in 0..P {
+                v.prefetch(panels[0].wrapping_add(self.offset).wrapping_add(p * self.across));
             }
             self.offset = self.offset.wrapping_add(self.step);
         }
@@ -145,8 +141,13 @@ impl Tile {
             output: ptr::null_mut(),
             output_stride,
             resume: false,
-            ahead: Ahead::by(0),
+            ahead: Ahead { offset: 0, step: VECTOR_BYTES, across: panel_bytes },
         }
+    }
+
+    /// Keeps `distance` bytes in front of the reads in each panel.
+    pub fn ahead_by(&self, distance: usize) -> Ahead {
+        Ahead { offset: distance, step: VECTOR_BYTES, across: self.panel_bytes }
     }
 
     /// # Safety
