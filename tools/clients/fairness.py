@@ -69,14 +69,14 @@ def measure(url: str, prompt: int) -> None:
         enough.set()
 
     before, after = [at for at in arrivals if at < start], [at for at in arrivals if at > end]
-    during = sorted(gaps(arrivals[len(before) - 1 : len(arrivals) - len(after) + 1]))
-    # The stream's own context grows during the fill, and its plain step with it.
+    during = gaps(arrivals[len(before) - 1 : len(arrivals) - len(after) + 1])
+    # The stream's own context grows by a token with each gap, and its plain step in proportion.
     first, last = (statistics.median(gaps(alone)) for alone in (before, after))
+    steps = sorted(gap / (first + (last - first) * index / len(during)) for index, gap in enumerate(during))
     print(f"plain step: {first * 1e3:.1f} ms before the fill, {last * 1e3:.1f} ms after")
     print(f"fill: {end - start:.2f} s; the short request took {answered - asked:.3f} s")
-    for name, share in [("median", 0.5), ("99th percentile", 0.99), ("longest", 1)]:
-        gap = during[round(share * (len(during) - 1))]
-        print(f"{name} of {len(during)} gaps: {gap * 1e3:.1f} ms, {gap / first:.1f} plain steps")
+    median, high, longest = (steps[round(share * (len(steps) - 1))] for share in (0.5, 0.99, 1))
+    print(f"{len(steps)} gaps, in plain steps: median {median:.1f}, 99th percentile {high:.1f}, longest {longest:.1f}")
 
 
 def main() -> None:
