@@ -184,7 +184,13 @@ impl Checkpoint {
                 return Err(Error::Quantization(format!("no module matches {pattern:?}")));
             }
         }
-        self.stored.as_ref().map_or(Ok(()), |stored| stored.check_all_taken(&self.skipped))
+        let is_skipped = |name: &str| self.skipped.iter().any(|pattern| names::matches(pattern, name));
+        self.stored.as_ref().map_or(Ok(()), |stored| stored.check_all_taken(is_skipped))
+    }
+
+    /// Fails if a stored tensor whose name matches `pattern` was not used, even if it was skipped.
+    pub fn check_all_used(&self, pattern: &str) -> Result<()> {
+        self.stored.as_ref().map_or(Ok(()), |stored| stored.check_all_taken(|name| !names::matches(pattern, name)))
     }
 
     /// How MLX would nest this model's names.

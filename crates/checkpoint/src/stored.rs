@@ -63,11 +63,13 @@ impl Stored {
         Ok(found)
     }
 
-    /// Fails on the first tensor that was not taken and matches none of the `skipped` patterns.
-    pub fn check_all_taken(&self, skipped: &[String]) -> Result<()> {
-        let patterns = || skipped.iter().map(String::as_str).chain(UNNEEDED);
+    /// Fails on the first tensor that was not taken, unless its plain name `is_skipped`.
+    pub fn check_all_taken(&self, is_skipped: impl Fn(&str) -> bool) -> Result<()> {
         let is_extra = |name: &&String| {
-            !self.taken.contains(*name) && !patterns().any(|pattern| names::matches(pattern, &names::plain(name)))
+            let plain = names::plain(name);
+            !self.taken.contains(*name)
+                && !is_skipped(&plain)
+                && !UNNEEDED.iter().any(|pattern| names::matches(pattern, &plain))
         };
         let mut extra = self.shards.tensors.keys().filter(is_extra);
         let Some(first) = extra.next() else { return Ok(()) };

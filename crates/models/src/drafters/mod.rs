@@ -107,7 +107,9 @@ impl Trunk {
         let (Some(head), true) = (self.head, self.has_own_head(checkpoint)?) else { return Ok(None) };
         let text = self.config.text()?;
         text.only(head.count_key, &[1])?;
-        self.attach(checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target)).map(Some)
+        let program = self.attach(checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target))?;
+        checkpoint.check_all_used(mtp::ROOT)?;
+        Ok(Some(program))
     }
 
     fn attach(

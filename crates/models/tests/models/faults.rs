@@ -54,6 +54,15 @@ fn settings_are_refused_by_name() {
 }
 
 #[test]
+fn an_extra_tensor_in_a_head_is_named_and_spares_the_model() {
+    let folder = edited("../drafters/qwen3_5-mtp", json!({}));
+    let empty = json!({"dtype": "BF16", "shape": [0], "data_offsets": [0, 0]});
+    edit_header(folder.path(), |header| header["mtp.gate.weight"] = empty);
+    let refusal = as_stored(folder.path()).own_drafter(&DraftOptions::default()).map(drop).unwrap_err();
+    assert!(refusal.to_string().contains("tensor mtp.gate.weight is not part of"), "{refusal}");
+}
+
+#[test]
 fn missing_extra_and_misshapen_tensors_are_named() {
     let cases = [
         ("llama", json!({"num_hidden_layers": 3}), "tensor model.layers.2.input_layernorm.weight is missing"),
