@@ -42,9 +42,13 @@ pub(super) fn read_name<'a>(text: &mut &'a str, open: &str, close: char) -> Resu
         Prefix::Absent => return Err(Progress::Ended),
     };
     let name = rest.split(close).next().unwrap_or_default();
-    if name.len() > MAX_NAME_BYTES || name.contains('\n') || (name.is_empty() && !rest.is_empty()) {
+    if name.len() > MAX_NAME_BYTES || name.contains('\n') {
         return Err(Progress::Ended);
     }
-    *text = rest[name.len()..].strip_prefix(close).ok_or(Progress::NeedsMore)?;
+    let after = rest[name.len()..].strip_prefix(close).ok_or(Progress::NeedsMore)?;
+    if name.trim().is_empty() {
+        return Err(Progress::Ended);
+    }
+    *text = after;
     Ok(name.trim())
 }

@@ -83,7 +83,8 @@ impl JsonCall {
             (if self.named { &mut found.arguments } else { &mut self.early_arguments }).push_str(&arguments);
         } else if self.key.as_deref() == Some("name") && !self.named {
             let is_offered = |name: &String| self.only.iter().all(|tools| tools.iter().any(|tool| tool.name == *name));
-            let Some(name) = serde_json::from_str(&value).ok().filter(is_offered) else { return false };
+            let name = serde_json::from_str::<String>(&value).ok().filter(|name| !name.trim().is_empty());
+            let Some(name) = name.filter(is_offered) else { return false };
             self.named = true;
             found.name = Some(name);
             found.arguments.push_str(&std::mem::take(&mut self.early_arguments));

@@ -131,6 +131,18 @@ fn imperfect_markup_is_never_lost() {
 }
 
 #[test]
+fn a_call_with_a_blank_name_is_text() {
+    for template in ["tagged", "xml", "gemma"] {
+        let model = Model::new(template);
+        for name in ["", " "] {
+            let call = write_call(template, "x").replace("write", name);
+            let said = said(model.says(&format!("{}{call}", lead(template))), &offer());
+            assert_eq!((said.text, said.calls), (call, vec![]), "{template}");
+        }
+    }
+}
+
+#[test]
 fn bare_json_is_a_call_only_if_it_names_a_tool() {
     let model = Model::new("bare");
     for answer in [r#"{"name": "Ada", "age": 36}"#, r#" {"a": {"name": "write"}}"#, "use {\"name\": \"write\"}", "{"] {
