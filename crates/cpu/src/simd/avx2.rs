@@ -1,7 +1,7 @@
 //! AVX2 with FMA and F16C: a vector is two registers.
 
 use std::arch::x86_64::{
-    __m256, __m256i, _CMP_LT_OQ, _MM_HINT_T0, _mm_add_ps, _mm_cvtsi32_si128, _mm_cvtss_f32, _mm_loadu_si128,
+    __m256, __m256i, _CMP_LT_OQ, _MM_HINT_T1, _mm_add_ps, _mm_cvtsi32_si128, _mm_cvtss_f32, _mm_loadu_si128,
     _mm_max_ps, _mm_movehdup_ps, _mm_movehl_ps, _mm_prefetch, _mm256_abs_epi8, _mm256_add_epi16, _mm256_add_epi32,
     _mm256_add_ps, _mm256_and_si256, _mm256_blendv_ps, _mm256_broadcastsi128_si256, _mm256_castps256_ps128,
     _mm256_castsi256_si128, _mm256_cmp_ps, _mm256_cvtepi8_epi16, _mm256_cvtepi32_ps, _mm256_cvtph_ps, _mm256_div_ps,
@@ -224,10 +224,11 @@ unsafe impl Simd for Avx2 {
         }))
     }
 
+    /// Only as far as the second-level cache, which leaves the first and its miss buffers to the tile's own reads.
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 
     #[inline(always)]

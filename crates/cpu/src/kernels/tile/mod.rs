@@ -102,7 +102,11 @@ impl Tiling {
         let tiles = rows.div_ceil(height);
         let panels = panels_at_once(registers, integer, rows - (tiles - 1) * height);
         // Several panels keep more reads in flight than one. Servers, which have AVX-512, are further from memory.
-        let lead = if registers == 32 || panels == 1 { 2048 } else { 1024 };
+        let lead = match (registers, panels) {
+            (_, 1) => 8192,
+            (32, _) => 2048,
+            _ => 1024,
+        };
         Self { rows, height, tiles, panels, lead }
     }
 
