@@ -25,7 +25,7 @@ const MAX_TASK_PANELS: usize = 8;
 const TASKS_A_THREAD: usize = 32;
 /// The weights that stay in the second-level cache while all the tiles of a band go over them.
 const SHARED_BYTES: usize = 96 << 10;
-/// A tile with no more weights than this prefetches them in address order. More would fall out of the first-level cache.
+/// A tile with no more weights than this prefetches them in address order. For longer ones that is no faster.
 const SHORT_TILE_BYTES: usize = 40 << 10;
 /// The least distance that it then keeps in front of its reads.
 const SHORT_TILE_LEAD: usize = 4 << 10;

@@ -1,8 +1,8 @@
 //! AVX-512: a vector is one register. Without VNNI, as on Skylake, bytes are multiplied as in AVX2.
 
 use std::arch::x86_64::{
-    __m512, __m512i, _CMP_LT_OQ, _MM_HINT_T1, _mm_cvtsi32_si128, _mm_loadu_si128, _mm_prefetch, _mm256_loadu_si256,
-    _mm512_abs_epi8, _mm512_add_epi16, _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4,
+    __m512, __m512i, _CMP_LT_OQ, _mm_cvtsi32_si128, _mm_loadu_si128, _mm256_loadu_si256, _mm512_abs_epi8,
+    _mm512_add_epi16, _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4,
     _mm512_broadcast_i64x4, _mm512_cmp_ps_mask, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
     _mm512_div_ps, _mm512_dpbusd_epi32, _mm512_fmadd_ps, _mm512_madd_epi16, _mm512_maddubs_epi16, _mm512_mask_blend_ps,
     _mm512_mask_sub_epi8, _mm512_max_ps, _mm512_min_ps, _mm512_movepi8_mask, _mm512_mul_ps, _mm512_or_si512,
@@ -208,8 +208,7 @@ unsafe impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        self.0.prefetch(address);
     }
 
     #[inline(always)]
