@@ -7,16 +7,14 @@ It sends token ids, so the model needs no tokenizer. It prints figures and judge
 
 import argparse
 import itertools
-import json
 import random
 import statistics
 import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from loopback import OPENER, base_url, post
+from loopback import base_url, post, send
 
 # Tokens that the stream decodes alone, before the fill and after it.
 PLAIN_TOKENS = 48
@@ -28,8 +26,7 @@ def request(prompt: int, reply: int) -> dict[str, Any]:
 
 
 def listen(url: str, limit: int, arrivals: list[float], enough: threading.Event) -> None:
-    body = json.dumps({**request(32, limit), "stream": True, "return_token_ids": True}).encode()
-    with OPENER.open(urllib.request.Request(url, body, {"Content-Type": "application/json"})) as reply:
+    with send(url, {**request(32, limit), "stream": True, "return_token_ids": True}) as reply:
         for line in reply:
             if enough.is_set():
                 return

@@ -4,6 +4,7 @@ import json
 import re
 import urllib.parse
 import urllib.request
+from http.client import HTTPResponse
 from typing import Any
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -16,9 +17,15 @@ def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def post(url: str, body: dict[str, Any]) -> Any:
+def send(url: str, body: dict[str, Any]) -> HTTPResponse:
+    """The open reply, to be read as it arrives."""
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with OPENER.open(request, timeout=600) as reply:
+    reply: HTTPResponse = OPENER.open(request, timeout=600)
+    return reply
+
+
+def post(url: str, body: dict[str, Any]) -> Any:
+    with send(url, body) as reply:
         return json.load(reply)
 
 

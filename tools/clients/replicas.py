@@ -9,13 +9,12 @@ import os
 import socket
 import subprocess
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
 from typing import Any
 
-from loopback import OPENER, metrics, post
+from loopback import OPENER, metrics, post, send
 
 CHAT = "/v1/chat/completions"
 RUNNING = "vllm:num_requests_running"
@@ -70,10 +69,7 @@ def check_routing(router: str, replicas: list[str]) -> None:
 
 def check_death(router: str, replicas: list[str], victim: subprocess.Popen[bytes]) -> None:
     bodies = [request(topic, max_tokens=150, ignore_eos=True) for topic in ["Ants", "Moss", "Tides", "Zinc", "Yaks"]]
-    streams = []
-    for body in bodies:
-        data = json.dumps({**body, "stream": True}).encode()
-        streams.append(OPENER.open(urllib.request.Request(router + CHAT, data, {"Content-Type": "application/json"})))
+    streams = [send(router + CHAT, {**body, "stream": True}) for body in bodies]
     wait_until(lambda: sum(metrics(url)[RUNNING] for url in replicas) == len(bodies))
     doomed = int(metrics(replicas[0])[RUNNING])
     assert 0 < doomed < len(bodies), "the router used one replica only"
