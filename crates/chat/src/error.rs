@@ -6,6 +6,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
+    /// One of the model's files cannot be read.
+    #[error("{0}")]
+    Checkpoint(String),
     #[error("this model has no tokenizer.json, so it takes only token ids")]
     NoTokenizer,
     #[error("this model has no chat template; give one with --chat-template")]

@@ -1,9 +1,9 @@
 //! The small files beside a checkpoint's weights.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use verbatim_checkpoint::ModelFiles;
 
 use crate::{Error, Result};
 
@@ -21,37 +21,33 @@ pub(crate) fn file_error(path: &Path, problem: impl ToString) -> Error {
     Error::File { path: path.to_owned(), problem: problem.to_string() }
 }
 
-/// The file's text without a byte-order mark, or `None` if there is no such file.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
-    match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(file_error(path, error)),
+impl From<verbatim_checkpoint::Error> for Error {
+    fn from(error: verbatim_checkpoint::Error) -> Self {
+        Self::Checkpoint(error.to_string())
     }
 }
 
 /// Null if there is no such file.
-fn read_json(path: &Path) -> Result<Value> {
-    read_text(path)?
-        .map_or(Ok(Value::Null), |text| serde_json::from_str(&text).map_err(|error| file_error(path, error)))
+fn read_json(files: &ModelFiles, name: &str) -> Result<Value> {
+    Ok(files.settings(name)?.map_or(Value::Null, |settings| settings.entries().clone().into()))
 }
 
-pub(crate) struct Configs {
-    folder: PathBuf,
+pub(crate) struct Configs<'a> {
+    files: &'a ModelFiles,
     model: Value,
     generation: Value,
     tokenizer: Value,
     special_tokens: Value,
 }
 
-impl Configs {
-    pub(crate) fn read(folder: &Path) -> Result<Self> {
+impl<'a> Configs<'a> {
+    pub(crate) fn read(files: &'a ModelFiles) -> Result<Self> {
         Ok(Self {
-            folder: folder.to_owned(),
-            model: read_json(&folder.join("config.json"))?,
-            generation: read_json(&folder.join("generation_config.json"))?,
-            tokenizer: read_json(&folder.join("tokenizer_config.json"))?,
-            special_tokens: read_json(&folder.join("special_tokens_map.json"))?,
+            files,
+            model: read_json(files, "config.json")?,
+            generation: read_json(files, "generation_config.json")?,
+            tokenizer: read_json(files, "tokenizer_config.json")?,
+            special_tokens: read_json(files, "special_tokens_map.json")?,
         })
     }
 
@@ -78,18 +74,17 @@ impl Configs {
 
     /// The chat template and the file that holds it, in transformers' order of preference.
     pub(crate) fn template(&self) -> Result<Option<(PathBuf, String)>> {
-        let own_file = self.folder.join("chat_template.jinja");
-        if let Some(source) = read_text(&own_file)? {
-            return Ok(Some((own_file, source)));
+        if let Some(own) = self.files.text("chat_template.jinja")? {
+            return Ok(Some((own.path.clone(), own.text.clone())));
         }
-        let processor = read_json(&self.folder.join("chat_template.json"))?;
+        let processor = read_json(self.files, "chat_template.json")?;
         let places = [("tokenizer_config.json", &self.tokenizer), ("chat_template.json", &processor)];
         Ok(places.into_iter().find_map(|(file, config)| {
             let source = match &config["chat_template"] {
                 Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
                 single => single,
             };
-            Some((self.folder.join(file), source.as_str()?.to_owned()))
+            Some((self.files.path(file), source.as_str()?.to_owned()))
         }))
     }
 
@@ -100,7 +95,7 @@ impl Configs {
             value => {
                 let problem = format!("`{name}` is {value}, and must be a number {range}");
                 let number = value.as_f64().map(|number| number as f32).filter(|&n| n.is_finite() && holds(n));
-                number.map(Some).ok_or_else(|| file_error(&self.folder.join("generation_config.json"), problem))
+                number.map(Some).ok_or_else(|| file_error(&self.files.path("generation_config.json"), problem))
             }
         };
         Ok(SamplingDefaults {

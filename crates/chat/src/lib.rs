@@ -20,12 +20,13 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
+use verbatim_checkpoint::{ModelFiles, TextFile};
 
 pub use self::conversation::{Call, Conversation, Effort, Ending, Format, Message, Role, Thinking, Tool, ToolChoice};
 use self::dialect::Dialect;
 pub use self::error::{Error, Result};
 pub use self::files::SamplingDefaults;
-use self::files::{Configs, file_error, read_text};
+use self::files::{Configs, file_error};
 use self::grammar::Compiler;
 pub use self::grammar::Guide;
 pub use self::prompt::{Opening, Prompt, Rules};
@@ -49,19 +50,24 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// Reads a checkpoint's folder, which need have neither tokenizer nor template. `template` replaces the folder's,
-    /// and `vocabulary` is the model's, which may be larger than the tokenizer's.
+    /// [Reads](Self::read) the model in `folder`, with the template in the file `template` if there is one.
     pub fn load(folder: &Path, template: Option<&Path>, vocabulary: usize) -> Result<Self> {
-        let configs = Configs::read(folder)?;
+        Self::read(&ModelFiles::open(folder)?, template.map(TextFile::read).transpose()?.as_ref(), vocabulary)
+    }
+
+    /// Reads a model's files, which need hold neither tokenizer nor template. `template` replaces the model's, and
+    /// `vocabulary` is the model's, which may be larger than the tokenizer's.
+    pub fn read(files: &ModelFiles, template: Option<&TextFile>, vocabulary: usize) -> Result<Self> {
+        let configs = Configs::read(files)?;
         let file = match template {
-            Some(path) => Some((path.to_owned(), read_text(path)?.ok_or_else(|| file_error(path, "no such file"))?)),
+            Some(TextFile { path, text }) => Some((path.clone(), text.clone())),
             None => configs.template()?,
         };
         let source = file.as_ref().map_or("", |(_, source)| source);
         let template =
             file.as_ref().map(|(path, _)| Template::compile(source).map_err(|error| file_error(path, error)));
         let template = template.transpose()?;
-        let tokenizer = Tokenizer::load(&folder.join("tokenizer.json"), vocabulary, source)?;
+        let tokenizer = Tokenizer::load(files, vocabulary, source)?;
         let id = |text: &str| tokenizer.as_ref()?.id(text);
 
         let (dialect, named_tokens) = (Dialect::of(source), configs.named_tokens());

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::path::Path;
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+use verbatim_checkpoint::{ModelFiles, TextFile};
 
-use crate::files::{file_error, read_text};
+use crate::files::file_error;
 use crate::{Error, Result};
 
 /// Stands inside a control token's text to keep it from being read as that token, and is removed before the text is
@@ -30,8 +30,9 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     /// `None` if there is no such file. Added tokens that `template` prints count as control tokens.
-    pub(crate) fn load(path: &Path, vocabulary: usize, template: &str) -> Result<Option<Self>> {
-        let Some(text) = read_text(path)? else { return Ok(None) };
+    pub(crate) fn load(files: &ModelFiles, vocabulary: usize, template: &str) -> Result<Option<Self>> {
+        let Some(file) = files.text("tokenizer.json")? else { return Ok(None) };
+        let TextFile { path, text } = &*file;
         let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(|error| file_error(path, error))?;
         inner.with_padding(None).with_truncation(None).map_err(|error| file_error(path, error))?;
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use verbatim_program::{FloatType, Format, Matrix, Vector};
 
@@ -10,7 +9,7 @@ use crate::names::{self, Nesting};
 use crate::safetensors::append_widened;
 use crate::scheme::Scheme;
 use crate::stored::{Shape, Stored};
-use crate::{Config, Error, ExpertNames, Fused, Quantization, Result, quantize, random};
+use crate::{Config, Error, ExpertNames, Fused, ModelFiles, Quantization, Result, quantize, random};
 
 /// Most weights in one tensor: more than any model has, and few enough that sizes in bits cannot overflow.
 const MAX_MATRIX: usize = 1 << 40;
@@ -58,7 +57,7 @@ pub(crate) enum Used {
 /// Asking twice for a matrix or a vector gives the same one.
 #[derive(Debug)]
 pub struct Checkpoint {
-    pub(crate) folder: PathBuf,
+    pub(crate) files: ModelFiles,
     pub(crate) config: Config,
     pub(crate) quantization: Option<Quantization>,
     /// `None` for random weights.
@@ -73,15 +72,15 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads the headers of the weight files in `folder`, whose `config.json` is `config`.
-    pub fn open(folder: &Path, config: Config, options: &LoadOptions) -> Result<Self> {
+    /// Reads the headers of the weight files. `config` is that of `files`.
+    pub fn open(files: &ModelFiles, config: Config, options: &LoadOptions) -> Result<Self> {
         options.quantization.as_ref().map(Quantization::check).transpose()?;
         Ok(Self {
-            folder: folder.to_owned(),
-            scheme: Scheme::read(folder, &config)?,
+            files: files.clone(),
+            scheme: Scheme::read(files, &config)?,
             config,
             quantization: options.quantization.clone(),
-            stored: if options.random_weights { None } else { Some(Stored::open(folder)?) },
+            stored: if options.random_weights { None } else { Some(Stored::new(files.shards()?)) },
             used: Vec::new(),
             places: HashMap::new(),
             skipped: Vec::new(),

@@ -1,14 +1,11 @@
 //! JSON settings as people and Python save them, with errors that name the key.
 
 use std::fmt::{Debug, Display};
-use std::path::Path;
-use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::At;
-use crate::{Error, Result};
+use crate::{Error, Result, TextFile};
 
 /// Far above any real dimension, and low enough that the product of two cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
@@ -23,21 +20,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &fs::read(path).at(path)?)
-    }
-
-    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
-        match fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            bytes => Self::parse(path, &bytes.at(path)?).map(Some),
-        }
-    }
-
-    /// `path` only names the file in errors.
-    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let text = decode(bytes).ok_or_else(|| Error::file(path, "not UTF-8 or UTF-16 text"))?;
-        let entries = serde_json::from_str(&quote_non_finite(&text))
+    pub fn parse(TextFile { path, text }: &TextFile) -> Result<Self> {
+        let entries = serde_json::from_str(&quote_non_finite(text))
             .map_err(|cause| Error::file(path, format!("not a JSON object: {cause}")))?;
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { file, prefix: String::new(), entries })
@@ -129,18 +113,6 @@ impl Config {
     }
 }
 
-/// Windows editors add a byte-order mark, and PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
-}
-
 /// Python writes bare `Infinity` and `NaN`, which are not JSON. They become the objects that transformers writes.
 fn quote_non_finite(text: &str) -> String {
     let mut quoted = String::with_capacity(text.len());
@@ -161,12 +133,12 @@ fn quote_non_finite(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::Config;
+    use crate::{TextFile, decode_text};
 
     fn parse(bytes: &[u8]) -> Config {
-        Config::parse(Path::new("model/config.json"), bytes).unwrap()
+        let text = decode_text(bytes).unwrap().into_owned();
+        Config::parse(&TextFile { path: "model/config.json".into(), text }).unwrap()
     }
 
     #[test]

@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blake3::{Hash, Hasher};
+use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use tempfile::NamedTempFile;
 
 use crate::error::At;
 use crate::safetensors::Shard;
-use crate::{Checkpoint, Result, parallel, quantize, random};
+use crate::{Checkpoint, Result, quantize, random};
 
 /// Names the way that files are hashed, and the format of the memo.
 const VERSION: &str = "verbatim weights 1";
-/// Files are hashed in pieces of this size, in parallel, and then the pieces' hashes are.
+/// Files are hashed in pieces of this size, in and then the pieces' hashes are.
 const PIECE_BYTES: u64 = 1 << 20;
 /// File times are coarse, so a file this fresh could change again without its times changing.
 const SETTLED: Duration = Duration::from_secs(2);
@@ -58,12 +59,12 @@ fn remembered_hash(shard: &Shard, memo: Option<&Path>) -> Result<Hash> {
 
 fn hash_file(shard: &Shard, size: u64) -> Result<Hash> {
     let starts: Vec<u64> = (0..size).step_by(PIECE_BYTES as usize).collect();
-    let pieces = parallel::map(&starts, |&start, piece: &mut Vec<u8>| {
+    let pieces = starts.par_iter().map_init(Vec::new, |piece, &start| {
         piece.resize(PIECE_BYTES.min(size - start) as usize, 0);
         shard.file.read_exact_at(piece, start).at(&shard.path)?;
         Ok(*blake3::hash(piece).as_bytes())
-    })?;
-    Ok(blake3::hash(pieces.as_flattened()))
+    });
+    Ok(blake3::hash(pieces.collect::<Result<Vec<_>>>()?.as_flattened()))
 }
 
 /// The memo's entry for one file: the file's identity, then its hash.

@@ -37,13 +37,18 @@ impl Error {
     }
 }
 
-/// Adds the path to an I/O error.
+/// Adds the path to an I/O error, and explains a dangling link.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
 }
 
 impl<T> At<T> for io::Result<T> {
     fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { path: path.to_owned(), cause })
+        self.map_err(|cause| match path.read_link() {
+            Ok(target) if cause.kind() == io::ErrorKind::NotFound => {
+                Error::file(path, format!("it is a link to {}, which does not exist", target.display()))
+            }
+            _ => Error::Io { path: path.to_owned(), cause },
+        })
     }
 }

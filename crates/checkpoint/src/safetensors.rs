@@ -1,17 +1,18 @@
 //! Reads the headers of safetensors files, and their tensors by position, so that nothing stays resident.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use verbatim_program::{FloatType, e4m3_value};
 
 use crate::error::At;
+use crate::files::is_plain_name;
 use crate::{Config, Error, Result};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -138,13 +139,9 @@ pub(crate) struct Shards {
 }
 
 impl Shards {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let names = weight_files(folder, &file_names(folder)?)?;
-        if names.is_empty() {
-            return Err(Error::file(folder, "no .safetensors files (GGUF and PyTorch .bin files are not supported)"));
-        }
+    pub fn open(paths: Vec<PathBuf>) -> Result<Self> {
         let mut shards = Self::default();
-        names.iter().try_for_each(|name| shards.add(folder.join(name)))?;
+        paths.into_iter().try_for_each(|path| shards.add(path))?;
         Ok(shards)
     }
 
@@ -213,45 +210,26 @@ fn locate(
     Ok(Tensor { name: name.to_owned(), dtype, shape, bytes, start: data.start + start, shard: Arc::clone(shard) })
 }
 
-/// The names of the files in `folder`, sorted. Broken links are left out.
-pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).at(folder)?.collect::<io::Result<Vec<_>>>().at(folder)?;
-    let files = entries.into_iter().filter(|entry| entry.path().is_file());
-    let mut names: Vec<String> = files.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    Ok(names)
-}
-
-/// The files that hold the weights, given the names on offer. Only the index is read from `folder`.
+/// The files that hold the weights, given the names on offer and their index.
 /// Repositories often hold a second copy, such as `consolidated.safetensors`, which this leaves out.
-pub(crate) fn weight_files(folder: &Path, offered: &[String]) -> Result<Vec<String>> {
+pub(crate) fn weight_files(offered: &[String], index: Option<Config>) -> Result<Vec<String>> {
     let is_offered = |name: &str| offered.iter().any(|other| other == name);
-    if is_offered(SINGLE) {
-        return Ok(vec![SINGLE.to_owned()]);
-    }
-    if is_offered(INDEX) {
-        let index = Config::read(&folder.join(INDEX))?;
+    let has_single = is_offered(SINGLE);
+    if let Some(index) = index {
         let listed: BTreeSet<String> = index.get::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
         if let Some(name) = listed.iter().find(|name| !is_plain_name(name)) {
             return Err(index.error("weight_map", format!("names {name:?}, which is not a file beside it")));
         }
-        // Some converters copy the index of their source, which then names none of their own files.
-        if listed.iter().any(|name| is_offered(name)) {
+        // Some converters copy the index of their source, which then does not name their own files.
+        let is_current = if has_single { listed.contains(SINGLE) } else { listed.iter().any(|name| is_offered(name)) };
+        if is_current {
             return Ok(listed.into_iter().collect());
         }
+    }
+    if has_single {
+        return Ok(vec![SINGLE.to_owned()]);
     }
     let all = offered.iter().filter(|name| name.ends_with(".safetensors") && is_plain_name(name));
     let (usual, others): (Vec<_>, Vec<_>) = all.cloned().partition(|name| name.starts_with("model"));
     Ok(if usual.is_empty() { others } else { usual })
-}
-
-/// Whether `name` is a visible file directly inside a folder.
-pub(crate) fn is_plain_name(name: &str) -> bool {
-    !name.is_empty() && !name.starts_with('.') && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
-}
-
-/// Whether `folder` holds every one of its weight files.
-pub fn has_weights(folder: &Path) -> bool {
-    let needed = file_names(folder).and_then(|names| weight_files(folder, &names));
-    needed.is_ok_and(|names| !names.is_empty() && names.iter().all(|name| folder.join(name).is_file()))
 }

@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use serde_json::{Map, Value, json};
 use verbatim_program::{FloatType, Format, Matrix, Progress, Rows};
 
 use crate::checkpoint::Used;
 use crate::error::At;
+use crate::files::{is_plain_name, template_name};
 use crate::names::Nesting;
-use crate::safetensors::{self, Entry, INDEX, SINGLE, VERSION, VERSION_KEY, float_name};
-use crate::{Checkpoint, Error, Quantization, Result, parallel};
+use crate::safetensors::{Entry, INDEX, SINGLE, VERSION, VERSION_KEY, float_name};
+use crate::{Checkpoint, Error, ModelFiles, Quantization, Result};
 
 /// A new file is begun once one holds this much.
 const SHARD_BYTES: u64 = 5 << 30;
@@ -23,7 +25,8 @@ const JOB_WEIGHTS: usize = 1 << 21;
 pub(crate) fn is_companion(name: &str) -> bool {
     let known = ["chat_template.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"];
     let is_likely = name.starts_with("tokenizer") || name.ends_with("config.json") || name.ends_with(".jinja");
-    safetensors::is_plain_name(name) && !name.ends_with(".py") && (is_likely || known.contains(&name))
+    template_name(name).is_some()
+        || is_plain_name(name) && !name.ends_with(".py") && (is_likely || known.contains(&name))
 }
 
 impl Checkpoint {
@@ -45,7 +48,7 @@ impl Checkpoint {
         self.write_weights(&staged, progress)?;
         self.copy_companions(&staged)?;
         write_json(&staged.join("config.json"), &self.saved_config(settings))?;
-        for path in safetensors::file_names(&staged)?.iter().map(|name| staged.join(name)) {
+        for path in ModelFiles::open(&staged)?.names().iter().map(|name| staged.join(name)) {
             File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
         }
         fs::rename(&staged, &out).at(&out)
@@ -74,12 +77,13 @@ impl Checkpoint {
     }
 
     fn copy_companions(&self, folder: &Path) -> Result<()> {
-        let is_wanted = |name: &String| {
-            (is_companion(name) && name != "hf_quant_config.json")
+        let is_wanted = |name: &&String| {
+            (is_companion(name) && *name != "hf_quant_config.json")
                 || ["LICENSE", "NOTICE"].iter().any(|n| name.starts_with(n))
         };
-        for name in safetensors::file_names(&self.folder)?.into_iter().filter(is_wanted) {
-            let (from, to) = (self.folder.join(&name), folder.join(&name));
+        for name in self.files.names().iter().filter(is_wanted) {
+            let (from, to) = (self.files.path(name), folder.join(name));
+            fs::create_dir_all(to.parent().unwrap_or(folder)).at(&to)?;
             fs::write(&to, fs::read(&from).at(&from)?).at(&to)?;
         }
         Ok(())
@@ -187,7 +191,7 @@ impl<'a> Plan<'a> {
         let file = File::create(path).at(path)?;
         file.write_all_at(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat(), 0).at(path)?;
         let put = |bytes: &[u8], offset: u64| file.write_all_at(bytes, 8 + header.len() as u64 + offset).at(path);
-        parallel::map(&self.jobs, |job, read: &mut Rows| match job {
+        self.jobs.par_iter().try_for_each_init(Rows::default, |read, job| match job {
             Job::Floats { values, float, offset } => put(&narrowed(values, *float), *offset),
             Job::Rows { matrix, rows, offsets } => {
                 matrix.read(rows.clone(), read)?;
@@ -199,8 +203,7 @@ impl<'a> Plan<'a> {
                 progress(rows.len() * matrix.format().stored_bytes(matrix.columns()));
                 Ok(())
             }
-        })?;
-        Ok(())
+        })
     }
 }
 

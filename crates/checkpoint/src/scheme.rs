@@ -3,14 +3,13 @@
 //! They refuse unsupported methods by name, and give random weights their formats. Stored tensors speak for themselves.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use regex_lite::Regex;
 use serde_json::Value;
 use verbatim_program::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP};
 
 use crate::names::{self, Nesting};
-use crate::{Config, Result, Role};
+use crate::{Config, ModelFiles, Result, Role};
 
 #[derive(Debug)]
 pub(crate) struct Scheme {
@@ -31,7 +30,7 @@ enum Target {
 }
 
 impl Scheme {
-    pub fn read(folder: &Path, config: &Config) -> Result<Self> {
+    pub fn read(files: &ModelFiles, config: &Config) -> Result<Self> {
         let text = config.text()?;
         let mut scheme = Self { float: float_type([&text, config])?, named: HashMap::new(), rules: Vec::new() };
         let sections = [(config, "quantization"), (config, "quantization_config"), (&text, "quantization_config")];
@@ -43,7 +42,7 @@ impl Scheme {
                 Some("compressed-tensors") => scheme.read_compressed_tensors(&settings)?,
                 Some(_) => return Err(settings.unsupported("quant_method", &["modelopt", "fp8", "compressed-tensors"])),
             }
-        } else if let Some(file) = Config::read_if_present(&folder.join("hf_quant_config.json"))? {
+        } else if let Some(file) = files.settings("hf_quant_config.json")? {
             scheme.read_modelopt(&file.section("quantization")?.unwrap_or(file), "exclude_modules")?;
         }
         Ok(scheme)

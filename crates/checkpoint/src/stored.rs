@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::sync::Arc;
 
 use verbatim_program::{FP8_BLOCK, Format, Matrix, MatrixSource, NVFP4_GROUP, Rows};
 
@@ -22,7 +22,7 @@ const UNNEEDED: [&str; 6] =
 /// A checkpoint's tensors by their plain names, and which of them have been asked for.
 #[derive(Debug)]
 pub(crate) struct Stored {
-    pub shards: Shards,
+    pub shards: Arc<Shards>,
     pub nesting: Nesting,
     taken: HashSet<String>,
 }
@@ -47,9 +47,8 @@ impl Shape {
 }
 
 impl Stored {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let shards = Shards::open(folder)?;
-        Ok(Self { nesting: Nesting::of(shards.tensors.keys()), shards, taken: HashSet::new() })
+    pub fn new(shards: Arc<Shards>) -> Self {
+        Self { nesting: Nesting::of(shards.tensors.keys()), shards, taken: HashSet::new() }
     }
 
     /// A head that was added to a converted checkpoint may lie outside the nesting.

@@ -9,11 +9,11 @@ mod families;
 
 use std::path::Path;
 
-use verbatim_checkpoint::{Checkpoint, Config};
+use verbatim_checkpoint::Checkpoint;
 use verbatim_program::{Program, Progress};
 
 pub use drafters::{DraftOptions, Drafter};
-pub use verbatim_checkpoint::{Error, LoadOptions, Quantization, Result, has_weights};
+pub use verbatim_checkpoint::{Error, LoadOptions, ModelFiles, Quantization, Result};
 
 use crate::blocks::Net;
 use crate::drafters::{Trunk, mtp};
@@ -33,17 +33,19 @@ pub struct Model {
     trunk: Trunk,
 }
 
-/// Builds the model in `folder`, and checks the name, type and shape of every tensor. Matrices are read only when a
-/// back end loads the program.
+/// [Builds](Model::new) the model in `folder`.
 pub fn load(folder: &Path, options: &LoadOptions) -> Result<Model> {
-    let model = Model::build(folder, options, &DraftOptions::default())?;
-    model.checkpoint.check_complete()?;
-    Ok(model)
+    Model::new(&ModelFiles::open(folder)?, options)
+}
+
+/// Whether `folder` holds every one of its weight files.
+pub fn has_weights(folder: &Path) -> bool {
+    ModelFiles::open(folder).is_ok_and(|files| files.has_weights())
 }
 
 /// As [`load`], with the checkpoint's own MTP head in the program, so that [`Model::save`] keeps it.
 pub fn load_whole(folder: &Path, options: &LoadOptions) -> Result<Model> {
-    let mut model = Model::build(folder, options, &DraftOptions::default())?;
+    let mut model = Model::build(&ModelFiles::open(folder)?, options, &DraftOptions::default())?;
     if let Some(program) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
         model.program = program;
     }
@@ -52,10 +54,18 @@ pub fn load_whole(folder: &Path, options: &LoadOptions) -> Result<Model> {
 }
 
 impl Model {
-    fn build(folder: &Path, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
-        let config = Config::read(&folder.join("config.json"))?;
+    /// Builds a model, and checks the name, type and shape of every tensor. Matrices are read only when a back end
+    /// loads the program.
+    pub fn new(files: &ModelFiles, options: &LoadOptions) -> Result<Self> {
+        let model = Self::build(files, options, &DraftOptions::default())?;
+        model.checkpoint.check_complete()?;
+        Ok(model)
+    }
+
+    fn build(files: &ModelFiles, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
+        let config = files.config()?;
         let (name, family) = families::find(&config)?;
-        let mut checkpoint = Checkpoint::open(folder, config.clone(), options)?;
+        let mut checkpoint = Checkpoint::open(files, config.clone(), options)?;
         if family.head.is_some() {
             checkpoint.skip(mtp::ROOT);
         }
@@ -69,14 +79,19 @@ impl Model {
             program: ops.clone().finish(logits)?,
             family: name,
             context: stretched.min(MAX_CONTEXT),
-            trunk: Trunk { folder: folder.to_owned(), config, name, head: family.head, context, ops, ends, taps },
+            trunk: Trunk { files: files.clone(), config, name, head: family.head, context, ops, ends, taps },
             checkpoint,
         })
     }
 
+    /// What the model was built from, which also holds its tokenizer.
+    pub fn files(&self) -> &ModelFiles {
+        &self.trunk.files
+    }
+
     /// The drafter in `folder`: DFlash, DFlash2, a Gemma 4 assistant, or a small model of any family.
     pub fn drafter(&self, folder: &Path, options: &DraftOptions) -> Result<Drafter> {
-        self.trunk.drafter(folder, options)
+        self.trunk.drafter(&ModelFiles::open(folder)?, options)
     }
 
     /// The checkpoint's own MTP head, if it has one. With random weights, the config says whether it does.

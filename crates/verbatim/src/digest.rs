@@ -1,38 +1,24 @@
 //! Hashes, and the fingerprint that is made of them.
 
-use std::fs;
-use std::path::Path;
-
+use anyhow::Result;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use verbatim_chat::SamplingDefaults;
-
-/// The files that turn a request into a prompt and settings, and tokens into text.
-const TEXT_FILES: [&str; 6] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-];
+use verbatim_checkpoint::{ModelFiles, TextFile};
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    const_hex::encode(bytes)
 }
 
 pub fn sha256<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
     hex(&parts.into_iter().fold(Sha256::new(), Digest::chain_update).finalize())
 }
 
-pub fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
-}
-
-/// Of the tokenizer, template and generation defaults, however an editor has saved them.
-pub fn of_text_files(folder: &Path, template: Option<&Path>) -> String {
-    let paths = TEXT_FILES.iter().map(|name| folder.join(name)).chain(template.map(Path::to_owned));
-    sha256(paths.map(|path| of_text_file(&fs::read(path).unwrap_or_default())))
+/// Of the tokenizer, templates and generation defaults, however an editor has saved them.
+pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<String> {
+    let own = files.text_side()?;
+    let named = own.iter().map(|(name, file)| (*name, &**file)).chain(template.map(|file| ("--chat-template", file)));
+    Ok(sha256(named.map(|(name, file)| format!("{name:?} {}\n", of_text(&file.text)))))
 }
 
 /// Of all that lies between a request and its tokens. The release counts, for its templates, grammars and parsers.
@@ -41,18 +27,17 @@ pub fn of_text_side(text_files: &str, end_tokens: &[u32], sampling: SamplingDefa
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.
-pub fn of_text_file(bytes: &[u8]) -> String {
-    sha256([canonical(bytes)])
+pub fn of_text(text: &str) -> String {
+    sha256([canonical(text)])
 }
 
-fn canonical(bytes: &[u8]) -> String {
-    let bytes = without_byte_order_mark(bytes);
-    match serde_json::from_slice::<Value>(bytes) {
+fn canonical(text: &str) -> String {
+    match serde_json::from_str::<Value>(text) {
         Ok(mut json) => {
             json.sort_all_objects();
             json.to_string()
         }
-        Err(_) => String::from_utf8_lossy(bytes).replace("\r\n", "\n"),
+        Err(_) => text.replace("\r\n", "\n"),
     }
 }
 
@@ -79,9 +64,9 @@ mod tests {
 
     #[test]
     fn how_a_file_was_saved_does_not_count() {
-        assert_eq!(canonical(b"\xef\xbb\xbf{\"b\": 1,\r\n \"a\": 2}"), canonical(br#"{"a":2,"b":1}"#));
-        assert_eq!(canonical(b"{{ x }}\r\n"), canonical(b"{{ x }}\n"));
-        assert_ne!(canonical(br#"{"a":2}"#), canonical(br#"{"a":3}"#));
+        assert_eq!(canonical("{\"b\": 1,\r\n \"a\": 2}"), canonical(r#"{"a":2,"b":1}"#));
+        assert_eq!(canonical("{{ x }}\r\n"), canonical("{{ x }}\n"));
+        assert_ne!(canonical(r#"{"a":2}"#), canonical(r#"{"a":3}"#));
     }
 
     #[test]

@@ -1,12 +1,12 @@
 //! Draft vocabularies: the tokens that a drafter scores, as a JSON file.
 
 use std::cmp::Reverse;
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use verbatim_checkpoint::{ModelFiles, TextFile};
 
 use crate::digest;
 
@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 #[serde(deny_unknown_fields)]
 pub struct DraftVocabulary {
     verbatim_draft_vocab: u32,
-    /// Of `tokenizer.json`, as [`digest::of_text_file`] reads it.
+    /// Of `tokenizer.json`, as [`digest::of_text`] reads it.
     tokenizer_sha256: String,
     /// Of the tokens, as little-endian u32.
     pub sha256: String,
@@ -30,37 +30,36 @@ struct Version {
 }
 
 impl DraftVocabulary {
-    /// The `size` tokens with the largest `counts`, for the model in `folder`. Ties go to the lower id, which in a
+    /// The `size` tokens with the largest `counts`. Ties go to the lower id, which in a
     /// byte-pair vocabulary is the commoner token.
-    pub fn of_commonest(counts: &[u64], size: usize, folder: &Path) -> Result<Self> {
+    pub fn of_commonest(counts: &[u64], size: usize, files: &ModelFiles) -> Result<Self> {
         let mut tokens: Vec<u32> = (0..counts.len() as u32).collect();
         tokens.sort_by_key(|&token| Reverse(counts[token as usize]));
         tokens.truncate(size);
         tokens.sort_unstable();
         Ok(Self {
             verbatim_draft_vocab: VERSION,
-            tokenizer_sha256: tokenizer_hash(folder)?,
+            tokenizer_sha256: tokenizer_hash(files)?,
             sha256: hash(&tokens),
             tokens,
         })
     }
 
-    fn parse(bytes: &[u8], folder: &Path, vocabulary: usize) -> Result<Self> {
-        let bytes = digest::without_byte_order_mark(bytes);
-        let version = serde_json::from_slice::<Version>(bytes)?.verbatim_draft_vocab;
+    fn parse(text: &str, files: &ModelFiles, vocabulary: usize) -> Result<Self> {
+        let version = serde_json::from_str::<Version>(text)?.verbatim_draft_vocab;
         ensure!(version == VERSION, "it has version {version}, and this Verbatim reads version {VERSION}");
-        let file: Self = serde_json::from_slice(bytes)?;
+        let file: Self = serde_json::from_str(text)?;
         ensure!(file.sha256 == hash(&file.tokens), "its tokens do not have the SHA-256 that it records");
-        ensure!(file.tokenizer_sha256 == tokenizer_hash(folder)?, "it was built with another tokenizer");
+        ensure!(file.tokenizer_sha256 == tokenizer_hash(files)?, "it was built with another tokenizer");
         let fits = file.tokens.last().is_some_and(|&last| (last as usize) < vocabulary);
         ensure!(fits && file.tokens.is_sorted_by(|a, b| a < b), "its tokens are not ascending ids below {vocabulary}");
         Ok(file)
     }
 }
 
-/// The tokens in the file at `path`, checked against the model in `folder`.
-pub fn read(path: &Path, folder: &Path, vocabulary: usize) -> Result<Arc<[u32]>> {
-    let file = fs::read(path).map_err(Into::into).and_then(|bytes| DraftVocabulary::parse(&bytes, folder, vocabulary));
+/// The tokens in the file at `path`, checked against the model's tokenizer.
+pub fn read(path: &Path, files: &ModelFiles, vocabulary: usize) -> Result<Arc<[u32]>> {
+    let file = DraftVocabulary::parse(&TextFile::read(path)?.text, files, vocabulary);
     Ok(file.with_context(|| format!("cannot use the draft vocabulary {}", path.display()))?.tokens.into())
 }
 
@@ -68,7 +67,6 @@ fn hash(tokens: &[u32]) -> String {
     digest::sha256(tokens.iter().map(|token| token.to_le_bytes()))
 }
 
-fn tokenizer_hash(folder: &Path) -> Result<String> {
-    let path = folder.join("tokenizer.json");
-    Ok(digest::of_text_file(&fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?))
+fn tokenizer_hash(files: &ModelFiles) -> Result<String> {
+    Ok(digest::of_text(&files.text("tokenizer.json")?.context("the model has no tokenizer.json")?.text))
 }

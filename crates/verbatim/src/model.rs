@@ -88,13 +88,10 @@ impl Model {
 
 /// The text side, its digest and the weights' digest, each on its own thread.
 fn read_and_hash(source: &Source, template: Option<&Path>) -> Result<(Chat, String, String)> {
-    let Source { folder, model } = source;
     std::thread::scope(|scope| {
-        let text_files = scope.spawn(|| digest::of_text_files(folder, template));
-        let weights = scope.spawn(|| model.digest(remembered::digests().as_deref()));
-        let chat = Chat::load(folder, template, model.program.vocabulary())?;
-        let weights = digest::hex(&weights.join().expect("hashing does not panic")?);
-        Ok((chat, text_files.join().expect("hashing does not panic"), weights))
+        let weights = scope.spawn(|| source.model.digest(remembered::digests().as_deref()));
+        let (chat, text_files) = source.chat_and_digest(template)?;
+        Ok((chat, text_files, digest::hex(&weights.join().expect("hashing does not panic")?)))
     })
 }
 

@@ -98,8 +98,8 @@ impl Receipt {
 
     /// Reads a receipt, or a whole API reply that holds one.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = str::from_utf8(digest::without_byte_order_mark(bytes)).context("it is not UTF-8 text")?;
-        let json: Value = serde_json::from_str(text).context("it is not JSON")?;
+        let text = verbatim_checkpoint::decode_text(bytes).context("it is not UTF-8 text")?;
+        let json: Value = serde_json::from_str(&text).context("it is not JSON")?;
         let json = json.pointer("/verbatim/receipt").unwrap_or(&json);
         match json.get("version").and_then(Value::as_u64) {
             Some(VERSION) => Ok(Self::deserialize(json)?),

@@ -3,13 +3,22 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
+use etcetera::BaseStrategy;
+
 use crate::digest;
 
 /// `$VERBATIM_CACHE`, or `verbatim` in the user's cache folder.
 fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("VERBATIM_CACHE").or_else(|| Some(user_cache()?.join("verbatim")))
+    match env::var_os("VERBATIM_CACHE") {
+        Some(folder) if !folder.is_empty() => Some(folder.into()),
+        _ => Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("verbatim")),
+    }
+}
+
+/// For compiled GPU kernels.
+#[allow(dead_code)]
+pub fn kernels() -> Option<PathBuf> {
+    Some(folder()?.join("kernels-v1"))
 }
 
 pub fn digests() -> Option<PathBuf> {

@@ -1,38 +1,57 @@
 //! From a model's name to its programs. No matrix is read here.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use verbatim_checkpoint::{Fetch, Hub};
+use verbatim_chat::Chat;
+use verbatim_checkpoint::{Fetch, Hub, ModelFiles, TextFile};
 use verbatim_engine::Programs;
-use verbatim_models::{DraftOptions, Drafter, LoadOptions};
+use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model};
 use verbatim_program::Program;
 
-use crate::{EngineOptions, WeightOptions, draft_vocab, progress};
+use crate::{EngineOptions, WeightOptions, digest, draft_vocab, progress};
 
 pub struct Source {
-    pub folder: PathBuf,
-    pub model: verbatim_models::Model,
+    pub model: Model,
 }
 
-/// The folder of `name`, downloading what `fetch` asks for if it is not in the cache.
-pub fn locate(name: &str, fetch: Fetch) -> Result<PathBuf> {
-    Ok(Hub::from_env().resolve(name, fetch, &mut progress::downloads())?)
+/// The files of `name`, downloading what `fetch` asks for if it is not in the cache.
+pub fn locate(name: &str, fetch: Fetch) -> Result<ModelFiles> {
+    Ok(Hub::from_env().open(name, fetch, &mut progress::downloads())?)
 }
 
 /// With [`Fetch::Settings`], a checkpoint whose weights are not here is described from its config alone.
-fn load_options(folder: &Path, weights: &WeightOptions, fetch: Fetch) -> LoadOptions {
+fn load_options(files: &ModelFiles, weights: &WeightOptions, fetch: Fetch) -> LoadOptions {
     let mut options = weights.to_load_options();
-    options.random_weights |= matches!(fetch, Fetch::Settings) && !verbatim_models::has_weights(folder);
+    options.random_weights |= matches!(fetch, Fetch::Settings) && !files.has_weights();
     options
 }
 
 impl Source {
     pub fn open(name: &str, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
-        let folder = locate(name, weights.needed(fetch))?;
-        let options = load_options(&folder, weights, fetch);
-        let model = verbatim_models::load(&folder, &options).with_context(|| format!("cannot load {name}"))?;
-        Ok(Self { folder, model })
+        let files = locate(name, weights.needed(fetch))?;
+        let options = load_options(&files, weights, fetch);
+        Ok(Self { model: Model::new(&files, &options).with_context(|| format!("cannot load {name}"))? })
+    }
+
+    pub fn files(&self) -> &ModelFiles {
+        self.model.files()
+    }
+
+    /// The tokenizer and the rest of the text side, with the file `template` in place of the model's own template.
+    pub fn chat(&self, template: Option<&Path>) -> Result<Chat> {
+        let template = template.map(TextFile::read).transpose()?;
+        Ok(Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?)
+    }
+
+    /// As [`chat`](Self::chat), with a digest of the very texts that it was made from.
+    pub fn chat_and_digest(&self, template: Option<&Path>) -> Result<(Chat, String)> {
+        let template = template.map(TextFile::read).transpose()?;
+        std::thread::scope(|scope| {
+            let digest = scope.spawn(|| digest::of_text_files(self.files(), template.as_ref()));
+            let chat = Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?;
+            Ok((chat, digest.join().expect("hashing does not panic")?))
+        })
     }
 
     /// The drafter that `engine` names, or else the head of this checkpoint, which is called `name`.
@@ -43,15 +62,18 @@ impl Source {
         engine: &EngineOptions,
         fetch: Fetch,
     ) -> Result<Option<Drafter>> {
-        let Self { folder, model } = self;
-        let read = |path| draft_vocab::read(path, folder, model.program.vocabulary());
+        let (model, files) = (&self.model, self.files());
+        let read = |path| draft_vocab::read(path, files, model.program.vocabulary());
         let vocabulary = engine.draft_vocab.as_deref().map(read).transpose()?;
         let (weights, window) = (engine.drafter_weights(weights), engine.draft_window(model.context));
-        let mut options = DraftOptions { weights: load_options(folder, &weights, fetch), window, vocabulary };
+        let mut options = DraftOptions { weights: load_options(files, &weights, fetch), window, vocabulary };
         if let Some(name) = &engine.drafter {
-            let folder = locate(name, weights.needed(fetch))?;
-            options.weights = load_options(&folder, &weights, fetch);
-            return model.drafter(&folder, &options).map(Some).with_context(|| format!("cannot draft with {name}"));
+            let files = locate(name, weights.needed(fetch))?;
+            options.weights = load_options(&files, &weights, fetch);
+            return model
+                .drafter(files.folder(), &options)
+                .map(Some)
+                .with_context(|| format!("cannot draft with {name}"));
         }
         // A head changes only speed, so one that cannot be read does not keep its model from running.
         let head = model.own_drafter(&options).unwrap_or_else(|error| {

@@ -84,7 +84,8 @@ impl Repository {
 
     /// Makes a blob appear in a snapshot. The caller holds the blob's lock.
     pub fn link(&self, commit: &str, name: &str, hash: &str) -> Result<()> {
-        let (path, target) = (self.snapshot(commit).join(name), Path::new("../../blobs").join(hash));
+        let up = "../".repeat(2 + name.matches('/').count());
+        let (path, target) = (self.snapshot(commit).join(name), Path::new(&up).join("blobs").join(hash));
         create_parent(&path)?;
         if fs::read_link(&path).is_ok_and(|current| current == target) {
             return Ok(());

@@ -134,7 +134,12 @@ impl<'a> Client<'a> {
     }
 
     fn file_url(&self, commit: &str, name: &str) -> String {
-        format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.id, escape(name))
+        format!(
+            "{}/{}/resolve/{commit}/{}",
+            self.endpoint,
+            self.id,
+            name.split('/').map(escape).collect::<Vec<_>>().join("/")
+        )
     }
 
     /// The endpoint without its path.

@@ -11,11 +11,10 @@ use std::path::{Path, PathBuf};
 use self::cache::{Repository, is_hex};
 use self::client::{Client, Failure};
 use self::download::Transfer;
+use crate::files::CONFIG;
 use crate::safetensors::{INDEX, weight_files};
 use crate::save::is_companion;
-use crate::{Error, Result, has_weights};
-
-const CONFIG: &str = "config.json";
+use crate::{Error, ModelFiles, Result};
 
 /// Which of a model's files are wanted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +69,16 @@ impl Hub {
             token: text("HF_TOKEN").or_else(saved_token),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
         }
+    }
+
+    /// The files of `model`, as [`resolve`](Self::resolve) finds them.
+    pub fn open(&self, model: &str, fetch: Fetch, progress: &mut dyn FnMut(Download)) -> Result<ModelFiles> {
+        let folder = self.resolve(model, fetch, progress)?;
+        let files = ModelFiles::open(&folder)?;
+        Ok(match folder.file_name().filter(|_| folder != Path::new(model)) {
+            Some(commit) => files.at_commit(&commit.to_string_lossy()),
+            None => files,
+        })
     }
 
     /// The folder that holds `model`, which is a folder itself or `owner/name[@revision]`.
@@ -134,7 +143,9 @@ impl Hub {
         }
         transfer.fetch(CONFIG)?;
         if fetch == Fetch::Everything {
-            weight_files(&folder, &offered)?.iter().try_for_each(|name| transfer.fetch(name))?;
+            weight_files(&offered, ModelFiles::open(&folder)?.settings(INDEX)?)?
+                .iter()
+                .try_for_each(|name| transfer.fetch(name))?;
         }
         // An older, complete snapshot stays in use until the newer one is complete too.
         if fetch == Fetch::Everything || !repository.cached_snapshot().is_some_and(|older| has_weights(&older)) {
@@ -142,6 +153,10 @@ impl Hub {
         }
         Ok(folder)
     }
+}
+
+fn has_weights(folder: &Path) -> bool {
+    ModelFiles::open(folder).is_ok_and(|files| files.has_weights())
 }
 
 #[cfg(test)]

@@ -5,10 +5,10 @@ mod dflash;
 pub(crate) mod mtp;
 
 use std::mem;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use verbatim_checkpoint::{Checkpoint, Config, Error, LoadOptions, Result};
+use verbatim_checkpoint::{Checkpoint, Config, Error, LoadOptions, ModelFiles, Result};
 use verbatim_program::{Builder, DraftPass, DraftStyle, Program, Selector, Value};
 
 use crate::blocks::{Ends, Net, Taps};
@@ -45,7 +45,7 @@ impl Drafter {
 /// A model before its program was finished, when any of its values could still be read.
 #[derive(Debug)]
 pub(crate) struct Trunk {
-    pub folder: PathBuf,
+    pub files: ModelFiles,
     pub config: Config,
     pub name: &'static str,
     pub head: Option<Head>,
@@ -66,8 +66,8 @@ pub(crate) struct Target<'a> {
 type Build = fn(&mut Net, &Config, &Target) -> Result<DraftPass>;
 
 impl Trunk {
-    pub fn drafter(&self, folder: &Path, options: &DraftOptions) -> Result<Drafter> {
-        let config = Config::read(&folder.join("config.json"))?;
+    pub fn drafter(&self, files: &ModelFiles, options: &DraftOptions) -> Result<Drafter> {
+        let config = files.config()?;
         let classes: Vec<String> = config.or("architectures", Vec::new())?;
         let is = |class: &str| classes.iter().any(|own| own == class);
         let network: Option<(_, Build)> = match config.optional::<String>("model_type")?.as_deref() {
@@ -78,11 +78,11 @@ impl Trunk {
         };
         quantized_unless_it_is(&options.weights, |weights| {
             let Some((kind, build)) = network else {
-                let model = Model::build(folder, weights, options)?;
+                let model = Model::build(files, weights, options)?;
                 model.checkpoint.check_complete()?;
                 return Ok(Drafter { kind: model.family, program: model.program, checkpoint: model.checkpoint });
             };
-            let mut checkpoint = Checkpoint::open(folder, config.clone(), weights)?;
+            let mut checkpoint = Checkpoint::open(files, config.clone(), weights)?;
             let program = self.attach(&mut checkpoint, &config, options, |net, target| build(net, &config, target))?;
             checkpoint.check_complete()?;
             Ok(Drafter { kind, program, checkpoint })
@@ -97,7 +97,7 @@ impl Trunk {
 
     pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {
         quantized_unless_it_is(&options.weights, |weights| {
-            let mut checkpoint = Checkpoint::open(&self.folder, self.config.clone(), weights)?;
+            let mut checkpoint = Checkpoint::open(&self.files, self.config.clone(), weights)?;
             let program = self.with_own_head(&mut checkpoint, options)?;
             Ok(program.map(|program| Drafter { kind: "mtp", program, checkpoint }))
         })

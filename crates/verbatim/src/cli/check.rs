@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use verbatim_chat::Chat;
 use verbatim_checkpoint::Fetch;
 use verbatim_contract::{Report, Suite, Verdict, check_controls, check_long_prompt, first_differing_op};
 use verbatim_engine::{Workload, check_promises};
@@ -115,7 +114,7 @@ impl Command {
 
 fn workload(source: &Source, reply_tokens: usize) -> Result<Workload> {
     let program = &source.model.program;
-    let chat = Chat::load(&source.folder, None, program.vocabulary())?;
+    let chat = source.chat(None)?;
     Ok(match PROMPTS.iter().map(|text| chat.encode(text)).collect() {
         Ok(prompts) => Workload { prompts, reply_tokens },
         Err(_) => {

@@ -47,7 +47,7 @@ fn module_bits(text: &str) -> Result<(String, usize), String> {
 
 impl Quantize {
     pub fn run(self) -> Result<()> {
-        let folder = source::locate(&self.model, Fetch::Everything)?;
+        let folder = source::locate(&self.model, Fetch::Everything)?.folder().to_owned();
         let quantization = Quantization { bits: self.bits, group: self.group_size, overrides: self.module_bits };
         let options = LoadOptions { quantization: Some(quantization), random_weights: false };
         let without_head = |error| {

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use verbatim_chat::Chat;
 use verbatim_checkpoint::Fetch;
 use verbatim_contract::Rig;
 use verbatim_program::{Outcome, Pick, Segment, Step};
@@ -57,7 +56,7 @@ impl Command {
         let device = self.device_for(&receipt.arithmetic)?;
         let source = open_same_weights(self.model.as_deref().unwrap_or(&receipt.model), &receipt)?;
         let vocabulary = source.model.program.vocabulary();
-        let chat = receipt.rules.as_ref().map(|_| Chat::load(&source.folder, None, vocabulary)).transpose()?;
+        let chat = receipt.rules.as_ref().map(|_| source.chat(None)).transpose()?;
         let picks = receipt.picks(vocabulary, chat.as_ref())?;
 
         let tokens = [&receipt.prompt_token_ids[..], &receipt.token_ids[..picks.len().saturating_sub(1)]].concat();

@@ -1,6 +1,5 @@
 //! `verbatim serve`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -72,8 +71,8 @@ impl Command {
 
 /// A file with no key is an error, since it would leave the server open.
 fn read_keys(path: &Path) -> Result<Vec<String>> {
-    let text = fs::read_to_string(path)?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let text = verbatim_checkpoint::TextFile::read(path)?.text;
+    let lines = text.lines().map(str::trim);
     let keys: Vec<String> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
     ensure!(!keys.is_empty(), "it holds no key");
     Ok(keys)

@@ -1,0 +1,160 @@
+//! The one source of a model's tensors, settings and tokenizer.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fs, io};
+
+use crate::error::At;
+use crate::safetensors::{INDEX, Shards, weight_files};
+use crate::{Config, Error, Result, TextFile};
+
+pub(crate) const CONFIG: &str = "config.json";
+/// The folder that holds a `NAME.jinja` for each chat template but the default one.
+pub(crate) const TEMPLATES: &str = "additional_chat_templates";
+
+/// The files that turn a request into a prompt and settings, and tokens into text.
+pub(crate) const TEXT_SIDE: [&str; 7] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+];
+
+/// A model's files, by the names that they have in a Hugging Face repository.
+///
+/// Each is read or opened once, when it is first asked for, and clones share it. So whatever parses a file and whatever
+/// hashes it see the same contents, even if the folder changes meanwhile.
+#[derive(Debug, Clone)]
+pub struct ModelFiles {
+    folder: PathBuf,
+    commit: Option<String>,
+    /// Sorted. A link is listed even if it leads nowhere, so that it is an error and not an absent file.
+    names: Arc<[String]>,
+    texts: Arc<Mutex<HashMap<String, Arc<TextFile>>>>,
+    shards: Arc<Mutex<Option<Arc<Shards>>>>,
+}
+
+impl ModelFiles {
+    /// Lists `folder`, and reads nothing yet.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let mut names = file_names(folder)?;
+        if folder.join(TEMPLATES).symlink_metadata().is_ok() {
+            names.extend(file_names(&folder.join(TEMPLATES))?.iter().map(|name| format!("{TEMPLATES}/{name}")));
+        }
+        names.sort();
+        let folder = folder.to_owned();
+        Ok(Self { folder, commit: None, names: names.into(), texts: Arc::default(), shards: Arc::default() })
+    }
+
+    pub(crate) fn at_commit(self, commit: &str) -> Self {
+        Self { commit: Some(commit.to_owned()), ..self }
+    }
+
+    /// The hub's commit that a Hugging Face id was resolved to. A folder that was named directly has none.
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.as_deref()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// What errors call the file `name`.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub(crate) fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|own| own == name)
+    }
+
+    /// `None` if there is no such file.
+    pub fn text(&self, name: &str) -> Result<Option<Arc<TextFile>>> {
+        if !self.has(name) {
+            return Ok(None);
+        }
+        let mut texts = self.texts.lock().unwrap_or_else(PoisonError::into_inner);
+        if !texts.contains_key(name) {
+            texts.insert(name.to_owned(), Arc::new(TextFile::read(&self.path(name))?));
+        }
+        Ok(texts.get(name).cloned())
+    }
+
+    /// The JSON object in the file `name`, or `None` if there is no such file.
+    pub fn settings(&self, name: &str) -> Result<Option<Config>> {
+        self.text(name)?.map(|file| Config::parse(&file)).transpose()
+    }
+
+    /// `config.json`, which every model has.
+    pub fn config(&self) -> Result<Config> {
+        self.settings(CONFIG)?.ok_or_else(|| Error::file(&self.path(CONFIG), "there is no such file"))
+    }
+
+    /// The names of the templates in `additional_chat_templates/`, such as `tool_use`.
+    pub fn template_names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().filter_map(|name| template_name(name))
+    }
+
+    /// One of the [named templates](Self::template_names).
+    pub fn template(&self, name: &str) -> Result<Option<Arc<TextFile>>> {
+        self.text(&format!("{TEMPLATES}/{name}.jinja"))
+    }
+
+    /// The tokenizer's files, the chat templates and the generation defaults that are there, with their names.
+    pub fn text_side(&self) -> Result<Vec<(&str, Arc<TextFile>)>> {
+        let mut found = Vec::new();
+        for name in self.names.iter().map(String::as_str) {
+            if TEXT_SIDE.contains(&name) || template_name(name).is_some() {
+                found.extend(self.text(name)?.map(|file| (name, file)));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Whether every one of the weight files is there.
+    pub fn has_weights(&self) -> bool {
+        self.weight_files().is_ok_and(|names| !names.is_empty() && names.iter().all(|name| self.path(name).is_file()))
+    }
+
+    fn weight_files(&self) -> Result<Vec<String>> {
+        weight_files(&self.names, self.settings(INDEX)?)
+    }
+
+    pub(crate) fn shards(&self) -> Result<Arc<Shards>> {
+        let mut opened = self.shards.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(shards) = &*opened {
+            return Ok(Arc::clone(shards));
+        }
+        let paths: Vec<PathBuf> = self.weight_files()?.iter().map(|name| self.path(name)).collect();
+        if paths.is_empty() {
+            let cause = "no .safetensors files (GGUF and PyTorch .bin files are not supported)";
+            return Err(Error::file(&self.folder, cause));
+        }
+        Ok(Arc::clone(opened.insert(Arc::new(Shards::open(paths)?))))
+    }
+}
+
+/// `tool_use`, for the file `additional_chat_templates/tool_use.jinja`.
+pub(crate) fn template_name(file: &str) -> Option<&str> {
+    file.strip_prefix(TEMPLATES)?.strip_prefix('/')?.strip_suffix(".jinja").filter(|name| is_plain_name(name))
+}
+
+/// Whether `name` is a visible file directly inside a folder.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
+}
+
+/// The names of all that is in `folder` and is not a folder itself.
+fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).at(folder)?.collect::<io::Result<Vec<_>>>().at(folder)?;
+    let files = entries.into_iter().filter(|entry| !entry.path().is_dir());
+    Ok(files.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
