@@ -15,7 +15,7 @@ mod rounding;
 mod subjects;
 mod suite;
 
-pub use goldens::check_goldens;
+pub use goldens::{check_goldens, check_subject_goldens};
 pub use operands::random_tokens;
 pub use programs::{Agreement, check_long_prompt, check_program, compare_backends, first_differing_op};
 pub use reference::{reference_draft_logits, reference_logits};

@@ -14,6 +14,7 @@ pub fn subjects() -> Vec<Subject> {
     subjects
         .extend([F32, F16, Q4, affine(3, 32), affine(6, 128), Format::Nvfp4, Format::Fp8, Format::Fp8Block].map(embed));
     subjects.extend(linears());
+    subjects.extend([[8, 1023], [2560, 1024], [2561, 1024]].map(split_edge));
     let sums = [
         (BF16, 4096),
         (Q4, 4096),
@@ -83,6 +84,15 @@ fn linears() -> Vec<Subject> {
         })
     };
     shapes.into_iter().enumerate().map(linear).collect()
+}
+
+/// Just on either side of the rules that decide whether a sum is split: by its inputs, and by its outputs for each.
+fn split_edge([outputs, inputs]: [usize; 2]) -> Subject {
+    let ops = move |s: &mut Sketch| {
+        let input = s.input(inputs)?;
+        s.linear(input, outputs, BF16, true)
+    };
+    Subject::new(format!("split-edge/{outputs}x{inputs}"), ops).only(&[Gate::Width])
 }
 
 /// Large positive codes times large positive inputs, summing to just under 2^24: a half-precision sum loses the low

@@ -15,6 +15,8 @@ pub fn subjects() -> Vec<Subject> {
         norm(5120, 5120, 5120),
         norm(384, 128, 128),
         norm(320, 80, 320),
+        norm(1536, 512, 512),
+        norm(8192, 8192, 0),
         activate("silu", Activation::Silu),
         activate("gelu", Activation::GeluTanh),
         activate("sigmoid", Activation::Sigmoid),

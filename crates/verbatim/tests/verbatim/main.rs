@@ -12,6 +12,7 @@ mod drafting;
 mod goldens;
 mod real;
 mod receipts;
+mod released;
 mod saved_files;
 mod seam_faults;
 mod support;

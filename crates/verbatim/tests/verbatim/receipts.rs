@@ -1,6 +1,6 @@
 //! Receipts, from a server to `replay`.
 
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 
@@ -27,16 +27,10 @@ pub fn replay(status: i32, receipt: &(impl ToString + ?Sized), flags: &[&str]) -
     verbatim(status, &[&["replay", file.path().to_str().unwrap(), "--backend", "cpu"], flags].concat())
 }
 
-/// A change of the CPU's arithmetic must change its id. Then `VERBATIM_RECORD=1` writes these receipts anew.
 #[test]
 fn committed_receipts_replay() {
     for name in tiny_models() {
         let (model, path) = (tiny_model(&name), testdata().join(format!("receipts/{name}.json")));
-        if env::var_os("VERBATIM_RECORD").is_some() {
-            let mut receipt = receipt(&model);
-            receipt["model"] = format!("testdata/models/{name}").into();
-            fs::write(&path, format!("{receipt}\n")).unwrap();
-        }
         verbatim(0, &["replay", path.to_str().unwrap(), "--model", &model, "--backend", "cpu"]);
     }
 }
