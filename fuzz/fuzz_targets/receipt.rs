@@ -15,7 +15,7 @@ static CHAT: LazyLock<Chat> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(receipt) = Receipt::parse(bytes) {
+    if let Ok(receipt) = Receipt::parse(&String::from_utf8_lossy(bytes)) {
         let _ = receipt.picks(VOCABULARY, Some(&CHAT));
     }
 });

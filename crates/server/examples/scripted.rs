@@ -9,8 +9,9 @@ use std::error::Error;
 use std::path::Path;
 
 use verbatim_chat::Chat;
+use verbatim_core::{Profile, Service};
 use verbatim_engine::scripted;
-use verbatim_server::{Options, Service};
+use verbatim_server::Options;
 
 const CONTEXT: usize = 1 << 17;
 const TURN: &str = "<|im_start|>assistant\n";
@@ -32,6 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         replies[step.min(replies.len() - 1)].get(said).copied().unwrap_or(end)
     };
     let engine = scripted::start(vocabulary.parse()?, &verbatim_engine::Options::for_cpu(CONTEXT), script);
-    let service = Service::new(engine, chat, "scripted".into(), "scripted".into());
+    let profile = Profile::new(chat, CONTEXT, vocabulary.parse()?);
+    let service = Service::new(engine, Profile { name: "scripted".into(), fingerprint: "scripted".into(), ..profile })?;
     Ok(verbatim_server::serve(service, Options { port: port.parse()?, ..Options::default() })?)
 }

@@ -1,5 +1,3 @@
-use verbatim_engine::Refusal;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -43,13 +41,14 @@ impl Error {
     }
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Invalid { field, problem } => Self::invalid(field, problem),
-            Refusal::TooLong { prompt, context } => Self::TooLong { prompt, context },
-            Refusal::QueueFull { .. } => Self::Busy(refusal.to_string()),
-            Refusal::ShuttingDown | Refusal::Dead(_) => Self::Unavailable(refusal.to_string()),
+impl From<verbatim_core::Error> for Error {
+    fn from(error: verbatim_core::Error) -> Self {
+        match error {
+            verbatim_core::Error::Invalid { field, problem } => Self::Invalid { field, problem },
+            verbatim_core::Error::TooLong { prompt, context, .. } => Self::TooLong { prompt, context },
+            verbatim_core::Error::Busy(problem) => Self::Busy(problem),
+            verbatim_core::Error::Unavailable(problem) => Self::Unavailable(problem),
+            verbatim_core::Error::Failed(problem) => Self::Failed(problem),
         }
     }
 }

@@ -9,9 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use verbatim_core::Reply;
 use verbatim_engine::Engine;
-
-use crate::Reply;
 
 type Labelled = Family<[(&'static str, String); 1], Counter>;
 

@@ -10,17 +10,17 @@ pub mod cli;
 mod device;
 mod digest;
 mod draft_vocab;
+mod error;
 mod model;
 mod options;
 mod progress;
-mod receipt;
 mod remembered;
 mod source;
 
-pub use anyhow::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
 pub use options::{BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, WeightOptions};
+pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};
 #[doc(hidden)] // For the fuzzer.
-pub use receipt::Receipt;
-pub use verbatim_chat::{Conversation, Message, Piece};
-pub use verbatim_server::{Reply, Settings};
+pub use verbatim_core::Receipt;
+pub use verbatim_core::{Choice, Finish, Reply, Settings};

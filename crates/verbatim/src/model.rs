@@ -4,24 +4,24 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
 use indicatif::HumanBytes;
 use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
 use verbatim_checkpoint::Fetch;
+use verbatim_core::{Profile, Provenance, Reply, Service, Settings};
 use verbatim_engine::{Engine, RowCheck};
-use verbatim_server::{Reply, Service, Settings};
 
 use crate::device::Device;
 use crate::digest::{self, Fingerprint};
-use crate::receipt::{Provenance, Receipt};
 use crate::remembered::{self, RowCheckMark};
 use crate::source::{Source, Sources};
-use crate::{Options, progress};
+use crate::{DeviceOptions, ErrorKind, Options, Result, progress};
+
+/// The requests in flight may take one part in this many of the host's free memory.
+const REPLY_MEMORY_DIVISOR: usize = 4;
 
 /// Any number of threads may share one model. Their requests are batched, which changes no reply.
 pub struct Model {
     pub(crate) service: Service,
-    fingerprint: String,
 }
 
 impl Model {
@@ -38,13 +38,15 @@ impl Model {
         sampling: SamplingDefaults,
     ) -> Result<Self> {
         let started = Instant::now();
-        let device = Device::open(&options.device)?;
-        let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)?;
+        let device = Device::open(&options.device).map_err(|cause| ErrorKind::Device.of(cause))?;
+        let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)
+            .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
         if options.weights.random_weights {
             tracing::warn!("the weights are random, so replies mean nothing");
         }
-        let (chat, text_files, weights) = read_and_hash(&sources.target, options.chat.chat_template.as_deref())?;
-        let engine = start_engine(&device, &sources, options, &weights)?;
+        let (chat, text_files, weights) = read_and_hash(&sources.target, options.chat.chat_template.as_deref())
+            .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
+        let engine = start_engine(&device, &sources, options, &weights).map_err(|cause| ErrorKind::Start.of(cause))?;
         let (facts, arithmetic) = (engine.facts(), device.backend().arithmetic());
         let fingerprint = Fingerprint {
             weights: &weights,
@@ -63,19 +65,24 @@ impl Model {
             plan.context
         );
 
-        let provenance = Provenance { model: lasting_name(model), load: options.weights.clone(), weights, arithmetic };
-        let service = Service::new(engine, chat, served_name.to_owned(), fingerprint.clone())
-            .with_sampling(sampling)
-            .with_receipts(move |record| Receipt::new(&provenance, record).to_json());
-        Ok(Self { service, fingerprint })
+        let provenance =
+            Provenance { model: lasting_name(model), load: (&options.weights).into(), weights, arithmetic };
+        let profile = Profile::new(chat, plan.context, facts.vocabulary);
+        let profile = Profile { name: served_name.to_owned(), fingerprint, sampling, provenance, ..profile };
+        Ok(Self {
+            service: Service::new(engine, profile)?.with_reply_memory(free_host_memory() / REPLY_MEMORY_DIVISOR),
+        })
     }
 
     /// Names the weights and the arithmetic. Equal fingerprints, conversations and settings give equal replies.
     pub fn fingerprint(&self) -> &str {
-        &self.fingerprint
+        &self.service.profile().fingerprint
     }
 
     /// Generates a reply, and shows `on_piece` each part as it comes. Breaking there ends the reply early.
+    ///
+    /// This blocks its thread until the reply ends. It may be called inside an async runtime, whose other tasks on that
+    /// thread then wait.
     pub fn chat(
         &self,
         conversation: &Conversation,
@@ -87,7 +94,7 @@ impl Model {
 }
 
 /// The text side, its digest and the weights' digest, each on its own thread.
-fn read_and_hash(source: &Source, template: Option<&Path>) -> Result<(Chat, String, String)> {
+fn read_and_hash(source: &Source, template: Option<&Path>) -> anyhow::Result<(Chat, String, String)> {
     std::thread::scope(|scope| {
         let weights = scope.spawn(|| source.model.digest(remembered::digests().as_deref()));
         let (chat, text_files) = source.chat_and_digest(template)?;
@@ -95,7 +102,7 @@ fn read_and_hash(source: &Source, template: Option<&Path>) -> Result<(Chat, Stri
     })
 }
 
-fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: &str) -> Result<Engine> {
+fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: &str) -> anyhow::Result<Engine> {
     let backend = device.backend();
     let mut engine_options = options.engine.over(device.engine_defaults(sources.target.model.context));
     let widths = (
@@ -120,6 +127,12 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
         mark.set();
     }
     Ok(engine)
+}
+
+/// 0 if the system does not say.
+fn free_host_memory() -> usize {
+    let host = Device::cpu(&DeviceOptions { threads: Some(1), ..DeviceOptions::default() });
+    host.ok().and_then(|host| host.backend().free_memory().ok()).unwrap_or(0)
 }
 
 /// A folder's name that holds from any working directory. A hub id already does.

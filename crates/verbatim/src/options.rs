@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use verbatim_chat::SamplingDefaults;
 use verbatim_checkpoint::Fetch;
+use verbatim_core::Load;
 use verbatim_engine::DiskCache;
 
 const GIB: f64 = (1u64 << 30) as f64;
@@ -66,9 +67,8 @@ pub enum CpuIsa {
 }
 
 /// Which weights a checkpoint gives. These change replies.
-#[derive(Debug, Clone, Default, PartialEq, Args, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Args)]
 #[command(next_help_heading = "Weights")]
-#[serde(deny_unknown_fields)]
 pub struct WeightOptions {
     /// Quantise a float checkpoint while loading, to 2, 3, 4, 5, 6 or 8 bits
     #[arg(long, value_name = "N", value_parser = bits)]
@@ -164,6 +164,18 @@ pub(crate) struct SamplingOptions {
 impl From<SamplingOptions> for SamplingDefaults {
     fn from(SamplingOptions { temperature, top_k, top_p, min_p, repetition_penalty }: SamplingOptions) -> Self {
         Self { temperature, top_k, top_p, min_p, repetition_penalty }
+    }
+}
+
+impl From<&WeightOptions> for Load {
+    fn from(&WeightOptions { bits, group_size, random_weights }: &WeightOptions) -> Self {
+        Self { bits, group_size, random_weights }
+    }
+}
+
+impl From<Load> for WeightOptions {
+    fn from(Load { bits, group_size, random_weights }: Load) -> Self {
+        Self { bits, group_size, random_weights }
     }
 }
 

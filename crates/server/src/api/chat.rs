@@ -4,16 +4,15 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use verbatim_chat::{Chat, Conversation, Message, Role};
+use verbatim_core::{PartKind, Profile, Reply, Settings, Shown, Update};
 use verbatim_engine::Scored;
 use verbatim_program::MAX_TOP_LOGPROBS;
 
 use super::choices::{Choices, Shape};
 use super::{Exchange, Fields, common};
-use crate::generation::Update;
-use crate::reply::PartKind;
-use crate::{Reply, Result, Service, Settings};
+use crate::Result;
 
-pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
+pub(crate) fn read(profile: &Profile, body: &mut Fields) -> Result<Exchange> {
     body.refuse(&["audio", "functions", "echo"])?;
     let conversation = conversation(body)?;
     let settings = Settings {
@@ -25,8 +24,11 @@ pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
         return Err(body.invalid("top_logprobs", format!("must be at most {MAX_TOP_LOGPROBS}")));
     }
     let logprobs = body.or_default::<bool>("logprobs")? || settings.top_logprobs > 0;
-    let wire = Choices::read(service, body, ChatShape { chat: service.chat.clone(), logprobs })?;
-    Ok(Exchange { job: service.job(&conversation, settings, "messages"), wire })
+    let wire = Choices::read(profile, body, ChatShape { chat: profile.chat.clone(), logprobs })?;
+    let shown = Shown { logprobs, prompt_ids: false };
+    let mut job = profile.chat_job(&conversation, settings, "messages");
+    job.iter_mut().for_each(|job| job.shown = shown);
+    Ok(Exchange { job, wire })
 }
 
 pub(super) fn conversation(body: &mut Fields) -> Result<Conversation> {

@@ -1,11 +1,11 @@
 //! What chat and completions share: an envelope around a list of choices.
 
 use serde_json::{Value, json};
+use verbatim_core::{Finish, Profile, Reply, Update};
 use verbatim_engine::Scored;
 
 use super::{Events, Fields, Header, Wire, openai_error};
-use crate::generation::Update;
-use crate::{Error, Finish, Reply, Result, Service};
+use crate::{Error, Result};
 
 /// The fields of a choice that differ between the two.
 pub(super) trait Shape: Send {
@@ -35,11 +35,11 @@ pub(super) struct Choices<S> {
 }
 
 impl<S: Shape> Choices<S> {
-    pub(super) fn read(service: &Service, body: &mut Fields, shape: S) -> Result<Box<Self>> {
+    pub(super) fn read(profile: &Profile, body: &mut Fields, shape: S) -> Result<Box<Self>> {
         body.refuse(&["prompt_logprobs", "include_stop_str_in_output"])?;
         Ok(Box::new(Self {
             shape,
-            header: Header::read(service, body, S::ID_PREFIX)?,
+            header: Header::read(profile, body, S::ID_PREFIX)?,
             include_usage: body.object("stream_options")?.or_default("include_usage")?,
             drafted: body.or_default("return_drafted")?,
             begun: Vec::new(),

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Role, Thinking, Tool, ToolChoice};
+use verbatim_core::Settings;
 
 use super::Fields;
-use crate::{Result, Settings};
+use crate::Result;
 
 /// Between the parts of one message's content.
 const JOINER: &str = "\n";

@@ -1,26 +1,22 @@
 //! `/v1/completions`, which also scores prompts.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use verbatim_chat::{Chat, Rules};
+use verbatim_core::{Input, Profile, Reply, Shown, Update};
 use verbatim_engine::Scored;
 use verbatim_program::MAX_TOP_LOGPROBS;
 
 use super::choices::{Choices, Shape};
 use super::{Exchange, Fields, common};
-use crate::generation::Update;
-use crate::reply::ScoredPrompt;
-use crate::service::Job;
-use crate::{Reply, Result, Service};
+use crate::Result;
 
 /// OpenAI's, on this API alone.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-/// A reply is built in memory, and repeats an echoed prompt's logprobs for every choice.
-const MAX_ECHOED_LOGPROBS: usize = 1 << 22;
-
-pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
+pub(crate) fn read(profile: &Profile, body: &mut Fields) -> Result<Exchange> {
     body.refuse(&["suffix"])?;
     let (echo, logprobs) = (body.or_default("echo")?, body.take::<usize>("logprobs")?);
     if logprobs.is_some_and(|count| count > MAX_TOP_LOGPROBS) {
@@ -37,87 +33,62 @@ pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
     let mut rules = Rules { format: common::structured_outputs(body)?, ..Rules::default() };
     common::response_format(body.object("response_format")?, &mut rules.format)?;
 
-    let (prompts, texts): (Vec<_>, _) = prompts(service, body)?.into_iter().unzip();
-    let echoed = prompts.iter().map(Vec::len).sum::<usize>().saturating_mul(settings.choices.unwrap_or(1));
-    if echo && echoed.saturating_mul(settings.top_logprobs + 1) > MAX_ECHOED_LOGPROBS {
-        return Err(
-            body.invalid("echo", format!("would give over {MAX_ECHOED_LOGPROBS} entries; send a smaller batch"))
-        );
-    }
-    let shape = TextShape {
-        chat: service.chat.clone(),
-        echo: echo.then_some(texts),
-        logprobs: logprobs.is_some(),
-        offsets: Vec::new(),
-    };
-    let job = Job { prompts, branch_points: Vec::new(), rules, settings };
-    Ok(Exchange { job: Ok(job), wire: Choices::read(service, body, shape)? })
+    let add_special = body.take("add_special_tokens")?.unwrap_or(true);
+    let mut job = profile.text_job(inputs(body)?, add_special, echo, rules, settings)?;
+    job.shown = Shown { logprobs: logprobs.is_some(), prompt_ids: body.peek("return_token_ids") == true };
+    let shape = TextShape { chat: profile.chat.clone(), logprobs: logprobs.is_some() };
+    Ok(Exchange { job: Ok(job), wire: Choices::read(profile, body, shape)? })
 }
 
-/// Each prompt's ids, and its text if it came as text.
-fn prompts(service: &Service, body: &mut Fields) -> Result<Vec<(Vec<u32>, Option<String>)>> {
-    let add_special = body.take("add_special_tokens")?.unwrap_or(true);
+fn inputs(body: &mut Fields) -> Result<Vec<Input>> {
     let prompts = match body.require("prompt")? {
         Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
         single => vec![single],
     };
     let read = |prompt: Value| match prompt {
-        Value::String(text) => match service.chat.encode_with(&text, add_special) {
-            Ok(tokens) => Ok((tokens, Some(text))),
-            Err(error) => Err(service.refusal(error, "prompt")),
-        },
-        ids => match serde_json::from_value(ids) {
-            Ok(tokens) => Ok((tokens, None)),
-            Err(_) => Err(body.invalid("prompt", "must be text, token ids, or a list of either")),
-        },
+        Value::String(text) => Ok(Input::Text(text)),
+        ids => serde_json::from_value(ids)
+            .map(Input::Tokens)
+            .map_err(|_| body.invalid("prompt", "must be text, token ids, or a list of either")),
     };
     prompts.into_iter().map(read).collect()
 }
 
 struct TextShape {
     chat: Arc<Chat>,
-    /// With `echo`: the text of each prompt that came as text.
-    echo: Option<Vec<Option<String>>>,
     logprobs: bool,
-    /// For each choice of a stream, the characters in its tokens so far.
-    offsets: Vec<usize>,
 }
 
 impl TextShape {
     /// `text` and `tokens`, after the prompt if this `is_first` and it is to be echoed.
-    fn choice(
-        &self,
-        reply: &Reply,
-        choice: usize,
-        is_first: bool,
-        text: &str,
-        tokens: &[Scored],
-        offset: &mut usize,
-    ) -> Value {
-        let echo = self.echo.as_ref().filter(|_| is_first);
-        let prompt = echo.map(|_| reply.prompt_of(choice));
-        let given = echo.and_then(|texts| texts[choice * texts.len() / reply.choices.len()].clone());
-        let echoed = given.or_else(|| prompt.map(|prompt| self.chat.decode(&prompt.tokens))).unwrap_or_default();
-        let logprobs = self.logprobs.then(|| self.logprobs(prompt, tokens, offset));
-        Value::from_iter([("text", Value::from(echoed + text)), ("logprobs", logprobs.into())])
+    fn choice(&self, reply: &Reply, choice: usize, is_first: bool, text: &str, tokens: Range<usize>) -> Value {
+        let echo = reply.prompt_of(choice).echo.as_ref().filter(|_| is_first);
+        let text = format!("{}{text}", echo.map_or("", |echo| &echo.text));
+        let logprobs = self.logprobs.then(|| self.logprobs(reply, choice, is_first, tokens));
+        Value::from_iter([("text", Value::from(text)), ("logprobs", logprobs.into())])
     }
 
     /// The first token of a prompt has no logprob.
-    fn logprobs(&self, prompt: Option<&ScoredPrompt>, generated: &[Scored], offset: &mut usize) -> Value {
-        let first = prompt.map(|prompt| (prompt.tokens[0], None));
-        let scored = prompt.into_iter().flat_map(|prompt| &prompt.scores).chain(generated);
+    fn logprobs(&self, reply: &Reply, choice: usize, is_first: bool, tokens: Range<usize>) -> Value {
+        let (prompt, choice) = (reply.prompt_of(choice), &reply.choices[choice]);
         let mut columns = ["tokens", "token_logprobs", "top_logprobs", "text_offset"].map(|name| (name, Vec::new()));
-        for (token, scored) in first.into_iter().chain(scored.map(|scored| (scored.token, Some(scored)))) {
-            let logprob = scored.map(|scored| scored.logprob);
+        let mut add = |token: u32, scored: Option<&Scored>, offset: u32| {
             let row: [Value; 4] = [
                 self.chat.token_text(token).into(),
-                logprob.into(),
+                scored.map(|scored| scored.logprob).into(),
                 scored.map(|scored| self.top(scored)).into(),
-                (*offset).into(),
+                offset.into(),
             ];
             columns.iter_mut().zip(row).for_each(|((_, column), cell)| column.push(cell));
-            let starts_character = |byte: &&u8| **byte & 0xC0 != 0x80;
-            *offset += self.chat.token_bytes(token).iter().filter(starts_character).count();
+        };
+        if let Some(echo) = prompt.echo.as_ref().filter(|_| is_first) {
+            for (index, (&token, &offset)) in prompt.tokens.iter().zip(&echo.offsets).enumerate() {
+                add(token, index.checked_sub(1).and_then(|before| prompt.scores.get(before)), offset);
+            }
+        }
+        let echoed = prompt.echo.as_ref().map_or(0, |echo| echo.characters);
+        for index in tokens {
+            add(choice.tokens[index].token, Some(&choice.tokens[index]), echoed + choice.offsets[index]);
         }
         columns.into_iter().collect()
     }
@@ -139,17 +110,12 @@ impl Shape for TextShape {
 
     fn whole(&self, reply: &Reply, index: usize) -> Value {
         let choice = &reply.choices[index];
-        self.choice(reply, index, true, &choice.message.text, &choice.tokens, &mut 0)
+        self.choice(reply, index, true, &choice.message.text, 0..choice.tokens.len())
     }
 
     fn chunk(&mut self, reply: &Reply, update: &Update, is_first: bool) -> Value {
-        self.offsets.resize(reply.choices.len(), 0);
         let text: String = update.deltas.iter().map(|delta| delta.text.as_str()).collect();
-        let tokens = &reply.choices[update.choice].tokens[update.tokens.clone()];
-        let mut offset = self.offsets[update.choice];
-        let chunk = self.choice(reply, update.choice, is_first, &text, tokens, &mut offset);
-        self.offsets[update.choice] = offset;
-        chunk
+        self.choice(reply, update.choice, is_first, &text, update.tokens.clone())
     }
 
     fn empty(&self) -> Value {

@@ -2,25 +2,24 @@
 
 use serde_json::{Value, json};
 use verbatim_chat::{Conversation, Message, Role};
+use verbatim_core::{Finish, Part, PartKind, Profile, Reply, Settings, Update, sha256};
 
 use super::{Events, Exchange, Fields, Header, Wire, anthropic_error, common};
-use crate::generation::Update;
-use crate::reply::{Part, PartKind, sha256};
-use crate::{Error, Finish, Reply, Result, Service, Settings};
+use crate::{Error, Result};
 
-pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
+pub(crate) fn read(profile: &Profile, body: &mut Fields) -> Result<Exchange> {
     let conversation = conversation(body)?;
     let mut settings = common::settings(body, &["max_tokens"])?;
     settings.stop.append(&mut body.or_default("stop_sequences")?);
-    let wire = Blocks { header: Header::read(service, body, "msg_")?, started: false };
-    Ok(Exchange { job: service.job(&conversation, settings, "messages"), wire: Box::new(wire) })
+    let wire = Blocks { header: Header::read(profile, body, "msg_")?, started: false };
+    Ok(Exchange { job: profile.chat_job(&conversation, settings, "messages"), wire: Box::new(wire) })
 }
 
-pub(crate) fn count_tokens(service: &Service, body: &mut Fields) -> Result<Value> {
-    let tokens = match service.job(&conversation(body)?, Settings::default(), "messages") {
-        Ok(job) => job.prompts[0].len(),
-        Err(Error::TooLong { prompt, .. }) => prompt,
-        Err(error) => return Err(error),
+pub(crate) fn count_tokens(profile: &Profile, body: &mut Fields) -> Result<Value> {
+    let tokens = match profile.chat_job(&conversation(body)?, Settings::default(), "messages") {
+        Ok(job) => job.prompts[0].tokens.len(),
+        Err(verbatim_core::Error::TooLong { prompt, .. }) => prompt,
+        Err(error) => return Err(error.into()),
     };
     Ok(json!({"input_tokens": tokens}))
 }

@@ -12,16 +12,14 @@ pub(crate) mod tokenize;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
+use verbatim_core::{Job, Profile, Reply, Update, fresh_seed};
 
 pub(crate) use self::fields::Fields;
-use crate::generation::Update;
-use crate::service::Job;
-use crate::settings::fresh_seed;
-use crate::{Error, Reply, Result, Service};
+use crate::{Error, Result};
 
 /// A request that was understood. It may still have been refused, which some streams must say in their own way.
 pub(crate) struct Exchange {
-    pub(crate) job: Result<Job>,
+    pub(crate) job: verbatim_core::Result<Job>,
     pub(crate) wire: Box<dyn Wire>,
 }
 
@@ -79,12 +77,12 @@ struct Header {
 }
 
 impl Header {
-    fn read(service: &Service, body: &mut Fields, id_prefix: &str) -> Result<Self> {
+    fn read(profile: &Profile, body: &mut Fields, id_prefix: &str) -> Result<Self> {
         Ok(Self {
             id: format!("{id_prefix}{:014x}{:014x}", fresh_seed(), fresh_seed()),
             created: unix_time(),
-            model: body.take("model")?.unwrap_or_else(|| service.name.clone()),
-            fingerprint: service.fingerprint.clone(),
+            model: body.take("model")?.unwrap_or_else(|| profile.name.clone()),
+            fingerprint: profile.fingerprint.clone(),
             token_ids: body.or_default("return_token_ids")?,
         })
     }
@@ -96,6 +94,7 @@ impl Header {
         json["speculative"] = json!({"rounds": drafts.rounds, "drafted": drafts.drafted, "accepted": drafts.accepted});
         json["verbatim"] = json!({
             "seed": reply.seed,
+        "seeds": reply.seeds(),
             "token_sha256": reply.token_sha256(),
             "time_to_first_token": reply.time_to_first_token,
             "tokens_per_second": reply.tokens_per_second,
@@ -103,8 +102,9 @@ impl Header {
         if reply.choices[0].summary.mid_thought {
             json["verbatim"]["ended_in_reasoning"] = true.into();
         }
-        if let Some(receipt) = &reply.receipt {
-            json["verbatim"]["receipt"] = receipt.clone();
+        if let Some(first) = reply.receipts.first() {
+            json["verbatim"]["receipt"] = json!(first);
+            json["verbatim"]["receipts"] = json!(reply.receipts);
         }
     }
 

@@ -12,17 +12,18 @@ use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
 use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use verbatim_core::{Profile, Reply, Update};
 
 use crate::api::{Events, Exchange, Fields, Wire};
-use crate::generation::{Generation, Update};
-use crate::{Error, Reply, Result, Service};
+use crate::served::{Observed, Served};
+use crate::{Error, Result};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const BODY_TIME: Duration = Duration::from_secs(120);
 /// The longest silence on a stream.
 const BEAT: Duration = Duration::from_secs(2);
 
-pub(super) type Handler<T> = fn(&Service, &mut Fields) -> Result<T>;
+pub(super) type Handler<T> = fn(&Profile, &mut Fields) -> Result<T>;
 
 pub(super) fn json(value: &Value) -> Response {
     let body = serde_json::to_vec(value).expect("a value always serialises");
@@ -52,35 +53,40 @@ async fn read_body(body: Body) -> Result<Vec<u8>> {
 }
 
 /// A request that does not need the engine.
-pub(super) async fn answer(service: Arc<Service>, body: Body, handler: Handler<Value>) -> Result<Response> {
+pub(super) async fn answer(served: Arc<Served>, body: Body, handler: Handler<Value>) -> Result<Response> {
     let body = read_body(body).await?;
-    blocking(move || Ok(json(&handler(&service, &mut Fields::parse(&body)?)?))).await
+    blocking(move || Ok(json(&handler(served.service.profile(), &mut Fields::parse(&body)?)?))).await
 }
 
 /// If the client leaves, this future or the stream's body is dropped, and the generation with it.
 pub(super) async fn generate(
-    service: Arc<Service>,
+    served: Arc<Served>,
     route: &'static str,
     body: Body,
     read: Handler<Exchange>,
     interval: Duration,
 ) -> Result<Response> {
     let body = read_body(body).await?;
-    let (generation, mut wire, streamed) = blocking(move || {
+    let reader = served.clone();
+    let (pending, mut wire, streamed) = blocking(move || {
         let mut fields = Fields::parse(&body)?;
         let streamed: bool = fields.or_default("stream")?;
-        let Exchange { job, wire } = read(&service, &mut fields)?;
-        fields.names().for_each(|name| service.note_ignored(name));
-        Ok((job.and_then(|job| Generation::start(service, route, job)), wire, streamed))
+        let Exchange { job, wire } = read(reader.service.profile(), &mut fields)?;
+        fields.names().for_each(|name| reader.note_ignored(name));
+        Ok((job.and_then(|job| reader.service.submit(job)), wire, streamed))
     })
     .await?;
-    match generation {
-        Ok(generation) if streamed => Ok(event_stream(Streaming::body(generation, wire, interval))),
-        Ok(mut generation) => {
-            while !generation.is_done() {
-                generation.next().await?;
+    let generation = match pending {
+        Ok(pending) => pending.start().await,
+        Err(error) => Err(error),
+    };
+    match generation.map(|generation| Observed { generation, served, route }).map_err(Error::from) {
+        Ok(observed) if streamed => Ok(event_stream(Streaming::body(observed, wire, interval))),
+        Ok(mut observed) => {
+            while !observed.generation.is_done() {
+                observed.generation.next().await?;
             }
-            blocking(move || Ok(json(&wire.whole(&generation.reply)))).await
+            blocking(move || Ok(json(&wire.whole(observed.generation.reply())))).await
         }
         Err(error) if streamed && wire.refuses_in_stream(&error) => {
             tracing::info!("{route} refused in its stream: {error}");
@@ -99,7 +105,7 @@ fn event_stream(body: Body) -> Response {
 }
 
 struct Streaming {
-    generation: Generation,
+    observed: Observed,
     wire: Box<dyn Wire>,
     out: Events,
     has_ended: bool,
@@ -110,10 +116,10 @@ struct Streaming {
 
 impl Streaming {
     /// The connection's own task polls this, so a token takes one hop from the engine thread to the socket.
-    fn body(generation: Generation, mut wire: Box<dyn Wire>, interval: Duration) -> Body {
+    fn body(observed: Observed, mut wire: Box<dyn Wire>, interval: Duration) -> Body {
         let mut out = Events::default();
-        wire.open(&generation.reply, &mut out);
-        let streaming = Self { generation, wire, out, has_ended: false, interval, resume: None };
+        wire.open(observed.generation.reply(), &mut out);
+        let streaming = Self { observed, wire, out, has_ended: false, interval, resume: None };
         Body::from_stream(stream::unfold(streaming, async |mut streaming| {
             streaming.fill().await;
             let bytes = Bytes::from(std::mem::take(&mut streaming.out.0));
@@ -126,26 +132,26 @@ impl Streaming {
         if let Some(resume) = self.resume.take().filter(|_| !self.has_ended) {
             sleep_until(resume).await;
             while !self.has_ended
-                && let Some(update) = unconstrained(self.generation.next()).now_or_never()
+                && let Some(update) = unconstrained(self.observed.generation.next()).now_or_never()
             {
                 self.add(update);
             }
         }
         let deadline = Instant::now() + BEAT;
         while self.out.0.is_empty() && !self.has_ended {
-            match timeout_at(deadline, self.generation.next()).await {
+            match timeout_at(deadline, self.observed.generation.next()).await {
                 Ok(update) => self.add(update),
-                Err(_) => self.wire.beat(&self.generation.reply, &mut self.out),
+                Err(_) => self.wire.beat(self.observed.generation.reply(), &mut self.out),
             }
         }
     }
 
-    fn add(&mut self, update: Result<Update>) {
-        self.has_ended = update.is_err() || self.generation.is_done();
+    fn add(&mut self, update: verbatim_core::Result<Update>) {
+        self.has_ended = update.is_err() || self.observed.generation.is_done();
         self.resume = (!self.interval.is_zero()).then(|| Instant::now() + self.interval);
         match update {
-            Ok(update) => self.wire.update(update, &self.generation.reply, self.has_ended, &mut self.out),
-            Err(error) => self.wire.fail(&error, &mut self.out),
+            Ok(update) => self.wire.update(update, self.observed.generation.reply(), self.has_ended, &mut self.out),
+            Err(error) => self.wire.fail(&error.into(), &mut self.out),
         }
     }
 }

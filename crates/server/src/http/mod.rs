@@ -23,9 +23,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
+use verbatim_core::{Service, Settings};
 
 use self::listener::{Connection, Listener};
-use crate::{Error, Service, Settings};
+use crate::Error;
+use crate::served::Served;
 
 const MAX_CONNECTIONS: usize = 8192;
 /// For the headers of a connection's first request.
@@ -68,8 +70,8 @@ impl Default for Options {
 
 /// Serves until SIGTERM or SIGINT, and then lets open requests finish. A second signal cuts that short.
 pub fn serve(service: Service, options: Options) -> io::Result<()> {
-    let request = Settings::default().request(&service, Vec::new(), 0);
-    let (sampler, repetition) = (request.sampler, request.penalties.repetition);
+    let (profile, settings) = (service.profile(), Settings::default());
+    let (sampler, repetition) = (profile.sampler(&settings, 0), profile.penalties(&settings).repetition);
     tracing::info!(
         "default sampling: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {repetition}",
         sampler.temperature,
@@ -98,7 +100,7 @@ pub fn serve(service: Service, options: Options) -> io::Result<()> {
 /// A server on threads of its own. Dropping it closes every connection at once.
 pub struct Server {
     runtime: Runtime,
-    service: Arc<Service>,
+    service: Service,
     address: String,
     stop_accepting: oneshot::Sender<()>,
     /// Ends when the last connection has closed.
@@ -118,9 +120,9 @@ impl Server {
             .enable_all()
             .build()?;
         let listener = runtime.block_on(async { Listener::bind(options) })?;
-        let (service, address) = (Arc::new(service), listener.address()?);
+        let (served, address) = (Arc::new(Served::new(service.clone())), listener.address()?);
         let (stop_accepting, stopped) = oneshot::channel();
-        let connections = runtime.spawn(accept(listener, routes::router(service.clone(), options), stopped));
+        let connections = runtime.spawn(accept(listener, routes::router(served, options), stopped));
         Ok(Self { runtime, service, address, stop_accepting, connections })
     }
 
@@ -136,7 +138,7 @@ impl Server {
 
     fn drain_until(self, deadline: impl Future<Output = ()>) {
         let Self { runtime, service, stop_accepting, mut connections, .. } = self;
-        service.engine.drain();
+        service.engine().drain();
         drop(stop_accepting);
         let has_closed = runtime.block_on(async {
             tokio::select! {
@@ -144,7 +146,7 @@ impl Server {
                 () = deadline => false,
             }
         });
-        service.engine.shutdown(Duration::ZERO);
+        service.engine().shutdown(Duration::ZERO);
         if !has_closed {
             // Streams now end with an error event, which should still reach their clients.
             runtime.block_on(async { _ = timeout(Duration::from_secs(1), connections).await });

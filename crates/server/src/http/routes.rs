@@ -15,17 +15,19 @@ use axum::routing::{get, post};
 use axum::{Extension, Router};
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use verbatim_core::Profile;
 use verbatim_engine::Health;
 
 use super::exchange::{Handler, answer, generate, json};
 use super::guard::Guard;
 use super::{Options, page};
 use crate::api::{Exchange, anthropic_error, chat, completions, messages, openai_error, responses, tokenize};
-use crate::{Error, Result, Service};
+use crate::served::Served;
+use crate::{Error, Result};
 
-type Shared = State<Arc<Service>>;
+type Shared = State<Arc<Served>>;
 
-pub(super) fn router(service: Arc<Service>, options: &Options) -> Router {
+pub(super) fn router(served: Arc<Served>, options: &Options) -> Router {
     let (guard, interval) = (Guard::new(options), options.stream_interval);
     let generating: [(&str, Handler<Exchange>); 4] = [
         ("/v1/chat/completions", chat::read),
@@ -41,22 +43,28 @@ pub(super) fn router(service: Arc<Service>, options: &Options) -> Router {
     let mut router = page::router();
     for (path, read) in generating {
         router = router
-            .route(path, post(move |State(service): Shared, body: Body| generate(service, path, body, read, interval)));
+            .route(path, post(move |State(served): Shared, body: Body| generate(served, path, body, read, interval)));
     }
     for (path, handler) in immediate {
-        router = router.route(path, post(move |State(service): Shared, body: Body| answer(service, body, handler)));
+        router = router.route(path, post(move |State(served): Shared, body: Body| answer(served, body, handler)));
     }
     let started = Timestamp::now();
     router
-        .route("/v1/models", get(async move |State(service): Shared| json(&models(&service, started))))
-        .route("/v1/models/{*name}", get(async move |State(service): Shared| json(&model(&service, started))))
-        .route("/tokenizer_info", get(async |State(service): Shared| json(&tokenize::tokenizer_info(&service))))
+        .route("/v1/models", get(async move |State(served): Shared| json(&models(served.service.profile(), started))))
+        .route(
+            "/v1/models/{*name}",
+            get(async move |State(served): Shared| json(&model(served.service.profile(), started))),
+        )
+        .route(
+            "/tokenizer_info",
+            get(async |State(served): Shared| json(&tokenize::tokenizer_info(served.service.profile()))),
+        )
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .fallback(async || Error::rejected(404, "there is no such route"))
         .method_not_allowed_fallback(async || Error::rejected(405, "this route does not take this method"))
-        .layer(middleware::from_fn_with_state((service.clone(), Arc::new(guard)), gate))
-        .with_state(service)
+        .layer(middleware::from_fn_with_state((served.clone(), Arc::new(guard)), gate))
+        .with_state(served)
 }
 
 impl IntoResponse for Error {
@@ -67,7 +75,7 @@ impl IntoResponse for Error {
     }
 }
 
-async fn gate(State((service, guard)): State<(Arc<Service>, Arc<Guard>)>, request: Request, next: Next) -> Response {
+async fn gate(State((served, guard)): State<(Arc<Served>, Arc<Guard>)>, request: Request, next: Next) -> Response {
     let (uri, cors_origin) = (request.uri().clone(), guard.cors_origin(request.headers()));
     let is_preflight = request.method() == Method::OPTIONS && cors_origin.is_some();
     let is_open = is_preflight || uri.path() == "/health";
@@ -80,7 +88,7 @@ async fn gate(State((service, guard)): State<(Arc<Service>, Arc<Guard>)>, reques
         Ok(()) => next.run(request).await,
     };
     if let Some(error) = response.extensions_mut().remove::<Error>() {
-        note_refusal(&service, uri.path(), &error);
+        note_refusal(&served, uri.path(), &error);
         write_error(&mut response, uri.path(), &error);
     }
     if let Some(origin) = cors_origin {
@@ -102,8 +110,8 @@ fn preflight(request: &HeaderMap) -> Response {
     (StatusCode::NO_CONTENT, headers).into_response()
 }
 
-fn note_refusal(service: &Service, path: &str, error: &Error) {
-    service.metrics.observe_refusal(error.status());
+fn note_refusal(served: &Served, path: &str, error: &Error) {
+    served.metrics.observe_refusal(error.status());
     let path: String = path.chars().take(64).flat_map(char::escape_debug).collect();
     match error {
         // The problem may quote the request's text.
@@ -129,35 +137,35 @@ fn write_error(response: &mut Response, path: &str, error: &Error) {
 }
 
 /// With the fields of both OpenAI's and Anthropic's lists.
-fn model(service: &Service, started: Timestamp) -> Value {
+fn model(profile: &Profile, started: Timestamp) -> Value {
     json!({
-        "id": service.name,
+        "id": profile.name,
         "object": "model",
         "type": "model",
-        "display_name": service.name,
+        "display_name": profile.name,
         "created": started.as_second(),
         "created_at": started.to_string(),
         "lifecycle": "active",
         "owned_by": "verbatim",
-        "max_model_len": service.context(),
-        "system_fingerprint": service.fingerprint,
+        "max_model_len": profile.context,
+        "system_fingerprint": profile.fingerprint,
     })
 }
 
 /// Codex reads `models`, and uses its own defaults for a model that is not there.
-fn models(service: &Service, started: Timestamp) -> Value {
-    json!({"object": "list", "data": [model(service, started)], "has_more": false, "models": []})
+fn models(profile: &Profile, started: Timestamp) -> Value {
+    json!({"object": "list", "data": [model(profile, started)], "has_more": false, "models": []})
 }
 
-async fn health(State(service): Shared) -> Result<Response> {
-    Err(Error::Unavailable(match service.engine.health() {
+async fn health(State(served): Shared) -> Result<Response> {
+    Err(Error::Unavailable(match served.service.engine().health() {
         Health::Serving => return Ok(json(&json!({"status": "ok"}))),
         Health::Draining | Health::Stopped => "the server is shutting down".to_owned(),
         Health::Dead(cause) => format!("the engine stopped: {cause}"),
     }))
 }
 
-async fn metrics(State(service): Shared) -> Result<Response> {
-    let text = service.metrics.encode().map_err(|error| Error::Unavailable(error.to_string()))?;
+async fn metrics(State(served): Shared) -> Result<Response> {
+    let text = served.metrics.encode().map_err(|error| Error::Unavailable(error.to_string()))?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }

@@ -6,8 +6,9 @@ use std::sync::{Arc, RwLock};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use verbatim_chat::Chat;
+use verbatim_core::{Profile, Service};
 use verbatim_engine::{Engine, scripted};
-use verbatim_server::{Options, Server, Service};
+use verbatim_server::{Options, Server};
 
 use crate::client::{Connection, Response};
 
@@ -104,9 +105,9 @@ impl Model {
             script(history.rsplit(|&token| token == ASSISTANT).next().unwrap())
         });
         let chat = || Chat::load(folder, None, VOCABULARY).unwrap();
-        let service = Service::new(engine.clone(), chat(), "scripted".into(), "print".into());
-        let service =
-            service.with_receipts(|record| json!({"token_ids": record.token_ids, "bound": record.rules.is_some()}));
+        let profile = Profile::new(chat(), engine.facts().plan.context, VOCABULARY);
+        let profile = Profile { name: "scripted".into(), fingerprint: "print".into(), ..profile };
+        let service = Service::new(engine.clone(), profile).unwrap();
         let server = Server::start(service.clone(), &Options { port: 0, ..options.clone() }).unwrap();
         Self { server, service, engine, chat: Arc::new(chat()), script }
     }

@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use serde_json::{Value, json};
 use verbatim_chat::{Conversation, Message, Piece, SamplingDefaults};
-use verbatim_server::{Options, Settings};
+use verbatim_core::{Profile, Service, Settings};
+use verbatim_server::Options;
 
 use crate::model::{CHAT, COMPLETIONS, END, Model, VOCABULARY, ask, folder, with};
 use crate::wire::{APIS, MESSAGES, RESPONSES, list, request_for, said, text};
@@ -21,7 +22,7 @@ fn a_reply_keeps_its_white_space_and_reports_itself() {
     assert_eq!([&reply["model"], &reply["system_fingerprint"]], ["any", "print"]);
     assert_eq!(reply["verbatim"]["seed"], 7);
     assert_eq!(reply["verbatim"]["token_sha256"], "8fe97a2db063bfaa4b9a45029c4a3e0f3c01c83e9e7bf7778c3a4ff7cd4865ab");
-    assert_eq!(reply["verbatim"]["receipt"], json!({"token_ids": [97, 98, END], "bound": false}));
+    assert_eq!(reply["verbatim"]["receipt"]["token_ids"], json!([97, 98, END]));
 }
 
 #[test]
@@ -120,14 +121,13 @@ fn sampling_comes_from_the_request_then_the_flags_then_the_checkpoint() {
     std::fs::write(folder.path().join("generation_config.json"), config.to_string()).unwrap();
     let model = Model::load(folder.path(), &verbatim_engine::Options::for_gpu(256), &Options::default());
     let flags = SamplingDefaults { temperature: Some(0.5), top_p: Some(0.5), ..SamplingDefaults::default() };
-    let service = model.service.with_sampling(flags).with_receipts(|record| {
-        let sampler = record.request.sampler;
-        json!([sampler.temperature, sampler.top_p, sampler.top_k])
-    });
+    let profile = Profile { sampling: flags, ..Profile::clone(model.service.profile()) };
+    let service = Service::new(model.engine.clone(), profile).unwrap();
     let conversation = Conversation { messages: vec![Message::user("hi")], ..Conversation::default() };
     let settings = Settings { temperature: Some(2.0), receipt: true, ..Settings::default() };
     let reply = service.converse(&conversation, &settings, |_| ControlFlow::Continue(())).unwrap();
-    assert_eq!(reply.receipt, Some(json!([2.0, 0.5, 3])));
+    let sampling = &reply.receipt.unwrap()["sampling"];
+    assert_eq!(json!([sampling["temperature"], sampling["top_p"], sampling["top_k"]]), json!([2.0, 0.5, 3]));
 }
 
 #[test]
@@ -236,5 +236,5 @@ fn a_conversation_runs_without_http_and_can_be_interrupted() {
         .follows(crate::lifecycle::slowly)
         .service
         .converse(&conversation, &Settings::default(), |_| ControlFlow::Break(()));
-    assert_eq!(reply.unwrap().choices[0].finish, Some(verbatim_server::Finish::Limit));
+    assert_eq!(reply.unwrap().choices[0].finish, Some(verbatim_core::Finish::Limit));
 }

@@ -5,15 +5,19 @@ mod check;
 mod draft_vocab;
 mod files;
 mod info;
+mod output_file;
 mod replay;
 mod run;
 mod serve;
+mod signals;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use tracing::level_filters::LevelFilter;
+
+use self::signals::ExitOnSignal;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
@@ -79,8 +83,9 @@ pub fn main() -> ExitCode {
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
+        let exit_on_signal = ExitOnSignal::if_first_process()?;
         match self {
-            Self::Serve(command) => command.run(),
+            Self::Serve(command) => command.run(exit_on_signal),
             Self::Run(command) => command.run(),
             Self::Pull(command) => command.run(),
             Self::Info(command) => command.run(),

@@ -1,18 +1,17 @@
 //! `verbatim replay`: every pick of a recorded reply, recomputed from prompt rows alone.
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use verbatim_checkpoint::Fetch;
+use verbatim_checkpoint::{Fetch, TextFile};
 use verbatim_contract::Rig;
+use verbatim_core::{Receipt, logprobs_digest};
 use verbatim_program::{Outcome, Pick, Segment, Step};
 
 use super::say;
 use crate::device::Device;
-use crate::receipt::{Receipt, logprobs_digest};
 use crate::source::Source;
 use crate::{BackendChoice, DeviceOptions, digest};
 
@@ -51,13 +50,13 @@ impl std::error::Error for OtherArithmetic {}
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        let read = || Receipt::parse(&fs::read(&self.receipt)?);
+        let read = || Receipt::parse(&TextFile::read(&self.receipt)?.text).map_err(anyhow::Error::msg);
         let receipt = read().with_context(|| format!("cannot read the receipt {}", self.receipt.display()))?;
         let device = self.device_for(&receipt.arithmetic)?;
         let source = open_same_weights(self.model.as_deref().unwrap_or(&receipt.model), &receipt)?;
         let vocabulary = source.model.program.vocabulary();
         let chat = receipt.rules.as_ref().map(|_| source.chat(None)).transpose()?;
-        let picks = receipt.picks(vocabulary, chat.as_ref())?;
+        let picks = receipt.picks(vocabulary, chat.as_ref()).map_err(anyhow::Error::msg)?;
 
         let tokens = [&receipt.prompt_token_ids[..], &receipt.token_ids[..picks.len().saturating_sub(1)]].concat();
         let chunk = device.engine_defaults(0).prefill_chunk_solo.min(tokens.len());
@@ -87,7 +86,11 @@ impl Command {
 
 /// Reads every byte: a remembered digest would trust the files' times.
 fn open_same_weights(name: &str, receipt: &Receipt) -> Result<Source> {
-    let source = Source::open(name, &receipt.load, Fetch::Everything)?;
+    let source = Source::open(name, &receipt.load.into(), Fetch::Everything)?;
+    // Version 1 hashed the files and not the tensors, so it is judged by its tokens and logprobs alone.
+    if receipt.version == 1 {
+        return Ok(source);
+    }
     let (recorded, here) = (&receipt.weights_digest, digest::hex(&source.model.digest(None)?));
     ensure!(
         *recorded == here,

@@ -7,6 +7,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::DEFAULT_MODEL;
+use super::signals::ExitOnSignal;
 use crate::options::SamplingOptions;
 use crate::{Model, Options};
 
@@ -49,7 +50,7 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, while_loading: ExitOnSignal) -> Result<()> {
         let mut api_keys = self.api_key;
         if let Some(path) = &self.api_key_file {
             api_keys.extend(read_keys(path).with_context(|| format!("cannot use the key file {}", path.display()))?);
@@ -65,6 +66,8 @@ impl Command {
         };
         let name = self.name.as_deref().unwrap_or(&self.model);
         let model = Model::load_as(&self.model, name, &self.options, self.sampling.into())?;
+        // From here a signal lets the open requests finish.
+        drop(while_loading);
         Ok(verbatim_server::serve(model.service, listening)?)
     }
 }
@@ -72,7 +75,7 @@ impl Command {
 /// A file with no key is an error, since it would leave the server open.
 fn read_keys(path: &Path) -> Result<Vec<String>> {
     let text = verbatim_checkpoint::TextFile::read(path)?.text;
-    let lines = text.lines().map(str::trim);
+    let lines = text.split(['\r', '\n']).map(str::trim);
     let keys: Vec<String> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
     ensure!(!keys.is_empty(), "it holds no key");
     Ok(keys)
@@ -84,6 +87,8 @@ mod tests {
     fn keys_are_read_as_editors_save_them() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}first\r\n\r\n second \r\n").unwrap();
+        assert_eq!(super::read_keys(file.path()).unwrap(), ["first", "second"]);
+        std::fs::write(&file, "first\rsecond\r").unwrap();
         assert_eq!(super::read_keys(file.path()).unwrap(), ["first", "second"]);
         std::fs::write(&file, "\u{feff}\r\n").unwrap();
         assert!(super::read_keys(file.path()).is_err());

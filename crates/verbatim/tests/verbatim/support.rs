@@ -37,6 +37,12 @@ pub fn copy_folder(from: &str, to: &Path) -> String {
     to.display().to_string()
 }
 
+/// A copy of the tiny Llama under `folder`, with a tokenizer of bytes and a chat template.
+pub fn text_model(folder: &Path) -> String {
+    copy_folder(&tiny_model("llama"), folder);
+    copy_folder(&testdata().join("text").display().to_string(), folder)
+}
+
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbatim"));
     command.args(arguments).env("VERBATIM_CACHE", env!("CARGO_TARGET_TMPDIR")).stdin(Stdio::null());

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use verbatim_chat::{Conversation, Message, Role, Tool};
+use verbatim_core::Profile;
 
 use self::output::Items;
 use super::{Exchange, Fields, Header, common};
-use crate::{Result, Service};
+use crate::Result;
 
 /// The one argument under which the model sees a custom tool's raw input.
 const CUSTOM_INPUT: &str = "input";
@@ -25,7 +26,7 @@ struct ClientTool {
 /// By the name that the model knows.
 type ClientTools = HashMap<String, ClientTool>;
 
-pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
+pub(crate) fn read(profile: &Profile, body: &mut Fields) -> Result<Exchange> {
     for stateful in ["previous_response_id", "conversation"] {
         if body.value(stateful).is_some() {
             return Err(
@@ -47,14 +48,14 @@ pub(crate) fn read(service: &Service, body: &mut Fields) -> Result<Exchange> {
     common::response_format(body.object("text")?.object("format")?, &mut conversation.format)?;
 
     let settings = common::settings(body, &["max_output_tokens"])?;
-    let sampler = settings.request(service, Vec::new(), 0).sampler;
+    let sampler = profile.sampler(&settings, 0);
     for (name, used) in [("temperature", sampler.temperature), ("top_p", sampler.top_p)] {
         if echoed[name].is_null() {
             echoed[name] = used.into();
         }
     }
-    let wire = Items::new(Header::read(service, body, "resp_")?, echoed, tools);
-    Ok(Exchange { job: service.job(&conversation, settings, "input"), wire: Box::new(wire) })
+    let wire = Items::new(Header::read(profile, body, "resp_")?, echoed, tools);
+    Ok(Exchange { job: profile.chat_job(&conversation, settings, "input"), wire: Box::new(wire) })
 }
 
 fn flat_name(namespace: Option<&str>, name: &str) -> String {

@@ -1,12 +1,11 @@
 //! `/v1/responses`: the reply's side. Each part of the reply is one output item.
 
 use serde_json::{Value, json};
+use verbatim_core::{Part, PartKind, Reply, Update};
 
 use super::{CUSTOM_INPUT, ClientTool, ClientTools};
+use crate::Error;
 use crate::api::{Events, Fields, Header, Wire, unix_time};
-use crate::generation::Update;
-use crate::reply::{Part, PartKind};
-use crate::{Error, Reply};
 
 const IN_PROGRESS: &str = "in_progress";
 const COMPLETED: &str = "completed";

@@ -1,20 +1,18 @@
 //! How to generate, apart from what the prompt says.
 
-use std::hash::{BuildHasher, RandomState};
+use serde::{Deserialize, Serialize};
 
-use verbatim_engine::{Penalties, Request};
-use verbatim_program::Sampler;
-
-use crate::{Error, Result, Service};
+use crate::{Error, Result};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
 /// Sampling settings that are left out come from the server's own, or the checkpoint's `generation_config.json`, or
 /// else are neutral.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// A fresh one if left out.
+    /// If left out, each prompt gets a fresh one.
     pub seed: Option<u64>,
     /// 0 is greedy.
     pub temperature: Option<f32>,
@@ -28,7 +26,7 @@ pub struct Settings {
     pub logit_bias: Vec<(u32, f32)>,
     /// One if left out.
     pub choices: Option<usize>,
-    /// The rest of the context if left out.
+    /// If left out, the rest of the context, or as much of it as the limit on a reply's size allows.
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
     /// End tokens beside the model's own.
@@ -43,9 +41,9 @@ pub struct Settings {
     pub receipt: bool,
 }
 
-/// Below 2^53, so that it survives clients that read every number as a double.
-pub(crate) fn fresh_seed() -> u64 {
-    RandomState::new().hash_one(()) >> 11
+/// A random number below 2^53, so that it survives clients that read every number as a double.
+pub fn fresh_seed() -> u64 {
+    getrandom::u64().expect("the operating system gives random bytes") >> 11
 }
 
 impl Settings {
@@ -68,34 +66,5 @@ impl Settings {
             ));
         }
         Ok(())
-    }
-
-    pub(crate) fn request(&self, service: &Service, prompt: Vec<u32>, seed: u64) -> Request {
-        let defaults = service.sampling;
-        let own_end_tokens = if self.ignore_end { &[] } else { service.chat.end_tokens() };
-        Request {
-            sampler: Sampler {
-                temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),
-                top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
-                top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
-                min_p: self.min_p.or(defaults.min_p).unwrap_or(0.0),
-                seed,
-                choice: 0,
-            },
-            penalties: Penalties {
-                repetition: self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
-                presence: self.presence_penalty,
-                frequency: self.frequency_penalty,
-            },
-            logit_bias: self.logit_bias.clone(),
-            choices: self.choices.unwrap_or(1),
-            max_tokens: self.max_tokens,
-            end_tokens: [own_end_tokens, &self.stop_tokens].concat(),
-            top_logprobs: self.top_logprobs,
-            prompt_logprobs: self.score_prompt.then_some(self.top_logprobs),
-            drafts: !self.no_drafts,
-            read_cache: !self.no_cache,
-            ..Request::new(prompt)
-        }
     }
 }

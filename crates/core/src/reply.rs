@@ -1,16 +1,20 @@
 //! A reply, as every wire format sees it. Only its timings and draft counts depend on how the engine got there.
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use verbatim_chat::{Call, Message, Summary};
 use verbatim_engine::{DraftCounts, Scored};
 
+use crate::Prompt;
+
 #[derive(Debug, Clone, Default)]
 pub struct Reply {
     /// One, except for a batch of completions.
-    pub prompts: Vec<ScoredPrompt>,
+    pub prompts: Vec<Prompt>,
     /// Each prompt's choices in turn.
     pub choices: Vec<Choice>,
+    /// Of the first choice. [`seeds`](Self::seeds) has them all.
     pub seed: u64,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
@@ -19,14 +23,10 @@ pub struct Reply {
     pub time_to_first_token: f64,
     /// Of the tokens after the first.
     pub tokens_per_second: f64,
+    /// If they were asked for: one for each choice, as a line of JSON.
+    pub receipts: Vec<Box<RawValue>>,
+    /// The first of `receipts` as a value, in the reply to a conversation of the library.
     pub receipt: Option<Value>,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct ScoredPrompt {
-    pub tokens: Vec<u32>,
-    /// If they were asked for: of each token after the first.
-    pub scores: Vec<Scored>,
 }
 
 #[derive(Debug, Clone)]
@@ -36,8 +36,14 @@ pub struct Choice {
     /// As they were picked, markup and end token included.
     pub tokens: Vec<Scored>,
     pub finish: Option<Finish>,
-    pub(crate) parts: Vec<Part>,
-    pub(crate) summary: Summary,
+    pub seed: u64,
+    /// Of a completion that shows logprobs: where each token begins in the choice's text, in characters.
+    pub offsets: Vec<u32>,
+    /// The message so far, in the order in which it was written.
+    pub parts: Vec<Part>,
+    pub summary: Summary,
+    /// Whether the caller ended it.
+    pub(crate) interrupted: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,13 +59,13 @@ pub enum Finish {
 
 /// A run of one kind of text.
 #[derive(Debug, Clone)]
-pub(crate) struct Part {
-    pub(crate) kind: PartKind,
-    pub(crate) text: String,
+pub struct Part {
+    pub kind: PartKind,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum PartKind {
+pub enum PartKind {
     Reasoning,
     Text,
     /// The part's text is the arguments.
@@ -72,8 +78,16 @@ pub(crate) enum PartKind {
 
 impl Default for Choice {
     fn default() -> Self {
-        let message = Message::assistant("");
-        Self { message, tokens: Vec::new(), finish: None, parts: Vec::new(), summary: Summary::default() }
+        Self {
+            message: Message::assistant(""),
+            tokens: Vec::new(),
+            finish: None,
+            seed: 0,
+            offsets: Vec::new(),
+            parts: Vec::new(),
+            summary: Summary::default(),
+            interrupted: false,
+        }
     }
 }
 
@@ -90,7 +104,7 @@ impl Choice {
         }
     }
 
-    pub(crate) fn is_cut_off(&self) -> bool {
+    pub fn is_cut_off(&self) -> bool {
         matches!(self.finish, Some(Finish::Limit | Finish::ContextFull))
     }
 }
@@ -100,11 +114,16 @@ impl Reply {
         self.choices.iter().map(|choice| choice.tokens.len()).sum()
     }
 
-    pub(crate) fn prompt_of(&self, choice: usize) -> &ScoredPrompt {
+    /// The seed of each choice. The choices of one prompt share theirs, and differ by their index.
+    pub fn seeds(&self) -> Vec<u64> {
+        self.choices.iter().map(|choice| choice.seed).collect()
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &Prompt {
         &self.prompts[choice / (self.choices.len() / self.prompts.len())]
     }
 
-    pub(crate) fn reasoning_tokens(&self) -> usize {
+    pub fn reasoning_tokens(&self) -> usize {
         self.choices.iter().map(|choice| choice.summary.reasoning_tokens).sum()
     }
 
@@ -115,7 +134,7 @@ impl Reply {
     }
 }
 
-pub(crate) fn sha256(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
-    let digest = parts.into_iter().fold(Sha256::new(), Digest::chain_update).finalize();
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+/// The SHA-256 of `parts`, one after another, in hex.
+pub fn sha256(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    const_hex::encode(parts.into_iter().fold(Sha256::new(), Digest::chain_update).finalize())
 }

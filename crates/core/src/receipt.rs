@@ -1,22 +1,33 @@
 //! A record of one reply, with everything that decided it.
 
-use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use verbatim_chat::{Chat, Rules};
 use verbatim_engine::{Penalties, Request};
 use verbatim_program::{Pick, Sampler};
-use verbatim_server::Record;
 
-use crate::options::MAX_COUNT;
-use crate::{WeightOptions, digest};
+use crate::grammar::{binds, constraint};
+use crate::plan::JobPlan;
+use crate::{Reply, sha256};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
+/// No stream holds more tokens.
+const MAX_COUNT: usize = 1 << 24;
+
+/// The load settings that change the weights.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Load {
+    pub bits: Option<usize>,
+    pub group_size: Option<usize>,
+    pub random_weights: bool,
+}
 
 /// What all the receipts of one loaded model share.
+#[derive(Debug, Clone, Default)]
 pub struct Provenance {
     pub model: String,
-    pub load: WeightOptions,
+    pub load: Load,
     pub weights: String,
     pub arithmetic: String,
 }
@@ -25,10 +36,10 @@ pub struct Provenance {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Receipt {
-    version: u64,
+    pub version: u64,
     /// A Hugging Face id or a folder.
     pub model: String,
-    pub load: WeightOptions,
+    pub load: Load,
     pub weights_digest: String,
     pub arithmetic: String,
     pub prompt_token_ids: Vec<u32>,
@@ -57,18 +68,19 @@ struct Sampling {
 }
 
 pub fn logprobs_digest(logprobs: impl IntoIterator<Item = f32>) -> String {
-    digest::sha256(logprobs.into_iter().map(f32::to_le_bytes))
+    sha256(logprobs.into_iter().map(f32::to_le_bytes))
 }
 
 impl Receipt {
-    pub(crate) fn new(provenance: &Provenance, record: &Record) -> Self {
-        let request = &record.request;
-        let Sampler { temperature, top_k, top_p, min_p, seed, choice } = request.sampler;
+    pub(crate) fn new(plan: &JobPlan, reply: &Reply, choice: usize) -> Self {
+        let (provenance, tokens) = (&plan.profile.provenance, &reply.choices[choice].tokens);
+        let request = plan.request(choice / plan.choices_per_prompt, &reply.prompt_of(choice).tokens);
+        let Sampler { temperature, top_k, top_p, min_p, seed, .. } = request.sampler;
         let Penalties { repetition, presence, frequency } = request.penalties;
         Self {
             version: VERSION,
             model: provenance.model.clone(),
-            load: provenance.load.clone(),
+            load: provenance.load,
             weights_digest: provenance.weights.clone(),
             arithmetic: provenance.arithmetic.clone(),
             prompt_token_ids: request.prompt.clone(),
@@ -82,47 +94,50 @@ impl Receipt {
                 frequency_penalty: frequency,
                 logit_bias: request.logit_bias.clone(),
                 end_token_ids: request.end_tokens.clone(),
-                choice,
+                choice: (choice % plan.choices_per_prompt) as u32,
             },
-            rules: record.rules.cloned(),
+            rules: binds(&plan.rules).then(|| Rules::clone(&plan.rules)),
             seed,
-            token_ids: record.token_ids.to_vec(),
-            logprobs_sha256: logprobs_digest(record.logprobs.iter().copied()),
+            token_ids: tokens.iter().map(|scored| scored.token).collect(),
+            logprobs_sha256: logprobs_digest(tokens.iter().map(|scored| scored.logprob)),
         }
     }
 
-    /// By way of text, where an f32 has its shortest digits: 0.8 and not 0.800000011920929.
-    pub fn to_json(&self) -> Value {
-        serde_json::to_string(self).and_then(|text| serde_json::from_str(&text)).expect("a receipt is plain data")
-    }
-
     /// Reads a receipt, or a whole API reply that holds one.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = verbatim_checkpoint::decode_text(bytes).context("it is not UTF-8 text")?;
-        let json: Value = serde_json::from_str(&text).context("it is not JSON")?;
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let json: Value = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
         let json = json.pointer("/verbatim/receipt").unwrap_or(&json);
         match json.get("version").and_then(Value::as_u64) {
-            Some(VERSION) => Ok(Self::deserialize(json)?),
-            Some(other) => bail!("it has version {other}, and this program reads version {VERSION}"),
-            None => bail!("it has no version"),
+            Some(1..=VERSION) => Self::deserialize(json).map_err(|error| error.to_string()),
+            Some(other) => Err(format!("it has version {other}, and this program reads up to version {VERSION}")),
+            None => Err("it has no version".to_owned()),
         }
     }
 
     /// What the sampler was asked for each reply token. Each also scores the recorded token. Only rules need `chat`.
-    pub fn picks(&self, vocabulary: usize, chat: Option<&Chat>) -> Result<Vec<Pick>> {
+    pub fn picks(&self, vocabulary: usize, chat: Option<&Chat>) -> Result<Vec<Pick>, String> {
         let (reply, length) = (&self.token_ids, self.prompt_token_ids.len() + self.token_ids.len());
-        ensure!(length <= MAX_COUNT, "the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}");
+        if length > MAX_COUNT {
+            return Err(format!("the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}"));
+        }
         if let Some(index) = reply.iter().position(|&token| token as usize >= vocabulary) {
-            bail!("token {index} differs: the receipt has {}, and the vocabulary ends at {vocabulary}", reply[index]);
+            let token = reply[index];
+            return Err(format!(
+                "token {index} differs: the receipt has {token}, and the vocabulary ends at {vocabulary}"
+            ));
         }
         let mut request = self.request();
-        if let Some(index) = reply.iter().position(|token| request.end_tokens.contains(token)) {
-            ensure!(index + 1 == reply.len(), "token {index} ends the reply, but the receipt goes on");
+        if let Some(index) = reply.iter().position(|token| request.end_tokens.contains(token))
+            && index + 1 < reply.len()
+        {
+            return Err(format!("token {index} ends the reply, but the receipt goes on"));
         }
         if let Some(rules) = &self.rules {
-            request.constraint = verbatim_server::constraint(chat.context("its rules need a tokenizer")?, rules)?;
+            let chat = chat.ok_or("its rules need a tokenizer")?;
+            request.constraint = constraint(chat, rules).map_err(|error| error.to_string())?;
         }
-        let picks = verbatim_engine::picks_along(request, reply, vocabulary).context("the receipt is invalid")?;
+        let picks = verbatim_engine::picks_along(request, reply, vocabulary);
+        let picks = picks.map_err(|refusal| format!("the receipt is invalid: {refusal}"))?;
         Ok(picks.into_iter().zip(reply).map(|(pick, &token)| Pick { score: Some(token), ..pick }).collect())
     }
 

@@ -1,0 +1,126 @@
+//! A request in terms of tokens.
+
+use sha2::{Digest, Sha256};
+use verbatim_chat::Rules;
+use verbatim_engine::Scored;
+
+use crate::{Error, Result, Settings};
+
+/// Most prompts in one request.
+pub const MAX_PROMPTS: usize = 1024;
+
+/// A request in terms of tokens, as a [`Profile`](crate::Profile) makes it. The caller then fills in the last three
+/// public fields.
+#[derive(Debug, Default)]
+pub struct Job {
+    pub prompts: Vec<Prompt>,
+    pub rules: Rules,
+    pub settings: Settings,
+    pub scope: Scope,
+    pub shown: Shown,
+    /// For receipts.
+    pub sent: Option<Sent>,
+    /// Prompt lengths at which a later request may well go another way.
+    pub(crate) branch_points: Vec<usize>,
+    /// Whether the reply continues raw text, so that each token has a place in it.
+    pub(crate) is_completion: bool,
+}
+
+/// One prompt of a completion, as its caller has it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Input {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Present if the reply repeats the prompt.
+    pub echo: Option<Echo>,
+    /// In a reply, if they were asked for: of each token after the first.
+    pub scores: Vec<Scored>,
+}
+
+/// A prompt's text, as a reply repeats it.
+#[derive(Debug, Clone, Default)]
+pub struct Echo {
+    pub text: String,
+    /// Where each token begins in `text`, in characters.
+    pub offsets: Vec<u32>,
+    /// The length of `text`.
+    pub characters: u32,
+}
+
+impl Echo {
+    pub(crate) fn new(text: String, offsets: Vec<u32>) -> Self {
+        Self { characters: text.chars().count() as u32, text, offsets }
+    }
+}
+
+/// Whose prompt cache a request uses. Requests of different scopes share no entry, so neither `cached_tokens` nor
+/// timing tells one what the other has sent. The default is that of a request with no key and no salt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Scope(pub(crate) [u8; 32]);
+
+impl Scope {
+    /// The scope of an API key, which `salt` divides further.
+    pub fn new(key: Option<&[u8]>, salt: Option<&str>) -> Self {
+        if key.is_none() && salt.is_none() {
+            return Self::default();
+        }
+        // Each part is hashed alone, so that no salt can stand in for the end of a key.
+        let digest = |part: Option<&[u8]>| part.map_or([0; 32], |bytes| Sha256::digest(bytes).into());
+        Self(Sha256::digest([digest(key), digest(salt.map(str::as_bytes))].concat()).into())
+    }
+}
+
+/// What the caller will write of a reply, beside its text. The reply's size is bounded from this.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Shown {
+    pub logprobs: bool,
+    /// Whether each choice repeats its prompt's ids.
+    pub prompt_ids: bool,
+}
+
+/// A request as it was sent.
+#[derive(Debug, Clone)]
+pub struct Sent {
+    pub route: String,
+    pub body: String,
+}
+
+impl Sent {
+    pub fn new(route: &str, body: &[u8]) -> Result<Self> {
+        let body = str::from_utf8(body).map_err(|_| Error::invalid("body", "is not UTF-8"))?;
+        Ok(Self { route: route.to_owned(), body: body.to_owned() })
+    }
+
+    /// The mean size of what a receipt holds of the body, for a request with this many prompts.
+    pub(crate) fn bytes_for_each(&self, prompts: usize) -> usize {
+        self.body.len() / prompts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Scope;
+
+    #[test]
+    fn no_salt_reaches_the_scope_of_another_key() {
+        let pairs = [
+            (None, None),
+            (None, Some("")),
+            (None, Some("ab")),
+            (Some(""), None),
+            (Some("a"), None),
+            (Some("a"), Some("")),
+            (Some("a"), Some("b")),
+            (Some("ab"), None),
+        ];
+        let scopes = pairs.map(|(key, salt)| Scope::new(key.map(str::as_bytes), salt));
+        for (index, scope) in scopes.iter().enumerate() {
+            assert!(!scopes[..index].contains(scope), "{:?}", pairs[index]);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A job that has been checked, with everything decided that it left open.
+
+use std::sync::Arc;
+
+use verbatim_chat::{Reader, Rules};
+use verbatim_engine::Request;
+use verbatim_program::MAX_TOP_LOGPROBS;
+
+use crate::size::Size;
+use crate::{Error, Job, Profile, Result, fresh_seed};
+
+/// Of all a request's prompts together.
+const MAX_CHOICES: usize = 1024;
+
+/// A job that has been checked, with everything decided that it left open. But for its seeds, it depends only on the
+/// job and the profile.
+pub(crate) struct JobPlan {
+    pub(crate) profile: Arc<Profile>,
+    /// Without its rules.
+    pub(crate) job: Job,
+    /// Shared with the thread that compiles them.
+    pub(crate) rules: Arc<Rules>,
+    /// One for each prompt.
+    pub(crate) seeds: Vec<u64>,
+    pub(crate) choices_per_prompt: usize,
+    pub(crate) end_tokens: Vec<u32>,
+    pub(crate) size: Size,
+    logit_bias: Vec<(u32, f32)>,
+}
+
+impl JobPlan {
+    pub(crate) fn new(profile: Arc<Profile>, mut job: Job) -> Result<Self> {
+        let (settings, prompts) = (&job.settings, job.prompts.len());
+        settings.check(profile.vocabulary)?;
+        if prompts == 0 {
+            return Err(Error::invalid("prompt", "must not be empty"));
+        }
+        let choices_per_prompt = settings.choices.unwrap_or(1);
+        if !(1..=MAX_CHOICES / prompts).contains(&choices_per_prompt) {
+            return Err(Error::invalid("n", format!("a request may have from 1 to {MAX_CHOICES} choices in all")));
+        }
+        if settings.top_logprobs > MAX_TOP_LOGPROBS {
+            return Err(Error::invalid("top_logprobs", format!("must be at most {MAX_TOP_LOGPROBS}")));
+        }
+        for (index, prompt) in job.prompts.iter().enumerate() {
+            profile.check_prompt(&prompt.tokens, settings).map_err(|error| error.of_prompt(index, prompts))?;
+        }
+        if settings.ignore_end && crate::grammar::binds(&job.rules) {
+            return Err(Error::invalid("ignore_eos", "cannot go with a grammar, which must be able to end the reply"));
+        }
+        let own_end_tokens = if settings.ignore_end { &[] } else { profile.chat.end_tokens() };
+        Ok(Self {
+            seeds: (0..prompts).map(|_| settings.seed.unwrap_or_else(fresh_seed)).collect(),
+            choices_per_prompt,
+            end_tokens: [own_end_tokens, &settings.stop_tokens].concat(),
+            size: Size::of(&job, choices_per_prompt, profile.context)?,
+            logit_bias: std::mem::take(&mut job.settings.logit_bias),
+            rules: Arc::new(std::mem::take(&mut job.rules)),
+            job,
+            profile,
+        })
+    }
+
+    pub(crate) fn choices(&self) -> usize {
+        self.seeds.len() * self.choices_per_prompt
+    }
+
+    /// What the engine is asked for the prompt with this index and these tokens, less the constraint.
+    pub(crate) fn request(&self, index: usize, tokens: &[u32]) -> Request {
+        let settings = &self.job.settings;
+        Request {
+            sampler: self.profile.sampler(settings, self.seeds[index]),
+            penalties: self.profile.penalties(settings),
+            logit_bias: self.logit_bias.clone(),
+            choices: self.choices_per_prompt,
+            max_tokens: Some(self.size.max_tokens),
+            end_tokens: self.end_tokens.clone(),
+            top_logprobs: settings.top_logprobs,
+            prompt_logprobs: settings.score_prompt.then_some(settings.top_logprobs),
+            snapshots: self.job.branch_points.clone(),
+            drafts: !settings.no_drafts,
+            read_cache: !settings.no_cache,
+            ..Request::new(tokens.to_vec())
+        }
+    }
+
+    /// One for each choice. They share the tools and the stop strings.
+    pub(crate) fn readers(&self) -> Vec<Reader> {
+        let settings = &self.job.settings;
+        let first = Reader::new(self.profile.chat.clone(), &self.rules, &settings.stop, settings.show_special_tokens);
+        (0..self.choices()).map(|_| first.sibling()).collect()
+    }
+
+    /// The field to blame when the grammar fails during the reply.
+    pub(crate) fn grammar_field(&self) -> &'static str {
+        if self.rules.format.is_some() { "response_format" } else { "tools" }
+    }
+}

@@ -1,0 +1,152 @@
+//! A served model without its engine.
+
+use std::sync::Arc;
+
+use verbatim_chat::{Chat, Conversation, Rules, SamplingDefaults};
+use verbatim_engine::Penalties;
+use verbatim_program::Sampler;
+
+use crate::{Echo, Error, Input, Job, MAX_PROMPTS, Prompt, Provenance, Result, Settings};
+
+/// A served model without its engine: all that it takes to read a request and to write its reply.
+#[derive(Clone)]
+pub struct Profile {
+    pub chat: Arc<Chat>,
+    /// What clients call the model.
+    pub name: String,
+    pub fingerprint: String,
+    /// Most tokens in a prompt and its reply together.
+    pub context: usize,
+    pub vocabulary: usize,
+    /// These come after a request's own settings, and before the checkpoint's.
+    pub sampling: SamplingDefaults,
+    /// What receipts say of the model.
+    pub provenance: Provenance,
+}
+
+impl Profile {
+    /// A profile with no names, and with the checkpoint's own sampling.
+    pub fn new(chat: Chat, context: usize, vocabulary: usize) -> Self {
+        Self {
+            chat: Arc::new(chat.with_context(context)),
+            name: String::new(),
+            fingerprint: String::new(),
+            context,
+            vocabulary,
+            sampling: SamplingDefaults::default(),
+            provenance: Provenance::default(),
+        }
+    }
+
+    /// The job that answers a conversation. `field` is the request's name for the messages.
+    pub fn chat_job(&self, conversation: &Conversation, settings: Settings, field: &str) -> Result<Job> {
+        if conversation.messages.is_empty() {
+            return Err(Error::invalid(field, "must not be empty"));
+        }
+        let prompt = self.chat.prompt(conversation).map_err(|error| self.refusal(error, field))?;
+        Ok(Job {
+            prompts: vec![Prompt { tokens: prompt.tokens, ..Prompt::default() }],
+            branch_points: prompt.branch_points,
+            rules: prompt.rules,
+            settings,
+            ..Job::default()
+        })
+    }
+
+    /// The job that continues each of `inputs`. With `add_special`, a text gets the tokenizer's start token. With
+    /// `echo`, the reply repeats the prompts.
+    pub fn text_job(
+        &self,
+        inputs: Vec<Input>,
+        add_special: bool,
+        echo: bool,
+        rules: Rules,
+        settings: Settings,
+    ) -> Result<Job> {
+        let count = inputs.len();
+        if !(1..=MAX_PROMPTS).contains(&count) {
+            return Err(Error::invalid("prompt", format!("lists {count} prompts, and may list 1 to {MAX_PROMPTS}")));
+        }
+        let prompt = |(index, input)| {
+            self.prompt(input, add_special, echo, &settings).map_err(|error| error.of_prompt(index, count))
+        };
+        let prompts = inputs.into_iter().enumerate().map(prompt).collect::<Result<_>>()?;
+        Ok(Job { prompts, rules, settings, is_completion: true, ..Job::default() })
+    }
+
+    fn prompt(&self, input: Input, add_special: bool, echo: bool, settings: &Settings) -> Result<Prompt> {
+        let (tokens, text) = match input {
+            Input::Tokens(tokens) => (tokens, None),
+            Input::Text(text) => {
+                let tokens = self.chat.encode_with(&text, add_special);
+                (tokens.map_err(|error| self.refusal(error, "prompt"))?, Some(text))
+            }
+        };
+        self.check_prompt(&tokens, settings)?;
+        let echo = echo.then(|| Echo::new(text.unwrap_or_else(|| self.chat.decode(&tokens)), self.offsets(&tokens)));
+        Ok(Prompt { tokens, echo, scores: Vec::new() })
+    }
+
+    fn offsets(&self, tokens: &[u32]) -> Vec<u32> {
+        let mut characters = 0;
+        let place = |&token: &u32| {
+            let start = characters;
+            characters += self.chat.token_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count() as u32;
+            start
+        };
+        tokens.iter().map(place).collect()
+    }
+
+    /// The engine would refuse these too, but only after the job has cost a grammar, and with no index.
+    pub(crate) fn check_prompt(&self, tokens: &[u32], settings: &Settings) -> Result<()> {
+        if tokens.is_empty() {
+            return Err(Error::invalid("prompt", "must not be empty"));
+        }
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            let problem = format!("has token {token}, and the model has {} tokens", self.vocabulary);
+            return Err(Error::invalid("prompt", problem));
+        }
+        if tokens.len() + usize::from(settings.max_tokens != Some(0)) > self.context {
+            return Err(Error::TooLong { prompt: tokens.len(), context: self.context, index: None });
+        }
+        Ok(())
+    }
+
+    /// Blames the field that the error is about, which is `text_field` unless it says otherwise.
+    pub fn refusal(&self, error: verbatim_chat::Error, text_field: &str) -> Error {
+        let field = match error {
+            verbatim_chat::Error::TooLong { tokens } => {
+                return Error::TooLong { prompt: tokens, context: self.context, index: None };
+            }
+            verbatim_chat::Error::ReservedArgument(_) => "chat_template_kwargs",
+            verbatim_chat::Error::Format(_) => "response_format",
+            verbatim_chat::Error::Tool { .. } => "tools",
+            verbatim_chat::Error::ToolChoice(_) => "tool_choice",
+            _ => text_field,
+        };
+        Error::invalid(field, error)
+    }
+
+    /// The sampler of a request's first choice, with the defaults filled in.
+    pub fn sampler(&self, settings: &Settings, seed: u64) -> Sampler {
+        let (own, checkpoint) = (self.sampling, self.chat.sampling_defaults());
+        Sampler {
+            temperature: settings.temperature.or(own.temperature).or(checkpoint.temperature).unwrap_or(1.0),
+            top_k: settings.top_k.or(own.top_k).or(checkpoint.top_k).unwrap_or(0),
+            top_p: settings.top_p.or(own.top_p).or(checkpoint.top_p).unwrap_or(1.0),
+            min_p: settings.min_p.or(own.min_p).or(checkpoint.min_p).unwrap_or(0.0),
+            seed,
+            choice: 0,
+        }
+    }
+
+    /// A request's penalties, with the defaults filled in.
+    pub fn penalties(&self, settings: &Settings) -> Penalties {
+        let default = self.sampling.repetition_penalty.or(self.chat.sampling_defaults().repetition_penalty);
+        Penalties {
+            repetition: settings.repetition_penalty.or(default).unwrap_or(1.0),
+            presence: settings.presence_penalty,
+            frequency: settings.frequency_penalty,
+        }
+    }
+}
