@@ -3,11 +3,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// Texts to answer from, each an object such as `{"title": …, "text": …}`.
+    pub documents: Vec<Value>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
+    /// The names of the only tools that may be called. The prompt still lists them all.
+    pub allowed_tools: Option<Vec<String>>,
     /// At most one call in the reply.
     pub single_call: bool,
     pub format: Option<Format>,
@@ -19,7 +24,8 @@ pub struct Conversation {
     pub parse_control_tokens: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Role {
     System,
     User,
@@ -27,21 +33,38 @@ pub enum Role {
     Tool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Message {
     pub role: Role,
     pub text: String,
+    /// Who speaks, or of a tool, which one it is. Empty if it is not given.
+    #[serde(default)]
+    pub name: String,
     /// Of an assistant.
+    #[serde(default)]
     pub reasoning: String,
     /// Of an assistant.
+    #[serde(default)]
     pub calls: Vec<Call>,
-    /// Of a tool: the call that it answers.
+    /// Of a tool: the call that it answers. Without one, its name or else its place decides.
+    #[serde(default)]
     pub call_id: String,
+    /// Of a tool: whether the call failed.
+    #[serde(default)]
+    pub is_error: bool,
 }
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, text: text.into(), reasoning: String::new(), calls: Vec::new(), call_id: String::new() }
+        Self {
+            role,
+            text: text.into(),
+            name: String::new(),
+            reasoning: String::new(),
+            calls: Vec::new(),
+            call_id: String::new(),
+            is_error: false,
+        }
     }
 
     pub fn system(text: impl Into<String>) -> Self {
@@ -61,7 +84,7 @@ impl Message {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
     pub id: String,
     pub name: String,
@@ -100,7 +123,8 @@ pub enum Format {
 }
 
 /// What is left out is the template's to decide.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Thinking {
     pub enabled: Option<bool>,
     pub effort: Option<Effort>,
@@ -108,7 +132,8 @@ pub struct Thinking {
     pub budget: Option<usize>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Effort {
     Minimal,
     Low,
@@ -128,12 +153,13 @@ impl Effort {
 }
 
 /// How the prompt ends.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Ending {
     /// `Continue` if the last message is an assistant's text with no calls, and otherwise `NewTurn`.
-    #[default]
     Auto,
     /// With the opening of an assistant turn.
+    #[default]
     NewTurn,
     /// Inside the last message, right after its text.
     Continue,

@@ -34,6 +34,11 @@ impl CallSyntax {
         }
     }
 
+    /// What begins a call even with no opening marker before it, which models of this syntax often leave out.
+    pub(crate) fn unmarked_lead(self) -> Option<&'static str> {
+        (self == Self::Xml).then(|| self.lead())
+    }
+
     /// What a call's body begins with.
     pub(crate) fn lead(self) -> &'static str {
         match self {
@@ -84,6 +89,14 @@ impl Dialect {
     pub(crate) fn nearest_effort(&self, wanted: Effort) -> Effort {
         let nearest = self.efforts.iter().rev().min_by_key(|&&level| (level as u8).abs_diff(wanted as u8));
         nearest.copied().filter(|_| self.efforts.len() > 1).unwrap_or(wanted)
+    }
+
+    /// Closes the reasoning that `prompt` ends by opening, if it does, as templates with a switch write an empty block.
+    pub(crate) fn close_reasoning(&self, prompt: &mut String) {
+        if prompt.trim_end().ends_with(self.reasoning.open) {
+            let has_own_lines = self.reasoning == THINK && prompt.ends_with('\n');
+            prompt.push_str(if has_own_lines { "\n</think>\n\n" } else { self.reasoning.close });
+        }
     }
 
     /// The texts that replies are parsed by, which stay visible even where the tokenizer calls them special.

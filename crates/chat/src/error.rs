@@ -20,6 +20,8 @@ pub enum Error {
     TooLong { tokens: usize },
     #[error("the chat template refused the conversation: {0}")]
     Template(String),
+    #[error("a message with tool calls cannot be continued")]
+    ContinuedCalls,
     #[error("the template argument `{0}` is set by the server")]
     ReservedArgument(String),
     #[error("the output format cannot be enforced: {0}")]

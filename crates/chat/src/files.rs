@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use verbatim_checkpoint::ModelFiles;
 
 use crate::{Error, Result};
 
 /// The publisher's sampling settings, from `generation_config.json`.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,

@@ -9,8 +9,10 @@ mod error;
 mod files;
 mod grammar;
 mod history;
+mod offsets;
 mod prompt;
 mod reader;
+mod rules;
 mod schema;
 mod template;
 mod tokenizer;
@@ -29,8 +31,11 @@ pub use self::files::SamplingDefaults;
 use self::files::{Configs, file_error};
 use self::grammar::Compiler;
 pub use self::grammar::Guide;
-pub use self::prompt::{Opening, Prompt, Rules};
+use self::history::Habits;
+pub use self::offsets::TextOffsets;
+pub use self::prompt::Prompt;
 pub use self::reader::{Piece, Reader, Summary};
+pub use self::rules::{Edition, Opening, Rules};
 use self::template::Template;
 use self::tokenizer::Tokenizer;
 
@@ -39,7 +44,7 @@ pub struct Chat {
     tokenizer: Option<Arc<Tokenizer>>,
     template: Option<Template>,
     dialect: Dialect,
-    arguments_as_text: bool,
+    habits: Habits,
     named_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
     /// Tokens that replies are parsed by.
@@ -77,7 +82,7 @@ impl Chat {
         end_tokens.sort_unstable();
         end_tokens.dedup();
         Ok(Self {
-            arguments_as_text: template.as_ref().is_some_and(prompt::takes_arguments_as_text),
+            habits: template.as_ref().map(|template| Habits::of(template, dialect.native_tools)).unwrap_or_default(),
             marker_tokens: dialect.marker_texts().into_iter().filter_map(id).collect(),
             tokenizer: tokenizer.map(Arc::new),
             sampling: configs.sampling()?,
@@ -143,6 +148,18 @@ impl Chat {
                 self.token_bytes(token).iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"))
             }
         }
+    }
+
+    /// How many spaces the tokenizer's decoder drops from a text that begins with `token`.
+    fn dropped_spaces(&self, token: u32) -> usize {
+        let spaces = |bytes: &[u8]| bytes.iter().take_while(|&&byte| byte == b' ').count();
+        spaces(&self.token_bytes(token)).saturating_sub(spaces(self.decode(&[token]).as_bytes()))
+    }
+
+    /// Whether `text` holds a special token, a tag that the template prints, or a marker that replies are parsed by.
+    fn holds_control(&self, text: &str) -> bool {
+        self.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.holds_control(text))
+            || self.dialect.marker_texts().iter().any(|marker| text.contains(marker))
     }
 
     fn is_visible(&self, token: u32) -> bool {

@@ -1,12 +1,14 @@
 //! A conversation to its prompt.
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+
+use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use crate::history::{self, message_value, tool_value};
-use crate::template::Template;
+use crate::template::{CLOCK, Template};
 use crate::tokenizer::{Tokenizer, unguarded};
-use crate::{Call, Chat, Conversation, Ending, Error, Format, Message, Result, Role, Tool, ToolChoice};
+use crate::{Chat, Conversation, Edition, Ending, Error, Message, Opening, Result, Role, Rules, Tool, ToolChoice};
 
 const RESERVED_ARGUMENTS: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 /// Follows the text of a message that is to be continued, to show where the template has put it.
@@ -19,79 +21,75 @@ pub struct Prompt {
     /// and before the generation prompt.
     pub branch_points: Vec<usize>,
     pub rules: Rules,
-}
-
-/// All that decides how a reply is constrained and read. The default is free text.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Rules {
-    pub opening: Opening,
-    pub thinking_budget: Option<usize>,
-    pub format: Option<Format>,
-    pub tools: Vec<Tool>,
-    pub tool_choice: ToolChoice,
-    pub single_call: bool,
-}
-
-/// Where the prompt leaves the model.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Opening {
-    #[default]
-    Answer,
-    /// It reasons if its reply begins with the marker.
-    MayThink,
-    Thinking,
+    /// The time that it was made for, in seconds since 1970, if the template can print the time.
+    pub clock: Option<i64>,
 }
 
 type Variables = Map<String, Value>;
 
 impl Chat {
     pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt> {
-        check_tool_choice(conversation)?;
+        self.prompt_at(conversation, Timestamp::now().as_second())
+    }
+
+    /// The prompt as it would have been at `clock`, in seconds since 1970.
+    pub fn prompt_at(&self, conversation: &Conversation, clock: i64) -> Result<Prompt> {
+        let (tools, tool_choice) = callable_tools(conversation)?;
         let tokenizer = self.tokenizer()?;
-        let mut variables = self.variables(conversation)?;
-        let text = self.render_to_end(&mut variables, ending(conversation))?;
+        let (mut variables, ending) = (self.variables(conversation)?, ending(conversation)?);
+        variables.insert(CLOCK.into(), clock.into());
+        let text = self.render_to_end(&mut variables, ending)?;
         tokenizer.check_length(&text, self.context)?;
         let tokens = tokenizer.encode_guarded(&text)?;
 
-        let reasoning = self.dialect.reasoning;
-        let opening = if ending(conversation) == Ending::Continue || text.trim_end().ends_with(reasoning.close) {
-            Opening::Answer
-        } else if text.trim_end().ends_with(reasoning.open) {
-            Opening::Thinking
-        } else {
-            Opening::MayThink
-        };
-        let thinking_is_off = variables.get("enable_thinking") == Some(&Value::Bool(false));
         let rules = Rules {
-            opening: if thinking_is_off && opening == Opening::MayThink { Opening::Answer } else { opening },
+            edition: Edition::default(),
+            opening: self.opening(&text, &variables, ending),
+            new_turn: ending == Ending::NewTurn,
             thinking_budget: conversation.thinking.budget,
             format: conversation.format.clone(),
-            tools: conversation.tools.clone(),
-            tool_choice: conversation.tool_choice.clone(),
+            tools,
+            tool_choice,
+            only_listed_tools: conversation.allowed_tools.is_some(),
             single_call: conversation.single_call,
         };
         let shared = self.shared_bytes(variables, &text);
         let branch_points = shared.into_iter().map(|bytes| tokens_within(tokenizer, &tokens, &text[..bytes])).collect();
-        Ok(Prompt { tokens, branch_points, rules })
+        let clock = self.template.as_ref().is_some_and(Template::reads_clock).then_some(clock);
+        Ok(Prompt { tokens, branch_points, rules, clock })
     }
 
     /// The prompt as text.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
-        let mut text = self.render_to_end(&mut self.variables(conversation)?, ending(conversation))?;
+        let mut text = self.render_to_end(&mut self.variables(conversation)?, ending(conversation)?)?;
         text.retain(unguarded());
         Ok(text)
     }
 
-    fn variables(&self, conversation: &Conversation) -> Result<Variables> {
-        if let Some(name) = RESERVED_ARGUMENTS.iter().find(|&&name| conversation.template_arguments.contains_key(name))
-        {
-            return Err(Error::ReservedArgument((*name).to_owned()));
+    fn opening(&self, prompt: &str, variables: &Variables, ending: Ending) -> Opening {
+        let (reasoning, prompt) = (self.dialect.reasoning, prompt.trim_end());
+        if ending == Ending::Continue || prompt.ends_with(reasoning.close) {
+            Opening::Answer
+        } else if prompt.ends_with(reasoning.open) {
+            Opening::Thinking
+        } else if thinking_is_off(variables) {
+            Opening::ThinkingOff
+        } else {
+            Opening::MayThink
         }
+    }
+
+    fn variables(&self, conversation: &Conversation) -> Result<Variables> {
+        let has_documents = !conversation.documents.is_empty();
+        let mut reserved = RESERVED_ARGUMENTS.into_iter().chain(has_documents.then_some("documents"));
+        if let Some(name) = reserved.find(|&name| conversation.template_arguments.contains_key(name)) {
+            return Err(Error::ReservedArgument(name.to_owned()));
+        }
+        let habits = &self.habits;
         let tokenizer = self.tokenizer()?;
         let guarded = |value: Value| guard(tokenizer, value, &|_| conversation.parse_control_tokens);
         let message = |message: &Message| {
-            let mut value = guarded(message_value(message, self.arguments_as_text));
+            let mut value = guarded(message_value(message, habits.arguments_as_text));
             // Templates take reasoning out of an assistant's text, where some clients leave it.
             let reasoning = self.dialect.reasoning;
             if message.role == Role::Assistant && message.text.starts_with(reasoning.open) {
@@ -110,11 +108,13 @@ impl Chat {
         if let Some(effort) = thinking.effort {
             variables.insert("reasoning_effort".into(), self.dialect.nearest_effort(effort).name().into());
         }
-        variables.insert("documents".into(), Value::Null);
+        let documents = (has_documents && habits.documents).then(|| guarded(conversation.documents.clone().into()));
+        variables.insert("documents".into(), documents.into());
         variables
             .extend(conversation.template_arguments.iter().map(|(name, value)| (name.clone(), guarded(value.clone()))));
-        variables.insert("messages".into(), history::shape(conversation, &self.dialect).iter().map(message).collect());
-        let has_tools = self.dialect.native_tools && !conversation.tools.is_empty();
+        let messages = history::shape(conversation, self.dialect.calls, habits);
+        variables.insert("messages".into(), messages.iter().map(message).collect());
+        let has_tools = habits.tools && !conversation.tools.is_empty();
         let tools = has_tools.then(|| guarded(conversation.tools.iter().map(tool_value).collect()));
         variables.insert("tools".into(), tools.into());
         Ok(variables)
@@ -124,7 +124,12 @@ impl Chat {
         let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
         variables.insert("add_generation_prompt".into(), (ending == Ending::NewTurn).into());
         if ending != Ending::Continue {
-            return template.render(variables);
+            let mut text = template.render(variables)?;
+            // Some templates open the block whatever they are told.
+            if ending == Ending::NewTurn && thinking_is_off(variables) {
+                self.dialect.close_reasoning(&mut text);
+            }
+            return Ok(text);
         }
         let last = variables["messages"].as_array_mut().and_then(|messages| messages.last_mut());
         if let Some(Value::String(text)) = last.map(|message| &mut message["content"]) {
@@ -153,24 +158,36 @@ impl Chat {
     }
 }
 
-fn ending(conversation: &Conversation) -> Ending {
+fn ending(conversation: &Conversation) -> Result<Ending> {
+    let last = conversation.messages.last();
     let is_unfinished = |last: &Message| last.role == Role::Assistant && last.calls.is_empty() && !last.text.is_empty();
     match conversation.ending {
-        Ending::Auto if conversation.messages.last().is_some_and(is_unfinished) => Ending::Continue,
-        Ending::Auto => Ending::NewTurn,
-        chosen => chosen,
+        Ending::Auto if last.is_some_and(is_unfinished) => Ok(Ending::Continue),
+        Ending::Auto => Ok(Ending::NewTurn),
+        Ending::Continue if last.is_some_and(|last| !last.calls.is_empty()) => Err(Error::ContinuedCalls),
+        chosen => Ok(chosen),
     }
 }
 
-fn check_tool_choice(conversation: &Conversation) -> Result<()> {
+/// The tools that may be called, and what the reply must do with them.
+fn callable_tools(conversation: &Conversation) -> Result<(Vec<Tool>, ToolChoice)> {
+    let refuse = |problem: String| Err(Error::ToolChoice(problem));
+    let mut tools: Vec<&Tool> = conversation.tools.iter().collect();
+    if let Some(allowed) = &conversation.allowed_tools {
+        let offered: HashSet<&String> = tools.iter().map(|tool| &tool.name).collect();
+        if let Some(name) = allowed.iter().find(|name| !offered.contains(name)) {
+            return refuse(format!("`{name}` is not among the tools"));
+        }
+        let allowed: HashSet<&String> = allowed.iter().collect();
+        tools.retain(|tool| allowed.contains(&tool.name));
+    }
     match &conversation.tool_choice {
-        ToolChoice::Required if conversation.tools.is_empty() => {
-            Err(Error::ToolChoice("a call is required, but there are no tools".into()))
+        ToolChoice::Required if tools.is_empty() => refuse("a call is required, but there are no tools".into()),
+        ToolChoice::Named(name) if tools.iter().all(|tool| tool.name != *name) => {
+            refuse(format!("`{name}` is not among the tools"))
         }
-        ToolChoice::Named(name) if conversation.tools.iter().all(|tool| tool.name != *name) => {
-            Err(Error::ToolChoice(format!("`{name}` is not among the tools")))
-        }
-        _ => Ok(()),
+        _ if tools.is_empty() && !conversation.tools.is_empty() => Ok((conversation.tools.clone(), ToolChoice::None)),
+        choice => Ok((tools.into_iter().cloned().collect(), choice.clone())),
     }
 }
 
@@ -196,14 +213,6 @@ fn tokens_within(tokenizer: &Tokenizer, tokens: &[u32], prefix: &str) -> usize {
     ends.take_while(|&end| end <= bytes).count()
 }
 
-/// Whether the template pastes a call's arguments in as they are, and so needs them as JSON text.
-pub(crate) fn takes_arguments_as_text(template: &Template) -> bool {
-    let renders_well = |as_text: bool| {
-        let call = Call { id: "1".into(), name: "f".into(), arguments: r#"{"probe": 1}"#.into() };
-        let messages = [Message::user("?"), Message { calls: vec![call], ..Message::assistant("") }];
-        let messages = messages.iter().map(|message| message_value(message, as_text)).collect();
-        let variables = Variables::from_iter([("messages".to_owned(), messages)]);
-        template.render(&variables).is_ok_and(|text| !text.contains("{'probe'"))
-    };
-    !renders_well(false) && renders_well(true)
+fn thinking_is_off(variables: &Variables) -> bool {
+    variables.get("enable_thinking") == Some(&Value::Bool(false))
 }

@@ -82,6 +82,19 @@ impl Tokenizer {
         Ok(ids)
     }
 
+    /// The tokens of raw text with nothing added, and the offset in characters at which each begins.
+    pub(crate) fn locate(&self, text: &str) -> Result<(Vec<u32>, Vec<usize>)> {
+        let encoding = self.inner.encode_char_offsets(text, false).map_err(tokenize_error)?;
+        // Some tokenizers leave a token's leading space out of its span, so it begins where the one before it ended.
+        let mut covered = 0;
+        let starts = encoding.get_offsets().iter().map(|&(start, end)| {
+            let start = start.min(covered);
+            covered = covered.max(end);
+            start
+        });
+        Ok((encoding.get_ids().to_vec(), starts.collect()))
+    }
+
     /// Refuses a text that is far over `limit` tokens, before it costs a hundred times its size in memory.
     pub(crate) fn check_length(&self, text: &str, limit: usize) -> Result<()> {
         let (mut read, mut tokens) = (0, 0);
@@ -112,6 +125,10 @@ impl Tokenizer {
             }
         }
         guarded
+    }
+
+    pub(crate) fn holds_control(&self, text: &str) -> bool {
+        text.char_indices().any(|(at, character)| self.control_at(&text[at..], character).is_some())
     }
 
     /// The shortest control token that `text` begins with.

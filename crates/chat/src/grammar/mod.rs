@@ -15,7 +15,7 @@ pub use self::guide::Guide;
 use self::lark::{ANY_TEXT, Lark, quoted, without};
 use crate::dialect::CallSyntax;
 use crate::tokenizer::Tokenizer;
-use crate::{Chat, Error, Format, Opening, Result, Rules, Tool, ToolChoice};
+use crate::{Chat, Error, Format, Result, Rules, Tool, ToolChoice};
 
 /// The tokens as grammars see them.
 pub(crate) struct Vocabulary {
@@ -191,15 +191,11 @@ fn located(problem: String, schema: &Value) -> String {
 impl Chat {
     /// What enforces `rules`, or `None` if they leave the reply free. This compiles, so keep it off busy threads.
     pub fn guide(&self, rules: &Rules) -> Result<Option<Guide>> {
-        let budget = rules.thinking_budget.filter(|_| rules.opening != Opening::Answer);
-        let tools_bind =
-            rules.tool_choice != ToolChoice::Auto || rules.single_call || rules.tools.iter().any(|tool| tool.strict);
-        let answer_is_bound = rules.format.is_some() || (tools_bind && !rules.tools.is_empty());
-        if budget.is_none() && !answer_is_bound {
+        if !rules.is_binding() {
             return Ok(None);
         }
         let compiler = self.compiler.get_or_init(|| Compiler::new(self)).as_ref().map_err(Error::clone)?;
-        let answer = answer_is_bound.then(|| compiler.answer(self.dialect.calls, rules)).transpose()?;
-        Ok(Some(Guide::new(compiler.vocabulary.clone(), rules.opening, budget, answer)))
+        let answer = rules.binds_answer().then(|| compiler.answer(self.dialect.calls, rules)).transpose()?;
+        Ok(Some(Guide::new(compiler.vocabulary.clone(), rules.opening, rules.budget(), answer)))
     }
 }

@@ -4,6 +4,7 @@
 mod call;
 mod gemma_call;
 mod json_call;
+mod stops;
 mod text;
 mod xml_call;
 
@@ -12,10 +13,15 @@ use std::sync::Arc;
 use self::call::{CallParser, Found, Progress};
 use self::gemma_call::GemmaCall;
 use self::json_call::JsonCall;
-use self::text::{Prefix, Stops, Trailing, Utf8, find_marker, prefix};
+use self::stops::Stops;
+pub(crate) use self::text::Utf8;
+use self::text::{Prefix, Trailing, find_marker, prefix};
 use self::xml_call::XmlCall;
 use crate::dialect::{CallSyntax, Markers};
 use crate::{Chat, Opening, Rules, Tool, ToolChoice};
+
+/// Most white space between two bare calls, after their separator.
+const MAX_GAP: usize = 64;
 
 /// The next part of a reply. Its text is never empty.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,11 +70,16 @@ pub struct Reader {
     /// Empty if calls are not looked for.
     tools: Arc<[Tool]>,
     opening: Opening,
+    /// Whether the reply begins as the tokenizer's decoder would begin it. A format binds every byte, so it does not.
+    drops_first_space: bool,
+    has_printed: bool,
     state: State,
     utf8: Utf8,
     /// Text that could not yet be told apart from a marker.
     pending: String,
     stops: Stops,
+    /// Kept for the stops, if any of them could hold it.
+    end_token: Option<u32>,
     reasoning_end: Trailing,
     answer_end: Trailing,
     /// Whether the answer has text, other than white space, since its start or the last call.
@@ -77,16 +88,22 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Stop strings apply to the answer only. Special tokens are left out unless `show_special`.
+    /// Stop strings apply to the answer, but one that holds a control token ends the reply at that token anywhere
+    /// outside a call's arguments. Special tokens are left out unless `show_special`.
+    ///
+    /// This builds the stops' automaton, which takes some milliseconds for the longest lists.
     pub fn new(chat: Arc<Chat>, rules: &Rules, stops: &[String], show_special: bool) -> Self {
         let tools: Arc<[Tool]> = if rules.tool_choice == ToolChoice::None { [].into() } else { rules.tools[..].into() };
-        let stops = Stops::new(stops.iter().filter(|stop| !stop.is_empty()).cloned().collect());
-        Self::sharing(chat, tools, rules.opening, stops, show_special)
+        let stops = Stops::new(stops, |stop| chat.holds_control(stop));
+        let drops_first_space = rules.new_turn && rules.format.is_none();
+        Self { drops_first_space, ..Self::sharing(chat, tools, rules.opening, stops, show_special) }
     }
 
     /// A reader for another choice of the same request, which has read nothing. It shares the tools and the stops.
     pub fn sibling(&self) -> Self {
-        Self::sharing(self.chat.clone(), self.tools.clone(), self.opening, self.stops.fresh(), self.show_special)
+        let sibling =
+            Self::sharing(self.chat.clone(), self.tools.clone(), self.opening, self.stops.fresh(), self.show_special);
+        Self { drops_first_space: self.drops_first_space, ..sibling }
     }
 
     fn sharing(chat: Arc<Chat>, tools: Arc<[Tool]>, opening: Opening, stops: Stops, show_special: bool) -> Self {
@@ -94,14 +111,17 @@ impl Reader {
             chat,
             show_special,
             opening,
+            drops_first_space: false,
+            has_printed: false,
             state: match opening {
                 Opening::Answer => State::Answer,
-                Opening::MayThink => State::Opening,
+                Opening::MayThink | Opening::ThinkingOff => State::Opening,
                 Opening::Thinking => State::ReasoningStart,
             },
             utf8: Utf8::default(),
             pending: String::new(),
             stops,
+            end_token: None,
             reasoning_end: Trailing::new(|character| character == '\n'),
             answer_end: Trailing::new(if tools.is_empty() { |_| false } else { char::is_whitespace }),
             has_text: false,
@@ -113,13 +133,26 @@ impl Reader {
     /// Reads the next token, which is not an end token.
     pub fn push(&mut self, token: u32, out: &mut Vec<Piece>) {
         let was_reasoning = self.is_reasoning();
-        // A file that a call writes may well hold special tokens.
-        let in_arguments = matches!(self.state, State::Call { unnamed: None, .. });
-        if self.show_special || in_arguments || self.chat.is_visible(token) {
-            self.utf8.push(&self.chat.token_bytes(token), &mut self.pending);
+        let is_special = !self.chat.is_visible(token);
+        let is_printed = !is_special || self.show_special || self.is_in_arguments();
+        // What is printed as part of the answer meets the stops there.
+        if is_special && (!is_printed || was_reasoning) {
+            self.pass_unprinted_token(token, out);
+        }
+        if is_printed && !self.is_stopped() {
+            let dropped = if self.drops_first_space && !self.has_printed { self.chat.dropped_spaces(token) } else { 0 };
+            self.has_printed = true;
+            self.utf8.push(&self.chat.token_bytes(token)[dropped..], &mut self.pending);
             self.read(out);
         }
         self.summary.reasoning_tokens += usize::from(was_reasoning || self.is_reasoning());
+    }
+
+    /// Reads the end token, which is never printed but may complete a stop string. [`finish`](Self::finish) comes next.
+    pub fn push_end(&mut self, token: u32) {
+        if self.stops.watches_control_tokens() && !self.is_in_arguments() {
+            self.end_token = Some(token);
+        }
     }
 
     /// Whether a stop string has ended the reply. No more tokens should be pushed.
@@ -131,6 +164,9 @@ impl Reader {
     pub fn finish(&mut self, by_model: bool, out: &mut Vec<Piece>) -> Summary {
         self.utf8.finish(&mut self.pending);
         self.read(out);
+        if let Some(token) = self.end_token.take() {
+            self.pass_unprinted_token(token, out);
+        }
         if by_model {
             self.recover_calls(out);
         }
@@ -140,6 +176,15 @@ impl Reader {
 
     fn is_reasoning(&self) -> bool {
         matches!(self.state, State::ReasoningStart | State::Reasoning | State::CallInReasoning(_))
+    }
+
+    /// A file that a call writes may well hold special tokens, so there they are text like any other.
+    fn is_in_arguments(&self) -> bool {
+        matches!(self.state, State::Call { unnamed: None, .. })
+    }
+
+    fn unmarked_lead(&self) -> Option<&'static str> {
+        self.chat.dialect.calls.unmarked_lead().filter(|_| !self.tools.is_empty())
     }
 
     fn call_markers(&self) -> Option<Markers> {
@@ -158,7 +203,7 @@ impl Reader {
     /// Consumes what the current state can, and says whether to go on.
     fn step(&mut self, text: &mut &str, out: &mut Vec<Piece>) -> bool {
         match self.state {
-            State::Opening => self.skip_marker(text, self.chat.dialect.reasoning.open, State::ReasoningStart),
+            State::Opening => self.skip_marker(text, self.chat.dialect.reasoning.open, State::ReasoningStart, out),
             State::ReasoningStart => self.skip_line_breaks(text, State::Reasoning),
             State::Reasoning => self.read_reasoning(text, out),
             State::CallInReasoning(_) => self.hold_call(text, out),
@@ -167,17 +212,38 @@ impl Reader {
             State::Call { .. } => self.read_call(text, out),
             State::AfterCall => {
                 *text = text.trim_start();
-                self.skip_marker(text, self.call_markers().map_or("", |markers| markers.close), State::Answer)
+                match self.call_markers() {
+                    Some(markers) => self.skip_marker(text, markers.close, State::Answer, out),
+                    None => self.read_separator(text),
+                }
             }
         }
     }
 
     /// Goes to `then` after the marker, and to the answer if it is not there.
-    fn skip_marker(&mut self, text: &mut &str, marker: &str, then: State) -> bool {
+    fn skip_marker(&mut self, text: &mut &str, marker: &str, then: State, out: &mut Vec<Piece>) -> bool {
         match prefix(text, marker) {
-            Prefix::Found(rest) => (*text, self.state) = (rest, then),
+            Prefix::Found(rest) => {
+                (*text, self.state) = (rest, then);
+                self.pass_unprinted(marker.as_bytes(), out);
+            }
             Prefix::Undecided => return false,
             Prefix::Absent => self.state = State::Answer,
+        }
+        true
+    }
+
+    /// After a bare call, which `;` or `,` may join to another. If no call follows, the separator is text.
+    fn read_separator(&mut self, text: &mut &str) -> bool {
+        let next = text.strip_prefix([';', ',']).unwrap_or(text).trim_start();
+        let separator = &text[..text.len() - next.len()];
+        if separator.len() > MAX_GAP || next.starts_with(|first| first != '{') {
+            self.state = State::Answer;
+        } else if next.is_empty() {
+            return false;
+        } else {
+            let parser = Box::new(JsonCall::bare(self.tools.clone()));
+            (*text, self.state) = (next, State::Call { parser, unnamed: Some(separator.to_owned()) });
         }
         true
     }
@@ -192,7 +258,8 @@ impl Reader {
 
     fn read_reasoning(&mut self, text: &mut &str, out: &mut Vec<Piece>) -> bool {
         let close = self.chat.dialect.reasoning.close;
-        let markers = [close, self.call_markers().map_or(close, |markers| markers.open)];
+        let lead = self.unmarked_lead();
+        let markers = [close, self.call_markers().map_or(close, |markers| markers.open), lead.unwrap_or(close)];
         let (start, marker) = find_marker(text, &markers);
         self.emit_reasoning(&text[..start], out);
         *text = &text[start..];
@@ -200,6 +267,9 @@ impl Reader {
         let after = &text[marker.len()..];
         if marker == close {
             self.state = State::AnswerStart;
+            self.pass_unprinted(close.as_bytes(), out);
+        } else if Some(marker) == lead {
+            self.state = State::CallInReasoning(marker.to_owned());
         } else {
             match prefix(after.strip_prefix('\n').unwrap_or(after), self.chat.dialect.calls.lead()) {
                 Prefix::Found(_) => self.state = State::CallInReasoning(marker.to_owned()),
@@ -227,7 +297,7 @@ impl Reader {
     fn recover_calls(&mut self, out: &mut Vec<Piece>) {
         let State::CallInReasoning(held) = &self.state else { return };
         let pending = format!("{held}{}", self.pending);
-        let mut answer = Self { pending, state: State::Answer, stops: Stops::new([].into()), ..self.sibling() };
+        let mut answer = Self { pending, state: State::Answer, stops: Stops::default(), ..self.sibling() };
         let mut pieces = Vec::new();
         let summary = answer.finish(false, &mut pieces);
         if summary.calls > 0 && !summary.broken_call {
@@ -243,8 +313,9 @@ impl Reader {
         let may_be_bare = syntax == CallSyntax::BareJson && !self.tools.is_empty() && !self.has_text;
         let (start, open) = match self.call_markers() {
             Some(Markers { open, .. }) => {
-                let (start, found) = find_marker(text, &[open]);
-                (start, found.map(|_| open))
+                let openings = [open, self.unmarked_lead().unwrap_or(open)];
+                let (start, found) = find_marker(text, &openings);
+                (start, found.map(|index| openings[index]))
             }
             None if may_be_bare && text.trim_start().starts_with('{') => {
                 (text.len() - text.trim_start().len(), Some(""))
@@ -255,9 +326,11 @@ impl Reader {
         *text = &text[start..];
         let Some(open) = open else { return false };
         *text = &text[open.len()..];
+        self.pass_unprinted(open.as_bytes(), out);
         let parser: Box<dyn CallParser> = match syntax {
             CallSyntax::TaggedJson => Box::<JsonCall>::default(),
             CallSyntax::BareJson => Box::new(JsonCall::bare(self.tools.clone())),
+            CallSyntax::Xml if open == syntax.lead() => Box::new(XmlCall::unmarked(self.tools.clone())),
             CallSyntax::Xml => Box::new(XmlCall::new(self.tools.clone())),
             CallSyntax::Gemma => Box::<GemmaCall>::default(),
         };
@@ -322,6 +395,25 @@ impl Reader {
             text += &self.answer_end.take();
         }
         emit(Piece::Text, text, out);
+    }
+
+    fn pass_unprinted_token(&mut self, token: u32, out: &mut Vec<Piece>) {
+        if !self.stops.watches_control_tokens() {
+            return;
+        }
+        // The stops must see the text before the token first, and it can no longer become a marker.
+        if matches!(self.state, State::Opening | State::Answer) && !self.pending.is_empty() {
+            let pending = std::mem::take(&mut self.pending);
+            self.state = State::Answer;
+            self.emit_text(&pending, out);
+        }
+        let chat = self.chat.clone();
+        self.pass_unprinted(&chat.token_bytes(token), out);
+    }
+
+    /// Shows the stops a token or a marker that is no part of the answer.
+    fn pass_unprinted(&mut self, bytes: &[u8], out: &mut Vec<Piece>) {
+        emit(Piece::Text, self.answer_end.push(&self.stops.push_unprinted(bytes)), out);
     }
 
     fn emit_reasoning(&mut self, text: &str, out: &mut Vec<Piece>) {

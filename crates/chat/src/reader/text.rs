@@ -1,15 +1,13 @@
 //! Filters over streamed text. Each holds back only what later text could still change.
 
-use std::sync::Arc;
-
 /// Bytes to text, replacing only bytes that no later byte could make valid.
-#[derive(Default)]
-pub(super) struct Utf8 {
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Utf8 {
     tail: Vec<u8>,
 }
 
 impl Utf8 {
-    pub(super) fn push(&mut self, bytes: &[u8], out: &mut String) {
+    pub(crate) fn push(&mut self, bytes: &[u8], out: &mut String) {
         self.tail.extend_from_slice(bytes);
         let mut unread = self.tail.len();
         for chunk in self.tail.utf8_chunks() {
@@ -26,6 +24,10 @@ impl Utf8 {
         self.tail.drain(..self.tail.len() - unread);
     }
 
+    pub(crate) fn is_inside_character(&self) -> bool {
+        !self.tail.is_empty()
+    }
+
     pub(super) fn finish(&mut self, out: &mut String) {
         if !std::mem::take(&mut self.tail).is_empty() {
             out.push(char::REPLACEMENT_CHARACTER);
@@ -35,15 +37,15 @@ impl Utf8 {
 
 /// Where in `text` one of `markers` first ends, as its start and its index. Failing that, where an unfinished one may
 /// start: the length of `text` if none may.
-pub(super) fn find_marker(text: &str, markers: &[impl AsRef<str>]) -> (usize, Option<usize>) {
+pub(super) fn find_marker(text: &str, markers: &[&str]) -> (usize, Option<usize>) {
     let found = markers.iter().enumerate().filter_map(|(index, marker)| {
-        let start = text.find(marker.as_ref())?;
-        Some((start + marker.as_ref().len(), start, index))
+        let start = text.find(marker)?;
+        Some((start + marker.len(), start, index))
     });
     if let Some((_, start, index)) = found.min() {
         return (start, Some(index));
     }
-    let may_start = |&at: &usize| markers.iter().any(|marker| marker.as_ref().starts_with(&text[at..]));
+    let may_start = |&at: &usize| markers.iter().any(|marker| marker.starts_with(&text[at..]));
     (text.char_indices().map(|(at, _)| at).find(may_start).unwrap_or(text.len()), None)
 }
 
@@ -60,43 +62,6 @@ pub(super) fn prefix<'a>(text: &'a str, marker: &str) -> Prefix<'a> {
         Some(rest) => Prefix::Found(rest),
         None if marker.starts_with(text) => Prefix::Undecided,
         None => Prefix::Absent,
-    }
-}
-
-/// Ends the text at the first stop string.
-pub(super) struct Stops {
-    stops: Arc<[String]>,
-    held: String,
-    hit: Option<usize>,
-}
-
-impl Stops {
-    pub(super) fn new(stops: Arc<[String]>) -> Self {
-        Self { stops, held: String::new(), hit: None }
-    }
-
-    pub(super) fn fresh(&self) -> Self {
-        Self::new(self.stops.clone())
-    }
-
-    pub(super) fn hit(&self) -> Option<&str> {
-        self.hit.map(|index| self.stops[index].as_str())
-    }
-
-    /// The text that is now known to come before any stop.
-    pub(super) fn push(&mut self, text: &str) -> String {
-        if self.hit.is_some() {
-            return String::new();
-        }
-        self.held.push_str(text);
-        let (end, hit) = find_marker(&self.held, &self.stops);
-        self.hit = hit;
-        let rest = self.held.split_off(end);
-        std::mem::replace(&mut self.held, if hit.is_some() { String::new() } else { rest })
-    }
-
-    pub(super) fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
     }
 }
 

@@ -27,6 +27,8 @@ enum State {
 
 pub(super) struct XmlCall {
     tools: Arc<[Tool]>,
+    /// Whether the call had its opening marker. If not, its lead has been read, and it must name a tool on offer.
+    is_marked: bool,
     tool: Option<usize>,
     state: State,
     parameters: usize,
@@ -36,7 +38,11 @@ pub(super) struct XmlCall {
 
 impl XmlCall {
     pub(super) fn new(tools: Arc<[Tool]>) -> Self {
-        Self { tools, tool: None, state: State::Name, parameters: 0, types: Vec::new() }
+        Self { tools, is_marked: true, tool: None, state: State::Name, parameters: 0, types: Vec::new() }
+    }
+
+    pub(super) fn unmarked(tools: Arc<[Tool]>) -> Self {
+        Self { is_marked: false, ..Self::new(tools) }
     }
 
     fn between(&mut self, text: &mut &str, found: &mut Found) -> Progress {
@@ -109,9 +115,12 @@ impl XmlCall {
 impl CallParser for XmlCall {
     fn step(&mut self, text: &mut &str, found: &mut Found) -> Progress {
         match self.state {
-            State::Name => match read_name(text, "<function=", '>') {
+            State::Name => match read_name(text, if self.is_marked { "<function=" } else { "" }, '>') {
                 Ok(name) => {
                     self.tool = self.tools.iter().position(|tool| tool.name == name);
+                    if self.tool.is_none() && !self.is_marked {
+                        return Progress::Ended;
+                    }
                     found.name = Some(name.to_owned());
                     self.state = State::Between;
                     Progress::Moved

@@ -17,6 +17,8 @@ const NAME: &str = "chat template";
 const FUEL: u64 = 20_000_000;
 /// The template argument, as `YYYY-MM-DD`, that `strftime_now` uses in place of the clock.
 const PINNED_DATE: &str = "today";
+/// The variable, in seconds since 1970, that is the clock otherwise. No template can spell its name.
+pub(crate) const CLOCK: &str = "the clock";
 
 pub(crate) struct Template(Environment<'static>);
 
@@ -47,6 +49,10 @@ impl Template {
         Ok(Self(jinja))
     }
 
+    pub(crate) fn reads_clock(&self) -> bool {
+        self.0.get_template(NAME).is_ok_and(|template| template.source().contains("strftime_now"))
+    }
+
     pub(crate) fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
         let rendered = self.0.get_template(NAME).and_then(|template| template.render(Serde(variables)));
         rendered.map_err(|error| Error::Template(error.to_string()))
@@ -62,7 +68,10 @@ fn trim(value: &Value, characters: Option<&str>) -> Result<String, minijinja::Er
 fn strftime_now(state: &State, format: &str) -> Result<String, minijinja::Error> {
     let now = match state.lookup(PINNED_DATE).as_ref().and_then(Value::as_str) {
         Some(date) => date.parse::<Date>().and_then(|date| date.to_zoned(TimeZone::UTC)),
-        None => Ok(Timestamp::now().to_zoned(TimeZone::UTC)),
+        None => {
+            let clock = state.lookup(CLOCK).and_then(|seconds| seconds.as_i64());
+            clock.map_or_else(|| Ok(Timestamp::now()), Timestamp::from_second).map(|now| now.to_zoned(TimeZone::UTC))
+        }
     };
     now.and_then(|now| jiff::fmt::strtime::format(format, &now))
         .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))

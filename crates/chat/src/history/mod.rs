@@ -1,0 +1,221 @@
+//! Rewrites a conversation's messages into a shape that the template takes, with whatever it would drop written into
+//! their text. Each rewrite depends only on the turns up to it, so that a longer conversation still begins with the
+//! shorter one's prompt.
+
+mod habits;
+mod results;
+
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::habits::Habits;
+use crate::dialect::CallSyntax;
+use crate::template::dumps;
+use crate::{Call, Conversation, Message, Role, Tool};
+
+const PARAGRAPH: &str = "\n\n";
+
+pub(crate) fn shape(conversation: &Conversation, syntax: CallSyntax, habits: &Habits) -> Vec<Message> {
+    let labelled = conversation.messages.iter().map(|message| labelled(message, habits));
+    let mut messages = results::in_order_of_calls(place_system_messages(labelled));
+    if !habits.calls {
+        messages.iter_mut().for_each(spell_out_calls);
+    } else if syntax == CallSyntax::BareJson {
+        messages = one_call_a_turn(messages);
+    }
+    if !habits.text_beside_calls {
+        messages = messages.into_iter().flat_map(text_before_calls).flatten().collect();
+    }
+    let mut messages = spell_out_results(messages, habits);
+    if !habits.documents && !conversation.documents.is_empty() {
+        instruct(&mut messages, &format!("Documents:\n{}", lines(conversation.documents.iter().map(json_line))));
+    }
+    if !habits.tools && !conversation.tools.is_empty() {
+        instruct(&mut messages, &tool_instructions(&conversation.tools));
+    }
+    if !habits.system {
+        speak_system_as_user(&mut messages);
+    }
+    messages
+}
+
+fn append(text: &mut String, separator: &str, more: &str) {
+    if !text.is_empty() && !more.is_empty() {
+        text.push_str(separator);
+    }
+    text.push_str(more);
+}
+
+/// Puts `NAME: ` before `text`, unless the name is empty.
+fn label(text: &mut String, name: &str) {
+    if !name.is_empty() {
+        *text = format!("{name}: {text}");
+    }
+}
+
+fn json_line(value: &Value) -> String {
+    dumps(value).unwrap_or_else(|_| value.to_string())
+}
+
+fn lines(lines: impl Iterator<Item = String>) -> String {
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// The message with its speaker and its failure in its text, where the template would not show them.
+fn labelled(message: &Message, habits: &Habits) -> Message {
+    let mut message = message.clone();
+    if message.is_error {
+        label(&mut message.text, "Error");
+    }
+    let keeps_name = match message.role {
+        // These are merged, and a merged message has room for one name.
+        Role::System => false,
+        Role::User => habits.user_names,
+        Role::Assistant => habits.assistant_names,
+        // It is needed to find the call.
+        Role::Tool => true,
+    };
+    if !keeps_name {
+        label(&mut message.text, &std::mem::take(&mut message.name));
+    }
+    message
+}
+
+/// Merges the leading system messages. A later one joins the user or tool message before it: as a turn of its own it
+/// would count as a new question, at which templates drop the reasoning of the turns before.
+fn place_system_messages(messages: impl Iterator<Item = Message>) -> Vec<Message> {
+    let mut placed: Vec<Message> = Vec::new();
+    for message in messages {
+        match placed.last_mut().filter(|_| message.role == Role::System) {
+            Some(last) if last.role == Role::Assistant => placed.push(Message::user(message.text)),
+            Some(last) => append(&mut last.text, PARAGRAPH, &message.text),
+            None => placed.push(message),
+        }
+    }
+    placed
+}
+
+/// Templates of bare calls take one call a message, so parallel calls become turns, each followed by its result.
+fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
+    let mut turns = Vec::with_capacity(messages.len());
+    let mut messages = messages.into_iter().peekable();
+    while let Some(mut message) = messages.next() {
+        let later_calls = message.calls.split_off(message.calls.len().min(1));
+        turns.push(message);
+        for call in later_calls {
+            turns.extend(messages.next_if(|next| next.role == Role::Tool));
+            turns.push(Message { calls: vec![call], ..Message::assistant("") });
+        }
+    }
+    turns
+}
+
+/// Gives the text of a message with calls a turn of its own.
+fn text_before_calls(mut message: Message) -> [Option<Message>; 2] {
+    let has_both = !message.calls.is_empty() && !message.text.trim().is_empty();
+    [has_both.then(|| Message::assistant(std::mem::take(&mut message.text))), Some(message)]
+}
+
+fn spell_out_calls(message: &mut Message) {
+    for call in std::mem::take(&mut message.calls) {
+        let call = json_line(&json!({"name": call.name, "arguments": arguments(&call)}));
+        append(&mut message.text, "\n", &format!("<tool_call>\n{call}\n</tool_call>"));
+    }
+}
+
+/// Turns each run of results that the template would drop into one user message.
+fn spell_out_results(messages: Vec<Message>, habits: &Habits) -> Vec<Message> {
+    let mut spelled: Vec<Message> = Vec::with_capacity(messages.len());
+    let mut messages = messages.into_iter().peekable();
+    while let Some(message) = messages.next() {
+        let follows_call = spelled.last().is_some_and(|last| !last.calls.is_empty() || last.role == Role::Tool);
+        let is_printed = if follows_call { habits.results } else { habits.stray_results };
+        if message.role != Role::Tool || is_printed {
+            spelled.push(message);
+            continue;
+        }
+        let run = std::iter::successors(Some(message), |_| messages.next_if(|next| next.role == Role::Tool));
+        let tagged = run.map(|result| format!("<tool_response>\n{}\n</tool_response>", result.text));
+        spelled.push(Message::user(lines(tagged)));
+    }
+    spelled
+}
+
+fn tool_instructions(tools: &[Tool]) -> String {
+    format!(
+        "You can call these tools:\n{}\n\nTo call one, write:\n\
+         <tool_call>\n{{\"name\": \"NAME\", \"arguments\": {{\"KEY\": \"VALUE\"}}}}\n</tool_call>",
+        lines(tools.iter().map(|tool| json_line(&tool_value(tool)["function"])))
+    )
+}
+
+/// Adds a paragraph to the system message, which is made if there is none.
+fn instruct(messages: &mut Vec<Message>, paragraph: &str) {
+    match messages.first_mut().filter(|first| first.role == Role::System) {
+        Some(system) => append(&mut system.text, PARAGRAPH, paragraph),
+        None => messages.insert(0, Message::system(paragraph)),
+    }
+}
+
+/// For a template with no system turn: the first user message begins with its text.
+fn speak_system_as_user(messages: &mut Vec<Message>) {
+    match &mut messages[..] {
+        [system, user, ..] if (system.role, user.role) == (Role::System, Role::User) => {
+            append(&mut system.text, PARAGRAPH, &user.text);
+            user.text = std::mem::take(&mut system.text);
+            messages.remove(0);
+        }
+        [system, ..] if system.role == Role::System => system.role = Role::User,
+        _ => {}
+    }
+}
+
+/// A call's arguments as an object. Text that is not one, as after a cut-off reply, is kept under one key.
+fn arguments(call: &Call) -> Value {
+    match serde_json::from_str(&call.arguments) {
+        Ok(Value::Object(arguments)) => arguments.into(),
+        _ if call.arguments.trim().is_empty() => Map::new().into(),
+        _ => json!({"unparsed": call.arguments}),
+    }
+}
+
+pub(crate) fn tool_value(tool: &Tool) -> Value {
+    let mut function = json!({"name": tool.name});
+    if let Some(description) = &tool.description {
+        function["description"] = description.as_str().into();
+    }
+    if let Some(parameters) = &tool.parameters {
+        function["parameters"] = parameters.clone();
+    }
+    json!({"type": "function", "function": function})
+}
+
+/// A message as transformers' callers write it.
+pub(crate) fn message_value(message: &Message, arguments_as_text: bool) -> Value {
+    let role = match message.role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    let mut value = json!({"role": role, "content": message.text});
+    if !message.name.is_empty() {
+        value["name"] = message.name.as_str().into();
+    }
+    if !message.reasoning.is_empty() {
+        value["reasoning_content"] = message.reasoning.as_str().into();
+    }
+    if !message.calls.is_empty() {
+        let call_value = |call: &Call| {
+            let mut arguments = arguments(call);
+            if arguments_as_text {
+                arguments = json_line(&arguments).into();
+            }
+            json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}})
+        };
+        value["tool_calls"] = message.calls.iter().map(call_value).collect();
+    }
+    if message.role == Role::Tool {
+        value["tool_call_id"] = message.call_id.as_str().into();
+    }
+    value
+}
