@@ -53,6 +53,14 @@ pub(crate) enum Used {
     },
 }
 
+impl Used {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Matrices { module: name, .. } | Self::Vector { name, .. } => name,
+        }
+    }
+}
+
 /// Names are those of a text-only checkpoint (`model.layers.0.mlp.up_proj`), however the files nest them.
 /// Asking twice for a matrix or a vector gives the same one.
 #[derive(Debug)]
@@ -100,13 +108,19 @@ impl Checkpoint {
 
     /// Whether the files hold weights for `module` that are not just a copy of those of `original`.
     pub fn has_own_weights(&self, module: &str, original: &str) -> Result<bool> {
-        let codes = |module| self.stored.as_ref().and_then(|stored| stored.find(&stored.codes_name(module)?));
-        let Some(own) = codes(module) else { return Ok(false) };
-        let Some(other) = codes(original).filter(|other| other.bytes == own.bytes) else { return Ok(true) };
-        for start in (0..own.bytes).step_by(COMPARED_BYTES) {
-            let bytes = start..own.bytes.min(start + COMPARED_BYTES);
-            if own.read(bytes.clone())? != other.read(bytes)? {
-                return Ok(true);
+        let Some(stored) = self.stored.as_ref().filter(|stored| stored.codes_name(module).is_some()) else {
+            return Ok(false);
+        };
+        let (own, others) = (stored.parts_of(module), stored.parts_of(original));
+        if !own.iter().map(|part| part.bytes).eq(others.iter().map(|part| part.bytes)) {
+            return Ok(true);
+        }
+        for (own, other) in own.into_iter().zip(others) {
+            for start in (0..own.bytes).step_by(COMPARED_BYTES) {
+                let bytes = start..own.bytes.min(start + COMPARED_BYTES);
+                if own.read(bytes.clone())? != other.read(bytes)? {
+                    return Ok(true);
+                }
             }
         }
         Ok(false)

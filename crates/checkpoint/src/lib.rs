@@ -14,6 +14,7 @@ mod random;
 mod safetensors;
 mod save;
 mod scheme;
+mod shard;
 mod stored;
 mod text;
 

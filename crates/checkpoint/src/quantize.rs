@@ -8,7 +8,7 @@ use verbatim_program::{FloatType, Format, Matrix, MatrixSource, Rows};
 use crate::safetensors::append_widened;
 use crate::{Error, Result, names};
 
-/// Names the quantiser's arithmetic in digests. Change it when any code, scale or bias would change.
+/// Names the quantiser's arithmetic in remembered digests. Change it when any code, scale or bias would change.
 pub(crate) const VERSION: &str = "affine 2";
 /// Float weights read at a time, so that they are still in the cache when they are quantised.
 const BATCH_WEIGHTS: usize = 1 << 16;

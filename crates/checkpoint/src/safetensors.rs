@@ -1,10 +1,8 @@
 //! Reads the headers of safetensors files, and their tensors by position, so that nothing stays resident.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +11,7 @@ use verbatim_program::{FloatType, e4m3_value};
 
 use crate::error::At;
 use crate::files::is_plain_name;
+use crate::shard::Shard;
 use crate::{Config, Error, Result};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -22,12 +21,6 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The metadata key under which the quantiser records the version of what it wrote.
 pub(crate) const VERSION_KEY: &str = "verbatim_format";
 pub(crate) const VERSION: &str = "1";
-
-#[derive(Debug)]
-pub(crate) struct Shard {
-    pub path: PathBuf,
-    pub file: File,
-}
 
 /// A tensor's entry in a header.
 #[derive(Debug, Serialize, Deserialize)]
@@ -94,7 +87,7 @@ impl Tensor {
     pub fn append_bytes(&self, bytes: Range<usize>, into: &mut Vec<u8>) -> io::Result<()> {
         let filled = into.len();
         into.resize(filled + bytes.len(), 0);
-        self.shard.file.read_exact_at(&mut into[filled..], self.start + bytes.start as u64)
+        self.shard.read_at(&mut into[filled..], self.start + bytes.start as u64)
     }
 
     pub fn append_numbers(&self, number: Number, elements: Range<usize>, into: &mut Vec<f32>) -> io::Result<()> {
@@ -146,7 +139,7 @@ impl Shards {
     }
 
     fn add(&mut self, path: PathBuf) -> Result<()> {
-        let shard = Arc::new(Shard { file: File::open(&path).at(&path)?, path });
+        let shard = Arc::new(Shard::open(path)?);
         let (header, data) = read_header(&shard)?;
         for (name, entry) in header {
             if name == "__metadata__" {
@@ -170,11 +163,10 @@ impl Shards {
 
 /// The header's entries, and where in the file the data lies.
 fn read_header(shard: &Shard) -> Result<(serde_json::Map<String, serde_json::Value>, Range<u64>)> {
-    let Shard { path, file } = shard;
-    let size = file.metadata().at(path)?.len();
+    let (path, size) = (&shard.path, shard.size());
     let mut prefix = [0; 8];
     if size >= 8 {
-        file.read_exact_at(&mut prefix, 0).at(path)?;
+        shard.read_at(&mut prefix, 0).at(path)?;
     }
     if &prefix == b"version " {
         return Err(Error::file(path, "a Git LFS pointer, not the weights: run `git lfs pull`"));
@@ -184,7 +176,7 @@ fn read_header(shard: &Shard) -> Result<(serde_json::Map<String, serde_json::Val
         return Err(Error::file(path, "truncated, or not a safetensors file"));
     }
     let mut text = vec![0; length as usize];
-    file.read_exact_at(&mut text, 8).at(path)?;
+    shard.read_at(&mut text, 8).at(path)?;
     let header =
         serde_json::from_slice(&text).map_err(|cause| Error::file(path, format!("invalid header: {cause}")))?;
     Ok((header, 8 + length..size))

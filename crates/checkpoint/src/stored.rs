@@ -85,6 +85,12 @@ impl Stored {
         names.find(|name| self.find(name).is_some())
     }
 
+    /// The tensors of `module`, such as its codes and its scales, in the order of their names.
+    pub fn parts_of(&self, module: &str) -> Vec<&Tensor> {
+        let is_part = |name: &str| names::plain(name).rsplit_once('.').is_some_and(|(owner, _)| owner == module);
+        self.shards.tensors.values().filter(|tensor| is_part(&tensor.name)).collect()
+    }
+
     /// A stack comes as one matrix, its members' rows one after another.
     pub fn matrix(&mut self, module: &str, shape: Shape) -> Result<Matrix> {
         let codes = self.take(&self.codes_name(module).unwrap_or_else(|| format!("{module}.weight")))?;

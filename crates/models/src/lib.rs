@@ -16,6 +16,7 @@ pub use drafters::{DraftOptions, Drafter};
 pub use verbatim_checkpoint::{Error, LoadOptions, ModelFiles, Quantization, Result};
 
 use crate::blocks::Net;
+use crate::digest::Declared;
 use crate::drafters::{Trunk, mtp};
 
 /// Positions enter the rotary angle as f32, which holds integers exactly up to here.
@@ -30,6 +31,7 @@ pub struct Model {
     /// The most tokens in one stream.
     pub context: usize,
     checkpoint: Checkpoint,
+    declared: Declared,
     trunk: Trunk,
 }
 
@@ -46,7 +48,7 @@ pub fn has_weights(folder: &Path) -> bool {
 /// As [`load`], with the checkpoint's own MTP head in the program, so that [`Model::save`] keeps it.
 pub fn load_whole(folder: &Path, options: &LoadOptions) -> Result<Model> {
     let mut model = Model::build(&ModelFiles::open(folder)?, options, &DraftOptions::default())?;
-    if let Some(program) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
+    if let Some((program, _)) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
         model.program = program;
     }
     model.checkpoint.check_complete()?;
@@ -71,16 +73,17 @@ impl Model {
         }
         let text = config.text()?;
         let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
-        let mut net = Net::new(&mut checkpoint, &config, context, limits)?;
+        let mut net = Net::new(&mut checkpoint, &config, context, limits, Declared::new(name, family.revision))?;
         let ends = (family.build)(&mut net, &text)?;
         let logits = net.spread(ends.logits, ends.head.rows());
-        let Net { ops, taps, context: stretched, .. } = net;
+        let Net { ops, taps, context: stretched, declared, .. } = net;
         Ok(Self {
             program: ops.clone().finish(logits)?,
             family: name,
             context: stretched.min(MAX_CONTEXT),
             trunk: Trunk { files: files.clone(), config, name, head: family.head, context, ops, ends, taps },
             checkpoint,
+            declared,
         })
     }
 
@@ -102,12 +105,12 @@ impl Model {
         self.trunk.own_drafter(options)
     }
 
-    /// Names everything that decides the logits, a back end's arithmetic aside: every byte of the weight files, the
-    /// load options, and each op with its constants. It leaves out any drafter.
+    /// Names everything that decides the logits, a back end's arithmetic aside: the tensors as they are loaded, the
+    /// settings that affect results, and the family's revision. It leaves out any drafter.
     ///
-    /// A `memo` folder remembers the hashes of unchanged files. With `None`, every byte is read.
+    /// A `memo` folder remembers the hashes of unchanged files. With `None`, every weight is read.
     pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {
-        Ok(digest::of(&self.program, &self.checkpoint.digest(memo)?))
+        Ok(self.declared.digest(&self.checkpoint.digest(memo)?))
     }
 
     /// Writes a model that was loaded with a [`Quantization`] to the new folder `out`, as an MLX checkpoint with

@@ -31,12 +31,8 @@ pub struct RowCheckMark(Option<PathBuf>);
 impl RowCheckMark {
     /// The mark holds for one build of this program, and for everything that `circumstances` names.
     pub fn new(circumstances: &str) -> Self {
-        let path = || {
-            let build = fs::metadata(env::current_exe().ok()?).ok()?;
-            let key = format!("{circumstances} {} {:?}", build.len(), build.modified().ok()?);
-            Some(folder()?.join("row-checks-1").join(digest::sha256([key])))
-        };
-        Self(path())
+        let name = digest::sha256([circumstances, env!("VERBATIM_BUILD")]);
+        Self(folder().map(|folder| folder.join("row-checks-1").join(name)))
     }
 
     pub fn is_set(&self) -> bool {

@@ -76,6 +76,7 @@ impl Attention {
 
     /// Normalises and rotates the queries and keys, and attends.
     pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
+        self.declare(net, at);
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
         let key = self.position(net, &format!("{at}.k_norm"), key)?;
         let Some((cache, sight)) = self.drafting else {
@@ -91,6 +92,7 @@ impl Attention {
 
     /// Stores the keys and values of `x`, and returns the attention that a draft pass has over them.
     pub fn store(&self, net: &mut Net, at: &str, x: Value, sight: Sight) -> Result<Self> {
+        self.declare(net, at);
         let (key, value) = (self.key(net, at, x)?, self.value(net, at, x)?);
         let key = self.position(net, &format!("{at}.k_norm"), key)?;
         let cache = net.ops.store([key, value], self.head_width, self.window.or(net.widest_window));
@@ -99,6 +101,7 @@ impl Attention {
 
     /// Attends over the keys and values that an earlier layer stored.
     pub fn attend_shared(&self, net: &mut Net, at: &str, query: Value, cache: CacheId) -> Result<Value> {
+        self.declare(net, at);
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
         Ok(match self.drafting {
             None => net.ops.attend_shared(query, cache, self.scale),
@@ -109,6 +112,16 @@ impl Attention {
     /// Projects `mixed` back to the width of the block's input `x`.
     pub fn output(&self, net: &mut Net, at: &str, mixed: Value, x: Value) -> Result<Value> {
         net.affine(&format!("{at}.o_proj"), mixed, net.ops.width(x), self.output_bias)
+    }
+
+    fn declare(&self, net: &mut Net, at: &str) {
+        net.declared.sizes(at, "heads", &[self.heads, self.key_heads, self.head_width]);
+        net.declared.sizes(at, "window", self.window.or(net.widest_window).as_slice());
+        net.declared.numbers(at, "scale", &[self.scale]);
+        if let Some(rotary) = &self.rotary {
+            net.declared.numbers(at, "frequencies", &rotary.frequencies);
+            net.declared.numbers(at, "magnitude", &[rotary.magnitude]);
+        }
     }
 
     fn position(&self, net: &mut Net, norm: &str, heads: Value) -> Result<Value> {

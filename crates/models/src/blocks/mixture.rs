@@ -34,6 +34,7 @@ impl Mixture {
     pub fn router(&self, net: &mut Net, at: &str, x: Value) -> Result<Route> {
         let weight = net.weights.matrix(&format!("{at}.gate"), [self.count, net.ops.width(x)], Role::Delicate)?;
         let (logits, Self { active, normalise, .. }) = (net.ops.linear(x, weight, None), *self);
+        net.declared.sizes(at, "active and normalised", &[active, usize::from(normalise)]);
         Ok(Route { logits, active, score: RouteScore::Softmax, selection_bias: None, normalise, scale: 1.0 })
     }
 

@@ -8,6 +8,7 @@ use verbatim_checkpoint::{Checkpoint, Config, Result, Role};
 use verbatim_program::{Activation, Builder, CacheId, Matrix, Value, Vector};
 
 use crate::DraftOptions;
+use crate::digest::Declared;
 
 /// Where random weights are drawn from.
 const GAINS: Range<f32> = 0.75..1.25;
@@ -30,6 +31,7 @@ pub(crate) struct Net<'a> {
     /// Most keys that a drafter's full-attention layers see.
     pub widest_window: Option<usize>,
     pub taps: Taps,
+    pub declared: Declared,
 }
 
 #[derive(Debug, Clone)]
@@ -63,7 +65,13 @@ pub(crate) struct Ends {
 
 impl<'a> Net<'a> {
     /// `config` is the whole file, not only its text section. A target has the default `limits`, which are none.
-    pub fn new(weights: &'a mut Checkpoint, config: &Config, context: usize, limits: &DraftOptions) -> Result<Self> {
+    pub fn new(
+        weights: &'a mut Checkpoint,
+        config: &Config,
+        context: usize,
+        limits: &DraftOptions,
+        declared: Declared,
+    ) -> Result<Self> {
         let text = config.text()?;
         Ok(Self {
             ops: Builder::new(),
@@ -75,6 +83,7 @@ impl<'a> Net<'a> {
             scored: limits.vocabulary.clone(),
             widest_window: limits.window,
             taps: Taps::default(),
+            declared,
         })
     }
 
@@ -86,6 +95,7 @@ impl<'a> Net<'a> {
         // Random rows must stand out in the residual stream, unless they also have to serve as the head.
         let rms = if tied { (shape[1] as f32).sqrt() } else { scale }.recip();
         let table = self.weights.matrix(module, shape, Role::Embedding { rms })?;
+        self.declared.numbers(module, "scale", &[scale]);
         let rows = self.look_up(&table, scale);
         Ok((rows, Embedding { table, scale, rows, tied }))
     }
@@ -172,6 +182,7 @@ impl<'a> Net<'a> {
     /// Normalises each run of `width` columns, with one set of weights for all of them.
     pub fn norm_heads(&mut self, module: &str, input: Value, width: usize) -> Result<Value> {
         let gains = self.gains(module, width, self.norm_offset)?;
+        self.declared.numbers(module, "epsilon and offset", &[self.epsilon, self.norm_offset]);
         Ok(self.ops.norm(input, width, self.epsilon, Some(gains)))
     }
 

@@ -47,7 +47,7 @@ fn build(net: &mut Net, settings: &Settings, target: &Target) -> Result<DraftPas
     let (config, ends) = (settings.config, target.ends);
     check_fit(settings, target)?;
     let style = block(settings, target)?;
-    let taps = taps(settings, target)?;
+    let taps = taps(net, settings, target)?;
     let projection = net.joining("fc", [target.width(); 2], taps.len())?;
     let context = net.join(&projection, &taps);
     let context = net.norm("hidden_norm", context)?;
@@ -109,10 +109,11 @@ fn block(settings: &Settings, target: &Target) -> Result<DraftStyle> {
 }
 
 /// The outputs of the target's layers that the drafter reads.
-fn taps(settings: &Settings, target: &Target) -> Result<Vec<Value>> {
+fn taps(net: &mut Net, settings: &Settings, target: &Target) -> Result<Vec<Value>> {
     const KEY: &str = "target_layer_ids";
     let (holder, layers) = (settings.holder(KEY), &target.taps.layers);
     let chosen = holder.or(KEY, default_taps(layer_count(settings.config)?, layers.len()))?;
+    net.declared.sizes("fc", "layers", &chosen);
     let taps: Option<Vec<Value>> = chosen.iter().map(|&layer| layers.get(layer).copied()).collect();
     taps.filter(|taps| (1..=MAX_LAYERS).contains(&taps.len())).ok_or_else(|| {
         holder.error(KEY, format!("is {chosen:?}, but must list some of the target's {} layers", layers.len()))

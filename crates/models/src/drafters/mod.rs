@@ -11,9 +11,13 @@ use std::sync::Arc;
 use verbatim_checkpoint::{Checkpoint, Config, Error, LoadOptions, ModelFiles, Result};
 use verbatim_program::{Builder, DraftPass, DraftStyle, Program, Selector, Value};
 
+use crate::Model;
 use crate::blocks::{Ends, Net, Taps};
+use crate::digest::Declared;
 use crate::families::Head;
-use crate::{Model, digest};
+
+/// Part of a draft network's digest. Raise it when the same tensors and declared settings come to leave other state.
+const REVISION: usize = 1;
 
 #[derive(Debug, Clone, Default)]
 pub struct DraftOptions {
@@ -33,12 +37,13 @@ pub struct Drafter {
     /// Without one, it is a small model that runs beside the target.
     pub program: Program,
     checkpoint: Checkpoint,
+    declared: Declared,
 }
 
 impl Drafter {
     /// With the target's digest, this names all that decides the drafter's cached state. It is no part of a fingerprint.
     pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {
-        Ok(digest::of(&self.program, &self.checkpoint.digest(memo)?))
+        Ok(self.declared.digest(&self.checkpoint.digest(memo)?))
     }
 }
 
@@ -80,12 +85,14 @@ impl Trunk {
             let Some((kind, build)) = network else {
                 let model = Model::build(files, weights, options)?;
                 model.checkpoint.check_complete()?;
-                return Ok(Drafter { kind: model.family, program: model.program, checkpoint: model.checkpoint });
+                let Model { family: kind, program, checkpoint, declared, .. } = model;
+                return Ok(Drafter { kind, program, checkpoint, declared });
             };
             let mut checkpoint = Checkpoint::open(files, config.clone(), weights)?;
-            let program = self.attach(&mut checkpoint, &config, options, |net, target| build(net, &config, target))?;
+            let (program, declared) =
+                self.attach(kind, &mut checkpoint, &config, options, |net, target| build(net, &config, target))?;
             checkpoint.check_complete()?;
-            Ok(Drafter { kind, program, checkpoint })
+            Ok(Drafter { kind, program, checkpoint, declared })
         })
     }
 
@@ -98,32 +105,41 @@ impl Trunk {
     pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {
         quantized_unless_it_is(&options.weights, |weights| {
             let mut checkpoint = Checkpoint::open(&self.files, self.config.clone(), weights)?;
-            let program = self.with_own_head(&mut checkpoint, options)?;
-            Ok(program.map(|program| Drafter { kind: "mtp", program, checkpoint }))
+            let built = self.with_own_head(&mut checkpoint, options)?;
+            Ok(built.map(|(program, declared)| Drafter { kind: "mtp", program, checkpoint, declared }))
         })
     }
 
-    pub fn with_own_head(&self, checkpoint: &mut Checkpoint, options: &DraftOptions) -> Result<Option<Program>> {
+    pub fn with_own_head(
+        &self,
+        checkpoint: &mut Checkpoint,
+        options: &DraftOptions,
+    ) -> Result<Option<(Program, Declared)>> {
         let (Some(head), true) = (self.head, self.has_own_head(checkpoint)?) else { return Ok(None) };
         let text = self.config.text()?;
         text.only(head.count_key, &[1])?;
-        let program = self.attach(checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target))?;
+        let built =
+            self.attach("mtp", checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target))?;
         checkpoint.check_all_used(mtp::ROOT)?;
-        Ok(Some(program))
+        Ok(Some(built))
     }
 
     fn attach(
         &self,
+        kind: &str,
         checkpoint: &mut Checkpoint,
         config: &Config,
         options: &DraftOptions,
         build: impl FnOnce(&mut Net, &Target) -> Result<DraftPass>,
-    ) -> Result<Program> {
+    ) -> Result<(Program, Declared)> {
         let context = config.text()?.optional("max_position_embeddings")?.unwrap_or(self.context);
-        let mut net = Net { ops: self.ops.clone(), ..Net::new(checkpoint, config, context, options)? };
+        let mut net = Net {
+            ops: self.ops.clone(),
+            ..Net::new(checkpoint, config, context, options, Declared::new(kind, REVISION))?
+        };
         let target = Target { family: self.name, ends: &self.ends, taps: &self.taps };
         let pass = build(&mut net, &target)?;
-        Ok(net.ops.finish(self.ends.logits)?.with_draft_pass(pass)?)
+        Ok((net.ops.finish(self.ends.logits)?.with_draft_pass(pass)?, net.declared))
     }
 }
 

@@ -14,6 +14,7 @@ const OTHER_MODALITIES: [&str; 5] =
 pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     let windows = windows(config)?;
     let first_sharing = windows.len().saturating_sub(config.or("num_kv_shared_layers", 0)?);
+    net.declared.sizes("model", "first layer that shares a cache", &[first_sharing]);
     net.tied.get_or_insert(true);
     OTHER_MODALITIES.into_iter().for_each(|part| net.weights.skip(part));
 
@@ -31,6 +32,7 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     let mut ends = net.head(h, embedding)?;
     if config.has("final_logit_softcapping") {
         let cap = config.positive("final_logit_softcapping", None)? as f32;
+        net.declared.numbers("lm_head", "soft cap", &[cap]);
         ends.logits = net.ops.activate(ends.logits, Activation::SoftCap(cap));
     }
     Ok(ends)

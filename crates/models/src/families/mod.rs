@@ -16,6 +16,8 @@ use crate::drafters::Target;
 /// Each function is given the text section of the config.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Family {
+    /// Part of the digest. Raise it when the same tensors and declared settings come to give other logits.
+    pub revision: usize,
     pub build: fn(&mut Net, &Config) -> Result<Ends>,
     pub head: Option<Head>,
 }
@@ -29,15 +31,15 @@ pub(crate) struct Head {
 }
 
 const FAMILIES: [(&str, Family); 9] = [
-    ("gemma4", Family { build: gemma4::build, head: None }),
-    ("llama", Family { build: llama::build, head: None }),
+    ("gemma4", Family { revision: 1, build: gemma4::build, head: None }),
+    ("llama", Family { revision: 1, build: llama::build, head: None }),
     ("nemotron_h", nemotron_h::FAMILY),
-    ("qwen2", Family { build: qwen::qwen2, head: None }),
-    ("qwen3", Family { build: qwen::qwen3, head: None }),
-    ("qwen3_moe", Family { build: qwen::qwen3_moe, head: None }),
+    ("qwen2", Family { revision: 1, build: qwen::qwen2, head: None }),
+    ("qwen3", Family { revision: 1, build: qwen::qwen3, head: None }),
+    ("qwen3_moe", Family { revision: 1, build: qwen::qwen3_moe, head: None }),
     ("qwen3_5", qwen3_5::DENSE),
     ("qwen3_5_moe", qwen3_5::MIXTURE),
-    ("ricursive", Family { build: ricursive::build, head: None }),
+    ("ricursive", Family { revision: 1, build: ricursive::build, head: None }),
 ];
 
 pub(crate) fn find(config: &Config) -> Result<(&'static str, Family)> {

@@ -13,7 +13,7 @@ use crate::drafters::{Target, mtp};
 type Block = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
 pub(super) const FAMILY: Family =
-    Family { build, head: Some(Head { count_key: "num_nextn_predict_layers", build: head }) };
+    Family { revision: 1, build, head: Some(Head { count_key: "num_nextn_predict_layers", build: head }) };
 
 fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("mlp_hidden_act", &["relu2"])?;
@@ -86,6 +86,7 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     let (heads, head_width) = (config.size("mamba_num_heads")?, config.size("mamba_head_dim")?);
     let (groups, state_width) = (config.size("n_groups")?, config.size("ssm_state_size")?);
     let (values, keys) = (heads * head_width, groups * state_width);
+    net.declared.sizes(at, "heads and groups", &[heads, head_width, groups, state_width]);
 
     // The rows are the gate; then x, B and C, which are convolved together; then the step size.
     let steps_start = 2 * values + 2 * keys;
@@ -93,8 +94,9 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     let gate = net.ops.linear(x, all.select_rows(Some(0..values))?, None);
     let mixed = net.ops.linear(x, all.select_rows(Some(values..steps_start))?, None);
     let mut step = step_size(net, at, x, all.select_rows(Some(steps_start..all.rows()))?)?;
-    if let Some(limit) = step_limit(config)? {
-        step = net.ops.activate(step, limit);
+    if let Some([low, high]) = step_limit(config)? {
+        net.declared.numbers(at, "step limit", &[low, high]);
+        step = net.ops.activate(step, Activation::Clamp { low, high });
     }
     let decay = log_decay(net, at, step)?;
 
@@ -113,13 +115,13 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
 }
 
 /// The clamp on the step size, unless it lets everything through. `time_step_min` and `_max` only served training.
-fn step_limit(config: &Config) -> Result<Option<Activation>> {
+fn step_limit(config: &Config) -> Result<Option<[f32; 2]>> {
     let key = if config.has("mamba_dt_limit") { "mamba_dt_limit" } else { "time_step_limit" };
     let Some(bounds) = config.optional::<[Json; 2]>(key)? else { return Ok(None) };
     let read = |bound: Json| bound.as_f64().or((bound["__float__"] == "Infinity").then_some(f64::INFINITY));
     match bounds.map(|bound| read(bound).map(|bound| bound as f32)) {
         [Some(..=0.0), Some(f32::INFINITY)] => Ok(None),
-        [Some(low), Some(high)] if low <= high => Ok(Some(Activation::Clamp { low, high })),
+        [Some(low), Some(high)] if low <= high => Ok(Some([low, high])),
         _ => Err(config.error(key, "must be two numbers in ascending order")),
     }
 }
@@ -136,6 +138,7 @@ fn experts(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> 
         scale: config.positive("routed_scaling_factor", Some(1.0))? as f32,
         ..mixture.router(net, at, x)?
     };
+    net.declared.numbers(at, "routed scale", &[route.scale]);
     let routed = mixture.ungated(net, at, x, route, Activation::ReluSquared)?;
     let shared = mlp(net, &format!("{at}.shared_experts"), x, config.size("moe_shared_expert_intermediate_size")?)?;
     Ok(net.ops.add(routed, shared))

@@ -16,10 +16,12 @@ const HEAD_LAYERS: &str = "mtp_num_hidden_layers";
 type Mlp = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
 pub(super) const DENSE: Family = Family {
+    revision: 1,
     build: |net, config| build(net, config, dense),
     head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, dense) }),
 };
 pub(super) const MIXTURE: Family = Family {
+    revision: 1,
     build: |net, config| build(net, config, mixture),
     head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, mixture) }),
 };
@@ -131,6 +133,7 @@ fn delta_net(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value
     let key_width = config.size_up_to("linear_key_head_dim", MAX_HEAD_WIDTH)?;
     let (heads, value_width) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
     let (keys, values) = (config.size("linear_num_key_heads")? * key_width, heads * value_width);
+    net.declared.sizes(at, "head widths", &[key_width, value_width]);
 
     let mixed = net.linear(&format!("{at}.in_proj_qkv"), x, 2 * keys + values)?;
     let gate = net.linear(&format!("{at}.in_proj_z"), x, values)?;

@@ -53,6 +53,7 @@ fn clamped_swiglu(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<
         return net.gated_mlp(at, x, width, Activation::Silu, false);
     }
     let high = config.positive(LIMIT, None)? as f32;
+    net.declared.numbers(at, "limit", &[high]);
     let gate = net.linear(&format!("{at}.gate_proj"), x, width)?;
     let up = net.linear(&format!("{at}.up_proj"), x, width)?;
     let gate = net.ops.activate(gate, Activation::Clamp { low: f32::NEG_INFINITY, high });

@@ -144,7 +144,7 @@ fn the_way_a_folder_was_saved_changes_nothing() {
 }
 
 /// The JSON pointer of every value inside `value`.
-fn pointers(value: &Value) -> Vec<String> {
+pub fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
         Value::Object(entries) => entries.iter().map(|(key, child)| (key.clone(), child)).collect(),
         Value::Array(items) => items.iter().enumerate().map(|(index, child)| (index.to_string(), child)).collect(),

@@ -6,6 +6,7 @@ mod faults;
 mod goldens;
 mod quantizing;
 mod random;
+mod tensors;
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -42,6 +42,7 @@ fn a_saved_checkpoint_holds_exactly_the_weights_that_loading_gives() {
         }
         let logits = [&original, &saved].map(|model| reference_logits(&model.program, &tokens(5)).unwrap());
         assert!(logits[0] == logits[1], "{name}");
+        assert_eq!(original.digest(None).unwrap(), saved.digest(None).unwrap(), "{name}");
         families.insert(original.family);
     }
     assert_eq!(families, all_families());
