@@ -1,6 +1,8 @@
 //! JSON settings as people and Python save them, with errors that name the key.
 
+use std::collections::HashSet;
 use std::fmt::{Debug, Display};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -11,12 +13,16 @@ use crate::{Error, Result, TextFile};
 const MAX_SIZE: usize = 1 << 24;
 
 /// One JSON object of a settings file. A `null` counts as absent.
+///
+/// It remembers which keys were asked for, so that a setting which nothing honours can be [found](Self::unread).
 #[derive(Debug, Clone)]
 pub struct Config {
     file: String,
     /// The keys that lead to this object, each followed by a dot.
     prefix: String,
     entries: Map<String, Value>,
+    /// With their prefixes. All clones and sections of one file share it.
+    asked: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Config {
@@ -24,7 +30,7 @@ impl Config {
         let entries = serde_json::from_str(&quote_non_finite(text))
             .map_err(|cause| Error::file(path, format!("not a JSON object: {cause}")))?;
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { file, prefix: String::new(), entries })
+        Ok(Self { file, prefix: String::new(), entries, asked: Arc::default() })
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -32,7 +38,31 @@ impl Config {
     }
 
     pub fn value(&self, key: &str) -> Option<&Value> {
-        self.entries.get(key).filter(|value| !value.is_null())
+        let value = self.entries.get(key).filter(|value| !value.is_null())?;
+        self.asked().insert(format!("{}{key}", self.prefix));
+        Some(value)
+    }
+
+    /// The first of a setting's `names` that is there, or else the last.
+    pub fn spelling<'a>(&self, names: &[&'a str]) -> &'a str {
+        self.pass_over(names);
+        names.iter().find(|name| self.has(name)).or(names.last()).copied().unwrap_or_default()
+    }
+
+    /// Counts `keys` as read, for a caller that knows them to change nothing.
+    pub fn pass_over(&self, keys: &[&str]) {
+        self.asked().extend(keys.iter().map(|key| format!("{}{key}", self.prefix)));
+    }
+
+    /// The entries of this object that nobody has asked for.
+    pub fn unread(&self) -> Vec<(&str, &Value)> {
+        let asked = self.asked();
+        let entries = self.entries.iter().map(|(key, value)| (key.as_str(), value));
+        entries.filter(|(key, value)| !value.is_null() && !asked.contains(&format!("{}{key}", self.prefix))).collect()
+    }
+
+    fn asked(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn entries(&self) -> &Map<String, Value> {
@@ -80,7 +110,12 @@ impl Config {
 
     /// The object under `key`.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
-        let section = |entries| Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), entries };
+        let section = |entries| Self {
+            file: self.file.clone(),
+            prefix: format!("{}{key}.", self.prefix),
+            entries,
+            asked: Arc::clone(&self.asked),
+        };
         Ok(self.optional(key)?.map(section))
     }
 

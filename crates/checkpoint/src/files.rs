@@ -6,12 +6,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use crate::error::At;
-use crate::safetensors::{INDEX, Shards, weight_files};
+use crate::safetensors::{INDEX, SINGLE, Shards, weight_files};
 use crate::{Config, Error, Result, TextFile};
 
 pub(crate) const CONFIG: &str = "config.json";
 /// The folder that holds a `NAME.jinja` for each chat template but the default one.
 pub(crate) const TEMPLATES: &str = "additional_chat_templates";
+
+/// The files by which PEFT knows an adapter.
+pub(crate) const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 
 /// The files that turn a request into a prompt and settings, and tokens into text.
 pub(crate) const TEXT_SIDE: [&str; 7] = [
@@ -93,8 +96,12 @@ impl ModelFiles {
         self.text(name)?.map(|file| Config::parse(&file)).transpose()
     }
 
-    /// `config.json`, which every model has.
+    /// `config.json`, which every model has. An adapter is refused, since the weights alone would be another model.
     pub fn config(&self) -> Result<Config> {
+        if let Some(name) = ADAPTER.into_iter().find(|name| self.has(name)) {
+            let cause = "adapters are not supported: merge it into the weights, or move it away to run them without it";
+            return Err(Error::file(&self.path(name), cause));
+        }
         self.settings(CONFIG)?.ok_or_else(|| Error::file(&self.path(CONFIG), "there is no such file"))
     }
 
@@ -119,13 +126,22 @@ impl ModelFiles {
         Ok(found)
     }
 
-    /// Whether every one of the weight files is there.
+    /// Whether the weight files that the model needs are there.
     pub fn has_weights(&self) -> bool {
-        self.weight_files().is_ok_and(|names| !names.is_empty() && names.iter().all(|name| self.path(name).is_file()))
+        let names = self.needed_weight_files();
+        names.is_ok_and(|names| !names.is_empty() && names.iter().all(|name| self.path(name).is_file()))
     }
 
-    fn weight_files(&self) -> Result<Vec<String>> {
+    /// The files that hold the weights, whether or not they are there.
+    pub(crate) fn weight_files(&self) -> Result<Vec<String>> {
         weight_files(&self.names, self.settings(INDEX)?)
+    }
+
+    /// A file beside `model.safetensors` holds an extra, such as a draft head, that the model can run without.
+    fn needed_weight_files(&self) -> Result<Vec<String>> {
+        let mut names = self.weight_files()?;
+        names.retain(|name| self.has(name) || !self.has(SINGLE));
+        Ok(names)
     }
 
     pub(crate) fn shards(&self) -> Result<Arc<Shards>> {
@@ -133,7 +149,11 @@ impl ModelFiles {
         if let Some(shards) = &*opened {
             return Ok(Arc::clone(shards));
         }
-        let paths: Vec<PathBuf> = self.weight_files()?.iter().map(|name| self.path(name)).collect();
+        let needed = self.needed_weight_files()?;
+        for name in self.weight_files()?.iter().filter(|name| !needed.contains(name)) {
+            tracing::warn!("{INDEX} names {name}, which is not in {}", self.folder.display());
+        }
+        let paths: Vec<PathBuf> = needed.iter().map(|name| self.path(name)).collect();
         if paths.is_empty() {
             let cause = "no .safetensors files (GGUF and PyTorch .bin files are not supported)";
             return Err(Error::file(&self.folder, cause));

@@ -5,11 +5,16 @@
 use std::collections::HashMap;
 
 use regex_lite::Regex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use verbatim_program::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP};
 
 use crate::names::{self, Nesting};
 use crate::{Config, ModelFiles, Result, Role};
+
+/// Words in the names of settings which say that the weights were stored in another basis. The tensors look as usual,
+/// and give nonsense unless the activations are transformed to match.
+const TRANSFORMS: [&str; 8] =
+    ["transform", "transforms", "hadamard", "rotation", "rotations", "rotate", "rotated", "permutation"];
 
 #[derive(Debug)]
 pub(crate) struct Scheme {
@@ -33,8 +38,15 @@ impl Scheme {
     pub fn read(files: &ModelFiles, config: &Config) -> Result<Self> {
         let text = config.text()?;
         let mut scheme = Self { float: float_type([&text, config])?, named: HashMap::new(), rules: Vec::new() };
-        let sections = [(config, "quantization"), (config, "quantization_config"), (&text, "quantization_config")];
+        let sections = [
+            (config, "quantization"),
+            (config, "quantization_config"),
+            (&text, "quantization_config"),
+            (config, "compression_config"),
+        ];
+        sections.iter().for_each(|(from, key)| from.pass_over(&[key]));
         if let Some(settings) = sections.iter().find_map(|(from, key)| from.section(key).transpose()).transpose()? {
+            refuse_transforms(&settings)?;
             match settings.optional::<String>("quant_method")?.as_deref() {
                 None if settings.has("bits") => scheme.read_mlx(&settings)?,
                 None | Some("modelopt") => scheme.read_modelopt(&settings, "ignore")?,
@@ -43,7 +55,9 @@ impl Scheme {
                 Some(_) => return Err(settings.unsupported("quant_method", &["modelopt", "fp8", "compressed-tensors"])),
             }
         } else if let Some(file) = files.settings("hf_quant_config.json")? {
-            scheme.read_modelopt(&file.section("quantization")?.unwrap_or(file), "exclude_modules")?;
+            let settings = file.section("quantization")?.unwrap_or(file);
+            refuse_transforms(&settings)?;
+            scheme.read_modelopt(&settings, "exclude_modules")?;
         }
         Ok(scheme)
     }
@@ -103,6 +117,9 @@ impl Scheme {
             }
             return Ok(());
         }
+        if !settings.has("quant_algo") && (settings.has("kv_cache_quant_algo") || settings.has("kv_cache_scheme")) {
+            return Ok(());
+        }
         self.add_rules(settings, exclusions, Format::Float(self.float))?;
         self.rules.push((Target::Projections, format_of(settings)?));
         Ok(())
@@ -121,12 +138,16 @@ impl Scheme {
     }
 
     fn read_compressed_tensors(&mut self, settings: &Config) -> Result<()> {
+        if let Some(sparsity) = settings.section("sparsity_config")? {
+            sparsity.only("format", &["dense"])?;
+        }
         self.add_rules(settings, "ignore", Format::Float(self.float))?;
         let Some(groups) = settings.section("config_groups")? else { return Ok(()) };
         for name in groups.entries().keys() {
             let Some(group) = groups.section(name)? else { continue };
             let Some(weights) = group.section("weights")? else { continue };
             weights.only("type", &["float"])?;
+            weights.only("symmetric", &[true])?;
             let format = match weights.get::<usize>("num_bits")? {
                 4 => weights.only("group_size", &[NVFP4_GROUP]).map(|()| Format::Nvfp4)?,
                 8 => {
@@ -155,6 +176,20 @@ impl Scheme {
         }
         Ok(())
     }
+}
+
+fn refuse_transforms(settings: &Config) -> Result<()> {
+    let is_off =
+        |value: &Value| [Value::Null, json!(false), json!(0), json!({}), json!([]), json!("none")].contains(value);
+    for (key, value) in settings.entries().iter().filter(|(_, value)| !is_off(value)) {
+        if key.split(['_', '.']).any(|word| TRANSFORMS.contains(&word)) {
+            return Err(settings.error(key, "asks for transformed activations, which are not supported"));
+        }
+        if value.is_object() {
+            settings.section(key)?.as_ref().map(refuse_transforms).transpose()?;
+        }
+    }
+    Ok(())
 }
 
 fn fp8_format(settings: &Config, block_key: &str) -> Result<Format> {

@@ -15,9 +15,30 @@ use crate::{Error, Result};
 
 /// The largest E2M1 value times the largest E4M3 value.
 const NVFP4_RANGE: f32 = 6.0 * 448.0;
-/// Scales of activations and caches, which are not quantised here, and a table that old exporters saved.
-const UNNEEDED: [&str; 6] =
-    ["input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale", "rotary_emb.inv_freq"];
+/// What serves only to quantise activations, which is not done here, and a table that old exporters saved.
+const UNNEEDED: [&str; 8] = [
+    "input_scale",
+    "input_global_scale",
+    "activation_scale",
+    "output_scale",
+    "input_zero_point",
+    "output_zero_point",
+    "*_bmm_quantizer",
+    "rotary_emb.inv_freq",
+];
+/// The same for attention and its caches.
+const UNNEEDED_BY_ATTENTION: [&str; 10] = [
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "prob_scale",
+    "k_bias",
+    "v_bias",
+    "q_zero_point",
+    "k_zero_point",
+    "v_zero_point",
+];
 
 /// A checkpoint's tensors by their plain names, and which of them have been asked for.
 #[derive(Debug)]
@@ -68,7 +89,7 @@ impl Stored {
             let plain = names::plain(name);
             !self.taken.contains(*name)
                 && !is_skipped(&plain)
-                && !UNNEEDED.iter().any(|pattern| names::matches(pattern, &plain))
+                && !UNNEEDED.iter().chain(&UNNEEDED_BY_ATTENTION).any(|pattern| names::matches(pattern, &plain))
         };
         let mut extra = self.shards.tensors.keys().filter(is_extra);
         let Some(first) = extra.next() else { return Ok(()) };

@@ -6,6 +6,7 @@ mod blocks;
 mod digest;
 mod drafters;
 mod families;
+mod settings;
 
 use std::path::Path;
 
@@ -30,6 +31,8 @@ pub struct Model {
     pub family: &'static str,
     /// The most tokens in one stream.
     pub context: usize,
+    /// Keys of the config that mean nothing to the family or to any other, and were passed over.
+    pub unknown_settings: Vec<String>,
     checkpoint: Checkpoint,
     declared: Declared,
     trunk: Trunk,
@@ -76,11 +79,12 @@ impl Model {
         let mut net = Net::new(&mut checkpoint, &config, context, limits, Declared::new(name, family.revision))?;
         let ends = (family.build)(&mut net, &text)?;
         let logits = net.spread(ends.logits, ends.head.rows());
-        let Net { ops, taps, context: stretched, declared, .. } = net;
+        let Net { ops, taps, context: stretched, declared, epsilon, .. } = net;
         Ok(Self {
             program: ops.clone().finish(logits)?,
             family: name,
-            context: stretched.min(MAX_CONTEXT),
+            context: stretched.min(settings::context_limit(&text)?).min(MAX_CONTEXT),
+            unknown_settings: settings::check_unread(&config, name, epsilon)?,
             trunk: Trunk { files: files.clone(), config, name, head: family.head, context, ops, ends, taps },
             checkpoint,
             declared,

@@ -31,7 +31,11 @@ impl Source {
     pub fn open(name: &str, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
         let files = locate(name, weights.needed(fetch))?;
         let options = load_options(&files, weights, fetch);
-        Ok(Self { model: Model::new(&files, &options).with_context(|| format!("cannot load {name}"))? })
+        let model = Model::new(&files, &options).with_context(|| format!("cannot load {name}"))?;
+        if !model.unknown_settings.is_empty() {
+            tracing::warn!("ignoring unknown settings in the config.json of {name}: {:?}", model.unknown_settings);
+        }
+        Ok(Self { model })
     }
 
     pub fn files(&self) -> &ModelFiles {

@@ -31,8 +31,9 @@ impl Attention {
     /// Full attention with no rotation and no norms. Without `head_dim`, the heads share out the hidden size.
     pub fn read(config: &Config) -> Result<Self> {
         let heads = config.size("num_attention_heads")?;
-        let head_width = match config.has("head_dim") {
-            true => config.size_up_to("head_dim", MAX_HEAD_WIDTH)?,
+        let width_key = config.spelling(&["head_dim", "attention_head_dim"]);
+        let head_width = match config.has(width_key) {
+            true => config.size_up_to(width_key, MAX_HEAD_WIDTH)?,
             false => config.size("hidden_size")? / heads,
         };
         let key_heads = config.size_or("num_key_value_heads", heads)?;

@@ -27,6 +27,7 @@ pub(crate) fn special_layers(config: &Config, special: &str, default: impl Fn(us
 
 /// Each layer's attention window. Without `layer_types`, `slides` says which layers have one.
 pub(crate) fn sliding_windows(config: &Config, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
+    config.pass_over(&["sliding_window"]);
     let layers = special_layers(config, "sliding_attention", slides)?;
     layers.into_iter().map(|slides| slides.then(|| config.size("sliding_window")).transpose()).collect()
 }

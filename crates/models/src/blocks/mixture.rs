@@ -20,7 +20,7 @@ pub(crate) struct Mixture {
 impl Mixture {
     /// `count_key` is the family's name for the number of experts.
     pub fn read(config: &Config, count_key: &str, normalise: bool) -> Result<Self> {
-        let count_key = if config.has("num_local_experts") { "num_local_experts" } else { count_key };
+        let count_key = config.spelling(&["num_local_experts", count_key]);
         let count = config.size_up_to(count_key, MAX_EXPERTS)?;
         Ok(Self {
             count,

@@ -12,6 +12,14 @@ use verbatim_program::Rotary;
 use super::Net;
 
 const KINDS: [&str; 5] = ["default", "linear", "llama3", "yarn", "proportional"];
+/// What a section of rotary settings may hold. Each kind reads its own, and the others' change nothing for it.
+#[rustfmt::skip]
+const KEYS: [&str; 20] = [
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT, "low_freq_factor",
+    "high_freq_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor",
+    "attn_factor", "extrapolation_factor", "finetuned", "mrope_section", "mrope_interleaved", "max_position_embeddings",
+];
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// A family's defaults, and where in the config its rotary settings are.
 #[derive(Debug, Clone, Copy)]
@@ -31,11 +39,18 @@ impl Rope {
         let mut parameters = config.section("rope_parameters")?;
         if let Some(layer_type) = self.layer_type {
             config.only::<&str>("rope_scaling", &[])?;
+            if let Some(all) = &parameters {
+                all.pass_over(&["sliding_attention", "full_attention"]);
+                refuse_unknown(all)?;
+            }
             let own = parameters.map(|all| all.section(layer_type)).transpose()?.flatten();
             parameters = Some(own.ok_or_else(|| config.error("rope_parameters", format!("lacks {layer_type}")))?);
         }
         // Model cards tell people to add `rope_scaling`, also to files that keep their base in `rope_parameters`.
-        let sections: Vec<Config> = config.section("rope_scaling")?.into_iter().chain(parameters).collect();
+        let mut sections: Vec<Config> = config.section("rope_scaling")?.into_iter().chain(parameters).collect();
+        sections.retain(|section| !section.entries().is_empty());
+        sections.iter().try_for_each(refuse_unknown)?;
+        config.pass_over(&["rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT]);
         let holder = |key| sections.iter().find(|section| section.has(key)).unwrap_or(config);
         let theta = holder("rope_theta").positive("rope_theta", Some(self.theta))?;
         let share_holder = holder("partial_rotary_factor");
@@ -46,12 +61,19 @@ impl Rope {
         }
         let mut rotary = Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0 };
         let Some(scaling) = sections.first() else { return Ok(Arc::new(rotary)) };
-        let kind_key = if scaling.has("rope_type") { "rope_type" } else { "type" };
+        let kind_key = scaling.spelling(&["rope_type", "type"]);
+        if !scaling.has(kind_key) && scaling.or("factor", 1.0)? != 1.0 {
+            return Err(scaling.error("rope_type", "is missing, so it is not clear what the factor does"));
+        }
+        // As in transformers, an original length outside the section outranks the one in it.
+        let original_holder = if self.layer_type.is_none() && config.has(ORIGINAL_CONTEXT) { config } else { scaling };
+        let context = net.context;
+        let original = || original_holder.size_or(ORIGINAL_CONTEXT, context);
         match scaling.or(kind_key, "default".to_owned())?.as_str() {
             "default" => {}
             "linear" => slow_down(&mut rotary, scaling.positive("factor", None)?),
-            "llama3" => llama3(&mut rotary, scaling, net.context)?,
-            "yarn" => net.context = yarn(&mut rotary, scaling, theta, net.context)?,
+            "llama3" => llama3(&mut rotary, scaling, original()? as f32)?,
+            "yarn" => net.context = yarn(&mut rotary, scaling, theta, original()? as f64, context)?,
             "proportional" => {
                 // The pairs span the whole head, and those past the share stand still.
                 rotary.frequencies = frequencies(theta, head_width / 2);
@@ -61,6 +83,14 @@ impl Rope {
             _ => return Err(scaling.unsupported(kind_key, &KINDS)),
         }
         Ok(Arc::new(rotary))
+    }
+}
+
+fn refuse_unknown(section: &Config) -> Result<()> {
+    section.pass_over(&KEYS);
+    match section.unread().first() {
+        Some((key, _)) => Err(section.error(key, "is not a known rotary setting, and may change results")),
+        None => Ok(()),
     }
 }
 
@@ -74,10 +104,9 @@ fn slow_down(rotary: &mut Rotary, factor: f64) {
 }
 
 /// Keeps short wavelengths, stretches long ones, and blends those between.
-fn llama3(rotary: &mut Rotary, scaling: &Config, context: usize) -> Result<()> {
+fn llama3(rotary: &mut Rotary, scaling: &Config, original: f32) -> Result<()> {
     let number = |key| scaling.positive(key, None).map(|number| number as f32);
     let (factor, low, high) = (number("factor")?, number("low_freq_factor")?, number("high_freq_factor")?);
-    let original = scaling.size_or("original_max_position_embeddings", context)? as f32;
     for frequency in &mut rotary.frequencies {
         let turns = original / (TAU as f32 / *frequency);
         if turns <= low {
@@ -91,8 +120,8 @@ fn llama3(rotary: &mut Rotary, scaling: &Config, context: usize) -> Result<()> {
 }
 
 /// Blends by the pair's index, and sharpens attention. Returns the stretched context length.
-fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, context: usize) -> Result<usize> {
-    let original = scaling.size_or("original_max_position_embeddings", context)? as f64;
+fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, original: f64, context: usize) -> Result<usize> {
+    scaling.only("extrapolation_factor", &[1.0])?;
     let factor = scaling.positive("factor", Some(context as f64 / original))?;
     let width = 2.0 * rotary.frequencies.len() as f64;
     let pair_with = |turns: f64| width * libm::log(original / (turns * TAU)) / (2.0 * libm::log(theta));
@@ -112,6 +141,8 @@ fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, context: usize) -> Re
         (own, all) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
         _ => sharpening(1.0),
     };
+    // `attn_factor` multiplies YaRN's own factor, and `attention_factor` replaces the whole.
+    let usual = usual * scaling.positive("attn_factor", Some(1.0))?;
     rotary.magnitude = scaling.positive("attention_factor", Some(usual))? as f32;
     Ok(context.max((original * factor) as usize))
 }

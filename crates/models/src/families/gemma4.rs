@@ -42,6 +42,12 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
 pub(crate) fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
     config.only("hidden_activation", &["gelu_pytorch_tanh"])?;
     config.only("enable_moe_block", &[false])?;
+    config.only("hidden_act", &["gelu_pytorch_tanh"])?;
+    if config.has("sliding_window_pattern") && !config.has("layer_types") {
+        config.only("sliding_window_pattern", &[6])?;
+    }
+    // Which of these count depends on the layers that the model has.
+    config.pass_over(&["attention_k_eq_v", "global_head_dim", "num_global_key_value_heads", "use_double_wide_mlp"]);
     config.only("use_bidirectional_attention", &["vision"])?;
     let mut windows = sliding_windows(config, |layer| layer % 6 != 5)?;
     windows.last_mut().map(Option::take);

@@ -8,6 +8,9 @@ use crate::blocks::{Attention, Ends, Net, Rope, layer_count};
 pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     config.only("rope_interleaved", &[false])?;
+    if config.or::<Vec<String>>("layer_types", Vec::new())?.iter().any(|kind| kind != "full_attention") {
+        return Err(config.error("layer_types", "names a kind of layer that llama does not have"));
+    }
     let mut attention = Attention::read(config)?;
     attention.rotary = Some(Rope::STANDARD.read(net, config, attention.head_width)?);
     let (mlp_width, mlp_bias) = (config.size("intermediate_size")?, config.or("mlp_bias", false)?);

@@ -12,6 +12,26 @@ use crate::drafters::{Target, mtp};
 
 type Block = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
+/// Published configs have these, and they change nothing.
+const UNUSED: [&[&str]; 4] = [
+    // Nothing is rotated.
+    &["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"],
+    // For training, or for the publisher's kernels.
+    &[
+        "time_step_min",
+        "time_step_max",
+        "time_step_floor",
+        "time_step_rank",
+        "chunk_size",
+        "use_mamba_kernels",
+        "moe_shared_expert_overlap",
+    ],
+    // Implied by other settings.
+    &["num_hidden_layers", "expand", "mamba_num_groups", "mamba_state_dim", "topk_method"],
+    // These are read, but only if there is a layer of experts.
+    &["norm_topk_prob", "routed_scaling_factor", "moe_latent_size"],
+];
+
 pub(super) const FAMILY: Family =
     Family { revision: 1, build, head: Some(Head { count_key: "num_nextn_predict_layers", build: head }) };
 
@@ -22,6 +42,8 @@ fn build(net: &mut Net, config: &Config) -> Result<Ends> {
         config.only(key, &[false])?;
     }
     config.only::<usize>("sliding_window", &[])?;
+    config.only("scoring_func", &["sigmoid"])?;
+    UNUSED.iter().for_each(|keys| config.pass_over(keys));
     net.epsilon = epsilon(config)?;
     let root = if net.weights.stored_shape("model.norm_f.weight").is_some() { "model" } else { "backbone" };
 
@@ -59,13 +81,12 @@ fn epsilon(config: &Config) -> Result<f32> {
 
 /// From a list of names, or from the older string with a letter for each layer.
 fn blocks(config: &Config) -> Result<Vec<Block>> {
-    let key = ["layers_block_type", "layer_types"].into_iter().find(|key| config.has(key));
-    let (key, kinds): (_, Vec<String>) = match key {
-        Some(key) => (key, config.get(key)?),
-        None => {
-            let key = "hybrid_override_pattern";
-            (key, config.get::<String>(key)?.chars().map(String::from).collect())
-        }
+    const PATTERN: &str = "hybrid_override_pattern";
+    let key = config.spelling(&["layers_block_type", "layer_types", PATTERN]);
+    let kinds: Vec<String> = if key == PATTERN {
+        config.get::<String>(key)?.chars().map(String::from).collect()
+    } else {
+        config.get(key)?
     };
     if !(1..=MAX_LAYERS).contains(&kinds.len()) {
         return Err(config.error(key, format!("must list from 1 to {MAX_LAYERS} layers")));
@@ -84,7 +105,8 @@ fn blocks(config: &Config) -> Result<Vec<Block>> {
 
 fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     let (heads, head_width) = (config.size("mamba_num_heads")?, config.size("mamba_head_dim")?);
-    let (groups, state_width) = (config.size("n_groups")?, config.size("ssm_state_size")?);
+    let (groups, state_width) =
+        (config.size(config.spelling(&["mamba_n_groups", "n_groups"]))?, config.size("ssm_state_size")?);
     let (values, keys) = (heads * head_width, groups * state_width);
     net.declared.sizes(at, "heads and groups", &[heads, head_width, groups, state_width]);
 
@@ -100,7 +122,9 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     }
     let decay = log_decay(net, at, step)?;
 
-    let mixed = convolve(net, at, mixed, config.size("conv_kernel")?, config.or("use_conv_bias", true)?)?;
+    let taps = config.size(config.spelling(&["mamba_d_conv", "conv_kernel"]))?;
+    let biased = config.or(config.spelling(&["mamba_conv_bias", "use_conv_bias"]), true)?;
+    let mixed = convolve(net, at, mixed, taps, biased)?;
     let [value, key, query] =
         [(0, values), (values, keys), (values + keys, keys)].map(|(start, width)| net.ops.columns(mixed, start, width));
     let output = net.ops.recur(RecurRule::Additive, [query, key, value], state_width, decay, step);
@@ -116,7 +140,7 @@ fn mamba(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
 
 /// The clamp on the step size, unless it lets everything through. `time_step_min` and `_max` only served training.
 fn step_limit(config: &Config) -> Result<Option<[f32; 2]>> {
-    let key = if config.has("mamba_dt_limit") { "mamba_dt_limit" } else { "time_step_limit" };
+    let key = config.spelling(&["mamba_dt_limit", "time_step_limit"]);
     let Some(bounds) = config.optional::<[Json; 2]>(key)? else { return Ok(None) };
     let read = |bound: Json| bound.as_f64().or((bound["__float__"] == "Infinity").then_some(f64::INFINITY));
     match bounds.map(|bound| read(bound).map(|bound| bound as f32)) {

@@ -12,11 +12,13 @@ pub(super) fn qwen2(net: &mut Net, config: &Config) -> Result<Ends> {
 }
 
 pub(super) fn qwen3(net: &mut Net, config: &Config) -> Result<Ends> {
+    config.only("use_qk_norm", &[true])?;
     let attention = Attention { head_norms: true, ..Attention::read(config)? };
     build(net, config, attention, config.or("max_window_layers", 28)?, |_| None)
 }
 
 pub(super) fn qwen3_moe(net: &mut Net, config: &Config) -> Result<Ends> {
+    config.only("use_qk_norm", &[true])?;
     let attention = Attention { head_norms: true, ..Attention::read(config)? };
     let mixture = Mixture::read(config, "num_experts", false)?;
     let (every, dense) = (config.size_or("decoder_sparse_step", 1)?, config.or("mlp_only_layers", Vec::new())?);

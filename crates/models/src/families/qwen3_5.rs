@@ -29,6 +29,7 @@ pub(super) const MIXTURE: Family = Family {
 fn build(net: &mut Net, config: &Config, mlp: Mlp) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     config.only("output_gate_type", &["silu", "swish"])?;
+    config.only("use_qk_norm", &[true])?;
     config.only("attn_output_gate", &[true])?;
     config.only("attention_bias", &[false])?;
     let attention = attention_of(net, config)?;

@@ -9,6 +9,8 @@ use crate::blocks::{Attention, Ends, Net, Rope, sliding_windows};
 pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("hidden_act", &["silu"])?;
     config.only("attention_bias", &[false])?;
+    // The layers' types say which slide, and gates are always computed in f32.
+    config.pass_over(&["is_hybrid_swa", "gate_full_precision"]);
     let mut attention = Attention { head_norms: true, ..Attention::read(config)? };
     let rotary = Rope::STANDARD.read(net, config, attention.head_width)?;
     let (blends, gates) = (config.or("use_valres", false)?, config.or("use_gated_attention", true)?);

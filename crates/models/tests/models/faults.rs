@@ -14,7 +14,7 @@ use crate::drafters::DRAFTERS;
 use crate::{RANDOM, as_stored, edited, read_json, tiny, tiny_names};
 
 #[track_caller]
-fn assert_refused(folder: &Path, expected: &str) {
+pub fn assert_refused(folder: &Path, expected: &str) {
     let message = load(folder, &LoadOptions::default()).map(drop).unwrap_err().to_string();
     assert!(message.contains(expected), "{message}");
 }

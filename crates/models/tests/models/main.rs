@@ -6,6 +6,7 @@ mod faults;
 mod goldens;
 mod quantizing;
 mod random;
+mod settings;
 mod tensors;
 
 use std::collections::BTreeSet;
