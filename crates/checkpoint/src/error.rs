@@ -19,6 +19,8 @@ pub enum Error {
     AlreadyQuantized,
     #[error("cannot quantise: {0}")]
     Quantization(String),
+    #[error("stopped before it was complete, and nothing was written")]
+    Stopped,
     #[error("cannot fetch {model}: {cause}")]
     Hub { model: String, cause: String },
     #[error(transparent)]

@@ -162,6 +162,13 @@ impl ModelFiles {
     }
 }
 
+/// Whether a file of this name holds settings, a tokenizer or a chat template, for Verbatim or for another tool.
+pub(crate) fn is_companion(name: &str) -> bool {
+    let is_likely = name.starts_with("tokenizer") || name.ends_with("config.json") || name.ends_with(".jinja");
+    let is_known = TEXT_SIDE.contains(&name) || ["vocab.json", "merges.txt"].contains(&name);
+    template_name(name).is_some() || (is_plain_name(name) && !name.ends_with(".py") && (is_likely || is_known))
+}
+
 /// `tool_use`, for the file `additional_chat_templates/tool_use.jinja`.
 pub(crate) fn template_name(file: &str) -> Option<&str> {
     file.strip_prefix(TEMPLATES)?.strip_prefix('/')?.strip_suffix(".jinja").filter(|name| is_plain_name(name))

@@ -15,6 +15,7 @@ mod safetensors;
 mod save;
 mod scheme;
 mod shard;
+mod staging;
 mod stored;
 mod text;
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use serde_json::{Map, Value, json};
@@ -11,9 +12,10 @@ use verbatim_program::{FloatType, Format, Matrix, Progress, Rows};
 
 use crate::checkpoint::Used;
 use crate::error::At;
-use crate::files::{is_plain_name, template_name};
+use crate::files::is_companion;
 use crate::names::Nesting;
 use crate::safetensors::{Entry, INDEX, SINGLE, VERSION, VERSION_KEY, float_name};
+use crate::staging::Staging;
 use crate::{Checkpoint, Error, ModelFiles, Quantization, Result};
 
 /// A new file is begun once one holds this much.
@@ -21,31 +23,19 @@ const SHARD_BYTES: u64 = 5 << 30;
 /// Weights in one thread's share of work.
 const JOB_WEIGHTS: usize = 1 << 21;
 
-/// Whether a file of this name holds settings, a tokenizer or a chat template.
-pub(crate) fn is_companion(name: &str) -> bool {
-    let known = ["chat_template.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"];
-    let is_likely = name.starts_with("tokenizer") || name.ends_with("config.json") || name.ends_with(".jinja");
-    template_name(name).is_some()
-        || is_plain_name(name) && !name.ends_with(".py") && (is_likely || known.contains(&name))
-}
-
 impl Checkpoint {
     /// Writes the weights handed out so far, quantised, to the folder `out`, with the config, tokenizer and licence.
     /// `out` must not exist, or be empty, and appears only when it is complete.
-    /// `progress` is told of each matrix's stored bytes as they are written.
-    pub fn save(&self, out: &Path, progress: Progress) -> Result<()> {
+    /// `progress` is told of each matrix's stored bytes as they are written, and setting `stop` gives up.
+    pub fn save(&self, out: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         let settings = self.quantization.as_ref().ok_or_else(|| Error::Quantization("no width was given".into()))?;
         if out.exists() && fs::read_dir(out).at(out)?.next().is_some() {
             return Err(Error::file(out, "already exists and is not empty"));
         }
         let out = fs::canonicalize(out).or_else(|_| std::path::absolute(out)).at(out)?;
-        let parent = out.parent().unwrap_or(&out);
-        fs::create_dir_all(parent).at(parent)?;
-        let scratch = tempfile::Builder::new().prefix(".verbatim-partial-").tempdir_in(parent).at(parent)?;
-        // A temporary folder is private; one made inside it has the user's usual permissions.
-        let staged = scratch.path().join("model");
-        fs::create_dir(&staged).at(&staged)?;
-        self.write_weights(&staged, progress)?;
+        let staging = Staging::new(out.parent().unwrap_or(&out))?;
+        let staged = staging.folder();
+        self.write_weights(&staged, progress, stop)?;
         self.copy_companions(&staged)?;
         write_json(&staged.join("config.json"), &self.saved_config(settings))?;
         for path in ModelFiles::open(&staged)?.names().iter().map(|name| staged.join(name)) {
@@ -54,7 +44,7 @@ impl Checkpoint {
         fs::rename(&staged, &out).at(&out)
     }
 
-    fn write_weights(&self, folder: &Path, progress: Progress) -> Result<()> {
+    fn write_weights(&self, folder: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         let mut shards = vec![Plan::default()];
         for used in &self.used {
             if shards.last().is_some_and(|shard| shard.bytes >= SHARD_BYTES) {
@@ -69,7 +59,7 @@ impl Checkpoint {
                 1 => SINGLE.to_owned(),
                 count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
             };
-            shard.write(&folder.join(&name), progress)?;
+            shard.write(&folder.join(&name), progress, stop)?;
             weight_map.extend(shard.header.keys().map(|tensor| (tensor.clone(), json!(name))));
         }
         let total: u64 = shards.iter().map(|shard| shard.bytes).sum();
@@ -183,7 +173,7 @@ impl<'a> Plan<'a> {
         start
     }
 
-    fn write(&self, path: &Path, progress: Progress) -> Result<()> {
+    fn write(&self, path: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         let mut header = Value::Object(self.header.clone());
         header["__metadata__"] = json!({"format": "mlx", VERSION_KEY: VERSION});
         let mut header = header.to_string().into_bytes();
@@ -192,6 +182,7 @@ impl<'a> Plan<'a> {
         file.write_all_at(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat(), 0).at(path)?;
         let put = |bytes: &[u8], offset: u64| file.write_all_at(bytes, 8 + header.len() as u64 + offset).at(path);
         self.jobs.par_iter().try_for_each_init(Rows::default, |read, job| match job {
+            _ if stop.load(Ordering::Relaxed) => Err(Error::Stopped),
             Job::Floats { values, float, offset } => put(&narrowed(values, *float), *offset),
             Job::Rows { matrix, rows, offsets } => {
                 matrix.read(rows.clone(), read)?;

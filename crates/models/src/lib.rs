@@ -9,6 +9,7 @@ mod families;
 mod settings;
 
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 
 use verbatim_checkpoint::Checkpoint;
 use verbatim_program::{Program, Progress};
@@ -118,8 +119,9 @@ impl Model {
     }
 
     /// Writes a model that was loaded with a [`Quantization`] to the new folder `out`, as an MLX checkpoint with
-    /// exactly these weights. `progress` is told of the matrices' stored bytes as they are written.
-    pub fn save(&self, out: &Path, progress: Progress) -> Result<()> {
-        self.checkpoint.save(out, progress)
+    /// exactly these weights. `progress` is told of the matrices' stored bytes as they are written, and
+    /// setting `stop` gives up and leaves nothing behind.
+    pub fn save(&self, out: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
+        self.checkpoint.save(out, progress, stop)
     }
 }

@@ -1,15 +1,16 @@
 //! The cache layout that Hugging Face's tools share:
 //! `models--OWNER--NAME/{blobs/HASH, snapshots/COMMIT/FILE, refs/REVISION}`, with each file a link to its blob.
+//! An empty `.no_exist/COMMIT/FILE` says that the commit has no such file.
 //!
 //! Every part of a path here has been checked, so nothing that a user or a hub says can lead outside the cache.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::error::At;
+use crate::{ModelFiles, Result};
 
 pub(super) struct Repository {
     /// `owner/name`.
@@ -54,14 +55,41 @@ impl Repository {
         self.folder.join("refs").join(&self.revision)
     }
 
-    /// Where the revision was last found. The folder may be incomplete.
-    pub fn cached_snapshot(&self) -> Option<PathBuf> {
+    pub fn files(&self, commit: &str) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(&self.snapshot(commit))?.at_commit(commit))
+    }
+
+    /// Where the revision was last found. Its snapshot may be incomplete.
+    pub fn cached_commit(&self) -> Option<String> {
         let commit = fs::read_to_string(self.reference()).unwrap_or_else(|_| self.revision.clone());
-        is_hex(commit.trim(), 40).then(|| self.snapshot(commit.trim()))
+        is_hex(commit.trim(), 40).then(|| commit.trim().to_owned())
+    }
+
+    /// Says where a usable copy was looked for.
+    pub fn describe_miss(&self) -> String {
+        match self.cached_commit().map(|commit| self.snapshot(&commit)).filter(|snapshot| snapshot.is_dir()) {
+            Some(snapshot) => format!("{} lacks the config or some of the weights", snapshot.display()),
+            None => format!("{} holds no copy of revision {}", self.folder.display(), self.revision),
+        }
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    /// Whether the file `name` is in the snapshot, or is known not to exist.
+    pub fn accounts_for(&self, commit: &str, name: &str) -> bool {
+        self.snapshot(commit).join(name).exists() || self.absence(commit, name).is_file()
+    }
+
+    /// A note that cannot be written costs only a request at the next start.
+    pub fn note_absent(&self, commit: &str, name: &str) {
+        let path = self.absence(commit, name);
+        let _ = create_parent(&path).map(|_| File::create(&path));
     }
 
     pub fn point_at(&self, commit: &str) -> Result<()> {
-        if self.cached_snapshot() == Some(self.snapshot(commit)) {
+        if self.cached_commit().as_deref() == Some(commit) {
             return Ok(());
         }
         let path = self.reference();
@@ -73,13 +101,16 @@ impl Repository {
     }
 
     /// Waits until no other process is writing this blob. The lock ends with the file, or with the process.
+    /// Some network and cluster file systems have no locks, and there this does not wait.
     pub fn lock(&self, hash: &str) -> Result<File> {
         let path = self.locks.join(format!("{hash}.lock"));
         create_parent(&path)?;
         create_parent(&self.blob(hash))?;
         let file = File::options().create(true).append(true).open(&path).at(&path)?;
-        file.lock().at(&path)?;
-        Ok(file)
+        match file.lock() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => self.lock(hash),
+            Ok(()) | Err(_) => Ok(file),
+        }
     }
 
     /// Makes a blob appear in a snapshot. The caller holds the blob's lock.

@@ -2,8 +2,10 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode, Uri};
@@ -19,13 +21,25 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A mirror may fetch a whole file before it sends the first byte.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 5;
+/// How often one request waits for a rate limit.
+const MAX_WAITS: u32 = 5;
+/// The hub's limits have windows of five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// What is escaped in one segment of a URL's path.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     /// Worth trying again.
+    #[error("{0}")]
     Unreachable(String),
+    #[error("{0}")]
     Refused(String),
-    Local(Error),
+    /// The hub does not say whether it is the repository that is missing, or something in it.
+    #[error("{0}")]
+    NotFound(String),
+    #[error(transparent)]
+    Local(#[from] Error),
 }
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;
@@ -33,17 +47,11 @@ pub(super) type Result<T> = std::result::Result<T, Failure>;
 impl Failure {
     pub fn about(self, model: &str) -> Error {
         match self {
-            Self::Unreachable(cause) | Self::Refused(cause) => {
+            Self::Unreachable(cause) | Self::Refused(cause) | Self::NotFound(cause) => {
                 Error::Hub { model: model.escape_debug().to_string(), cause }
             }
             Self::Local(error) => error,
         }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Local(error)
     }
 }
 
@@ -98,7 +106,13 @@ impl<'a> Client<'a> {
             rfilename: String,
         }
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.id, escape(revision));
-        let body = self.send(self.agent.get(url))?.body_mut().read_to_vec().map_err(|cause| self.unreachable(cause))?;
+        let mut response = match self.send(|| self.agent.get(&url)) {
+            Err(Failure::NotFound(_)) if revision != "main" && self.list("main").is_ok() => {
+                return Err(Failure::Refused(format!("{} has no such revision", self.page())));
+            }
+            response => response?,
+        };
+        let body = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(cause))?;
         let Listing { sha, siblings } = serde_json::from_slice(&body)
             .map_err(|_| Failure::Unreachable(format!("{} does not answer as a hub does", self.host())))?;
         Ok((sha, siblings.into_iter().map(|sibling| sibling.rfilename).collect()))
@@ -108,10 +122,11 @@ impl<'a> Client<'a> {
         let mut url = self.file_url(commit, name);
         // The hash is in the hub's own answer, so only redirects within the hub are followed.
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
+            let response = self.send(|| self.agent.head(&url).config().max_redirects(0).build())?;
             let either = |linked, own| header(&response, linked).or_else(|| header(&response, own));
-            if let Some(path) = header(&response, "location").filter(|to| to.starts_with('/')) {
-                url = format!("{}{path}", self.origin());
+            let is_described = header(&response, "x-linked-etag").and(header(&response, "x-linked-size")).is_some();
+            if !is_described && let Some(next) = header(&response, "location").and_then(|to| self.within_hub(to)) {
+                url = next;
                 continue;
             }
             let hash = either("x-linked-etag", "etag").map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -126,9 +141,10 @@ impl<'a> Client<'a> {
 
     /// The file from byte `start` on, or from 0 if the server cannot resume. Returns which.
     pub fn read(&self, commit: &str, name: &str, start: u64) -> Result<(u64, impl Read + use<>)> {
-        let request = self.agent.get(self.file_url(commit, name));
-        let response =
-            self.send(if start > 0 { request.header("range", format!("bytes={start}-")) } else { request })?;
+        let response = self.send(|| {
+            let request = self.agent.get(self.file_url(commit, name));
+            if start > 0 { request.header("range", format!("bytes={start}-")) } else { request }
+        })?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
         Ok((start, response.into_body().into_reader()))
     }
@@ -142,9 +158,26 @@ impl<'a> Client<'a> {
         )
     }
 
-    /// The endpoint without its path.
-    fn origin(&self) -> &str {
-        self.endpoint.match_indices('/').nth(2).map_or(self.endpoint, |(slash, _)| &self.endpoint[..slash])
+    /// Where a redirect to `location` leads, if that is on the hub's own host, which alone may see the token.
+    fn within_hub(&self, location: &str) -> Option<String> {
+        let hub: Uri = self.endpoint.parse().ok()?;
+        let (scheme, authority) = (hub.scheme_str()?, hub.authority()?);
+        let to: Uri = match location {
+            _ if location.starts_with("//") => format!("{scheme}:{location}").parse().ok()?,
+            _ if location.starts_with('/') => return Some(format!("{scheme}://{authority}{location}")),
+            _ => location.parse().ok()?,
+        };
+        if !to.host()?.eq_ignore_ascii_case(hub.host()?) {
+            return None;
+        }
+        // A mirror behind a proxy may not know its own scheme and port, so only a move to HTTPS is believed.
+        let is_upgrade = scheme == "http" && to.scheme_str() == Some("https");
+        Some(if is_upgrade { to.to_string() } else { format!("{scheme}://{authority}{}", to.path_and_query()?) })
+    }
+
+    /// The repository's page, for messages.
+    fn page(&self) -> String {
+        format!("{}/{}", self.host(), self.id)
     }
 
     /// The endpoint for messages: without any password.
@@ -156,25 +189,71 @@ impl<'a> Client<'a> {
         Failure::Unreachable(format!("cannot reach {}: {cause}", self.host()))
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        if let Some(token) = self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
+    /// Sends the request that `build` makes, and again after any wait that a rate limit asks for.
+    fn send(&self, build: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+        let mut waits = 0;
+        loop {
+            let request = match self.token {
+                Some(token) => build().header("authorization", format!("Bearer {token}")),
+                None => build(),
+            };
+            let response = request.call().map_err(|cause| self.unreachable(cause))?;
+            let wait = match (response.status(), wait_asked_for(&response)) {
+                (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(wait)) => wait,
+                (StatusCode::TOO_MANY_REQUESTS, None) => Duration::from_secs(1 << waits),
+                (status, _) if status.as_u16() < 400 => return Ok(response),
+                _ => return Err(self.explain(&response)),
+            };
+            let limit =
+                format!("{} limits the rate of requests, and asks for a wait of {} s", self.host(), wait.as_secs());
+            if waits == MAX_WAITS || wait > LONGEST_WAIT {
+                let advice = if self.token.is_some() { "" } else { ", or set HF_TOKEN for a higher limit" };
+                return Err(Failure::Refused(format!("{limit}: try again later{advice}")));
+            }
+            tracing::warn!("{limit}");
+            thread::sleep(wait);
+            waits += 1;
         }
-        let response = request.call().map_err(|cause| self.unreachable(cause))?;
-        let (status, page) = (response.status().as_u16(), format!("{}/{}", self.host(), self.id));
-        let advice = if self.token.is_some() { "check that HF_TOKEN has access to it" } else { "set HF_TOKEN" };
-        Err(Failure::Refused(match (status, header(&response, "x-error-code")) {
-            (..=399, _) => return Ok(response),
-            (408 | 429 | 500.., _) => return Err(Failure::Unreachable(format!("{} answered {status}", self.host()))),
+    }
+
+    fn explain(&self, refusal: &Response<Body>) -> Failure {
+        let (status, host, page) = (refusal.status().as_u16(), self.host(), self.page());
+        let advice = match self.token {
+            Some(_) => "check that HF_TOKEN has access to it",
+            None => "set HF_TOKEN (HF_HUB_DISABLE_IMPLICIT_TOKEN withholds it)",
+        };
+        Failure::Refused(match (status, header(refusal, "x-error-code")) {
+            (408 | 500.., _) => return Failure::Unreachable(format!("{host} answered {status}")),
+            // Whoever has a valid token is told 403 or 404.
+            (401, _) if self.token.is_some() => format!(
+                "{host} rejected the token, which is invalid or has expired: run `hf auth login`, or set HF_TOKEN anew"
+            ),
             (_, Some("GatedRepo")) => format!("the model is gated: accept its terms at {page}, then {advice}"),
             (_, Some("RevisionNotFound")) => format!("{page} has no such revision"),
             (_, Some("EntryNotFound")) => format!("{page} lacks a file that its index names"),
             (401 | 403 | 404, _) => {
-                format!("it is not a folder, and {page} does not exist or is private ({status}); if private, {advice}")
+                return Failure::NotFound(format!(
+                    "it is not a folder, and {page} does not exist or is private ({status}); if private, {advice}"
+                ));
             }
-            _ => format!("{} answered {status}", self.host()),
-        }))
+            _ => format!("{host} answered {status}"),
+        })
     }
+}
+
+/// The longer of what `Retry-After` says, in seconds or as a date, and what `RateLimit` does, as in `"api";r=0;t=55`.
+fn wait_asked_for(response: &Response<Body>) -> Option<Duration> {
+    let seconds = |text: &str| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
+    let until =
+        |date: &str| Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    let retry = header(response, "retry-after").and_then(|text| seconds(text).or_else(|| until(text)));
+    let reset_if_spent = |policy: &str| {
+        let parameter = |name: &str| policy.split(';').find_map(|part| part.trim().strip_prefix(name));
+        seconds(parameter("t=")?).filter(|_| parameter("r=").is_none_or(|remaining| remaining == "0"))
+    };
+    let reset = header(response, "ratelimit").and_then(|text| text.split(',').filter_map(reset_if_spent).max());
+    // The hub rounds down to whole seconds.
+    retry.max(reset).map(|wait| wait.saturating_add(Duration::from_secs(1)))
 }
 
 fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
@@ -183,9 +262,5 @@ fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
 
 /// `text` as one segment of a URL's path.
 fn escape(text: &str) -> String {
-    let escape_byte = |byte: u8| match byte {
-        b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'-' | b'_' | b'.' => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    text.bytes().map(escape_byte).collect()
+    utf8_percent_encode(text, ESCAPED).to_string()
 }

@@ -2,7 +2,7 @@
 //! at any point leaves nothing but a partial file, which the next one continues.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -18,6 +18,8 @@ use crate::error::At;
 /// Attempts in a row that may fail without getting further.
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
+/// The hub serves a larger file only through Xet, its own protocol.
+const MAX_HTTP_BYTES: u64 = 50_000_000_000;
 const BUFFER_BYTES: usize = 1 << 18;
 
 pub(super) struct Transfer<'a> {
@@ -30,7 +32,25 @@ pub(super) struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// `name` is a plain file name.
+    /// Refuses a file that cannot be downloaded, so that no time is spent on the others first.
+    pub fn check_size(&self, name: &str) -> Result<()> {
+        if self.repository.snapshot(self.commit).join(name).is_file() {
+            return Ok(());
+        }
+        match self.client.describe(self.commit, name) {
+            Ok(Description { hash, size }) if size > MAX_HTTP_BYTES && !self.repository.blob(&hash).is_file() => {
+                let (gigabytes, id) = (size as f64 / 1e9, &self.repository.id);
+                Err(Failure::Refused(format!(
+                    "{name} has {gigabytes:.1} GB, and the hub serves a file over 50 GB only through Xet: \
+                     run `hf download {id}`, which fills the same cache"
+                )))
+            }
+            // The download will meet any failure again, and knows when to try once more.
+            Ok(_) | Err(_) => Ok(()),
+        }
+    }
+
+    /// `name` is a plain file name, or that of a named template.
     pub fn fetch(&mut self, name: &str) -> Result<()> {
         let path = self.repository.snapshot(self.commit).join(name);
         if path.is_file() && !self.verify {
@@ -70,7 +90,11 @@ impl Transfer<'_> {
                 let failure = if resumed { Failure::Unreachable } else { Failure::Refused };
                 return Err(failure(format!("{name} does not have the hash that the hub gave, and was discarded")));
             }
-            fs::rename(&partial, &blob).at(&blob)?;
+            match fs::rename(&partial, &blob) {
+                // With no lock, another download may have finished first.
+                Err(_) if !partial.exists() && self.check(name, &wanted, &blob)?.is_complete() => {}
+                outcome => outcome.at(&blob)?,
+            }
         }
         Ok(self.repository.link(self.commit, name, &wanted.hash)?)
     }
@@ -87,14 +111,15 @@ impl Transfer<'_> {
 
     /// Adds the rest of the file to `partial`, whose bytes so far `checksum` has seen.
     fn download(&mut self, name: &str, partial: &Path, checksum: &mut Checksum) -> Result<()> {
-        let mut file = File::options().create(true).append(true).open(partial).at(partial)?;
+        // Bytes go to their own places, so two downloads on a file system without locks write the same file.
+        let mut file = File::options().create(true).write(true).truncate(false).open(partial).at(partial)?;
         let size = checksum.wanted.size;
         if checksum.bytes < size {
             let (start, body) = self.client.read(self.commit, name, checksum.bytes)?;
             if start == 0 {
-                file.set_len(0).at(partial)?;
                 *checksum = Checksum::new(checksum.wanted);
             }
+            file.seek(SeekFrom::Start(start)).at(partial)?;
             let write = |bytes: &[u8]| Ok(file.write_all(bytes).at(partial)?);
             let ending = self.pump(name, body.take(size - start), checksum, write)?;
             if checksum.bytes < size {
@@ -161,6 +186,6 @@ impl<'d> Checksum<'d> {
             Hasher::Sha256(hasher) => hasher.clone().finalize().to_vec(),
             Hasher::Git(hasher) => hasher.clone().finalize().to_vec(),
         };
-        hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>() == self.wanted.hash
+        const_hex::encode(hash) == self.wanted.hash
     }
 }

@@ -3,18 +3,20 @@
 mod cache;
 mod client;
 mod download;
+mod environment;
 
-use std::env;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use self::cache::{Repository, is_hex};
 use self::client::{Client, Failure};
 use self::download::Transfer;
-use crate::files::CONFIG;
+use crate::files::{ADAPTER, CONFIG, TEMPLATES, TEXT_SIDE, is_companion, template_name};
 use crate::safetensors::{INDEX, weight_files};
-use crate::save::is_companion;
 use crate::{Error, ModelFiles, Result};
+
+/// The files whose absence from a cache is worth a warning, if the hub cannot be asked about them.
+const USUAL_COMPANIONS: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"];
 
 /// Which of a model's files are wanted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,67 +45,32 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// Follows the variables and the saved token of Hugging Face's own tools.
-    pub fn from_env() -> Self {
-        Self::from_variables(|name| env::var(name).ok(), env::home_dir())
-    }
-
-    fn from_variables(variable: impl Fn(&str) -> Option<String>, user_home: Option<PathBuf>) -> Self {
-        let text = |name| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let path = |name| {
-            text(name).map(|value| match (value.strip_prefix("~/"), &user_home) {
-                (Some(rest), Some(home)) => home.join(rest),
-                _ => PathBuf::from(value),
-            })
-        };
-        let caches = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let saved_token = || {
-            let file = path("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")))?;
-            Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
-        };
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        Self {
-            endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
-            cache: path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub"))),
-            token: text("HF_TOKEN").or_else(saved_token),
-            offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
-        }
-    }
-
-    /// The files of `model`, as [`resolve`](Self::resolve) finds them.
+    /// The files of `model`, which is a folder or `owner/name[@revision]`.
+    /// The hub is asked only if the cache lacks something, or may.
     pub fn open(&self, model: &str, fetch: Fetch, progress: &mut dyn FnMut(Download)) -> Result<ModelFiles> {
-        let folder = self.resolve(model, fetch, progress)?;
-        let files = ModelFiles::open(&folder)?;
-        Ok(match folder.file_name().filter(|_| folder != Path::new(model)) {
-            Some(commit) => files.at_commit(&commit.to_string_lossy()),
-            None => files,
-        })
-    }
-
-    /// The folder that holds `model`, which is a folder itself or `owner/name[@revision]`.
-    /// The hub is asked only if the cache lacks something.
-    pub fn resolve(&self, model: &str, fetch: Fetch, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
         if Path::new(model).is_dir() {
-            return Ok(model.into());
+            return ModelFiles::open(Path::new(model));
         }
         let repository = self.repository(model)?;
-        let is_usable =
-            |folder: &PathBuf| folder.join(CONFIG).is_file() && (fetch == Fetch::Settings || has_weights(folder));
-        let cached = repository.cached_snapshot().filter(is_usable);
-        if let Some(folder) = cached.as_ref().filter(|folder| folder.join("tokenizer.json").is_file()) {
-            return Ok(folder.clone());
-        }
-        // Another tool may have left out the tokenizer, or the model may have none.
-        self.update(&repository, fetch, false, progress).or_else(|failure| cached.ok_or_else(|| failure.about(model)))
+        let is_usable = |commit: &String| {
+            let files = repository.files(commit);
+            files.is_ok_and(|files| files.path(CONFIG).is_file() && (fetch == Fetch::Settings || files.has_weights()))
+        };
+        let commit = match repository.cached_commit().filter(is_usable) {
+            Some(commit) => self.complete(&repository, &commit, fetch, progress).map(|()| commit),
+            None => self.update(&repository, fetch, false, progress),
+        };
+        repository.files(&commit.map_err(|failure| failure.about(model))?)
     }
 
     /// Brings the cached copy of `model` up to date, and checks the hash of every file, also of those already there.
     pub fn pull(&self, model: &str, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
         if self.offline || Path::new(model).is_dir() {
-            return self.resolve(model, Fetch::Everything, progress);
+            return Ok(self.open(model, Fetch::Everything, progress)?.folder().to_owned());
         }
-        self.update(&self.repository(model)?, Fetch::Everything, true, progress).map_err(|failure| failure.about(model))
+        let repository = self.repository(model)?;
+        let commit = self.update(&repository, Fetch::Everything, true, progress);
+        Ok(repository.snapshot(&commit.map_err(|failure| failure.about(model))?))
     }
 
     fn repository(&self, model: &str) -> Result<Repository> {
@@ -116,15 +83,16 @@ impl Hub {
             .ok_or_else(|| refuse("it is neither a folder nor a Hugging Face id (owner/name or owner/name@revision)"))
     }
 
+    /// Fetches the revision's newest commit, and returns it.
     fn update(
         &self,
         repository: &Repository,
         fetch: Fetch,
         verify: bool,
         progress: &mut dyn FnMut(Download),
-    ) -> std::result::Result<PathBuf, Failure> {
+    ) -> client::Result<String> {
         if self.offline {
-            return Err(Failure::Unreachable("the cache has no complete copy, and HF_HUB_OFFLINE is set".to_owned()));
+            return Err(Failure::Unreachable(format!("{}, and {OFFLINE}", repository.describe_miss())));
         }
         let client = Client::new(self, &repository.id);
         let (commit, offered) = client.list(&repository.revision)?;
@@ -132,55 +100,79 @@ impl Hub {
             return Err(Failure::Refused("the hub named no valid commit".to_owned()));
         }
         if !offered.iter().any(|name| name == CONFIG) || !offered.iter().any(|name| name.ends_with(".safetensors")) {
-            let cause = "it needs config.json and .safetensors weights (GGUF and PyTorch .bin files are not supported)";
+            let cause = "it needs config.json and .safetensors weights \
+                (adapters, GGUF and PyTorch .bin files are not supported)";
             return Err(Failure::Refused(cause.to_owned()));
         }
-        let folder = repository.snapshot(&commit);
         let mut transfer = Transfer { client: &client, repository, commit: &commit, verify, progress };
         // The config comes last, so that its presence vouches for the other small files.
         for name in offered.iter().filter(|name| (is_companion(name) || *name == INDEX) && *name != CONFIG) {
             transfer.fetch(name)?;
         }
         transfer.fetch(CONFIG)?;
-        if fetch == Fetch::Everything {
-            weight_files(&offered, ModelFiles::open(&folder)?.settings(INDEX)?)?
-                .iter()
-                .try_for_each(|name| transfer.fetch(name))?;
-        }
+        finish(&mut transfer, &offered, fetch)?;
         // An older, complete snapshot stays in use until the newer one is complete too.
-        if fetch == Fetch::Everything || !repository.cached_snapshot().is_some_and(|older| has_weights(&older)) {
+        let has_weights = |older: String| repository.files(&older).is_ok_and(|files| files.has_weights());
+        if fetch == Fetch::Everything || !repository.cached_commit().is_some_and(has_weights) {
             repository.point_at(&commit)?;
         }
-        Ok(folder)
+        Ok(commit)
+    }
+
+    /// Fetches what another tool left out of a snapshot that could run as it is. The commit stays the same.
+    fn complete(
+        &self,
+        repository: &Repository,
+        commit: &str,
+        fetch: Fetch,
+        progress: &mut dyn FnMut(Download),
+    ) -> client::Result<()> {
+        let mut doubtful: Vec<String> = read_companions().map(str::to_owned).collect();
+        if fetch == Fetch::Everything {
+            doubtful.extend(repository.files(commit)?.weight_files()?);
+        }
+        doubtful.retain(|name| !repository.accounts_for(commit, name));
+        if doubtful.is_empty() {
+            return Ok(());
+        }
+        let client = Client::new(self, &repository.id);
+        let listing = if self.offline { Err(Failure::Unreachable(OFFLINE.to_owned())) } else { client.list(commit) };
+        let offered = match listing {
+            Ok((_, offered)) => offered,
+            Err(failure) => {
+                doubtful.retain(|name| USUAL_COMPANIONS.contains(&name.as_str()));
+                if !doubtful.is_empty() {
+                    let (id, names) = (&repository.id, doubtful.join(", "));
+                    tracing::warn!("the cached {id} runs without {names}, which the hub may have: {failure}");
+                }
+                return Ok(());
+            }
+        };
+        let mut transfer = Transfer { client: &client, repository, commit, verify: false, progress };
+        for name in offered.iter().filter(|name| doubtful.contains(name) || template_name(name).is_some()) {
+            transfer.fetch(name)?;
+        }
+        finish(&mut transfer, &offered, fetch)
     }
 }
 
-fn has_weights(folder: &Path) -> bool {
-    ModelFiles::open(folder).is_ok_and(|files| files.has_weights())
+const OFFLINE: &str = "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set";
+
+/// The small files, and the one folder, that change how a model runs if it has them.
+fn read_companions() -> impl Iterator<Item = &'static str> {
+    TEXT_SIDE.into_iter().chain([TEMPLATES, INDEX, ADAPTER[0], "hf_quant_config.json"])
 }
 
-#[cfg(test)]
-mod tests {
-    use std::path::PathBuf;
-
-    use super::Hub;
-
-    fn hub(variables: &[(&str, &str)], home: Option<PathBuf>) -> Hub {
-        Hub::from_variables(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).to_owned()), home)
+/// With the small files fetched, notes which of them the repository lacks, and fetches the weights if they are wanted.
+fn finish(transfer: &mut Transfer, offered: &[String], fetch: Fetch) -> client::Result<()> {
+    let (repository, commit) = (transfer.repository, transfer.commit);
+    for name in read_companions().filter(|name| !repository.accounts_for(commit, name)) {
+        repository.note_absent(commit, name);
     }
-
-    #[test]
-    fn variables_rank_as_in_hugging_faces_tools() {
-        let home = tempfile::tempdir().unwrap();
-        let cache = |variables| hub(variables, Some(home.path().to_owned())).cache.unwrap();
-        assert_eq!(cache(&[("HF_HOME", "")]), home.path().join(".cache/huggingface/hub"));
-        assert_eq!(cache(&[("HF_HOME", "~/h"), ("XDG_CACHE_HOME", "~/x")]), home.path().join("h/hub"));
-        assert_eq!(cache(&[("HF_HOME", "~/h"), ("HF_HUB_CACHE", "~/c")]), home.path().join("c"));
-
-        std::fs::write(home.path().join("token"), "saved\n").unwrap();
-        let at_home = ("HF_HOME", home.path().to_str().unwrap());
-        assert_eq!(hub(&[at_home], None).token.unwrap(), "saved");
-        assert_eq!(hub(&[at_home, ("HF_TOKEN", "given")], None).token.unwrap(), "given");
-        assert!(hub(&[("HF_HUB_OFFLINE", "True")], None).offline && !hub(&[("HF_HUB_OFFLINE", "0")], None).offline);
+    if fetch == Fetch::Settings {
+        return Ok(());
     }
+    let weights = weight_files(offered, repository.files(commit)?.settings(INDEX)?)?;
+    weights.iter().try_for_each(|name| transfer.check_size(name))?;
+    weights.iter().try_for_each(|name| transfer.fetch(name))
 }

@@ -4,7 +4,7 @@ mod mock;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
 use tempfile::TempDir;
@@ -36,7 +36,7 @@ impl Setup {
     }
 
     fn resolve(&self, model: &str, fetch: Fetch) -> Result<PathBuf> {
-        self.hub.resolve(model, fetch, &mut |_| ())
+        Ok(self.hub.open(model, fetch, &mut |_| ())?.folder().to_owned())
     }
 
     fn refusal(&self, model: &str) -> String {
@@ -48,6 +48,10 @@ impl Setup {
         let folder = self.hub.pull(MODEL, &mut |_| ()).unwrap();
         assert!(fs::read(folder.join(WEIGHTS)).unwrap() == self.weights);
         folder
+    }
+
+    fn offer(&self, files: &[(&str, &[u8])]) {
+        self.mock.state().files.extend(files.iter().map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())));
     }
 
     fn repository(&self) -> PathBuf {
@@ -71,11 +75,13 @@ fn only_needed_files_are_fetched_into_the_shared_layout() {
     let setup = Setup::new();
     assert_eq!(listing(&setup.resolve(MODEL, Fetch::Settings).unwrap()), ["config.json", "tokenizer.json"]);
     let mut last = (String::new(), 0, 0);
-    let folder = setup.hub.resolve(MODEL, Fetch::Everything, &mut |d| last = (d.file.into(), d.done, d.total)).unwrap();
+    let files = setup.hub.open(MODEL, Fetch::Everything, &mut |d| last = (d.file.into(), d.done, d.total)).unwrap();
+    let folder = files.folder().to_owned();
     assert_eq!(last, (WEIGHTS.to_owned(), 100_000, 100_000));
     assert_eq!(listing(&folder), ["config.json", WEIGHTS, "tokenizer.json"]);
     assert_eq!(listing(setup.home.path()), ["hub"]);
     let commit = fs::read_to_string(setup.repository().join("refs/main")).unwrap();
+    assert_eq!(files.commit(), Some(commit.as_str()));
     assert_eq!(folder, setup.repository().join("snapshots").join(commit));
     assert_eq!(fs::read_link(folder.join(WEIGHTS)).unwrap(), Path::new("../../blobs").join(sha256(&setup.weights)));
 }
@@ -86,7 +92,7 @@ fn the_index_chooses_the_shards() {
     let index = br#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#;
     let files = [("model.safetensors.index.json", &index[..]), ("one.safetensors", b"1"), ("two.safetensors", b"2")];
     setup.mock.state().files.remove(WEIGHTS);
-    setup.mock.state().files.extend(files.map(|(name, bytes)| (name.to_owned(), bytes.to_vec())));
+    setup.offer(&files);
     let names = listing(&setup.resolve("owner/name@refs/pr/1", Fetch::Everything).unwrap());
     assert_eq!(names, ["config.json", files[0].0, files[1].0, "tokenizer.json", files[2].0]);
     assert_eq!(setup.mock.state().requests[0].path, "/api/models/owner/name/revision/refs%2Fpr%2F1");
@@ -96,7 +102,8 @@ fn the_index_chooses_the_shards() {
 fn a_cached_model_needs_no_network() {
     let mut setup = Setup::new();
     setup.hub.offline = true;
-    assert!(setup.refusal(MODEL).contains("HF_HUB_OFFLINE"));
+    let miss = setup.refusal(MODEL);
+    assert!(miss.contains("HF_HUB_OFFLINE") && miss.contains(setup.repository().to_str().unwrap()), "{miss}");
     assert!(setup.mock.state().requests.is_empty());
     setup.hub.offline = false;
     let folder = setup.assert_pulls();
@@ -109,6 +116,81 @@ fn a_cached_model_needs_no_network() {
     fs::remove_file(folder.join("tokenizer.json")).unwrap();
     setup.mock.state().refusal = Some((503, ""));
     assert_eq!(setup.resolve(MODEL, Fetch::Everything).unwrap(), folder);
+}
+
+#[test]
+fn a_cache_that_another_tool_part_filled_is_completed_once_at_its_own_commit() {
+    let setup = Setup::new();
+    let folder = setup.assert_pulls();
+    fs::remove_dir_all(setup.repository().join(".no_exist")).unwrap();
+    let left_out: [(&str, &[u8]); 4] = [
+        ("generation_config.json", b"{\"eos_token_id\": 7}"),
+        ("additional_chat_templates/tool_use.jinja", b"tools"),
+        (
+            "model.safetensors.index.json",
+            br#"{"weight_map": {"a": "model.safetensors", "b": "model_mtp.safetensors"}}"#,
+        ),
+        ("model_mtp.safetensors", b"head"),
+    ];
+    setup.offer(&left_out);
+    setup.mock.state().requests.clear();
+    assert_eq!(setup.resolve(MODEL, Fetch::Everything).unwrap(), folder);
+    for (name, bytes) in left_out {
+        assert_eq!(fs::read(folder.join(name)).unwrap(), bytes);
+    }
+    assert_eq!(setup.mock.state().requests[0].path, format!("/api/models/owner/name/revision/{}", "a".repeat(40)));
+
+    setup.mock.state().requests.clear();
+    setup.resolve(MODEL, Fetch::Everything).unwrap();
+    assert!(setup.mock.state().requests.is_empty());
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_as_the_hub_asks() {
+    let soon = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3));
+    let limits = [
+        ("/api/", format!("retry-after: {soon}\r\n")),
+        ("/api/", "ratelimit: \"api\";r=0;t=2\r\n".to_owned()),
+        ("/owner/", "retry-after: 2\r\nratelimit: \"resolvers\";r=9;t=9999\r\n".to_owned()),
+        ("/large/", "retry-after: 2\r\n".to_owned()),
+    ];
+    thread::scope(|scope| {
+        for limit in limits {
+            scope.spawn(|| {
+                let (setup, started) = (Setup::new(), Instant::now());
+                setup.mock.state().limits.push_back(limit);
+                setup.assert_pulls();
+                assert!(setup.mock.state().limits.is_empty() && started.elapsed() >= Duration::from_secs(2));
+            });
+        }
+    });
+    let setup = Setup::new();
+    setup.mock.state().limits.push_back(("/api/", "retry-after: 86399\r\n".into()));
+    assert!(setup.refusal(MODEL).contains("a wait of 86400 s: try again later"));
+}
+
+#[test]
+fn an_absolute_redirect_is_followed_within_the_hub_alone() {
+    let prefixes: [fn(&str) -> String; 2] = [str::to_owned, |endpoint| endpoint.replace("http:", "")];
+    for prefix in prefixes {
+        let setup = Setup::new();
+        setup.mock.state().redirect_prefix = prefix(&setup.mock.endpoint);
+        assert_eq!(fs::read(setup.assert_pulls().join("config.json")).unwrap(), b"{}");
+    }
+    let setup = Setup::new();
+    setup.mock.state().redirect_prefix = setup.mock.endpoint.replace("127.0.0.1", "localhost");
+    assert!(setup.refusal(MODEL).contains("no hash and size"));
+}
+
+#[test]
+fn a_file_that_needs_xet_is_refused_before_any_weights_are_fetched() {
+    let setup = Setup::new();
+    let index = br#"{"weight_map": {"a": "first.safetensors", "b": "huge.safetensors"}}"#;
+    setup.mock.state().files.remove(WEIGHTS);
+    setup.offer(&[("model.safetensors.index.json", index), ("first.safetensors", b"1"), ("huge.safetensors", b"2")]);
+    setup.mock.state().huge_size = 51_000_000_000;
+    assert!(setup.refusal(MODEL).contains("huge.safetensors has 51.0 GB, and the hub serves a file over 50 GB only"));
+    assert!(setup.mock.downloads().is_empty());
 }
 
 #[test]
@@ -172,7 +254,7 @@ fn the_token_goes_to_the_hub_alone() {
 
 #[test]
 fn refusals_are_explained() {
-    let setup = Setup::new();
+    let mut setup = Setup::new();
     let answers = [
         (401, "GatedRepo", "gated: accept its terms"),
         (401, "RepoNotFound", "does not exist or is private"),
@@ -182,7 +264,11 @@ fn refusals_are_explained() {
         setup.mock.state().refusal = Some((status, code));
         assert!(setup.refusal(MODEL).contains(expected), "{code}");
     }
+    setup.hub.token = Some("stale".into());
+    setup.mock.state().refusal = Some((401, ""));
+    assert!(setup.refusal(MODEL).contains("invalid or has expired"));
     setup.mock.state().refusal = None;
+    assert!(setup.refusal("owner/name@nope").contains("no such revision"));
     for model in ["name", "./absent", "a/b/c", "../b", "a/b@../c", "a/b@", "a--b/c"] {
         assert!(setup.refusal(model).contains("neither a folder nor"), "{model}");
     }
@@ -214,7 +300,7 @@ fn a_killed_download_is_resumed() {
     child.kill().unwrap();
     child.wait().unwrap();
 
-    assert!(Hub { offline: true, ..setup.hub.clone() }.resolve(MODEL, Fetch::Everything, &mut |_| ()).is_err());
+    assert!(Hub { offline: true, ..setup.hub.clone() }.open(MODEL, Fetch::Everything, &mut |_| ()).is_err());
     setup.assert_pulls();
     assert_eq!(setup.mock.downloads(), [0, 40_000]);
 }

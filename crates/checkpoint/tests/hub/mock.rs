@@ -35,6 +35,12 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// The status and error code of every answer.
     pub refusal: Option<(u16, &'static str)>,
+    /// The headers of answers of 429, one for each of the next requests that start with the path.
+    pub limits: VecDeque<(&'static str, String)>,
+    /// What comes before the path in a redirect within the hub.
+    pub redirect_prefix: String,
+    /// The size that is claimed for `huge.safetensors`.
+    pub huge_size: u64,
     pub faults: VecDeque<Fault>,
     pub requests: Vec<Request>,
 }
@@ -71,11 +77,7 @@ impl Mock {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    hex(&Sha256::digest(bytes))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    const_hex::encode(Sha256::digest(bytes))
 }
 
 #[derive(Default)]
@@ -112,18 +114,28 @@ fn answer(request: &Request, port: u16, state: &mut State) -> Reply {
     if let Some((status, code)) = state.refusal {
         return empty(status, format!("x-error-code: {code}\r\n"));
     }
+    if let Some((_, headers)) = state.limits.pop_front_if(|(path, _)| request.path.starts_with(*path)) {
+        return empty(429, headers);
+    }
+    // Mirrors give no error code.
+    if request.path.ends_with("/revision/nope") {
+        return empty(404, String::new());
+    }
     if request.path.starts_with("/api/models/") {
         let siblings: Vec<_> = state.files.keys().map(|name| json!({"rfilename": name})).collect();
         let body = json!({"sha": state.commit, "siblings": siblings}).to_string().into_bytes();
         return Reply { status: 200, body, ..Reply::default() };
     }
-    let name = request.path.rsplit('/').next().unwrap();
+    let parts_before_name = if request.path.contains("/resolve/") { 5 } else { 2 };
+    let name = request.path.splitn(parts_before_name + 1, '/').last().unwrap();
     let Some(mut body) = state.files.get(name).cloned() else {
         return empty(404, "x-error-code: EntryNotFound\r\n".into());
     };
     match request.path.split('/').nth(1).unwrap() {
         "small" => {
-            let hash = hex(&Sha1::new_with_prefix(format!("blob {}\0", body.len())).chain_update(&body).finalize());
+            let hash = const_hex::encode(
+                Sha1::new_with_prefix(format!("blob {}\0", body.len())).chain_update(&body).finalize(),
+            );
             Reply { status: 200, headers: format!("etag: W/\"{hash}\"\r\n"), body, fault: None }
         }
         "large" => {
@@ -137,9 +149,10 @@ fn answer(request: &Request, port: u16, state: &mut State) -> Reply {
             Reply { status: if start > 0 { 206 } else { 200 }, body: body.split_off(start), fault, ..Reply::default() }
         }
         _ if name.ends_with(".safetensors") => {
-            let described = format!("x-linked-etag: \"{}\"\r\nx-linked-size: {}\r\n", sha256(&body), body.len());
+            let size = if name == "huge.safetensors" { state.huge_size } else { body.len() as u64 };
+            let described = format!("x-linked-etag: \"{}\"\r\nx-linked-size: {size}\r\n", sha256(&body));
             empty(302, format!("location: http://localhost:{port}/large/{name}\r\n{described}"))
         }
-        _ => empty(307, format!("location: /small/{name}\r\n")),
+        _ => empty(307, format!("location: {}/small/{name}\r\n", state.redirect_prefix)),
     }
 }

@@ -1,6 +1,7 @@
 //! Which drafters load, and with which weights. What they draft is tested on each back end, in the `verbatim` crate.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::{env, fs};
 
 use serde_json::{Value, json};
@@ -108,7 +109,7 @@ fn stored_tensors_decide_whether_there_is_a_head_and_for_random_weights_the_conf
 fn a_saved_checkpoint_keeps_its_head() {
     for (_, name) in DRAFTERS.into_iter().filter(|(target, _)| target.is_none()) {
         let (original, out) = (load_whole(&folder(name), &quantized(4, 32)).unwrap(), tempfile::tempdir().unwrap());
-        original.save(out.path(), &|_| ()).unwrap();
+        original.save(out.path(), &|_| (), &AtomicBool::default()).unwrap();
         let saved = as_stored(out.path()).own_drafter(&with(quantized(8, 64))).unwrap().unwrap();
         let weights = |matrix: &Matrix| matrix.decode(0..matrix.rows()).unwrap();
         assert!(

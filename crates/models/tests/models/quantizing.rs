@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use serde_json::json;
 use verbatim_contract::reference_logits;
@@ -32,7 +32,7 @@ fn a_saved_checkpoint_holds_exactly_the_weights_that_loading_gives() {
         };
         let (scratch, written) = (tempfile::tempdir().unwrap(), AtomicUsize::new(0));
         let out = scratch.path().join("new/model");
-        original.save(&out, &|bytes| _ = written.fetch_add(bytes, Ordering::Relaxed)).unwrap();
+        original.save(&out, &|bytes| _ = written.fetch_add(bytes, Ordering::Relaxed), &AtomicBool::default()).unwrap();
         let saved = as_stored(&out);
         let (before, after) = (original.program.matrices(), saved.program.matrices());
         assert_eq!(written.into_inner(), before.iter().map(|matrix| matrix.stored_bytes()).sum::<usize>(), "{name}");
@@ -60,7 +60,9 @@ fn eight_bits_barely_move_the_logits() {
 fn the_saved_folder_names_its_widths_and_keeps_the_tokenizer() {
     let (source, out) = (edited("llama", json!({})), tempfile::tempdir().unwrap());
     fs::write(source.path().join("tokenizer.json"), "{}").unwrap();
-    loaded(source.path(), &with_overrides(&[("lm_head", 6), ("embed_tokens", 0)])).save(out.path(), &|_| ()).unwrap();
+    loaded(source.path(), &with_overrides(&[("lm_head", 6), ("embed_tokens", 0)]))
+        .save(out.path(), &|_| (), &AtomicBool::default())
+        .unwrap();
     let expected = json!({
         "group_size": 64, "bits": 4, "mode": "affine",
         "model.embed_tokens": false, "lm_head": {"group_size": 64, "bits": 6, "mode": "affine"},
@@ -73,9 +75,15 @@ fn the_saved_folder_names_its_widths_and_keeps_the_tokenizer() {
 fn saving_never_overwrites_and_leaves_nothing_when_it_fails() {
     let (source, scratch) = (edited("qwen2", json!({})), tempfile::tempdir().unwrap());
     let model = loaded(source.path(), &quantized(4, 32));
-    assert!(model.save(source.path(), &|_| ()).unwrap_err().to_string().contains("not empty"));
+    assert!(model.save(source.path(), &|_| (), &AtomicBool::default()).unwrap_err().to_string().contains("not empty"));
     fs::File::options().write(true).open(source.path().join("model.safetensors")).unwrap().set_len(100_000).unwrap();
-    assert!(model.save(&scratch.path().join("out"), &|_| ()).unwrap_err().to_string().contains("cannot read tensor"));
+    assert!(
+        model
+            .save(&scratch.path().join("out"), &|_| (), &AtomicBool::default())
+            .unwrap_err()
+            .to_string()
+            .contains("cannot read tensor")
+    );
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }
 

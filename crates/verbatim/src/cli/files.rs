@@ -56,7 +56,9 @@ impl Quantize {
         let model = verbatim_models::load_whole(&folder, &options)
             .or_else(without_head)
             .with_context(|| format!("cannot load {}", self.model))?;
-        progress::over_matrices("quantising", &[&model.program], |progress| model.save(&self.out, progress))?;
+        progress::over_matrices("quantising", &[&model.program], |progress| {
+            model.save(&self.out, progress, &Default::default())
+        })?;
         let parameters: usize = model.program.matrices().iter().map(|matrix| matrix.parameters()).sum();
         let bits = 8.0 * progress::stored_bytes(&model.program) as f64 / parameters as f64;
         say!("wrote {}, at {bits:.2} bits a weight", self.out.display())
