@@ -69,6 +69,10 @@ impl Config {
         &self.entries
     }
 
+    pub fn into_entries(self) -> Map<String, Value> {
+        self.entries
+    }
+
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let parse = |value| T::deserialize(value).map_err(|cause| self.error(key, format!("is invalid: {cause}")));
         self.value(key).map(parse).transpose()

@@ -49,21 +49,21 @@ pub fn has_weights(folder: &Path) -> bool {
     ModelFiles::open(folder).is_ok_and(|files| files.has_weights())
 }
 
-/// As [`load`], with the checkpoint's own MTP head in the program, so that [`Model::save`] keeps it.
-pub fn load_whole(folder: &Path, options: &LoadOptions) -> Result<Model> {
-    let mut model = Model::build(&ModelFiles::open(folder)?, options, &DraftOptions::default())?;
-    if let Some((program, _)) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
-        model.program = program;
-    }
-    model.checkpoint.check_complete()?;
-    Ok(model)
-}
-
 impl Model {
     /// Builds a model, and checks the name, type and shape of every tensor. Matrices are read only when a back end
     /// loads the program.
     pub fn new(files: &ModelFiles, options: &LoadOptions) -> Result<Self> {
         let model = Self::build(files, options, &DraftOptions::default())?;
+        model.checkpoint.check_complete()?;
+        Ok(model)
+    }
+
+    /// As [`new`](Self::new), with the checkpoint's own MTP head in the program, so that [`save`](Self::save) keeps it.
+    pub fn with_head(files: &ModelFiles, options: &LoadOptions) -> Result<Self> {
+        let mut model = Self::build(files, options, &DraftOptions::default())?;
+        if let Some((program, _)) = model.trunk.with_own_head(&mut model.checkpoint, &DraftOptions::default())? {
+            model.program = program;
+        }
         model.checkpoint.check_complete()?;
         Ok(model)
     }

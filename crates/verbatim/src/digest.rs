@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use verbatim_chat::SamplingDefaults;
-use verbatim_checkpoint::{ModelFiles, TextFile};
+use verbatim_checkpoint::{Config, ModelFiles, TextFile};
 
 pub fn hex(bytes: &[u8]) -> String {
     const_hex::encode(bytes)
@@ -18,7 +18,7 @@ pub fn sha256<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
 pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<String> {
     let own = files.text_side()?;
     let named = own.iter().map(|(name, file)| (*name, &**file)).chain(template.map(|file| ("--chat-template", file)));
-    Ok(sha256(named.map(|(name, file)| format!("{name:?} {}\n", of_text(&file.text)))))
+    Ok(sha256(named.map(|(name, file)| format!("{name:?} {}\n", of_text(file)))))
 }
 
 /// Of all that lies between a request and its tokens. The release counts, for its templates, grammars and parsers.
@@ -27,17 +27,18 @@ pub fn of_text_side(text_files: &str, end_tokens: &[u32], sampling: SamplingDefa
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.
-pub fn of_text(text: &str) -> String {
-    sha256([canonical(text)])
+pub fn of_text(file: &TextFile) -> String {
+    sha256([canonical(file)])
 }
 
-fn canonical(text: &str) -> String {
-    match serde_json::from_str::<Value>(text) {
-        Ok(mut json) => {
+fn canonical(file: &TextFile) -> String {
+    match Config::parse(file) {
+        Ok(settings) => {
+            let mut json = Value::Object(settings.into_entries());
             json.sort_all_objects();
             json.to_string()
         }
-        Err(_) => text.replace("\r\n", "\n"),
+        Err(_) => file.text.replace("\r\n", "\n"),
     }
 }
 
@@ -60,7 +61,13 @@ impl std::fmt::Display for Fingerprint<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Fingerprint, canonical};
+    use verbatim_checkpoint::TextFile;
+
+    use super::Fingerprint;
+
+    fn canonical(text: &str) -> String {
+        super::canonical(&TextFile { path: "file".into(), text: text.to_owned() })
+    }
 
     #[test]
     fn how_a_file_was_saved_does_not_count() {

@@ -68,5 +68,5 @@ fn hash(tokens: &[u32]) -> String {
 }
 
 fn tokenizer_hash(files: &ModelFiles) -> Result<String> {
-    Ok(digest::of_text(&files.text("tokenizer.json")?.context("the model has no tokenizer.json")?.text))
+    Ok(digest::of_text(&*files.text("tokenizer.json")?.context("the model has no tokenizer.json")?))
 }

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model, load_whole};
+use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model, ModelFiles};
 use verbatim_program::{Format, Matrix};
 
 use crate::{RANDOM, as_stored, edited, loaded, quantized, testdata, tiny};
@@ -108,7 +108,10 @@ fn stored_tensors_decide_whether_there_is_a_head_and_for_random_weights_the_conf
 #[test]
 fn a_saved_checkpoint_keeps_its_head() {
     for (_, name) in DRAFTERS.into_iter().filter(|(target, _)| target.is_none()) {
-        let (original, out) = (load_whole(&folder(name), &quantized(4, 32)).unwrap(), tempfile::tempdir().unwrap());
+        let (original, out) = (
+            Model::with_head(&ModelFiles::open(&folder(name)).unwrap(), &quantized(4, 32)).unwrap(),
+            tempfile::tempdir().unwrap(),
+        );
         original.save(out.path(), &|_| (), &AtomicBool::default()).unwrap();
         let saved = as_stored(out.path()).own_drafter(&with(quantized(8, 64))).unwrap().unwrap();
         let weights = |matrix: &Matrix| matrix.decode(0..matrix.rows()).unwrap();

@@ -1,6 +1,5 @@
 //! `verbatim draft-vocab`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -8,6 +7,7 @@ use clap::Args;
 use verbatim_chat::Chat;
 use verbatim_checkpoint::{Fetch, TextFile};
 
+use super::output_file::{Kind, OutputFile};
 use super::say;
 use crate::draft_vocab::DraftVocabulary;
 use crate::source::Source;
@@ -15,6 +15,7 @@ use crate::{WeightOptions, options, progress};
 
 /// The corpus is tokenised in pieces of about this size, which end with a line.
 const PIECE_BYTES: usize = 1 << 18;
+const KIND: Kind = Kind { name: "a draft vocabulary", telling_field: "verbatim_draft_vocab" };
 
 #[derive(Args)]
 pub struct Command {
@@ -22,7 +23,7 @@ pub struct Command {
     model: String,
     /// A UTF-8 text file that resembles the model's replies
     corpus: PathBuf,
-    /// The file to write
+    /// The file to write. Only an earlier draft vocabulary is replaced
     out: PathBuf,
     /// How many tokens to keep
     #[arg(long, value_name = "N", value_parser = options::positive, default_value_t = 32768)]
@@ -33,6 +34,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         let is_corpus = self.out.canonicalize().is_ok_and(|out| self.corpus.canonicalize().is_ok_and(|it| it == out));
         ensure!(!is_corpus, "{} is the corpus, and would be overwritten", self.out.display());
+        let out = OutputFile::claim(&self.out, KIND)?;
         let source = Source::open(&self.model, &WeightOptions::default(), Fetch::Settings)?;
         let vocabulary = source.model.program.vocabulary();
         let chat = source.chat(None)?;
@@ -45,8 +47,7 @@ impl Command {
         let mut ranks = counts.clone();
         chat.end_tokens().iter().for_each(|&token| ranks[token as usize] = u64::MAX);
         let chosen = DraftVocabulary::of_commonest(&ranks, self.size, source.files())?;
-        fs::write(&self.out, serde_json::to_string(&chosen)? + "\n")
-            .with_context(|| format!("cannot write {}", self.out.display()))?;
+        out.write(&(serde_json::to_string(&chosen)? + "\n"))?;
         let covered: u64 = chosen.tokens.iter().map(|&token| counts[token as usize]).sum();
         let (kept, share) = (chosen.tokens.len(), 100.0 * covered as f64 / total as f64);
         say!("kept {kept} of {vocabulary} tokens, which cover {share:.2}% of the corpus's {total}")?;

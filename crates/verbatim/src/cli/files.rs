@@ -1,13 +1,18 @@
 //! `verbatim pull` and `verbatim quantize`.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use verbatim_checkpoint::{Fetch, Hub};
-use verbatim_models::{LoadOptions, Quantization};
+use verbatim_models::{LoadOptions, Model, Quantization};
 
 use super::say;
+use super::signals::ExitOnSignal;
 use crate::{options, progress, source};
 
 #[derive(Args)]
@@ -45,20 +50,36 @@ fn module_bits(text: &str) -> Result<(String, usize), String> {
     Ok((module.to_owned(), options::bits_or_zero(bits)?))
 }
 
+/// Runs `work` with a flag that a signal sets, so that it can clean up. The process then ends as the signal asked.
+fn until_signalled<T>(work: impl FnOnce(&AtomicBool) -> T) -> Result<T> {
+    let (stop, received) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    // A handler would undo `nohup`, which also takes the output away from the terminal.
+    let hang_up = io::stderr().is_terminal().then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up) {
+        signal_hook::flag::register_usize(signal, Arc::clone(&received), signal as usize)?;
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    let outcome = work(&stop);
+    if stop.load(Ordering::SeqCst) {
+        signal_hook::low_level::emulate_default_handler(received.load(Ordering::SeqCst) as i32)?;
+    }
+    Ok(outcome)
+}
+
 impl Quantize {
-    pub fn run(self) -> Result<()> {
-        let folder = source::locate(&self.model, Fetch::Everything)?.folder().to_owned();
+    pub fn run(self, until_writing: ExitOnSignal) -> Result<()> {
+        let files = source::locate(&self.model, Fetch::Everything)?;
         let quantization = Quantization { bits: self.bits, group: self.group_size, overrides: self.module_bits };
         let options = LoadOptions { quantization: Some(quantization), random_weights: false };
-        let without_head = |error| {
-            verbatim_models::load(&folder, &options).inspect(|_| tracing::warn!("leaving out the MTP head: {error}"))
-        };
-        let model = verbatim_models::load_whole(&folder, &options)
+        let without_head =
+            |error| Model::new(&files, &options).inspect(|_| tracing::warn!("leaving out the MTP head: {error}"));
+        let model = Model::with_head(&files, &options)
             .or_else(without_head)
             .with_context(|| format!("cannot load {}", self.model))?;
-        progress::over_matrices("quantising", &[&model.program], |progress| {
-            model.save(&self.out, progress, &Default::default())
-        })?;
+        drop(until_writing);
+        until_signalled(|stop| {
+            progress::over_matrices("quantising", &[&model.program], |progress| model.save(&self.out, progress, stop))
+        })??;
         let parameters: usize = model.program.matrices().iter().map(|matrix| matrix.parameters()).sum();
         let bits = 8.0 * progress::stored_bytes(&model.program) as f64 / parameters as f64;
         say!("wrote {}, at {bits:.2} bits a weight", self.out.display())

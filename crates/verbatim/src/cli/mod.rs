@@ -89,7 +89,7 @@ impl Command {
             Self::Run(command) => command.run(),
             Self::Pull(command) => command.run(),
             Self::Info(command) => command.run(),
-            Self::Quantize(command) => command.run(),
+            Self::Quantize(command) => command.run(exit_on_signal),
             Self::Bench(command) => command.run(),
             Self::Check(command) => command.run(),
             Self::Replay(command) => command.run(),

@@ -130,6 +130,13 @@ fn a_draft_vocabulary_is_reproducible_and_checked_at_load() {
     assert_mentions(&build(1, b""), "holds no text");
     assert_mentions(&build(1, b"w9 \xff"), "not UTF-8");
     assert_mentions(&verbatim(1, &["draft-vocab", &model, &corpus, &corpus]), "is the corpus");
+    for name in ["tokenizer.json", "config.json", "model.safetensors"] {
+        let (own, before) = (format!("{model}/{name}"), fs::read(format!("{model}/{name}")).unwrap());
+        assert_mentions(&verbatim(1, &["draft-vocab", &model, &corpus, &own]), "is not a draft vocabulary");
+        assert!(fs::read(&own).unwrap() == before);
+    }
+    // The corpus is still not text, so this was found before the work.
+    assert_mentions(&verbatim(1, &["draft-vocab", &model, &corpus, &path("absent/vocab.json")]), "cannot write");
     let printed = build(0, b"w200 w9 w200\nw77 w9\n");
     let bytes = fs::read(&out).unwrap();
     let file: Value = serde_json::from_slice(&bytes).unwrap();

@@ -5,6 +5,7 @@
 
 mod backends;
 mod caching;
+mod checkpoints;
 mod commands;
 mod draft_options;
 mod drafters;

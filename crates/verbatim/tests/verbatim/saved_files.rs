@@ -17,7 +17,7 @@ const TEXT_FILES: [&str; 6] = [
     "chat_template.jinja",
 ];
 
-fn chat_model(folder: &Path) -> String {
+pub fn chat_model(folder: &Path) -> String {
     copy_folder(testdata().join("text").to_str().unwrap(), folder);
     copy_folder(&tiny_model("llama"), folder)
 }
@@ -79,9 +79,7 @@ fn pythons_bare_infinity_is_served_in_every_settings_file() {
         }
         model
     });
-    let request = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "seed": 1});
-    let [quoted, bare] = models.map(|model| Server::start(&[&model]).post("/v1/chat/completions", &request));
-    assert_eq!(quoted["choices"], bare["choices"]);
+    assert_same_reply(models);
 }
 
 #[test]

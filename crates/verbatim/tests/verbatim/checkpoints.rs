@@ -1,0 +1,102 @@
+//! What the fingerprint and the remembered results take from a checkpoint, and what `quantize` leaves behind.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::saved_files::chat_model;
+use crate::support::{Server, assert_mentions, command, copy_folder, tiny_model, verbatim};
+
+fn fingerprint(arguments: &[&str]) -> String {
+    let reply = Server::start(arguments).post("/v1/completions", &json!({"prompt": [5, 6, 7], "max_tokens": 1}));
+    reply["system_fingerprint"].as_str().unwrap().to_owned()
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn what_quantize_wrote_has_the_fingerprint_of_bits() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (model, out) = (chat_model(&scratch.path().join("float")), scratch.path().join("out").display().to_string());
+    let without_template = fingerprint(&[&model, "--bits", "4"]);
+    fs::create_dir(format!("{model}/additional_chat_templates")).unwrap();
+    fs::write(format!("{model}/additional_chat_templates/tool_use.jinja"), "{{ messages[0].content }}").unwrap();
+    verbatim(0, &["quantize", &model, &out, "--bits", "4"]);
+    let stored = fingerprint(&[&out]);
+    assert_eq!(stored, fingerprint(&[&model, "--bits", "4"]));
+    assert_ne!(stored, without_template);
+}
+
+#[test]
+fn a_passed_row_check_is_remembered_for_the_build_wherever_it_runs_from() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (model, copy) = (chat_model(&scratch.path().join("model")), scratch.path().join("verbatim"));
+    // Another process writes the copy, since one that this process had open could not be run.
+    assert!(Command::new("cp").arg(env!("CARGO_BIN_EXE_verbatim")).arg(&copy).status().unwrap().success());
+    for program in [Path::new(env!("CARGO_BIN_EXE_verbatim")), &copy] {
+        let mut run = Command::new(program);
+        run.args(["run", &model, "--prompt", "Hello", "--max-tokens", "1", "--backend", "cpu"]);
+        let output = run.env("VERBATIM_CACHE", scratch.path().join("cache")).stdin(Stdio::null()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+    assert_eq!(names(&scratch.path().join("cache/row-checks-1")).len(), 1);
+}
+
+/// The tiny Llama with a vocabulary so large that quantising it takes a while. Its weights are zeros that take no room.
+fn large_model(folder: &Path) -> String {
+    const VOCABULARY: u64 = 1 << 23;
+    let model = copy_folder(&tiny_model("llama"), folder);
+    let mut config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+    config["vocab_size"] = json!(VOCABULARY);
+    fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    for path in names(folder).iter().filter(|name| name.ends_with(".safetensors")).map(|name| folder.join(name)) {
+        let bytes = fs::read(&path).unwrap();
+        let length = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let (mut header, mut end): (Value, _) =
+            (serde_json::from_slice(&bytes[8..][..length]).unwrap(), bytes.len() as u64);
+        for name in ["lm_head.weight", "model.embed_tokens.weight"] {
+            if let Some(entry) = header.get_mut(name) {
+                let size = VOCABULARY * 64 * 2;
+                *entry = json!({"dtype": "BF16", "shape": [VOCABULARY, 64], "data_offsets": [end, end + size]});
+                end += size;
+            }
+        }
+        let (header, mut file) = (header.to_string(), File::create(path).unwrap());
+        file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+        file.set_len(8 + header.len() as u64 + end).unwrap();
+    }
+    model
+}
+
+#[test]
+fn an_interrupted_quantize_leaves_nothing_and_a_killed_one_is_cleared_by_the_next() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (model, parent) = (large_model(&scratch.path().join("large")), scratch.path().join("outputs"));
+    let out = parent.join("out").display().to_string();
+    fs::create_dir(&parent).unwrap();
+    let interrupt = |signal: i32| {
+        let mut child = command(&["quantize", &model, &out, "--bits", "2"]).spawn().unwrap();
+        while !names(&parent).iter().any(|name| parent.join(name).join("model").is_dir()) {
+            assert!(child.try_wait().unwrap().is_none());
+            thread::sleep(Duration::from_millis(1));
+        }
+        assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).status().unwrap().success());
+        assert_eq!(child.wait().unwrap().signal(), Some(signal));
+        names(&parent)
+    };
+    assert_eq!([interrupt(2), interrupt(15)].concat(), [""; 0]);
+    assert_mentions(&interrupt(9).concat(), ".verbatim-partial-");
+    verbatim(0, &["quantize", &tiny_model("llama"), &out, "--bits", "4"]);
+    assert_eq!(names(&parent), ["out"]);
+}
