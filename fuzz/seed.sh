@@ -16,7 +16,7 @@ for folder in ../testdata/models/*/; do
 done
 
 {
-    printf 'verbatim prompt cache\n\1\0\0\0'
+    printf 'verbatim prompt cache\n\2\0\0\0'
     head -c 64 /dev/zero
 } >corpus/cache_entry/zeros
 

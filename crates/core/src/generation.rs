@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use async_channel::Receiver;
-use verbatim_engine::{Constraint, Engine, Failure, Finish, Health, Request};
+use verbatim_engine::{Constraint, Engine, Failure, Finish, Request};
 use verbatim_program::NoPick;
 
 use crate::plan::JobPlan;
@@ -17,7 +17,6 @@ const MAX_JOINED_TOKENS: usize = 256;
 
 /// A request that the engine has taken. Dropping it cancels the request.
 pub struct Generation {
-    engine: Engine,
     running: Arc<Mutex<Running>>,
     reads: Receiver<Read>,
     /// Taken from `reads`, and next in line.
@@ -45,7 +44,6 @@ impl Generation {
         let requests = plan.job.prompts.iter().enumerate().map(request).collect();
         let (running, reads) = reading.run(&engine, requests, Readers::new(&plan))?;
         Ok(Self {
-            engine,
             running,
             reads,
             peeked: None,
@@ -160,9 +158,7 @@ impl Generation {
         match failure {
             Failure::Constraint(problem) => Error::invalid(grammar, problem),
             Failure::NoPick(NoPick::NothingAllowed) => Error::invalid(grammar, "allows no token to come next"),
-            Failure::Engine(_) if self.engine.health() == Health::Stopped => {
-                Error::Unavailable("the server was shut down before the reply ended".to_owned())
-            }
+            Failure::ShutDown => Error::Unavailable("the server was shut down before the reply ended".to_owned()),
             Failure::NoPick(NoPick::NonFinite) | Failure::Engine(_) => Error::Failed(failure.to_string()),
         }
     }

@@ -25,7 +25,7 @@ pub(crate) struct JobPlan {
     pub(crate) choices_per_prompt: usize,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) size: Size,
-    logit_bias: Vec<(u32, f32)>,
+    logit_bias: Arc<[(u32, f32)]>,
 }
 
 impl JobPlan {
@@ -54,7 +54,7 @@ impl JobPlan {
             choices_per_prompt,
             end_tokens: [own_end_tokens, &settings.stop_tokens].concat(),
             size: Size::of(&job, choices_per_prompt, profile.context)?,
-            logit_bias: std::mem::take(&mut job.settings.logit_bias),
+            logit_bias: std::mem::take(&mut job.settings.logit_bias).into(),
             rules: Arc::new(std::mem::take(&mut job.rules)),
             job,
             profile,

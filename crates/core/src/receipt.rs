@@ -83,7 +83,7 @@ impl Receipt {
             load: provenance.load,
             weights_digest: provenance.weights.clone(),
             arithmetic: provenance.arithmetic.clone(),
-            prompt_token_ids: request.prompt.clone(),
+            prompt_token_ids: request.prompt.tokens.to_vec(),
             sampling: Sampling {
                 temperature,
                 top_k,
@@ -92,7 +92,7 @@ impl Receipt {
                 repetition_penalty: repetition,
                 presence_penalty: presence,
                 frequency_penalty: frequency,
-                logit_bias: request.logit_bias.clone(),
+                logit_bias: request.logit_bias.to_vec(),
                 end_token_ids: request.end_tokens.clone(),
                 choice: (choice % plan.choices_per_prompt) as u32,
             },
@@ -152,7 +152,7 @@ impl Receipt {
                 presence: presence_penalty,
                 frequency: frequency_penalty,
             },
-            logit_bias: self.sampling.logit_bias.clone(),
+            logit_bias: self.sampling.logit_bias.as_slice().into(),
             end_tokens: self.sampling.end_token_ids.clone(),
             ..Request::new(self.prompt_token_ids.clone())
         }

@@ -184,7 +184,7 @@ impl Trial<'_> {
             self.scheduler.clear_cache();
             let next_turn = [self.whole_text(index), random::tokens(0, 3, self.facts.vocabulary)].concat();
             let follow_up = |trial: &Self, read_cache| Request {
-                prompt: next_turn.clone(),
+                prompt: next_turn.clone().into(),
                 max_tokens: Some(4),
                 read_cache,
                 ..trial.request(index)

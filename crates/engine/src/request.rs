@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use verbatim_program::{NoPick, Sampler};
 
+use crate::prompt::Prompt;
+
 /// Token ids in. The reply's tokens and logprobs depend only on the fields from `prompt` to `constraint`.
 pub struct Request {
-    pub prompt: Vec<u32>,
+    pub prompt: Prompt,
     /// Choice `i` samples with [`Sampler::choice`] plus `i`.
     pub sampler: Sampler,
     pub penalties: Penalties,
-    /// Added to these tokens' logits.
-    pub logit_bias: Vec<(u32, f32)>,
+    /// Added to these tokens' logits. Requests that have the same bias can share it.
+    pub logit_bias: Arc<[(u32, f32)]>,
     /// How many replies to sample from one prefill.
     pub choices: usize,
     /// `None` runs to the end of the context, and 0 only reads the prompt.
@@ -32,12 +34,12 @@ pub struct Request {
 
 impl Request {
     /// One greedy choice with no limit, using drafts and the cache.
-    pub fn new(prompt: Vec<u32>) -> Self {
+    pub fn new(prompt: impl Into<Prompt>) -> Self {
         Self {
-            prompt,
+            prompt: prompt.into(),
             sampler: Sampler::GREEDY,
             penalties: Penalties::NONE,
-            logit_bias: Vec::new(),
+            logit_bias: Arc::default(),
             choices: 1,
             max_tokens: None,
             end_tokens: Vec::new(),
@@ -135,13 +137,18 @@ pub enum Finish {
     Failed(Failure),
 }
 
+/// Why a choice could not go on, and whose fault that is.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Failure {
+    /// That no token is allowed is the fault of the request, and a non-finite logit that of the model.
     #[error(transparent)]
     NoPick(#[from] NoPick),
+    /// The request's own fault: sent again, it would fail at the same token.
     #[error("the output constraint failed: {0}")]
     Constraint(String),
-    /// The engine has died or was shut down.
+    #[error("the engine was shut down")]
+    ShutDown,
+    /// The device failed, or the engine did.
     #[error("the engine stopped: {0}")]
     Engine(String),
 }

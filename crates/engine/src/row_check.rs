@@ -3,7 +3,7 @@
 use verbatim_program::{Error, MAX_TOP_LOGPROBS, Outcome, Pick, Result, Token};
 
 use crate::model::Model;
-use crate::store::{Found, Room, State};
+use crate::store::{CacheHit, Room, StreamState};
 use crate::{RowCheck, random};
 
 /// The last rows of each wide step, which are taken back and run again one at a time.
@@ -11,7 +11,7 @@ pub const PROBED_ROWS: usize = 2;
 
 /// Runs three widths on one stream: that of a verify step, of a batch, and of a chunk that keeps the device busy.
 pub fn run(model: &mut Model, doubling_rows: usize) -> Result<RowCheck> {
-    let mut state = model.store.open(&Found::default(), Room::default()).ok_or_else(no_room)?;
+    let mut state = model.store.open(&CacheHit::default(), Room::default()).ok_or_else(no_room)?;
     let mut verdict = RowCheck::Passed;
     for width in [2 * PROBED_ROWS, doubling_rows + 3, 4 * doubling_rows + 1] {
         let width = width.min(model.limits.rows).min(model.limits.context - state.length());
@@ -23,7 +23,7 @@ pub fn run(model: &mut Model, doubling_rows: usize) -> Result<RowCheck> {
     Ok(verdict)
 }
 
-fn compare(model: &mut Model, state: &mut State, width: usize) -> Result<RowCheck> {
+fn compare(model: &mut Model, state: &mut StreamState, width: usize) -> Result<RowCheck> {
     let tokens = random::tokens(width as u64, width, model.vocabulary);
     let wide = step(model, state, &tokens, PROBED_ROWS)?;
     state.keep(0);
@@ -36,7 +36,7 @@ fn compare(model: &mut Model, state: &mut State, width: usize) -> Result<RowChec
     Ok(RowCheck::Passed)
 }
 
-fn step(model: &mut Model, state: &mut State, tokens: &[u32], tentative: usize) -> Result<Vec<Outcome>> {
+fn step(model: &mut Model, state: &mut StreamState, tokens: &[u32], tentative: usize) -> Result<Vec<Outcome>> {
     if !model.store.reserve(state, state.length() + tokens.len()) {
         return Err(no_room());
     }

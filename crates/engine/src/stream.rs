@@ -7,7 +7,8 @@ use verbatim_program::{Pick, Sampler};
 use crate::draft::Notes;
 use crate::guide::{Guide, Mask, allows};
 use crate::penalties::Adjuster;
-use crate::store::State;
+use crate::prompt::{Identity, Prefix};
+use crate::store::StreamState;
 use crate::validate::validate;
 use crate::{DraftCounts, Failure, Finish, Refusal, Request};
 
@@ -28,6 +29,7 @@ pub struct StreamId {
 /// What all choices of a request share.
 #[derive(Debug)]
 pub struct Terms {
+    pub identity: Identity,
     pub prompt_length: usize,
     /// Most tokens, prompt and reply together.
     pub limit: usize,
@@ -56,7 +58,7 @@ pub struct Stream {
     /// The prompt, and the picks that the host has seen.
     pub tokens: Vec<u32>,
     /// Empty while the stream waits.
-    pub state: State,
+    pub state: StreamState,
     pub filling: Filling,
     /// Choices that will fork from this one, one token short of the prompt's end.
     pub followers: Vec<usize>,
@@ -74,9 +76,10 @@ pub struct Stream {
 impl Stream {
     /// The first choice, with the others as its followers. The prompt must fit in the context.
     pub fn new(id: RequestId, request: Request, context: usize, drafts: bool, folds: bool) -> Self {
-        let prompt_length = request.prompt.len();
+        let prompt_length = request.prompt.tokens.len();
         let limit = prompt_length.saturating_add(request.max_tokens.unwrap_or(context)).min(context);
         let terms = Terms {
+            identity: request.prompt.identity,
             prompt_length,
             limit,
             sampler: request.sampler,
@@ -88,17 +91,17 @@ impl Stream {
         let takes_drafts = drafts && request.drafts && limit > prompt_length + 2;
         Self {
             id: StreamId { request: id, choice: 0 },
-            state: State::default(),
+            state: StreamState::default(),
             filling: Filling { marks: marks(request.snapshots, prompt_length, folds), ..Filling::default() },
             followers: (1..request.choices).collect(),
             unseen: 0,
             last_pick: None,
-            adjuster: Adjuster::new(request.penalties, &request.logit_bias, &request.prompt),
+            adjuster: Adjuster::new(request.penalties, &request.logit_bias, &request.prompt.tokens),
             guide: request.constraint.filter(|_| limit > prompt_length).map(Guide::new),
             notes: takes_drafts.then(|| Notes::new(&terms)),
             counts: DraftCounts::default(),
             terms: Arc::new(terms),
-            tokens: request.prompt,
+            tokens: request.prompt.tokens.to_vec(),
         }
     }
 
@@ -108,7 +111,7 @@ impl Stream {
             id: StreamId { choice, ..self.id },
             terms: self.terms.clone(),
             tokens: self.tokens.clone(),
-            state: State::default(),
+            state: StreamState::default(),
             filling: self.filling.clone(),
             followers: Vec::new(),
             unseen: 0,
@@ -146,13 +149,17 @@ impl Stream {
     }
 
     /// The tokens whose rows may come from the cache: not the last, and none that is still to be scored.
-    pub fn restorable(&self) -> &[u32] {
+    pub fn restorable(&self) -> Prefix<'_> {
         let scoring = self.terms.prompt_logprobs.is_some() && self.filling.scored + 1 < self.terms.prompt_length;
-        match (self.terms.read_cache, scoring) {
-            (false, _) => &[],
-            (true, true) => &self.tokens[..self.filling.scored],
-            (true, false) => &self.tokens[..self.tokens.len() - 1],
-        }
+        self.text().first(match (self.terms.read_cache, scoring) {
+            (false, _) => 0,
+            (true, true) => self.filling.scored,
+            (true, false) => self.tokens.len() - 1,
+        })
+    }
+
+    pub fn text(&self) -> Prefix<'_> {
+        Prefix { tokens: &self.tokens, identity: self.terms.identity }
     }
 
     pub fn forced(&mut self) -> Vec<u32> {

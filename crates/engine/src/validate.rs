@@ -11,7 +11,7 @@ pub fn validate(request: &Request, vocabulary: usize, context: usize) -> Result<
     let Penalties { repetition, presence, frequency } = request.penalties;
     let most_top = request.top_logprobs.max(request.prompt_logprobs.unwrap_or(0));
     let rules = [
-        ("prompt", !request.prompt.is_empty(), "must not be empty".to_owned()),
+        ("prompt", !request.prompt.tokens.is_empty(), "must not be empty".to_owned()),
         ("temperature", temperature.is_finite() && temperature >= 0.0, "must be 0 or more".to_owned()),
         ("top_p", (0.0..=1.0).contains(&top_p), "must be from 0 to 1".to_owned()),
         ("min_p", (0.0..=1.0).contains(&min_p), "must be from 0 to 1".to_owned()),
@@ -26,13 +26,13 @@ pub fn validate(request: &Request, vocabulary: usize, context: usize) -> Result<
         return Err(Refusal::Invalid { field, problem });
     }
     let biased = request.logit_bias.iter().map(|&(token, _)| ("logit_bias", token));
-    let mut tokens = request.prompt.iter().map(|&token| ("prompt", token)).chain(biased);
+    let mut tokens = request.prompt.tokens.iter().map(|&token| ("prompt", token)).chain(biased);
     if let Some((field, token)) = tokens.find(|&(_, token)| token as usize >= vocabulary) {
         let problem = format!("has token {token}, and the model has {vocabulary} tokens");
         return Err(Refusal::Invalid { field, problem });
     }
     // The plan's context is what the pools hold, so whatever passes here can run, if need be alone.
-    let prompt = request.prompt.len();
+    let prompt = request.prompt.tokens.len();
     if prompt + usize::from(request.max_tokens != Some(0)) > context {
         return Err(Refusal::TooLong { prompt, context });
     }

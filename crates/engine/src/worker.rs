@@ -78,7 +78,7 @@ impl Worker {
             tracing::error!("the engine stopped: {cause}");
         }
         lock(&self.shared).health = death.clone().map_or(Health::Stopped, Health::Dead);
-        self.fail_everyone(death.as_deref().unwrap_or("it was shut down"));
+        self.fail_everyone(&death.clone().map_or(Failure::ShutDown, Failure::Engine));
         if death.is_none()
             && let Err(error) = self.scheduler.save_all()
         {
@@ -164,7 +164,7 @@ impl Worker {
     }
 
     /// Does not touch the scheduler, which may be broken.
-    fn fail_everyone(&mut self, cause: &str) {
+    fn fail_everyone(&mut self, failure: &Failure) {
         let mut clients: Vec<_> = self.clients.drain().map(|(_, client)| client).collect();
         for command in self.commands.try_iter() {
             if let Command::Add(requests) = command {
@@ -182,7 +182,7 @@ impl Worker {
         }
         for mut client in clients {
             for choice in std::mem::take(&mut client.unfinished) {
-                let reason = Finish::Failed(Failure::Engine(cause.to_owned()));
+                let reason = Finish::Failed(failure.clone());
                 client.send(Event::Finished { choice, reason, drafts: DraftCounts::default() });
             }
         }

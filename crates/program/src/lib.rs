@@ -30,4 +30,6 @@ pub use op::{
 };
 pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
-pub use step::{Folded, PageId, PageTable, Segment, SlotId, Step, Token, Transfer};
+pub use step::{
+    Folded, PageId, PageTable, STATE_LAYOUT, Segment, SegmentOutput, SlotId, Step, StepOutput, Token, Transfer,
+};

@@ -1,63 +1,84 @@
 //! Fills the prompt cache from the folder, before the first request.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use verbatim_program::StateUnit;
 
 use super::folder::Folder;
-use super::format::{Entry, Name};
+use super::format::{FileName, SavedEntry};
 use crate::model::Model;
 
-/// Takes the most recently used entries that fit.
+/// Restores the most recently used entries that fit.
 pub fn load(folder: &mut Folder, models: &mut [&mut Model]) {
+    let entries = read_entries(folder, models);
+    let mut restored = 0;
+    for (index, model) in models.iter_mut().enumerate() {
+        let loader = Loader { folder, model, claimed: Vec::new(), restored: HashMap::new() };
+        restored += loader.restore_all(entries.iter().filter(|entry| entry.model == index));
+    }
+    tracing::info!("restored {restored} entries of the prompt cache");
+}
+
+/// This owner's entries, the most recently used first.
+fn read_entries(folder: &mut Folder, models: &[&mut Model]) -> Vec<SavedEntry> {
     let (own, foreign): (Vec<_>, Vec<_>) = folder.entries().into_iter().partition(|name| name.owner == folder.owner);
     if !foreign.is_empty() {
         let count = foreign.len();
-        tracing::warn!("skipping {count} entries in the prompt cache, which other weights or settings made");
+        tracing::warn!("skipping {count} entries in the prompt cache, which other weights, settings or versions made");
     }
     let parse = |payload: &[u8]| {
-        let entry = Entry::parse(payload)?;
-        let fits = models.get(entry.model).is_some_and(|model| entry.image.kept <= model.limits.tentative);
+        let entry = SavedEntry::parse(payload)?;
+        let fits = models.get(entry.model).is_some_and(|model| entry.label.journaled <= model.limits.tentative);
         if fits { Ok(entry) } else { Err("it does not fit the model".to_owned()) }
     };
     let mut entries: Vec<_> = own.into_iter().filter_map(|name| folder.read(name, parse)).collect();
-    entries.sort_by_key(|entry| std::cmp::Reverse(entry.stamp));
-
-    let mut count = 0;
-    for (index, model) in models.iter_mut().enumerate() {
-        let mut loader = Loader { folder, model, claimed: Vec::new(), restored: HashMap::new() };
-        let own = entries.iter().filter(|entry| entry.model == index);
-        let restored: Vec<_> = own.filter_map(|entry| Some((&entry.image, loader.restore(entry)?))).collect();
-        let Loader { model, claimed, .. } = loader;
-        restored.iter().rev().for_each(|(image, units)| model.store.adopt(image, units));
-        claimed.into_iter().for_each(|unit| model.store.give_back(unit));
-        count += restored.len();
-    }
-    tracing::info!("restored {count} entries of the prompt cache");
+    entries.sort_by_key(|entry| Reverse(entry.stamp));
+    entries
 }
 
+/// Restores the entries of one model.
 struct Loader<'a> {
     folder: &'a mut Folder,
     model: &'a mut Model,
+    /// Units to give back once the entries hold them.
     claimed: Vec<StateUnit>,
-    restored: HashMap<Name, StateUnit>,
+    /// The unit that each file has been read into. Entries share units as they do files.
+    restored: HashMap<FileName, StateUnit>,
 }
 
 impl Loader<'_> {
-    /// The units of an entry's parts, which entries share as they do files.
-    fn restore(&mut self, entry: &Entry) -> Option<Vec<StateUnit>> {
-        let parts = self.model.store.parts(&entry.image);
-        let names = &entry.names(self.folder.owner, &parts)[..parts.len()];
-        let lacking = names.iter().zip(parts).filter(|(name, _)| !self.restored.contains_key(name));
-        let (lacking, parts): (Vec<Name>, Vec<_>) = lacking.unzip();
-        let mut units = self.model.store.claim(&parts)?.into_iter();
-        for (name, unit) in lacking.into_iter().zip(units.by_ref()) {
-            self.claimed.push(unit);
-            let restore = |bytes: &[u8]| self.model.executor.restore(unit, bytes).map_err(|error| error.to_string());
-            let Some(()) = self.folder.read(name, restore) else { break };
-            self.restored.insert(name, unit);
+    /// Returns how many of the entries, which come newest first, are now in the cache.
+    fn restore_all<'e>(mut self, entries: impl Iterator<Item = &'e SavedEntry>) -> usize {
+        let restored: Vec<_> = entries.filter_map(|entry| Some((entry, self.restore(entry)?))).collect();
+        // The oldest goes in first, which keeps their order of use.
+        for (entry, units) in restored.iter().rev() {
+            self.model.store.adopt(&entry.label, units);
         }
-        units.for_each(|unit| self.model.store.give_back(unit));
-        names.iter().map(|name| self.restored.get(name).copied()).collect()
+        for unit in self.claimed {
+            self.model.store.give_back(unit);
+        }
+        restored.len()
+    }
+
+    /// Reads an entry's files into units. `None` if there is no room for it, or a file is missing or damaged.
+    fn restore(&mut self, entry: &SavedEntry) -> Option<Vec<StateUnit>> {
+        let labels = self.model.store.unit_labels(&entry.label);
+        let names = entry.unit_names(self.folder.owner, &labels);
+        let unread = names.iter().zip(labels).filter(|(name, _)| !self.restored.contains_key(name));
+        let (unread_names, unread_labels): (Vec<FileName>, Vec<_>) = unread.unzip();
+        let units = self.model.store.claim(&unread_labels)?;
+        let mut is_whole = true;
+        for (name, unit) in unread_names.into_iter().zip(units) {
+            let restore = |bytes: &[u8]| self.model.executor.restore(unit, bytes).map_err(|error| error.to_string());
+            is_whole = is_whole && self.folder.read(name, restore).is_some();
+            if is_whole {
+                self.claimed.push(unit);
+                self.restored.insert(name, unit);
+            } else {
+                self.model.store.give_back(unit);
+            }
+        }
+        is_whole.then(|| names.iter().map(|name| self.restored[name]).collect())
     }
 }

@@ -13,17 +13,35 @@ use std::thread::{self, JoinHandle};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::model::Model;
-use crate::{DiskCache, StartError};
-use folder::Folder;
+use crate::options::{DiskCache, StartError};
+use folder::{Folder, NewFile};
 pub use format::check_cache_file;
-use format::{Entry, HEADER_BYTES, Name, Owner};
+use format::{FileName, HEADER_BYTES, Owner, SavedEntry};
 
-/// A batch ends with the unit that brings it to this size.
+/// A batch ends with the file that brings it to this size.
 const BATCH_BYTES: usize = 16 << 20;
 
-/// An entry's files, with their sizes: those of its parts, and then its own.
-type Files = Arc<[(Name, usize)]>;
+/// What to do while the last batch is still being written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum IfBusy {
+    Wait,
+    Skip,
+}
 
+#[derive(Debug, Clone, Copy)]
+struct ListedFile {
+    name: FileName,
+    bytes: usize,
+}
+
+/// An entry with its files: those of its units, and then its own.
+#[derive(Debug, Clone)]
+struct Listing {
+    entry: SavedEntry,
+    files: Arc<[ListedFile]>,
+}
+
+/// Who has the folder.
 enum Writer {
     Idle(Box<Folder>),
     Busy(JoinHandle<Box<Folder>>),
@@ -32,11 +50,13 @@ enum Writer {
 pub struct Disk {
     /// `None` once saving has been given up.
     writer: Option<Writer>,
-    /// Of the models' caches, when `unsaved` was last filled.
-    versions: Vec<u64>,
-    unsaved: VecDeque<(Entry, Files)>,
-    /// By the address of an entry's tokens, which the value keeps from being reused. Hashing a long entry takes time.
-    files: HashMap<usize, (Arc<[u32]>, Files)>,
+    /// The versions of the models' caches when their entries were last listed.
+    listed_versions: Vec<u64>,
+    /// Those entries, since hashing a long one again takes time. The key is the address of an entry's tokens, which
+    /// the listing keeps from being reused.
+    listed: HashMap<usize, Listing>,
+    /// The entries that belong in the folder and lack some file there.
+    unsaved: VecDeque<Listing>,
 }
 
 impl Disk {
@@ -48,24 +68,25 @@ impl Disk {
         })?;
         load::load(&mut folder, models);
         let writer = Some(Writer::Idle(Box::new(folder)));
-        Ok(Self { writer, versions: Vec::new(), unsaved: VecDeque::new(), files: HashMap::new() })
+        Ok(Self { writer, listed_versions: Vec::new(), listed: HashMap::new(), unsaved: VecDeque::new() })
     }
 
-    /// Starts the next batch, unless the last is still being written and `waits` is false. No transfer may await a step.
-    /// False once the folder is up to date.
-    pub fn save_some(&mut self, models: &mut [&mut Model], waits: bool) -> bool {
-        match self.writer.take().map(|writer| self.advance(writer, models, waits)) {
-            Some(Ok(writer)) => self.writer = Some(writer),
-            Some(Err(cause)) => tracing::warn!("the prompt cache is no longer saved: {cause}"),
-            None => {}
+    /// Starts to write the next batch. No transfer may be waiting for a step. False once the folder is up to date.
+    pub fn save_batch(&mut self, models: &mut [&mut Model], if_busy: IfBusy) -> bool {
+        let Some(writer) = self.writer.take() else { return false };
+        match self.next_writer(writer, models, if_busy) {
+            Ok(writer) => self.writer = Some(writer),
+            Err(cause) => tracing::warn!("the prompt cache is no longer saved: {cause}"),
         }
         matches!(self.writer, Some(Writer::Busy(_)))
     }
 
-    fn advance(&mut self, writer: Writer, models: &mut [&mut Model], waits: bool) -> Result<Writer, String> {
+    fn next_writer(&mut self, writer: Writer, models: &mut [&mut Model], if_busy: IfBusy) -> Result<Writer, String> {
         let mut folder = match writer {
             Writer::Idle(folder) => folder,
-            Writer::Busy(thread) if !waits && !thread.is_finished() => return Ok(Writer::Busy(thread)),
+            Writer::Busy(thread) if if_busy == IfBusy::Skip && !thread.is_finished() => {
+                return Ok(Writer::Busy(thread));
+            }
             Writer::Busy(thread) => thread.join().map_err(|_| "its thread panicked")?,
         };
         // After a failure, the next change of the cache is the time to try again.
@@ -74,11 +95,11 @@ impl Disk {
         }
         if self.unsaved.is_empty() {
             let versions: Vec<_> = models.iter().map(|model| model.store.cache_version()).collect();
-            if versions == self.versions {
+            if versions == self.listed_versions {
                 return Ok(Writer::Idle(folder));
             }
-            self.versions = versions;
-            self.list_unsaved(&mut folder, models);
+            self.listed_versions = versions;
+            self.list_entries(&mut folder, models);
         }
         let batch = self.copy_batch(&folder, models).map_err(|error| error.to_string())?;
         let is_last = self.unsaved.is_empty();
@@ -93,50 +114,56 @@ impl Disk {
         thread.map(Writer::Busy).map_err(|error| error.to_string())
     }
 
-    /// The folder should hold each model's most recently used entries, as far as its share of the size goes.
-    fn list_unsaved(&mut self, folder: &mut Folder, models: &[&mut Model]) {
+    /// Decides what the folder should hold: each model's most recently used entries, as far as its share of the size goes.
+    fn list_entries(&mut self, folder: &mut Folder, models: &[&mut Model]) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64);
         let pool_bytes: usize = models.iter().map(|model| model.store.usage().total).sum();
-        let (mut wanted, mut known) = (HashSet::new(), std::mem::take(&mut self.files));
+        let listed_before = std::mem::take(&mut self.listed);
+        let mut wanted = HashSet::new();
         for (index, model) in models.iter().enumerate() {
-            let mut room = (folder.max_bytes as f64 * model.store.usage().total as f64 / pool_bytes as f64) as usize;
-            for (image, age) in model.store.images().zip(0..) {
-                let entry = Entry { stamp: now.saturating_sub(age), model: index, image };
-                let address = entry.image.tokens.as_ptr().addr();
-                let files =
-                    known.remove(&address).map_or_else(|| files_of(&entry, model, folder.owner), |known| known.1);
-                self.files.insert(address, (entry.image.tokens.clone(), files.clone()));
-                let bytes = files.iter().filter(|(name, _)| !wanted.contains(name)).map(|(_, bytes)| bytes).sum();
-                let Some(left) = room.checked_sub(bytes) else { continue };
-                room = left;
-                wanted.extend(files.iter().map(|&(name, _)| name));
-                if !files.iter().all(|(name, _)| folder.has(name)) {
-                    self.unsaved.push_back((entry, files));
+            let share = model.store.usage().total as f64 / pool_bytes as f64;
+            let mut room = (folder.max_bytes as f64 * share) as usize;
+            for (label, age) in model.store.entry_labels().zip(0..) {
+                let address = label.prompt.tokens.as_ptr().addr();
+                let entry = SavedEntry { stamp: now.saturating_sub(age), model: index, label };
+                let files = match listed_before.get(&address) {
+                    Some(listing) => listing.files.clone(),
+                    None => files_of(&entry, model, folder.owner),
+                };
+                let listing = Listing { entry, files };
+                let new_bytes = listing.files.iter().filter(|file| !wanted.contains(&file.name)).map(|file| file.bytes);
+                if let Some(room_left) = room.checked_sub(new_bytes.sum()) {
+                    room = room_left;
+                    wanted.extend(listing.files.iter().map(|file| file.name));
+                    if !listing.files.iter().all(|file| folder.has(&file.name)) {
+                        self.unsaved.push_back(listing.clone());
+                    }
                 }
+                self.listed.insert(address, listing);
             }
         }
         folder.want(&wanted);
     }
 
-    fn copy_batch(
-        &mut self,
-        folder: &Folder,
-        models: &mut [&mut Model],
-    ) -> verbatim_program::Result<Vec<(Name, Vec<u8>)>> {
-        let (mut batch, mut names, mut bytes) = (Vec::new(), HashSet::new(), 0);
-        while let Some((entry, files)) = self.unsaved.front() {
+    /// Copies the next files that the folder lacks out of the executors.
+    fn copy_batch(&mut self, folder: &Folder, models: &mut [&mut Model]) -> verbatim_program::Result<Vec<NewFile>> {
+        let mut batch = Vec::new();
+        let mut batch_names = HashSet::new();
+        let mut batch_bytes = 0;
+        while let Some(Listing { entry, files }) = self.unsaved.front() {
             let model = &mut models[entry.model];
-            if let Some(units) = model.store.units(&entry.image) {
-                for (index, &(name, size)) in files.iter().enumerate().filter(|(_, (name, _))| !folder.has(name)) {
-                    if bytes >= BATCH_BYTES {
+            // An entry that has been evicted since it was listed is passed over.
+            if let Some(units) = model.store.units(&entry.label) {
+                for (index, &ListedFile { name, bytes }) in files.iter().enumerate() {
+                    if folder.has(&name) || !batch_names.insert(name) {
+                        continue;
+                    }
+                    if batch_bytes >= BATCH_BYTES {
                         return Ok(batch);
                     }
-                    if names.insert(name) {
-                        let payload =
-                            if name.is_entry { entry.payload() } else { model.executor.save(units[index])? };
-                        batch.push((name, payload));
-                        bytes += size;
-                    }
+                    let payload = if name.is_entry { entry.payload() } else { model.executor.save(units[index])? };
+                    batch.push(NewFile { name, payload });
+                    batch_bytes += bytes;
                 }
             }
             self.unsaved.pop_front();
@@ -145,8 +172,9 @@ impl Disk {
     }
 }
 
-fn files_of(entry: &Entry, model: &Model, owner: Owner) -> Files {
-    let parts = model.store.parts(&entry.image);
-    let sizes = parts.iter().map(|part| HEADER_BYTES + part.bytes).chain([entry.file_bytes()]);
-    entry.names(owner, &parts).into_iter().zip(sizes).collect()
+fn files_of(entry: &SavedEntry, model: &Model, owner: Owner) -> Arc<[ListedFile]> {
+    let units = model.store.unit_labels(&entry.label);
+    let unit_files = entry.unit_names(owner, &units).into_iter().zip(&units);
+    let unit_files = unit_files.map(|(name, unit)| ListedFile { name, bytes: HEADER_BYTES + unit.bytes });
+    unit_files.chain([ListedFile { name: entry.name(owner), bytes: entry.file_bytes() }]).collect()
 }

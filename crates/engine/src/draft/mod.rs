@@ -160,7 +160,7 @@ impl Drafting {
         let pays = |notes: &Notes| insists || self.odds.chance(&notes.record, Kind::model(0)) > break_even;
         let asks = streams.iter().filter(|stream| stream.notes.as_ref().is_some_and(pays)).map(|stream| Ask {
             stream: stream.id,
-            known: &stream.tokens[..stream.state.length()],
+            known: stream.text().first(stream.state.length()),
             drafts: &[],
             pick: None,
             marks: &stream.filling.marks,
@@ -185,7 +185,7 @@ impl Drafting {
 
     pub fn release(&mut self, stream: &Stream) {
         if let Some(Drafter::Small(drafter)) = &mut self.drafter {
-            drafter.release(stream.id, &stream.tokens);
+            drafter.release(stream.id, stream.text());
         }
     }
 

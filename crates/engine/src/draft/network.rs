@@ -63,12 +63,12 @@ impl Network {
         match self.style {
             DraftStyle::Chain { advances } => {
                 let start = state.length() + if advances { chain.guessed } else { 0 };
-                state.beyond(start, vec![Token::Picked(chain.picks.start)], vec![pick])
+                state.draft_segment(start, vec![Token::Picked(chain.picks.start)], vec![pick])
             }
             DraftStyle::Block { mask_token, .. } => {
                 let masks = self.end(chain.stream) - state.length() - 1;
                 let tokens = [tokens[state.length()]].into_iter().chain(repeat_n(mask_token, masks));
-                state.beyond(state.length(), tokens.map(Token::Known).collect(), vec![pick; masks])
+                state.draft_segment(state.length(), tokens.map(Token::Known).collect(), vec![pick; masks])
             }
         }
     }

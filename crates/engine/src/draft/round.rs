@@ -83,7 +83,7 @@ impl Round<'_> {
     fn ask_small(&mut self, model: &mut SmallModel, chains: &mut [Chain], asked: &[usize]) -> Result<()> {
         let asks = asked.iter().map(|&index| {
             let (Chain { stream, drafts, .. }, pick) = (&chains[index], Some(Guess::pick(&chains[index], true)));
-            Ask { stream: stream.id, known: &stream.tokens, drafts, pick, marks: &stream.filling.marks }
+            Ask { stream: stream.id, known: stream.text(), drafts, pick, marks: &stream.filling.marks }
         });
         let asks: Vec<_> = asks.collect();
         let rows = asks.iter().map(|ask| model.lag(ask.stream, ask.known.len() + ask.drafts.len())).sum();

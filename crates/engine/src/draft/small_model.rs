@@ -7,7 +7,8 @@ use verbatim_program::{Pick, Result, Segment, Token};
 
 use super::drafter::Guess;
 use crate::model::Model;
-use crate::store::{Room, State, common_prefix};
+use crate::prompt::{Prefix, common_length};
+use crate::store::{Room, StreamState};
 use crate::stream::StreamId;
 
 /// One stream's part in a pass.
@@ -15,7 +16,7 @@ use crate::stream::StreamId;
 pub struct Ask<'a> {
     pub stream: StreamId,
     /// Tokens that are certain. Each pass sees at least as many as the one before.
-    pub known: &'a [u32],
+    pub known: Prefix<'a>,
     /// Drafts that follow them, from any source.
     pub drafts: &'a [u32],
     /// `None` only reads `known`.
@@ -25,7 +26,7 @@ pub struct Ask<'a> {
 }
 
 struct Reader {
-    state: State,
+    state: StreamState,
     /// The tokens of the state's tentative rows.
     ahead: Vec<u32>,
 }
@@ -33,7 +34,7 @@ struct Reader {
 impl Reader {
     /// Keeps the tentative rows that have turned out to be in `known`.
     fn settle(&mut self, known: &[u32]) {
-        self.state.keep(common_prefix(&self.ahead, known.get(self.state.length()..).unwrap_or_default()));
+        self.state.keep(common_length(&self.ahead, known.get(self.state.length()..).unwrap_or_default()));
         self.ahead.clear();
     }
 }
@@ -52,7 +53,7 @@ impl SmallModel {
     fn segment(&mut self, ask: &mut Ask, most_rows: usize) -> Option<Segment> {
         let (store, vocabulary) = (&mut self.model.store, self.model.vocabulary as u32);
         // A pick needs a row to run.
-        let settled = &ask.known[..ask.known.len() - usize::from(ask.pick.is_some() && ask.drafts.is_empty())];
+        let settled = ask.known.first(ask.known.len() - usize::from(ask.pick.is_some() && ask.drafts.is_empty()));
         let reader = match self.readers.entry(ask.stream) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -61,10 +62,10 @@ impl SmallModel {
         };
         // A journal holds one segment, so with folded state the earlier drafts run again.
         let extends = ask.drafts.len() > reader.ahead.len() && ask.drafts.starts_with(&reader.ahead);
-        if store.folds() || reader.state.length() < ask.known.len() || !extends {
-            reader.settle(settled);
+        if store.has_folded_state() || reader.state.length() < ask.known.len() || !extends {
+            reader.settle(settled.tokens);
         }
-        let unread = ask.known.get(reader.state.length()..)?;
+        let unread = ask.known.tokens.get(reader.state.length()..)?;
         let cut = store.next_cut(&reader.state, ask.marks).filter(|&cut| cut < ask.known.len());
         let most_rows = most_rows.min(cut.map_or(usize::MAX, |cut| cut - reader.state.length()));
         let mut drafts = &ask.drafts[reader.ahead.len()..];
@@ -108,7 +109,7 @@ impl SmallModel {
         for (segment, index) in step.segments.iter().zip(askers) {
             let Ask { stream, known, marks, .. } = asks[index];
             let state = &mut self.readers.get_mut(&stream).expect("it has a segment").state;
-            self.model.store.passed(state, known, segment.start..state.length(), marks);
+            self.model.store.cache_at_marks(state, known, segment.start..state.length(), marks);
             for (pick, outcome) in segment.picks.iter().zip(outcomes.by_ref()) {
                 let guess = |picked| Guess::new(&picked, pick.sampler, segment.positions().end);
                 guesses[index] = outcome.ok().map(guess);
@@ -118,10 +119,10 @@ impl SmallModel {
     }
 
     /// Hands a stream's state to the drafter's prompt cache.
-    pub fn release(&mut self, stream: StreamId, tokens: &[u32]) {
+    pub fn release(&mut self, stream: StreamId, text: Prefix) {
         if let Some(mut reader) = self.readers.remove(&stream) {
-            reader.settle(tokens);
-            self.model.store.close(reader.state, tokens);
+            reader.settle(text.tokens);
+            self.model.store.close(reader.state, text);
         }
     }
 
@@ -137,10 +138,14 @@ mod tests {
 
     use verbatim_program::Pick;
 
-    use super::{Ask, Model, SmallModel, StreamId};
+    use super::{Ask, Model, Prefix, SmallModel, StreamId};
     use crate::random::{mix, tokens};
     use crate::scripted::backend::{Layout, Scripted, TARGET, digest};
-    use crate::{Options, Programs};
+    use crate::{Identity, Options, Programs};
+
+    fn text(tokens: &[u32]) -> Prefix<'_> {
+        Prefix { tokens, identity: Identity::default() }
+    }
 
     fn script(history: &[u32]) -> u32 {
         (digest([history].into_iter()) % 1000) as u32
@@ -160,7 +165,8 @@ mod tests {
                 let below = |salt, bound: usize| mix(mix(0, round), salt) as usize % bound;
                 let mut drafts = tokens(round, below(1, 2), 1000);
                 for _ in 0..=below(2, 4) {
-                    let ask = Ask { stream, known: &known, drafts: &drafts, pick: Some(Pick::default()), marks: &[] };
+                    let ask =
+                        Ask { stream, known: text(&known), drafts: &drafts, pick: Some(Pick::default()), marks: &[] };
                     let guess = drafter.pass(vec![ask]).unwrap()[0].unwrap().token;
                     assert_eq!(guess, script(&[&known[..], &drafts].concat()), "round {round}");
                     drafts.push(guess);
@@ -168,7 +174,7 @@ mod tests {
                 known.extend(&drafts[..below(3, drafts.len() + 1)]);
                 known.extend(tokens(1000 + round, 1 + below(4, 3), 1000));
                 if below(5, 10) == 0 {
-                    drafter.release(stream, &known);
+                    drafter.release(stream, text(&known));
                     stream.request += 1;
                     known.push(7);
                 }

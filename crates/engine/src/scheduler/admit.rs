@@ -30,10 +30,10 @@ impl Scheduler {
         let mut stream = self.waiting.remove(&id).expect("it was just found");
         stream.state = state;
         // Where two prompts have parted, a third may too.
-        if found.seen >= found.length + PAGE_TOKENS
-            && let Err(index) = stream.filling.marks.binary_search(&found.seen)
+        if found.matched >= found.length + PAGE_TOKENS
+            && let Err(index) = stream.filling.marks.binary_search(&found.matched)
         {
-            stream.filling.marks.insert(index, found.seen);
+            stream.filling.marks.insert(index, found.matched);
         }
         if !std::mem::replace(&mut stream.filling.announced, true) {
             self.counters.prompt_tokens += stream.tokens.len() as u64;

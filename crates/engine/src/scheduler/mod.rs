@@ -155,7 +155,13 @@ impl Scheduler {
     /// Queues a request that [`validate`](crate::validate::validate) has passed. Ids must ascend.
     pub fn add(&mut self, id: RequestId, request: Request) {
         let drafts = self.settings.max_drafts > 0;
-        self.enqueue(Stream::new(id, request, self.target.limits.context, drafts, self.target.store.folds()));
+        self.enqueue(Stream::new(
+            id,
+            request,
+            self.target.limits.context,
+            drafts,
+            self.target.store.has_folded_state(),
+        ));
     }
 
     /// Ends those of a request's `choices` that have not ended yet.
@@ -256,7 +262,7 @@ impl Scheduler {
     fn release(&mut self, stream: &mut Stream, cache: bool) {
         let state = std::mem::take(&mut stream.state);
         if cache {
-            self.target.store.close(state, &stream.tokens);
+            self.target.store.close(state, stream.text());
         } else {
             self.target.store.discard(state);
         }

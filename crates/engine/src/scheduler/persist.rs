@@ -3,7 +3,7 @@
 use verbatim_program::Result;
 
 use super::Scheduler;
-use crate::disk::Disk;
+use crate::disk::{Disk, IfBusy};
 use crate::draft::Drafting;
 use crate::model::Model;
 use crate::{DiskCache, Facts, Finish, StartError};
@@ -49,7 +49,7 @@ impl Scheduler {
         for model in models.iter_mut().filter(|model| model.store.has_transfers()) {
             model.executor.run(&model.store.step(Vec::new()))?;
         }
-        Ok(disk.save_some(&mut models, waits))
+        Ok(disk.save_batch(&mut models, if waits { IfBusy::Wait } else { IfBusy::Skip }))
     }
 
     /// Stops every stream, and saves the cache with what they leave in it.

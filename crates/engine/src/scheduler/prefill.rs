@@ -7,6 +7,7 @@ use verbatim_program::{Pick, Token};
 use super::{Batch, Scheduler};
 use crate::Finish;
 use crate::draft::Proposal;
+use crate::prompt::Prefix;
 use crate::stream::StreamId;
 
 /// While streams decode, a step with prompt rows aims to take this many of their plain steps. On a busy machine
@@ -89,7 +90,7 @@ impl Scheduler {
         let (start, last_prompt_row) = (stream.state.length(), stream.terms.prompt_length - 1);
         let mut end = stream.tokens.len().min(start + rows);
         end = end.min(store.next_cut(&stream.state, &stream.filling.marks).unwrap_or(end));
-        if store.folds() && !stream.followers.is_empty() {
+        if store.has_folded_state() && !stream.followers.is_empty() {
             end = end.min(last_prompt_row);
         }
         let scoring = stream.terms.prompt_logprobs.filter(|_| stream.filling.scored < last_prompt_row);
@@ -124,6 +125,7 @@ impl Scheduler {
         self.drafting.read(stream, rows.end);
         self.fork_followers(id);
         let stream = self.running.get_mut(&id).expect("streams in a batch are running");
-        self.target.store.passed(&mut stream.state, &stream.tokens, rows, &stream.filling.marks);
+        let text = Prefix { tokens: &stream.tokens, identity: stream.terms.identity };
+        self.target.store.cache_at_marks(&mut stream.state, text, rows, &stream.filling.marks);
     }
 }

@@ -1,166 +1,137 @@
-//! The prompt cache: states that no stream is using, ordered by their tokens.
+//! The prompt cache: states that no stream is using, each under the prompt that it was computed for.
 //!
-//! The entry that shares the most with a prompt is its neighbour in that order, so a look-up takes time in proportion
-//! to the prompt and the logarithm of the number of entries. Entries share pages through the ledger.
-
-use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included, Unbounded};
-use std::sync::Arc;
+//! Such a pair is an *entry*. Entries share pages with each other and with streams, through the ledger.
 
 use verbatim_program::PAGE_TOKENS;
 
-use super::ledger::{Holder, Ledger};
-use super::{State, common_prefix};
+use super::index::PromptIndex;
+use super::ledger::Ledger;
+use super::state::{Holder, StreamState};
+use crate::prompt::{Prefix, Prompt};
 
 /// Most snapshots of recurrent or sliding state along one conversation.
 const SNAPSHOTS_PER_CONVERSATION: usize = 6;
-/// Bounds the host memory of the keys, which do not share their prefixes as pages do.
-const MAX_KEY_TOKENS: usize = 32 << 20;
+/// The snapshots that one turn takes before its reply: at the last user message, at the generation prompt, at the end.
+const SNAPSHOTS_PER_TURN: usize = 3;
+/// Bounds the host memory of the entries' tokens, which do not share their prefixes as pages do.
+const MAX_INDEXED_TOKENS: usize = 32 << 20;
 
-type Key = Arc<[u32]>;
-
-#[derive(Debug)]
-struct Entry {
-    state: State,
-    used: u64,
-}
-
+/// What the cache has of a prompt.
 #[derive(Debug, Default)]
-pub struct Found {
-    entry: Option<Key>,
-    /// The longest prefix that can be restored.
+pub struct CacheHit {
+    entry: Option<Prompt>,
+    /// The length of the longest prefix that can be restored.
     pub length: usize,
-    /// The longest prefix that some entry has, whether or not its state can be cut there.
-    pub seen: usize,
+    /// The length of the longest prefix that some entry has, whether or not its state can be cut there.
+    pub matched: usize,
 }
 
 #[derive(Debug, Default)]
-pub struct Cache {
-    entries: BTreeMap<Key, Entry>,
-    by_use: BTreeMap<u64, Key>,
-    uses: u64,
-    key_tokens: usize,
+pub struct PromptCache {
+    entries: PromptIndex<StreamState>,
     pub evictions: u64,
+    /// Changes whenever an entry is added or removed.
     pub version: u64,
 }
 
-impl Cache {
-    pub fn find(&self, tokens: &[u32], ledger: &Ledger) -> Found {
-        let mut found = Found::default();
-        let after = self.entries.range::<[u32], _>((Excluded(tokens), Unbounded)).next();
-        let after = after.map(|(key, entry)| (key, entry, common_prefix(key, tokens)));
-        for (index, (key, entry, shared)) in after.into_iter().chain(self.before(tokens)).enumerate() {
-            found.seen = found.seen.max(shared);
-            if shared > found.length && ledger.reaches(&entry.state, shared) {
-                (found.entry, found.length) = (Some(key.clone()), shared);
+impl PromptCache {
+    pub fn find(&self, prompt: Prefix, ledger: &Ledger) -> CacheHit {
+        let mut hit = CacheHit::default();
+        let neighbours = self.entries.at_or_after(prompt).into_iter().chain(self.entries.before(prompt));
+        for (index, neighbour) in neighbours.enumerate() {
+            hit.matched = hit.matched.max(neighbour.shared);
+            if neighbour.shared > hit.length && ledger.can_resume(neighbour.value, neighbour.shared) {
+                hit.entry = Some(neighbour.prompt());
+                hit.length = neighbour.shared;
             }
-            if index > 0 && shared <= found.length {
+            // From the second neighbour on, each shares no more than the one before.
+            if index > 0 && neighbour.shared <= hit.length {
                 break;
             }
         }
-        found
+        hit
     }
 
-    /// Entries that sort before `tokens`, with ever shorter common prefixes. Every prefix of `tokens` is among them.
-    fn before<'a>(&'a self, mut tokens: &'a [u32]) -> impl Iterator<Item = (&'a Key, &'a Entry, usize)> {
-        std::iter::from_fn(move || {
-            let (key, entry) = self.entries.range::<[u32], _>((Unbounded, Included(tokens))).next_back()?;
-            let shared = Some(common_prefix(key, tokens)).filter(|&shared| shared > 0)?;
-            tokens = &tokens[..shared.min(key.len() - 1)];
-            Some((key, entry, shared))
-        })
+    /// A stream's references to what was found, if anything was.
+    pub fn share(&mut self, hit: &CacheHit, ledger: &mut Ledger) -> Option<StreamState> {
+        let state = self.entries.touch(hit.entry.as_ref()?);
+        Some(ledger.share(state, hit.length, Holder::Stream))
     }
 
-    /// A stream's references to what was found.
-    pub fn share(&mut self, found: &Found, ledger: &mut Ledger) -> Option<State> {
-        let key = found.entry.as_ref()?;
-        self.touch(key);
-        Some(ledger.share(&self.entries[key].state, found.length, Holder::Stream))
+    /// Whether an entry for `prompt` would add nothing. If so, the entry that serves instead counts as used.
+    pub fn touch_if_covered(&mut self, prompt: Prefix, ledger: &Ledger) -> bool {
+        let Some(entry) = self.covering(prompt, ledger) else { return false };
+        self.entries.touch(&entry);
+        true
     }
 
-    /// Whether an entry for `tokens` would add nothing. If so, the one that serves instead counts as used.
-    pub fn refresh(&mut self, tokens: &[u32], ledger: &Ledger) -> bool {
-        let key = self.covering(tokens, ledger);
-        key.inspect(|key| self.touch(key)).is_some()
+    /// An entry from which all of `prompt` can be restored, and also all that an entry for `prompt` could restore.
+    fn covering(&self, prompt: Prefix, ledger: &Ledger) -> Option<Prompt> {
+        let next = self.entries.at_or_after(prompt)?;
+        let covers = next.shared == prompt.len() && (next.is_prefix() || ledger.cuts_anywhere());
+        covers.then(|| next.prompt())
     }
 
-    fn covering(&self, tokens: &[u32], ledger: &Ledger) -> Option<Key> {
-        let (key, _) = self.entries.range::<[u32], _>((Included(tokens), Unbounded)).next()?;
-        (key.starts_with(tokens) && (key.len() == tokens.len() || ledger.cuts_anywhere())).then(|| key.clone())
-    }
-
-    /// Takes the state of `tokens`, for which [`refresh`](Self::refresh) has found no entry.
-    pub fn insert(&mut self, tokens: &[u32], state: State, ledger: &mut Ledger) {
-        // Entries that can be cut anywhere replace their prefixes, so such a prefix is always the next neighbour.
-        let (looked_at, kept) =
-            if ledger.cuts_anywhere() { (1, 0) } else { (usize::MAX, SNAPSHOTS_PER_CONVERSATION - 1) };
-        let prefixes = self.before(tokens).take(looked_at).filter(|(key, _, shared)| key.len() == *shared);
-        let mut earlier: Vec<Key> = prefixes.map(|(key, ..)| key.clone()).collect();
-        earlier.reverse();
-        while earlier.len() > kept {
-            let key = earlier.remove(least_missed(&earlier));
-            ledger.release(self.remove(&key).state);
+    /// Adds an entry for a prompt that is not [covered](Self::touch_if_covered), and drops those that it makes needless.
+    pub fn insert(&mut self, prompt: Prefix, state: StreamState, ledger: &mut Ledger) {
+        if ledger.cuts_anywhere() {
+            // Such entries replace their prefixes, so there is at most one, and it is the nearest neighbour.
+            let nearest = self.entries.before(prompt).next();
+            if let Some(prefix) = nearest.filter(|entry| entry.is_prefix()).map(|entry| entry.prompt()) {
+                ledger.release(self.entries.remove(&prefix).value);
+            }
+        } else {
+            self.thin_snapshots(prompt, ledger);
         }
-        // A conversation's snapshots outlive the ends of replies that it did not go on from.
-        earlier.iter().for_each(|key| self.touch(key));
-        self.uses += 1;
-        self.put(tokens.into(), Entry { state, used: self.uses });
-        while self.key_tokens > MAX_KEY_TOKENS && self.evict(ledger) {}
+        self.entries.insert(prompt.to_prompt(), state);
+        self.version += 1;
+        while self.entries.tokens() > MAX_INDEXED_TOKENS && self.evict(ledger) {}
+    }
+
+    /// Makes room for one more snapshot along the conversation that has come to `prompt`.
+    fn thin_snapshots(&mut self, prompt: Prefix, ledger: &mut Ledger) {
+        let prefixes = self.entries.before(prompt).filter(|entry| entry.is_prefix());
+        let mut snapshots: Vec<Prompt> = prefixes.map(|entry| entry.prompt()).collect();
+        snapshots.reverse();
+        while snapshots.len() >= SNAPSHOTS_PER_CONVERSATION {
+            let dropped = snapshots.remove(least_missed(&snapshots));
+            ledger.release(self.entries.remove(&dropped).value);
+        }
+        // A conversation's snapshots should outlive the ends of replies that it did not go on from.
+        for snapshot in &snapshots {
+            self.entries.touch(snapshot);
+        }
     }
 
     /// Lets go of the entry that has gone unused the longest, or of its last quarter if it can be cut. False if empty.
     pub fn evict(&mut self, ledger: &mut Ledger) -> bool {
-        let Some(key) = self.by_use.values().next().cloned() else { return false };
-        let Entry { state, used } = self.remove(&key);
-        let rest = &key[..key.len() * 3 / 4 / PAGE_TOKENS * PAGE_TOKENS];
-        if ledger.cuts_anywhere() && !rest.is_empty() && self.covering(rest, ledger).is_none() {
-            self.put(rest.into(), Entry { state: ledger.share(&state, rest.len(), Holder::Cache), used });
+        let Some(prompt) = self.entries.least_recently_used() else { return false };
+        let evicted = self.entries.remove(&prompt);
+        let kept_pages = prompt.tokens.len() * 3 / 4 / PAGE_TOKENS;
+        let kept = prompt.as_prefix().first(kept_pages * PAGE_TOKENS);
+        if ledger.cuts_anywhere() && kept_pages > 0 && self.covering(kept, ledger).is_none() {
+            let shortened = ledger.share(&evicted.value, kept.len(), Holder::Cache);
+            self.entries.insert_used(kept.to_prompt(), evicted.with_value(shortened));
         }
-        ledger.release(state);
+        ledger.release(evicted.value);
         self.evictions += 1;
+        self.version += 1;
         true
     }
 
-    fn put(&mut self, key: Key, entry: Entry) {
-        self.version += 1;
-        self.key_tokens += key.len();
-        self.by_use.insert(entry.used, key.clone());
-        self.entries.insert(key, entry);
+    pub fn get(&self, prompt: Prefix) -> Option<&StreamState> {
+        self.entries.get(prompt)
     }
 
-    fn remove(&mut self, key: &[u32]) -> Entry {
-        let entry = self.entries.remove(key).expect("keys come from the cache");
-        self.by_use.remove(&entry.used);
-        self.version += 1;
-        self.key_tokens -= key.len();
-        entry
-    }
-
-    fn touch(&mut self, key: &Key) {
-        let entry = self.entries.get_mut(key).expect("keys come from the cache");
-        self.by_use.remove(&entry.used);
-        self.uses += 1;
-        entry.used = self.uses;
-        self.by_use.insert(self.uses, key.clone());
-    }
-
-    pub fn get(&self, tokens: &[u32]) -> Option<&State> {
-        self.entries.get(tokens).map(|entry| &entry.state)
-    }
-
-    pub fn newest_first(&self) -> impl Iterator<Item = (&Key, &State)> {
-        self.by_use.values().rev().map(|key| (key, &self.entries[key].state))
-    }
-
-    #[cfg(test)]
-    pub fn states(&self) -> impl Iterator<Item = &State> {
-        assert_eq!(self.by_use.len(), self.entries.len());
-        self.entries.values().map(|entry| &entry.state)
+    pub fn most_recent_first(&self) -> impl Iterator<Item = (&Prompt, &StreamState)> {
+        self.entries.most_recent_first()
     }
 }
 
-/// Which of a conversation's snapshots, shortest first, saves the fewest rows over the one before it. The first is
-/// usually the system block and the last three are this turn's, so those stay.
-fn least_missed(snapshots: &[Key]) -> usize {
-    (1..snapshots.len().saturating_sub(3)).min_by_key(|&i| snapshots[i].len() - snapshots[i - 1].len()).unwrap_or(0)
+/// The index of the snapshot that saves the fewest rows over the one before it, among a conversation's, shortest first.
+/// The first is usually the system block and the last few are this turn's, so those stay.
+fn least_missed(snapshots: &[Prompt]) -> usize {
+    let candidates = 1..snapshots.len().saturating_sub(SNAPSHOTS_PER_TURN);
+    let rows_saved = |&index: &usize| snapshots[index].tokens.len() - snapshots[index - 1].tokens.len();
+    candidates.min_by_key(rows_saved).unwrap_or(0)
 }

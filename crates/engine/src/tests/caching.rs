@@ -1,6 +1,6 @@
-use super::rig::{LAYOUTS, RECURRENT, Rig, SLIDING, Setup, plain, request, text};
-use crate::Request;
+use super::rig::{LAYOUTS, RECURRENT, Rig, SLIDING, Setup, plain, request, text, with_key};
 use crate::scripted::backend::{Layout, PAGE_BYTES, SLOT_BYTES};
+use crate::{DraftPolicy, Request};
 
 const GENERATION_PROMPT: [u32; 3] = [91, 92, 93];
 const REASONING: usize = 130;
@@ -25,7 +25,7 @@ impl Conversation {
     /// Returns how many prompt tokens were computed.
     fn turn(&mut self, rig: &mut Rig, message: &[u32], keep_reasoning: bool) -> usize {
         let request = self.ask(message);
-        self.history = request.prompt.clone();
+        self.history = request.prompt.tokens.to_vec();
         let reply = rig.complete(request);
         let computed = self.history.len() - reply.cached_tokens;
         if keep_reasoning {
@@ -186,4 +186,24 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
     }
     rig.finish();
     assert!(rig.take_rows() < 2 * 2000 + 8 * 20);
+}
+
+#[test]
+fn identities_share_no_state_in_the_cache_in_flight_or_in_the_drafter() {
+    for layout in LAYOUTS {
+        let mut setup = Setup { drafter: Some(layout), ..Setup::new(layout) };
+        setup.options.policy = DraftPolicy::DrafterOnly;
+        let mut rig = setup.start();
+        let ask = |key| with_key(key, request(text(1, 600), 200));
+        let running = rig.add(ask("first"));
+        while rig.generated(running) == 0 {
+            rig.turn();
+        }
+        for (key, cached_tokens) in [("second", 0), ("third", 0), ("first", 599), ("second", 599)] {
+            rig.log.lock().unwrap().drafter_rows = 0;
+            let reply = rig.complete(Request { max_tokens: Some(4), ..ask(key) });
+            let drafter_read_it_all = rig.log.lock().unwrap().drafter_rows >= 600;
+            assert_eq!((reply.cached_tokens, drafter_read_it_all), (cached_tokens, cached_tokens == 0), "{layout:?}");
+        }
+    }
 }

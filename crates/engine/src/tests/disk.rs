@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use super::oracle::{language, right_at};
-use super::rig::{LAYOUTS, RECURRENT, Rig, Setup, request, text};
+use super::rig::{LAYOUTS, RECURRENT, Rig, Setup, request, text, with_key};
 use crate::scripted::backend::{Layout, PAGE_BYTES};
 use crate::{DiskCache, DraftPolicy, Request};
 
@@ -158,4 +158,16 @@ fn a_folder_that_fails_changes_no_reply_and_is_used_again_when_it_can_be() {
     let mut rig = setup(RECURRENT, &folder).start();
     assert_eq!((files(&folder).len(), computed(&mut rig, &next)), (before - 1, 11));
     rig.scheduler.save_all().unwrap();
+}
+
+#[test]
+fn identities_share_no_file_and_stay_apart_after_a_restart() {
+    let folder = TempDir::new().unwrap();
+    let cached_after_a_restart = |key| {
+        let mut rig = setup(Layout::DENSE, folder.path()).start();
+        let reply = rig.complete(with_key(key, request(text(1, 300), 1)));
+        rig.scheduler.save_all().unwrap();
+        (reply.cached_tokens, files(folder.path()).len())
+    };
+    assert_eq!(["first", "second", "first"].map(cached_after_a_restart), [(0, 6), (0, 12), (299, 12)]);
 }

@@ -138,7 +138,7 @@ fn drafts_stay_on_the_device_unless_the_host_needs_them() {
             rig.log.lock().unwrap().steps_behind_drafts
         };
         let long = || request(text(9, 20), 41);
-        assert_eq!(rounds_unread(Request { logit_bias: vec![(1, 1.0)], ..long() }), 10);
+        assert_eq!(rounds_unread(Request { logit_bias: [(1, 1.0)].into(), ..long() }), 10);
         assert_eq!(rounds_unread(Request { penalties: Penalties { presence: 1.0, ..Penalties::NONE }, ..long() }), 0);
         assert_eq!(rounds_unread(Request { constraint: Some(Box::new(Grammar::default())), ..long() }), 0);
     }

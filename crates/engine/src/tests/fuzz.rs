@@ -1,12 +1,14 @@
 //! Seeded random arrivals, cancels, evictions, pauses and drafts. Every reply must equal the oracle's.
 
+use std::sync::Arc;
+
 use verbatim_program::Sampler;
 
 use super::oracle::{Grammar, POISON, right_at};
 use super::rig::{LAYOUTS, Rig, STYLES, Setup, text};
 use crate::random::mix;
 use crate::scripted::backend::PAGE_BYTES;
-use crate::{DraftPolicy, Finish, Options, Penalties, Request, Statistics};
+use crate::{DraftPolicy, Finish, Identity, Options, Penalties, Request, Statistics};
 
 struct Dice(u64);
 
@@ -75,15 +77,18 @@ fn request(dice: &mut Dice, said: &[Vec<u32>], context: usize) -> Request {
         read_cache: !dice.one_in(8),
         ..Request::new(prompt)
     };
+    if dice.one_in(6) {
+        request.prompt.identity = Identity::default().within("key", b"another");
+    }
     if dice.one_in(2) {
         request.sampler = Sampler { temperature: 1.0, seed: dice.0, ..Sampler::GREEDY };
     }
     match dice.below(24) {
         0 => request.penalties = Penalties { repetition: 1.3, presence: 0.0, frequency: 0.01 },
         1 => request.penalties = Penalties { presence: 0.5, ..Penalties::NONE },
-        2 | 3 => request.logit_bias = vec![(94, 1.0), (3, -2.0)],
+        2 | 3 => request.logit_bias = [(94, 1.0), (3, -2.0)].into(),
         4 | 5 => request.constraint = Some(Box::new(Grammar::default())),
-        6 if request.max_tokens != Some(0) => *request.prompt.last_mut().unwrap() = POISON,
+        6 if request.max_tokens != Some(0) => *Arc::make_mut(&mut request.prompt.tokens).last_mut().unwrap() = POISON,
         _ => {}
     }
     request
@@ -98,7 +103,7 @@ fn run(seed: u64) -> (Statistics, [usize; 2]) {
         let request = request(dice, &said, rig.facts.plan.context);
         expected.push(rig.expect(&request));
         let reply = expected[expected.len() - 1].choices[0].0.iter().map(|&(token, _)| token);
-        said.push(request.prompt.iter().copied().chain(reply).filter(|&token| token != POISON).collect());
+        said.push(request.prompt.tokens.iter().copied().chain(reply).filter(|&token| token != POISON).collect());
         rig.add(request);
         for _ in 0..dice.below(pause) {
             rig.turn();

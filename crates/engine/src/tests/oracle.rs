@@ -98,7 +98,7 @@ impl Constraint for Grammar {
 
 fn adjustments(request: &Request, reply: &[u32]) -> Vec<Adjustment> {
     let Penalties { repetition, presence, frequency } = request.penalties;
-    let prompt = if repetition == 1.0 { &[][..] } else { &request.prompt };
+    let prompt = if repetition == 1.0 { &[][..] } else { &request.prompt.tokens };
     let reply = if request.penalties == Penalties::NONE { &[] } else { reply };
     let tokens: BTreeSet<_> = prompt.iter().chain(reply).chain(request.logit_bias.iter().map(|(t, _)| t)).collect();
     let adjustment = |&token: &u32| {
@@ -133,7 +133,7 @@ pub struct Expected {
 
 impl Expected {
     pub fn new(layout: Layout, context: usize, request: &Request) -> Self {
-        let prompt = &request.prompt;
+        let prompt = &request.prompt.tokens;
         let scored_ends = 1..if request.prompt_logprobs.is_some() { prompt.len() } else { 0 };
         let scores = scored_ends.map(|end| scored(prompt[end], row(layout, &prompt[..end], &Pick::default())));
         let choices = (0..request.choices as u32).map(|choice| Self::choice(layout, context, request, choice));
@@ -141,9 +141,9 @@ impl Expected {
     }
 
     fn choice(layout: Layout, context: usize, request: &Request, choice: u32) -> (Vec<(u32, f32)>, Finish) {
-        let (mut text, mut tokens) = (request.prompt.clone(), Vec::new());
+        let (mut text, mut tokens) = (request.prompt.tokens.to_vec(), Vec::new());
         while text.len() < context && request.max_tokens.is_none_or(|most| tokens.len() < most) {
-            let reply = &text[request.prompt.len()..];
+            let reply = &text[request.prompt.tokens.len()..];
             let sampler = Sampler { choice, ..request.sampler };
             let pick = Pick { sampler, adjustments: adjustments(request, reply), ..Pick::default() };
             let (favourite, hash) = row(layout, &text, &pick);

@@ -8,7 +8,7 @@ use verbatim_program::{DraftStyle, Step};
 use super::oracle::{Expected, VOCABULARY, language};
 use crate::scheduler::Scheduler;
 use crate::scripted::backend::{DRAFTER, Layout, Scripted, TARGET};
-use crate::{Event, Facts, Options, Programs, Reply, Request, RowCheck, random};
+use crate::{Event, Facts, Identity, Options, Programs, Reply, Request, RowCheck, random};
 
 pub const RECURRENT: Layout = Layout { full: true, window: None, folded: true };
 pub const SLIDING: Layout = Layout { full: true, window: Some(100), folded: false };
@@ -179,6 +179,12 @@ pub fn text(seed: u64, length: usize) -> Vec<u32> {
 
 pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
     Request { max_tokens: Some(max_tokens), ..Request::new(prompt) }
+}
+
+/// The same request, from the holder of an API key.
+pub fn with_key(key: &str, mut request: Request) -> Request {
+    request.prompt.identity = Identity::default().within("api key", key.as_bytes());
+    request
 }
 
 pub fn plain(prompt: Vec<u32>, max_tokens: usize) -> Request {

@@ -64,7 +64,7 @@ fn steps_run_ahead_unless_the_host_must_see_a_token() {
         (log.steps_ahead, log.steps.len())
     };
     let base = || plain(text(1, 600), 50);
-    assert_eq!(steps_ahead(Request { logit_bias: vec![(1, 1.0)], ..base() }), (51, 52));
+    assert_eq!(steps_ahead(Request { logit_bias: [(1, 1.0)].into(), ..base() }), (51, 52));
     assert_eq!(steps_ahead(Request { penalties: Penalties { presence: 1.0, ..Penalties::NONE }, ..base() }), (2, 52));
     assert_eq!(steps_ahead(Request { constraint: Some(Box::new(Grammar::default())), ..base() }), (2, 52));
 }
@@ -176,7 +176,7 @@ fn a_reply_can_be_audited_from_its_picks() {
     let picks = picks_along(ask(), &reply, VOCABULARY).unwrap();
     assert_eq!(picks.len(), 30);
     for (at, pick) in picks.iter().enumerate() {
-        let favourite = language(&[&ask().prompt, &reply[..at]].concat(), pick);
+        let favourite = language(&[&ask().prompt.tokens, &reply[..at]].concat(), pick);
         assert_eq!(crate::guide::allows(&pick.allowed, favourite), favourite == reply[at]);
     }
     reply[7] = 70;

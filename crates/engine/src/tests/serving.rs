@@ -73,7 +73,7 @@ fn bad_requests_are_refused_by_field() {
         ("prompt", request(vec![], 1)),
         ("prompt", request(vec![100], 1)),
         ("temperature", Request { sampler: Sampler { temperature: f32::NAN, ..Sampler::GREEDY }, ..good() }),
-        ("logit_bias", Request { logit_bias: vec![(100, 1.0)], ..good() }),
+        ("logit_bias", Request { logit_bias: [(100, 1.0)].into(), ..good() }),
         ("n", Request { choices: 0, ..good() }),
         ("top_logprobs", Request { prompt_logprobs: Some(21), ..good() }),
     ];
@@ -157,7 +157,7 @@ fn shutting_down_finishes_what_it_can_and_fails_the_rest() {
     let engine = start(&options());
     let (_ticket, events) = endless(&engine, 1);
     engine.shutdown(Duration::from_millis(10));
-    assert!(matches!(ends(&events).next(), Some((0, Finish::Failed(Failure::Engine(_))))));
+    assert!(matches!(ends(&events).next(), Some((0, Finish::Failed(Failure::ShutDown)))));
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn turn(history: &[u32], message: u64) -> Request {
 fn as_if_cold(engine: &Engine, cold: &Engine, ask: impl Fn() -> Request) -> ([Reply; 2], usize) {
     let replies = [engine, cold].map(|engine| engine.complete(ask()).unwrap());
     assert_eq!((bits(&replies[0].choices[0]), 0), (bits(&replies[1].choices[0]), replies[1].cached_tokens));
-    let computed = ask().prompt.len() - replies[0].cached_tokens;
+    let computed = ask().prompt.tokens.len() - replies[0].cached_tokens;
     (replies, computed)
 }
 
@@ -62,7 +62,7 @@ fn every_turn_reuses_the_cache(mut device: Device) {
                 let (_, computed) = as_if_cold(&engine, &cold, || turn(&history, message));
                 assert!(computed <= GENERATION_PROMPT.len(), "{}: {computed} on a repeat", pair.name);
 
-                history = turn(&history, message).prompt;
+                history = turn(&history, message).prompt.tokens.to_vec();
                 history.truncate(history.len() - usize::from(drops_reasoning));
                 history.extend(&edited.choices[0].ids()[if drops_reasoning { REASONING } else { 0 }..]);
             }
@@ -81,7 +81,7 @@ fn conversations_resume_after_a_restart(mut device: Device) {
             let (replies, computed) = as_if_cold(&device.start(&pair), &cold, || turn(&history, message));
             assert!(message == 1 || computed == 1 + MESSAGE + GENERATION_PROMPT.len(), "{}: {computed}", pair.name);
             assert_eq!(replies[0].choices, replies[1].choices, "{}", pair.name);
-            history = [turn(&history, message).prompt, replies[0].choices[0].ids()].concat();
+            history = [turn(&history, message).prompt.tokens.to_vec(), replies[0].choices[0].ids()].concat();
         }
     }
 }
