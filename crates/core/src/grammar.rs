@@ -2,18 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use verbatim_chat::{Chat, Guide, Opening, Rules, ToolChoice};
+use verbatim_chat::{Chat, Guide, Rules};
 use verbatim_engine::Constraint;
 
 use crate::lock;
-
-/// Whether `rules` limit the reply's tokens.
-pub(crate) fn binds(rules: &Rules) -> bool {
-    let has_budget = rules.thinking_budget.is_some() && rules.opening != Opening::Answer;
-    let tools_bind =
-        rules.tool_choice != ToolChoice::Auto || rules.single_call || rules.tools.iter().any(|tool| tool.strict);
-    has_budget || rules.format.is_some() || (tools_bind && !rules.tools.is_empty())
-}
 
 /// The engine's form of what enforces `rules`, or `None` if they leave the reply free. This compiles.
 pub(crate) fn constraint(chat: &Chat, rules: &Rules) -> verbatim_chat::Result<Option<Box<dyn Constraint>>> {

@@ -46,14 +46,15 @@ pub struct Prompt {
 #[derive(Debug, Clone, Default)]
 pub struct Echo {
     pub text: String,
-    /// Where each token begins in `text`, in characters.
+    /// If the prompt is scored: where each token begins in `text`, in characters.
     pub offsets: Vec<u32>,
     /// The length of `text`.
     pub characters: u32,
 }
 
 impl Echo {
-    pub(crate) fn new(text: String, offsets: Vec<u32>) -> Self {
+    pub(crate) fn new(text: String, offsets: &[usize]) -> Self {
+        let offsets = offsets.iter().map(|&offset| offset as u32).collect();
         Self { characters: text.chars().count() as u32, text, offsets }
     }
 }

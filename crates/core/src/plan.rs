@@ -45,7 +45,7 @@ impl JobPlan {
         for (index, prompt) in job.prompts.iter().enumerate() {
             profile.check_prompt(&prompt.tokens, settings).map_err(|error| error.of_prompt(index, prompts))?;
         }
-        if settings.ignore_end && crate::grammar::binds(&job.rules) {
+        if settings.ignore_end && job.rules.is_binding() {
             return Err(Error::invalid("ignore_eos", "cannot go with a grammar, which must be able to end the reply"));
         }
         let own_end_tokens = if settings.ignore_end { &[] } else { profile.chat.end_tokens() };

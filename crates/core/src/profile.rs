@@ -83,18 +83,19 @@ impl Profile {
             }
         };
         self.check_prompt(&tokens, settings)?;
-        let echo = echo.then(|| Echo::new(text.unwrap_or_else(|| self.chat.decode(&tokens)), self.offsets(&tokens)));
+        let echo = echo.then(|| match text {
+            // Finding the offsets tokenises the text again, and only logprobs show them.
+            Some(text) if !settings.score_prompt => Echo::new(text, &[]),
+            Some(text) => {
+                let offsets = self.chat.text_offsets(&text, &tokens);
+                Echo::new(text, &offsets)
+            }
+            None => {
+                let (text, offsets) = self.chat.decode_with_offsets(&tokens);
+                Echo::new(text, &offsets)
+            }
+        });
         Ok(Prompt { tokens, echo, scores: Vec::new() })
-    }
-
-    fn offsets(&self, tokens: &[u32]) -> Vec<u32> {
-        let mut characters = 0;
-        let place = |&token: &u32| {
-            let start = characters;
-            characters += self.chat.token_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count() as u32;
-            start
-        };
-        tokens.iter().map(place).collect()
     }
 
     /// The engine would refuse these too, but only after the job has cost a grammar, and with no index.

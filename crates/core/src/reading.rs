@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use async_channel::{Receiver, Sender};
-use verbatim_chat::{Chat, Piece, Reader, Summary};
+use verbatim_chat::{Chat, Piece, Reader, Summary, TextOffsets};
 use verbatim_engine::{DraftCounts, Engine, Event, Finish, Request, Scored, Sink, Ticket};
 
 use crate::plan::JobPlan;
@@ -23,7 +23,7 @@ pub(crate) enum Read {
 #[derive(Default)]
 pub(crate) struct Run {
     pub(crate) tokens: Vec<Scored>,
-    /// Where each token begins in the text as it was read, before any stop string was cut from it.
+    /// If offsets are kept: where each token begins in the text, before any stop string is cut from it.
     pub(crate) offsets: Vec<u32>,
     pub(crate) pieces: Vec<Piece>,
 }
@@ -32,17 +32,20 @@ pub(crate) struct Run {
 pub(crate) struct Readers {
     readers: Vec<Reader>,
     chat: Arc<Chat>,
-    characters: Vec<u32>,
+    /// One for each choice of a completion that shows logprobs, and otherwise empty.
+    offsets: Vec<TextOffsets>,
     choices_per_prompt: usize,
     end_tokens: Vec<u32>,
 }
 
 impl Readers {
     pub(crate) fn new(plan: &JobPlan) -> Self {
+        let job = &plan.job;
+        let placed_choices = if job.is_completion && job.shown.logprobs { plan.choices() } else { 0 };
         Self {
             readers: plan.readers(),
             chat: plan.profile.chat.clone(),
-            characters: vec![0; plan.choices()],
+            offsets: vec![TextOffsets::new(0, job.settings.show_special_tokens); placed_choices],
             choices_per_prompt: plan.choices_per_prompt,
             end_tokens: plan.end_tokens.clone(),
         }
@@ -69,11 +72,13 @@ impl Readers {
     fn read_tokens(&mut self, choice: usize, tokens: Vec<Scored>) -> Run {
         let (reader, mut run) = (&mut self.readers[choice], Run::default());
         for scored in tokens {
-            run.offsets.push(self.characters[choice]);
-            if !self.end_tokens.contains(&scored.token) {
+            if let Some(offsets) = self.offsets.get_mut(choice) {
+                run.offsets.push(offsets.push(&self.chat, scored.token) as u32);
+            }
+            if self.end_tokens.contains(&scored.token) {
+                reader.push_end(scored.token);
+            } else {
                 reader.push(scored.token, &mut run.pieces);
-                let bytes = self.chat.token_bytes(scored.token);
-                self.characters[choice] += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count() as u32;
             }
             run.tokens.push(scored);
             if reader.is_stopped() {

@@ -6,7 +6,7 @@ use verbatim_chat::{Chat, Rules};
 use verbatim_engine::{Penalties, Request};
 use verbatim_program::{Pick, Sampler};
 
-use crate::grammar::{binds, constraint};
+use crate::grammar::constraint;
 use crate::plan::JobPlan;
 use crate::{Reply, sha256};
 
@@ -96,7 +96,7 @@ impl Receipt {
                 end_token_ids: request.end_tokens.clone(),
                 choice: (choice % plan.choices_per_prompt) as u32,
             },
-            rules: binds(&plan.rules).then(|| Rules::clone(&plan.rules)),
+            rules: plan.rules.is_binding().then(|| Rules::clone(&plan.rules)),
             seed,
             token_ids: tokens.iter().map(|scored| scored.token).collect(),
             logprobs_sha256: logprobs_digest(tokens.iter().map(|scored| scored.logprob)),

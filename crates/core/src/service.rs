@@ -8,7 +8,7 @@ use verbatim_chat::{Conversation, Piece};
 use verbatim_engine::Engine;
 
 use crate::compiling::Compilers;
-use crate::grammar::{binds, constraint};
+use crate::grammar::constraint;
 use crate::plan::JobPlan;
 use crate::reading::ReadingThread;
 use crate::size::Budget;
@@ -58,7 +58,7 @@ impl Service {
         let plan = JobPlan::new(self.profile.clone(), job)?;
         let reservation = self.budget.reserve(plan.size.reserved)?;
         let (sender, started) = async_channel::bounded(1);
-        if !binds(&plan.rules) {
+        if !plan.rules.is_binding() {
             let generation = Generation::start(self.engine.clone(), &self.reading, plan, None, reservation)?;
             _ = sender.try_send(Ok(generation));
             return Ok(Pending { started, _waiting: Arc::default() });

@@ -81,11 +81,9 @@ impl Transcript {
     }
 
     fn extend(&mut self, index: usize, run: Run) -> Update {
-        let (job, choice) = (&self.plan.job, &mut self.reply.choices[index]);
+        let choice = &mut self.reply.choices[index];
         choice.tokens.extend(run.tokens);
-        if job.is_completion && job.shown.logprobs {
-            choice.offsets.extend(run.offsets);
-        }
+        choice.offsets.extend(run.offsets);
         let deltas = self.record(index, run.pieces);
         self.update(index, deltas, false)
     }
