@@ -1,8 +1,7 @@
 //! A request in terms of tokens.
 
-use sha2::{Digest, Sha256};
 use verbatim_chat::Rules;
-use verbatim_engine::Scored;
+use verbatim_engine::{Identity, Scored};
 
 use crate::{Error, Result, Settings};
 
@@ -62,17 +61,13 @@ impl Echo {
 /// Whose prompt cache a request uses. Requests of different scopes share no entry, so neither `cached_tokens` nor
 /// timing tells one what the other has sent. The default is that of a request with no key and no salt.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Scope(pub(crate) [u8; 32]);
+pub struct Scope(pub(crate) Identity);
 
 impl Scope {
     /// The scope of an API key, which `salt` divides further.
     pub fn new(key: Option<&[u8]>, salt: Option<&str>) -> Self {
-        if key.is_none() && salt.is_none() {
-            return Self::default();
-        }
-        // Each part is hashed alone, so that no salt can stand in for the end of a key.
-        let digest = |part: Option<&[u8]>| part.map_or([0; 32], |bytes| Sha256::digest(bytes).into());
-        Self(Sha256::digest([digest(key), digest(salt.map(str::as_bytes))].concat()).into())
+        let of_key = key.map_or_else(Identity::default, |key| Identity::default().within("api key", key));
+        Self(salt.map_or(of_key, |salt| of_key.within("cache salt", salt.as_bytes())))
     }
 }
 

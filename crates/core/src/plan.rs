@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use verbatim_chat::{Reader, Rules};
-use verbatim_engine::Request;
+use verbatim_engine::{Prompt, Request};
 use verbatim_program::MAX_TOP_LOGPROBS;
 
 use crate::size::Size;
@@ -80,7 +80,7 @@ impl JobPlan {
             snapshots: self.job.branch_points.clone(),
             drafts: !settings.no_drafts,
             read_cache: !settings.no_cache,
-            ..Request::new(tokens.to_vec())
+            ..Request::new(Prompt { tokens: tokens.into(), identity: self.job.scope.0 })
         }
     }
 
