@@ -218,6 +218,12 @@ impl Checkpoint {
 
     /// Reads by the first of `aliases`; settings may use any of them.
     fn find(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
+        let matrix = self.weights(aliases, shape, role)?;
+        let is_fp8 = matches!(matrix.format(), Format::Fp8 | Format::Fp8Block);
+        Ok(if is_fp8 && self.scheme.wants_fp8_inputs(aliases, role) { matrix.with_fp8_inputs() } else { matrix })
+    }
+
+    fn weights(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
         let (module, columns, delicate) = (aliases[0], shape.columns, role == Role::Delicate);
         checked_size(module, &shape.of(shape.rows, columns), MAX_MATRIX)?;
         let Some(stored) = &mut self.stored else {

@@ -42,7 +42,8 @@ impl Checkpoint {
                 Used::Matrices { module, members, .. } => {
                     for matrix in members {
                         let sizes = [matrix.rows(), matrix.columns(), matrix.stored_bytes()];
-                        layout.update(format!("{module} {sizes:?} {}\n", matrix.format()).as_bytes());
+                        let inputs = if matrix.wants_fp8_inputs() { " with fp8 inputs" } else { "" };
+                        layout.update(format!("{module} {sizes:?} {}{inputs}\n", matrix.format()).as_bytes());
                     }
                     matrices.extend(members);
                 }

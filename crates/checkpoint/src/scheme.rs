@@ -1,6 +1,7 @@
 //! A checkpoint's quantisation settings, in each library's spelling.
 //!
-//! They refuse unsupported methods by name, and give random weights their formats. Stored tensors speak for themselves.
+//! They refuse unsupported methods by name, say which products want FP8 inputs, and give random weights their formats.
+//! Stored tensors speak for themselves.
 
 use std::collections::HashMap;
 
@@ -24,6 +25,8 @@ pub(crate) struct Scheme {
     named: HashMap<String, Format>,
     /// For the other modules; the first match wins.
     rules: Vec<(Target, Format)>,
+    /// Whether the FP8 matrices among these modules want FP8 inputs; the first match wins.
+    input_rules: Vec<(Target, bool)>,
 }
 
 #[derive(Debug)]
@@ -34,10 +37,29 @@ enum Target {
     Everything,
 }
 
+impl Target {
+    /// Whether it takes in a module that is known by any of `aliases`.
+    fn covers(&self, aliases: &[&str], role: Role) -> bool {
+        aliases.iter().any(|name| match self {
+            Self::Pattern(pattern) => names::matches(pattern, name),
+            Self::Regex(regex) => [Nesting::None, Nesting::Transformers]
+                .iter()
+                .any(|nesting| regex.find(&nesting.stored(name)).is_some_and(|found| found.start() == 0)),
+            Self::Projections => role == Role::Projection,
+            Self::Everything => role != Role::Delicate,
+        })
+    }
+}
+
 impl Scheme {
     pub fn read(files: &ModelFiles, config: &Config) -> Result<Self> {
         let text = config.text()?;
-        let mut scheme = Self { float: float_type([&text, config])?, named: HashMap::new(), rules: Vec::new() };
+        let mut scheme = Self {
+            float: float_type([&text, config])?,
+            named: HashMap::new(),
+            rules: Vec::new(),
+            input_rules: Vec::new(),
+        };
         let sections = [
             (config, "quantization"),
             (config, "quantization_config"),
@@ -64,17 +86,14 @@ impl Scheme {
 
     /// The format of a module known by any of `aliases`.
     pub fn format(&self, aliases: &[&str], columns: usize, role: Role) -> Format {
-        let covers = |target: &Target, name: &str| match target {
-            Target::Pattern(pattern) => names::matches(pattern, name),
-            Target::Regex(regex) => [Nesting::None, Nesting::Transformers]
-                .iter()
-                .any(|nesting| regex.find(&nesting.stored(name)).is_some_and(|found| found.start() == 0)),
-            Target::Projections => role == Role::Projection,
-            Target::Everything => role != Role::Delicate,
-        };
-        let by_rule = || self.rules.iter().find(|(target, _)| aliases.iter().any(|name| covers(target, name)));
+        let by_rule = || self.rules.iter().find(|(target, _)| target.covers(aliases, role));
         let found = aliases.iter().find_map(|name| self.named.get(*name)).or_else(|| Some(&by_rule()?.1));
         found.copied().filter(|format| format.check(columns).is_ok()).unwrap_or(Format::Float(self.float))
+    }
+
+    /// Whether a module that is known by any of `aliases` wants FP8 inputs, if its own weights are FP8.
+    pub fn wants_fp8_inputs(&self, aliases: &[&str], role: Role) -> bool {
+        self.input_rules.iter().find(|(target, _)| target.covers(aliases, role)).is_some_and(|(_, wants)| *wants)
     }
 
     fn read_mlx(&mut self, settings: &Config) -> Result<()> {
@@ -104,6 +123,8 @@ impl Scheme {
     }
 
     fn read_modelopt(&mut self, settings: &Config, exclusions: &str) -> Result<()> {
+        // Each of its FP8 algorithms rounds the inputs too.
+        self.input_rules.push((Target::Projections, true));
         let format_of = |settings: &Config| match settings.get::<String>("quant_algo")?.as_str() {
             "NVFP4" | "W4A16_NVFP4" => settings.only("group_size", &[NVFP4_GROUP]).map(|()| Format::Nvfp4),
             "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => Ok(Format::Fp8),
@@ -127,6 +148,7 @@ impl Scheme {
 
     fn read_fp8(&mut self, settings: &Config) -> Result<()> {
         settings.only("fmt", &["e4m3"])?;
+        self.input_rules.push((Target::Projections, settings.value("activation_scheme").is_none_or(|it| it != "none")));
         let float = Format::Float(self.float);
         if !settings.has("modules_to_not_convert") {
             self.named.insert("lm_head".to_owned(), float);
@@ -157,25 +179,31 @@ impl Scheme {
                 _ => return Err(weights.unsupported("num_bits", &[4, 8])),
             };
             self.add_rules(&group, "targets", format)?;
+            let inputs = group.value("input_activations");
+            let wants_fp8 = inputs.is_some_and(|inputs| inputs["type"] == "float" && inputs["num_bits"] == 8);
+            self.input_rules.extend(targets(&group, "targets")?.into_iter().map(|target| (target, wants_fp8)));
         }
         // A name outranks a class, whichever group comes first.
         self.rules.sort_by_key(|(target, _)| matches!(target, Target::Projections));
+        self.input_rules.sort_by_key(|(target, _)| matches!(target, Target::Projections));
         Ok(())
     }
 
     fn add_rules(&mut self, settings: &Config, key: &str, format: Format) -> Result<()> {
-        for target in settings.or::<Vec<String>>(key, Vec::new())? {
-            let target = match target.strip_prefix("re:").map(Regex::new) {
-                Some(Ok(regex)) => Target::Regex(regex),
-                // Python's look-around is not understood. That can only give some random weights another format.
-                Some(Err(_)) => continue,
-                None if target == "Linear" => Target::Projections,
-                None => Target::Pattern(names::plain(&target)),
-            };
-            self.rules.push((target, format));
-        }
+        self.rules.extend(targets(settings, key)?.into_iter().map(|target| (target, format)));
         Ok(())
     }
+}
+
+fn targets(settings: &Config, key: &str) -> Result<Vec<Target>> {
+    let parse = |target: &String| match target.strip_prefix("re:") {
+        // Python's look-around is not understood. That can only give random weights another format, or leave some
+        // inputs at full precision.
+        Some(regex) => Regex::new(regex).ok().map(Target::Regex),
+        None if target == "Linear" => Some(Target::Projections),
+        None => Some(Target::Pattern(names::plain(target))),
+    };
+    Ok(settings.or::<Vec<String>>(key, Vec::new())?.iter().filter_map(parse).collect())
 }
 
 fn refuse_transforms(settings: &Config) -> Result<()> {

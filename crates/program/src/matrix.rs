@@ -28,22 +28,32 @@ struct Inner {
     rows: usize,
     columns: usize,
     format: Format,
+    wants_fp8_inputs: bool,
     source: Box<dyn MatrixSource>,
 }
 
 impl Matrix {
     pub fn new(
         name: impl Into<String>,
-        [rows, columns]: [usize; 2],
+        shape: [usize; 2],
         format: Format,
         source: impl MatrixSource + 'static,
     ) -> Result<Self> {
-        let name = name.into();
+        Self::checked(name.into(), shape, format, false, Box::new(source))
+    }
+
+    fn checked(
+        name: String,
+        [rows, columns]: [usize; 2],
+        format: Format,
+        wants_fp8_inputs: bool,
+        source: Box<dyn MatrixSource>,
+    ) -> Result<Self> {
         if rows == 0 || columns == 0 {
             return Err(Error::InvalidProgram(format!("{name} is empty")));
         }
         format.check(columns).map_err(|cause| Error::Unsupported(format!("{name}: {cause}")))?;
-        Ok(Self(Arc::new(Inner { name, rows, columns, format, source: Box::new(source) })))
+        Ok(Self(Arc::new(Inner { name, rows, columns, format, wants_fp8_inputs, source })))
     }
 
     /// A matrix held in memory.
@@ -76,6 +86,19 @@ impl Matrix {
 
     pub fn format(&self) -> Format {
         self.0.format
+    }
+
+    /// Whether the checkpoint asks for the inputs of this matrix's products to be rounded to FP8 as well. Parts of the
+    /// matrix inherit it. It is only a wish: a back end ignores it unless it is told to follow the checkpoint.
+    pub fn wants_fp8_inputs(&self) -> bool {
+        self.0.wants_fp8_inputs
+    }
+
+    /// Another matrix with the same weights, which [wants FP8 inputs](Self::wants_fp8_inputs).
+    pub fn with_fp8_inputs(&self) -> Self {
+        let Inner { ref name, rows, columns, format, .. } = *self.0;
+        let source = Box::new(Selection { whole: self.clone(), runs: Vec::from_iter(Some(0..rows)) });
+        Self(Arc::new(Inner { name: name.clone(), rows, columns, format, wants_fp8_inputs: true, source }))
     }
 
     pub fn parameters(&self) -> usize {
@@ -118,7 +141,7 @@ impl Matrix {
             return Err(Error::InvalidProgram(format!("{} has no rows {run:?}", self.name())));
         }
         let shape = [runs.iter().map(Range::len).sum(), self.columns()];
-        Self::new(self.name(), shape, self.format(), Selection { whole: self.clone(), runs })
+        self.part(shape, self.format(), Selection { whole: self.clone(), runs })
     }
 
     /// The matrix made of these columns. A product with joined inputs is the sum of the products with such parts.
@@ -136,7 +159,11 @@ impl Matrix {
             return Err(Error::Unsupported(format!("{self:?} cannot be cut at columns {columns:?}")));
         };
         let shape = [self.rows(), columns.len()];
-        Self::new(self.name(), shape, format, ColumnSelection { whole: self.clone(), columns, format })
+        self.part(shape, format, ColumnSelection { whole: self.clone(), columns, format })
+    }
+
+    fn part(&self, shape: [usize; 2], format: Format, source: impl MatrixSource + 'static) -> Result<Self> {
+        Self::checked(self.name().to_owned(), shape, format, self.wants_fp8_inputs(), Box::new(source))
     }
 }
 

@@ -106,7 +106,7 @@ fn digests_are_as_recorded() {
         ("qwen3", 0x8015_7c9b_9c09_7705),
         ("qwen3_5", 0x61d1_5c98_5b84_ce21),
         ("qwen3_5_moe-mlx", 0xc773_5f53_e08b_0749),
-        ("qwen3_moe-fp8", 0x1ad5_bcb6_022b_3a86),
+        ("qwen3_moe-fp8", 0xbbda_1a77_ebb8_0397),
         ("ricursive", 0x0245_9da3_f6cd_2e39),
     ];
     let start = |name| digest(&tiny(name), None)[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte));

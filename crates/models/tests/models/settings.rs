@@ -4,12 +4,12 @@ use std::path::Path;
 use std::{env, fs};
 
 use serde_json::{Value, json};
-use verbatim_models::{DraftOptions, Model, load};
-use verbatim_program::Op;
+use verbatim_models::{DraftOptions, LoadOptions, Model, load};
+use verbatim_program::{Format, Op};
 
 use crate::faults::assert_refused;
 use crate::tensors::{self, Tensor};
-use crate::{RANDOM, as_stored, edited, read_json, testdata, tiny, tiny_names};
+use crate::{RANDOM, as_stored, edited, loaded, read_json, testdata, tiny, tiny_names};
 
 fn with(name: &str, changes: Value) -> Model {
     as_stored(edited(name, changes).path())
@@ -111,6 +111,34 @@ fn leftovers_change_nothing_and_only_unknown_ones_are_reported() {
         assert_eq!(littered.unknown_settings, ["favourite_colour"], "{name}");
         assert_eq!(digest(&usual), digest(&littered), "{name}");
     }
+}
+
+#[test]
+fn fp8_matrices_want_fp8_inputs_where_the_checkpoint_asks_for_them() {
+    let mut settings = read_json(&tiny("llama-compressed-tensors").join("config.json"))["quantization_config"].take();
+    settings["config_groups"]["group_1"]["input_activations"] = json!({"type": "float", "num_bits": 8});
+    let up_only = edited("llama-compressed-tensors", json!({"quantization_config": settings}));
+    let cases = [
+        (tiny("qwen3_moe-fp8"), Some("")),
+        (tiny("nemotron_h-modelopt"), Some("")),
+        (tiny("llama-compressed-tensors"), None),
+        (up_only.path().to_owned(), Some("up_proj")),
+    ];
+    for (folder, part_of_name) in cases {
+        for options in [LoadOptions::default(), RANDOM] {
+            let model = loaded(&folder, &options);
+            for matrix in model.program.matrices() {
+                let is_fp8 = matches!(matrix.format(), Format::Fp8 | Format::Fp8Block);
+                let is_named = part_of_name.is_some_and(|part| matrix.name().contains(part));
+                assert_eq!(matrix.wants_fp8_inputs(), is_fp8 && is_named, "{matrix:?}");
+            }
+            assert_eq!(model.program.matrices().iter().any(|it| it.wants_fp8_inputs()), part_of_name.is_some());
+        }
+    }
+    assert_ne!(digest(&as_stored(up_only.path())), digest(&as_stored(&tiny("llama-compressed-tensors"))));
+
+    let benchmark = loaded(&testdata("../benchmarks/llama-8b-fp8"), &RANDOM);
+    assert_eq!(benchmark.program.matrices().iter().filter(|it| it.wants_fp8_inputs()).count(), 32 * 7);
 }
 
 #[test]
