@@ -6,7 +6,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use verbatim_core::Reply;
@@ -21,6 +21,8 @@ pub(crate) struct Metrics {
     first_token: Histogram,
     per_token: Histogram,
     latency: Histogram,
+    /// The intake keeps its count here.
+    pub(crate) request_bytes: Gauge,
 }
 
 impl Metrics {
@@ -41,7 +43,13 @@ impl Metrics {
         let (successes, refusals) = (Labelled::default(), Labelled::default());
         registry.register("vllm:request_success", "Choices of requests that ran to their end", successes.clone());
         registry.register("verbatim:requests_refused", "Requests answered with an error status", refusals.clone());
-        Self { registry, successes, refusals, first_token, per_token, latency }
+        let request_bytes = Gauge::default();
+        registry.register(
+            "verbatim:request_bytes",
+            "Bodies in flight, and what is kept of them",
+            request_bytes.clone(),
+        );
+        Self { registry, successes, refusals, first_token, per_token, latency, request_bytes }
     }
 
     pub(crate) fn observe(&self, reply: &Reply, completed: bool, seconds: f64) {
@@ -103,7 +111,13 @@ impl Collector for EngineCollector {
             ("verbatim:cache_evictions", "Evictions from the prompt cache", now.evictions),
             ("verbatim:choices_failed", "Choices that ended in a fault", now.failed),
         ];
-        let resident = resident_bytes().map(|bytes| ("process_resident_memory_bytes", "Host memory in use", bytes));
+        // A system with no `/proc` has neither of these.
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let resident = [
+            ("process_resident_memory_bytes", "Host memory in use", "VmRSS:"),
+            ("verbatim:peak_resident_bytes", "The most host memory that was in use", "VmHWM:"),
+        ];
+        let resident = resident.into_iter().filter_map(|(name, help, key)| Some((name, help, bytes_in(&status, key)?)));
         for (name, help, value) in gauges.into_iter().chain(resident) {
             encode_one(&mut encoder, name, help, &ConstGauge::new(value))?;
         }
@@ -113,10 +127,8 @@ impl Collector for EngineCollector {
     }
 }
 
-/// `None` on a system with no `/proc`.
-fn resident_bytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))?;
+fn bytes_in(status: &str, key: &str) -> Option<f64> {
+    let kib = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"))?;
     Some(kib.trim().parse::<f64>().ok()? * 1024.0)
 }
 

@@ -7,26 +7,28 @@ use verbatim_core::{Generation, Service};
 
 use crate::metrics::Metrics;
 
-/// Most names of ignored fields that are logged, and so remembered.
-const MAX_IGNORED_FIELDS: usize = 256;
+/// Most names of ignored fields and tools that are logged, and so remembered.
+const MAX_IGNORED: usize = 256;
 
 pub(crate) struct Served {
     pub(crate) service: Service,
     pub(crate) metrics: Metrics,
-    ignored_fields: Mutex<HashSet<String>>,
+    ignored: Mutex<HashSet<String>>,
 }
 
 impl Served {
     pub(crate) fn new(service: Service) -> Self {
         let metrics = Metrics::new(service.engine().clone(), &service.profile().name);
-        Self { service, metrics, ignored_fields: Mutex::default() }
+        Self { service, metrics, ignored: Mutex::default() }
     }
 
-    pub(crate) fn note_ignored(&self, field: &str) {
-        let field: String = field.chars().take(64).collect();
-        let mut seen = self.ignored_fields.lock().unwrap_or_else(PoisonError::into_inner);
-        if seen.len() < MAX_IGNORED_FIELDS && seen.insert(field.clone()) {
-            tracing::info!("ignoring the request field {field:?}");
+    /// Logs each of these the first time that it comes.
+    pub(crate) fn note_ignored(&self, ignored: &[String]) {
+        for what in ignored {
+            let mut seen = self.ignored.lock().unwrap_or_else(PoisonError::into_inner);
+            if seen.len() < MAX_IGNORED && seen.insert(what.clone()) {
+                tracing::info!("ignoring {what}");
+            }
         }
     }
 }

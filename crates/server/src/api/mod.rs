@@ -1,31 +1,91 @@
-//! The wire formats. Each maps its requests to a [`Job`], and a [`Reply`] to its JSON and its events.
+//! The wire formats, with no HTTP. Each maps its requests to a [`Job`], and a [`Reply`] to its JSON and its events.
 
-pub(crate) mod chat;
+mod chat;
 mod choices;
-mod common;
-pub(crate) mod completions;
-mod fields;
-pub(crate) mod messages;
-pub(crate) mod responses;
-pub(crate) mod tokenize;
+mod completions;
+mod errors;
+mod messages;
+mod read;
+mod responses;
+mod tokenize;
+mod write;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use verbatim_core::{Job, Profile, Reply, Scope, Sent, Shown, Update};
 
-use serde_json::{Value, json};
-use verbatim_core::{Job, Profile, Reply, Update, fresh_seed};
-
-pub(crate) use self::fields::Fields;
+pub(crate) use self::errors::{anthropic_error, openai_error};
+use self::read::Fields;
+pub use self::read::Notes;
+pub use self::write::Events;
+use self::write::Header;
+pub(crate) use self::write::to_bytes;
 use crate::{Error, Result};
 
+/// A route that takes a JSON body, and what comes of reading one.
+pub struct Route<T> {
+    pub path: &'static str,
+    /// The body's name in the [table](crate::table).
+    pub object: &'static str,
+    read: fn(&Profile, &mut Fields) -> Result<T>,
+}
+
+/// The routes that need the engine.
+pub static GENERATING: [Route<Understood>; 4] = [
+    Route { path: "/v1/chat/completions", object: "chat", read: chat::read },
+    Route { path: "/v1/completions", object: "completions", read: completions::read },
+    Route { path: "/v1/messages", object: "messages", read: messages::read },
+    Route { path: "/v1/responses", object: "responses", read: responses::read },
+];
+
+/// The routes that are answered from the request alone, with JSON.
+pub static IMMEDIATE: [Route<Vec<u8>>; 3] = [
+    Route { path: "/v1/messages/count_tokens", object: "messages", read: messages::count_tokens },
+    Route { path: "/tokenize", object: "tokenize", read: tokenize::tokenize },
+    Route { path: "/detokenize", object: "detokenize", read: tokenize::detokenize },
+];
+
+/// What an API's own reader makes of a request.
+pub struct Understood {
+    job: verbatim_core::Result<Job>,
+    shown: Shown,
+    wire: Box<dyn Wire>,
+}
+
 /// A request that was understood. It may still have been refused, which some streams must say in their own way.
-pub(crate) struct Exchange {
-    pub(crate) job: verbatim_core::Result<Job>,
-    pub(crate) wire: Box<dyn Wire>,
+pub struct Exchange {
+    pub job: verbatim_core::Result<Job>,
+    pub wire: Box<dyn Wire>,
+    pub is_streamed: bool,
+}
+
+impl Route<Understood> {
+    /// Reads a request that came with the API key `key`. This renders and tokenises its prompt, so it may take long.
+    pub fn read(&self, profile: &Profile, body: &[u8], key: Option<&[u8]>) -> Result<(Exchange, Notes)> {
+        read::read(body, self.object, |body| {
+            let salt: Option<String> = body.first_of(&["cache_salt", "extra_key"])?;
+            let is_streamed = body.or_default("stream")?;
+            let Understood { mut job, shown, wire } = (self.read)(profile, body)?;
+            if let Ok(job) = &mut job {
+                job.shown = shown;
+                job.scope = Scope::new(key, salt.as_deref());
+                if job.settings.receipt {
+                    job.sent = Some(Sent::new(self.path, body.json().as_bytes())?);
+                }
+            }
+            Ok(Exchange { job, wire, is_streamed })
+        })
+    }
+}
+
+impl Route<Vec<u8>> {
+    pub fn answer(&self, profile: &Profile, body: &[u8]) -> Result<(Vec<u8>, Notes)> {
+        read::read(body, self.object, |body| (self.read)(profile, body))
+    }
 }
 
 /// Writes one request's reply.
-pub(crate) trait Wire: Send {
-    fn whole(&self, reply: &Reply) -> Value;
+pub trait Wire: Send {
+    /// The JSON of a finished reply.
+    fn whole(&self, reply: &Reply) -> Vec<u8>;
 
     /// Begins a stream.
     fn open(&mut self, _reply: &Reply, _out: &mut Events) {}
@@ -43,112 +103,4 @@ pub(crate) trait Wire: Send {
     fn refuses_in_stream(&self, _error: &Error) -> bool {
         false
     }
-}
-
-/// Server-sent events that are yet to be written.
-#[derive(Default)]
-pub(crate) struct Events(pub(crate) Vec<u8>);
-
-impl Events {
-    fn data(&mut self, data: &Value) {
-        self.0.extend_from_slice(b"data: ");
-        serde_json::to_writer(&mut self.0, data).expect("a value always serialises");
-        self.0.extend_from_slice(b"\n\n");
-    }
-
-    /// An event that is named after its `type`.
-    fn typed(&mut self, data: &Value) {
-        self.0.extend_from_slice(format!("event: {}\n", data["type"].as_str().unwrap_or_default()).as_bytes());
-        self.data(data);
-    }
-
-    fn done(&mut self) {
-        self.0.extend_from_slice(b"data: [DONE]\n\n");
-    }
-}
-
-/// What every reply says about itself.
-struct Header {
-    id: String,
-    created: u64,
-    model: String,
-    fingerprint: String,
-    token_ids: bool,
-}
-
-impl Header {
-    fn read(profile: &Profile, body: &mut Fields, id_prefix: &str) -> Result<Self> {
-        Ok(Self {
-            id: format!("{id_prefix}{:014x}{:014x}", fresh_seed(), fresh_seed()),
-            created: unix_time(),
-            model: body.take("model")?.unwrap_or_else(|| profile.name.clone()),
-            fingerprint: profile.fingerprint.clone(),
-            token_ids: body.or_default("return_token_ids")?,
-        })
-    }
-
-    /// Adds our own fields to a whole reply, or to a stream's last event.
-    fn sign(&self, json: &mut Value, reply: &Reply) {
-        let drafts = reply.drafts;
-        json["system_fingerprint"] = self.fingerprint.as_str().into();
-        json["speculative"] = json!({"rounds": drafts.rounds, "drafted": drafts.drafted, "accepted": drafts.accepted});
-        json["verbatim"] = json!({
-            "seed": reply.seed,
-        "seeds": reply.seeds(),
-            "token_sha256": reply.token_sha256(),
-            "time_to_first_token": reply.time_to_first_token,
-            "tokens_per_second": reply.tokens_per_second,
-        });
-        if reply.choices[0].summary.mid_thought {
-            json["verbatim"]["ended_in_reasoning"] = true.into();
-        }
-        if let Some(first) = reply.receipts.first() {
-            json["verbatim"]["receipt"] = json!(first);
-            json["verbatim"]["receipts"] = json!(reply.receipts);
-        }
-    }
-
-    /// For the APIs that have no choices to hold the ids.
-    fn sign_with_ids(&self, json: &mut Value, reply: &Reply) {
-        self.sign(json, reply);
-        if self.token_ids {
-            json["prompt_token_ids"] = reply.prompts[0].tokens.clone().into();
-            json["token_ids"] = reply.choices[0].tokens.iter().map(|scored| scored.token).collect();
-        }
-    }
-}
-
-fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
-}
-
-pub(crate) fn openai_error(error: &Error) -> Value {
-    let (kind, code) = match (error, error.status()) {
-        (Error::TooLong { .. }, _) => ("invalid_request_error", Some("context_length_exceeded")),
-        (_, 401) => ("invalid_request_error", Some("invalid_api_key")),
-        (_, 429) => ("rate_limit_error", Some("rate_limit_exceeded")),
-        (_, 500..) => ("server_error", None),
-        _ => ("invalid_request_error", None),
-    };
-    let field = if let Error::Invalid { field, .. } = error { Some(field) } else { None };
-    json!({"error": {"message": error.to_string(), "type": kind, "param": field, "code": code}})
-}
-
-pub(crate) fn anthropic_error(error: &Error) -> Value {
-    let kind = match error.status() {
-        401 => "authentication_error",
-        403 => "permission_error",
-        404 => "not_found_error",
-        413 => "request_too_large",
-        429 => "rate_limit_error",
-        503 => "overloaded_error",
-        500.. => "api_error",
-        _ => "invalid_request_error",
-    };
-    // Clients match this wording to know that they should compact.
-    let message = match error {
-        Error::TooLong { prompt, context } => format!("prompt is too long: {prompt} tokens > {context} maximum"),
-        other => other.to_string(),
-    };
-    json!({"type": "error", "error": {"type": kind, "message": message}})
 }

@@ -1,31 +1,42 @@
-//! `/tokenize`, `/detokenize` and `/tokenizer_info`, with vLLM's fields.
+//! `/tokenize` and `/detokenize`, with vLLM's fields.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use verbatim_core::{Profile, Settings};
 
+use super::write::{Field, List, merge, to_bytes};
 use super::{Fields, chat};
 use crate::Result;
 
-pub(crate) fn tokenize(profile: &Profile, body: &mut Fields) -> Result<Value> {
-    let tokens = if body.peek("messages").is_null() {
-        let (text, add_special) = (body.require::<String>("prompt")?, body.take("add_special_tokens")?.unwrap_or(true));
-        profile.chat.encode_with(&text, add_special).map_err(|error| profile.refusal(error, "prompt"))?
-    } else {
-        profile.chat_job(&chat::conversation(body)?, Settings::default(), "messages")?.prompts.remove(0).tokens
+/// Unless the context is longer. The tokenizer makes a string for each id.
+const MAX_DECODED_IDS: usize = 1 << 18;
+
+pub(super) fn tokenize(profile: &Profile, body: &mut Fields) -> Result<Vec<u8>> {
+    let tokens = match body.take::<String>("prompt")? {
+        Some(text) => {
+            let add_special = body.take("add_special_tokens")?.unwrap_or(true);
+            profile.chat.encode_with(&text, add_special).map_err(|error| profile.refusal(error, "prompt"))?
+        }
+        None => {
+            let (conversation, _) = chat::conversation(body)?;
+            if conversation.messages.is_empty() {
+                return Err(body.invalid("prompt", "is required, unless there are messages"));
+            }
+            profile.chat_job(&conversation, Settings::default(), "messages")?.prompts.remove(0).tokens
+        }
     };
-    let texts = || tokens.iter().map(|&token| profile.chat.token_text(token)).collect::<Vec<_>>();
-    let texts = body.or_default::<bool>("return_token_strs")?.then(texts);
-    Ok(json!({"count": tokens.len(), "max_model_len": profile.context, "tokens": tokens, "token_strs": texts}))
+    let texts = List(tokens.iter().map(|&token| profile.chat.token_text(token)));
+    let texts = body.or_default::<bool>("return_token_strs")?.then_some(texts);
+    let sizes = json!({"count": tokens.len(), "max_model_len": profile.context});
+    Ok(to_bytes(&merge(sizes, merge(Field("tokens", &tokens), Field("token_strs", texts)))))
 }
 
-pub(crate) fn detokenize(profile: &Profile, body: &mut Fields) -> Result<Value> {
-    let (tokens, vocabulary) = (body.require::<Vec<u32>>("tokens")?, profile.vocabulary);
-    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-        Some(token) => Err(body.invalid("tokens", format!("{token} is not in the vocabulary of {vocabulary}"))),
-        None => Ok(json!({"prompt": profile.chat.decode(&tokens)})),
+pub(super) fn detokenize(profile: &Profile, body: &mut Fields) -> Result<Vec<u8>> {
+    let (tokens, most) = (body.require::<Vec<u32>>("tokens")?, profile.context.max(MAX_DECODED_IDS));
+    if tokens.len() > most {
+        return Err(body.invalid("tokens", format_args!("takes up to {most} ids")));
     }
-}
-
-pub(crate) fn tokenizer_info(profile: &Profile) -> Value {
-    profile.chat.named_tokens().clone().into()
+    if let Some(token) = tokens.iter().find(|&&token| token as usize >= profile.vocabulary) {
+        return Err(body.invalid("tokens", format_args!("{token} is not in the vocabulary of {}", profile.vocabulary)));
+    }
+    Ok(to_bytes(&Field("prompt", profile.chat.decode(&tokens))))
 }

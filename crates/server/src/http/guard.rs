@@ -5,19 +5,33 @@ use std::net::IpAddr;
 
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sha2::{Digest, Sha256};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Options;
 use crate::{Error, Result};
+
+/// The longest name that DNS has.
+const MAX_HOST_BYTES: usize = 255;
 
 pub(super) struct Guard {
     /// Digests, so that the time a comparison takes says nothing about a key.
     keys: Vec<[u8; 32]>,
     hosts: Vec<String>,
     origins: Vec<String>,
+}
+
+/// The API key that a request was let in with. A server with no keys tells no clients apart.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Key(Option<[u8; 32]>);
+
+impl Key {
+    pub(super) fn digest(&self) -> Option<&[u8]> {
+        self.0.as_ref().map(<[u8; 32]>::as_slice)
+    }
 }
 
 fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
@@ -39,23 +53,27 @@ impl Guard {
         }
     }
 
-    /// The origin to name in CORS headers: only one that was asked for.
-    pub(super) fn cors_origin(&self, headers: &HeaderMap) -> Option<HeaderValue> {
-        header(headers, ORIGIN).filter(|origin| is_listed(&self.origins, origin)).and(headers.get(ORIGIN).cloned())
+    /// Gives CORS headers to the origins that were listed. `None` if there are none.
+    pub(super) fn cors(&self) -> Option<CorsLayer> {
+        let origins = Some(self.origins.clone()).filter(|origins| !origins.is_empty())?;
+        let listed =
+            AllowOrigin::predicate(move |origin, _| origin.to_str().is_ok_and(|name| is_listed(&origins, name)));
+        let cors = CorsLayer::new().allow_origin(listed).allow_methods([Method::GET, Method::POST]);
+        Some(cors.allow_headers(AllowHeaders::mirror_request()))
     }
 
-    pub(super) fn check_source(&self, headers: &HeaderMap) -> Result<()> {
+    pub(super) fn check_host(&self, headers: &HeaderMap) -> Result<()> {
+        let Some(host) = header(headers, HOST).filter(|host| !self.allows_host(host)) else { return Ok(()) };
+        let authority = host.parse::<Authority>().ok().filter(|_| host.len() <= MAX_HOST_BYTES);
+        let name = authority.as_ref().map_or("NAME", Authority::host);
+        Err(Error::rejected(403, format!("this Host is not allowed; start the server with --allowed-host {name}")))
+    }
+
+    pub(super) fn check_origin(&self, headers: &HeaderMap) -> Result<()> {
         let host = header(headers, HOST);
-        if host.is_some_and(|host| !self.allows_host(host)) {
-            return Err(Error::rejected(403, "this Host is not allowed; add it with --allowed-host"));
-        }
         let is_own = |origin: &str| origin.split_once("://").is_some_and(|(_, authority)| Some(authority) == host);
         if header(headers, ORIGIN).is_some_and(|origin| !is_own(origin) && !is_listed(&self.origins, origin)) {
             return Err(Error::rejected(403, "this Origin is not allowed; add it with --allowed-origin"));
-        }
-        let kind = header(headers, CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
-        if kind.starts_with("text/") || kind.starts_with("multipart/") {
-            return Err(Error::rejected(415, "the Content-Type must be application/json"));
         }
         Ok(())
     }
@@ -68,7 +86,7 @@ impl Guard {
     }
 
     /// The key may come as a bearer token, in `x-api-key`, or from a browser as the password of Basic authentication.
-    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<Key> {
         let authorization = header(headers, AUTHORIZATION).and_then(|value| value.split_once(' '));
         let authorization =
             authorization.and_then(|(scheme, credentials)| match scheme.to_ascii_lowercase().as_str() {
@@ -78,10 +96,20 @@ impl Guard {
                 }
                 _ => None,
             });
-        let mut given = authorization.as_deref().into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        if self.keys.is_empty() || given.any(|key| self.keys.contains(&Sha256::digest(key).into())) {
-            return Ok(());
+        let given = authorization.as_deref().into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        let known = given.map(|key| <[u8; 32]>::from(Sha256::digest(key))).find(|digest| self.keys.contains(digest));
+        if known.is_none() && !self.keys.is_empty() {
+            return Err(Error::rejected(401, "the API key is missing or wrong"));
         }
-        Err(Error::rejected(401, "the API key is missing or wrong"))
+        Ok(Key(known))
     }
+}
+
+/// A page can send these types without asking first.
+pub(super) fn check_content_type(headers: &HeaderMap) -> Result<()> {
+    let kind = header(headers, CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
+    if kind.starts_with("text/") || kind.starts_with("multipart/") {
+        return Err(Error::rejected(415, "the Content-Type must be application/json"));
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod exchange;
 mod guard;
+mod intake;
 mod listener;
 mod page;
 mod routes;
@@ -114,7 +115,8 @@ impl Server {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads((cores / 4).clamp(1, 4))
-            .max_blocking_threads(cores.clamp(4, 16))
+            // The intake bounds how many read bodies. The rest write replies.
+            .max_blocking_threads(64)
             .thread_stack_size(16 << 20)
             .thread_name("verbatim-http")
             .enable_all()
@@ -157,7 +159,7 @@ impl Server {
 
 async fn accept(listener: Listener, router: Router, mut stopped: oneshot::Receiver<()>) {
     let open = GracefulShutdown::new();
-    let busy = Error::Busy(format!("it has {MAX_CONNECTIONS} connections"));
+    let busy = Error::busy(format!("it has {MAX_CONNECTIONS} connections"));
     let refusal = crate::api::openai_error(&busy).to_string();
     let headers = [("content-type", "application/json"), ("retry-after", "1"), ("connection", "close")];
     let refuser = Router::new().fallback(async move || (axum::http::StatusCode::TOO_MANY_REQUESTS, headers, refusal));

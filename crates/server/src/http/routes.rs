@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header::{
-    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
-    ACCESS_CONTROL_REQUEST_HEADERS, CONNECTION, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
-};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode, Version};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -18,53 +15,54 @@ use serde_json::{Value, json};
 use verbatim_core::Profile;
 use verbatim_engine::Health;
 
-use super::exchange::{Handler, answer, generate, json};
-use super::guard::Guard;
+use super::exchange::{self, Exchanges};
+use super::guard::{Guard, Key, check_content_type};
+use super::intake::Intake;
 use super::{Options, page};
-use crate::api::{Exchange, anthropic_error, chat, completions, messages, openai_error, responses, tokenize};
+use crate::api::{self, anthropic_error, openai_error, to_bytes};
 use crate::served::Served;
 use crate::{Error, Result};
+
+/// Probes ask it by whatever name their platform gives the server, and with no key.
+const HEALTH: &str = "/health";
 
 type Shared = State<Arc<Served>>;
 
 pub(super) fn router(served: Arc<Served>, options: &Options) -> Router {
-    let (guard, interval) = (Guard::new(options), options.stream_interval);
-    let generating: [(&str, Handler<Exchange>); 4] = [
-        ("/v1/chat/completions", chat::read),
-        ("/v1/completions", completions::read),
-        ("/v1/messages", messages::read),
-        ("/v1/responses", responses::read),
-    ];
-    let immediate: [(&str, Handler<Value>); 3] = [
-        ("/v1/messages/count_tokens", messages::count_tokens),
-        ("/tokenize", tokenize::tokenize),
-        ("/detokenize", tokenize::detokenize),
-    ];
+    let intake = Intake::new(served.metrics.request_bytes.clone());
+    let exchanges = Arc::new(Exchanges { served: served.clone(), intake, stream_interval: options.stream_interval });
     let mut router = page::router();
-    for (path, read) in generating {
-        router = router
-            .route(path, post(move |State(served): Shared, body: Body| generate(served, path, body, read, interval)));
+    for route in &api::GENERATING {
+        let exchanges = exchanges.clone();
+        let generate = move |Extension(key): Extension<Key>, body: Body| exchanges.generate(route, key, body);
+        router = router.route(route.path, post(generate));
     }
-    for (path, handler) in immediate {
-        router = router.route(path, post(move |State(served): Shared, body: Body| answer(served, body, handler)));
+    for route in &api::IMMEDIATE {
+        let exchanges = exchanges.clone();
+        router = router.route(route.path, post(move |body: Body| exchanges.answer(route, body)));
     }
-    let started = Timestamp::now();
-    router
-        .route("/v1/models", get(async move |State(served): Shared| json(&models(served.service.profile(), started))))
-        .route(
-            "/v1/models/{*name}",
-            get(async move |State(served): Shared| json(&model(served.service.profile(), started))),
-        )
-        .route(
-            "/tokenizer_info",
-            get(async |State(served): Shared| json(&tokenize::tokenizer_info(served.service.profile()))),
-        )
-        .route("/health", get(health))
+    let (guard, started) = (Arc::new(Guard::new(options)), Timestamp::now());
+    let about = |describe: fn(&Profile, Timestamp) -> Value| {
+        get(async move |State(served): Shared| json(&describe(served.service.profile(), started)))
+    };
+    // A request passes these layers from the last to the first.
+    router = router
+        .route("/v1/models", about(models))
+        .route("/v1/models/{*name}", about(model))
+        .route("/tokenizer_info", about(|profile, _| profile.chat.named_tokens().clone().into()))
+        .route(HEALTH, get(health))
         .route("/metrics", get(metrics))
         .fallback(async || Error::rejected(404, "there is no such route"))
         .method_not_allowed_fallback(async || Error::rejected(405, "this route does not take this method"))
-        .layer(middleware::from_fn_with_state((served.clone(), Arc::new(guard)), gate))
-        .with_state(served)
+        .layer(middleware::from_fn_with_state(guard.clone(), admit));
+    if let Some(cors) = guard.cors() {
+        router = router.layer(cors);
+    }
+    router.layer(middleware::from_fn_with_state((served.clone(), guard), gate)).with_state(served)
+}
+
+fn json(value: &Value) -> Response {
+    exchange::json(to_bytes(value))
 }
 
 impl IntoResponse for Error {
@@ -75,25 +73,29 @@ impl IntoResponse for Error {
     }
 }
 
+/// The checks that come after CORS, since a browser's preflight has no key, and its page should see these refusals.
+async fn admit(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Result<Response> {
+    check_content_type(request.headers())?;
+    if request.uri().path() != HEALTH {
+        let key = guard.check_key(request.headers())?;
+        request.extensions_mut().insert(key);
+    }
+    Ok(next.run(request).await)
+}
+
+/// Checks where a request comes from, and finishes every response.
 async fn gate(State((served, guard)): State<(Arc<Served>, Arc<Guard>)>, request: Request, next: Next) -> Response {
-    let (uri, cors_origin) = (request.uri().clone(), guard.cors_origin(request.headers()));
-    let is_preflight = request.method() == Method::OPTIONS && cors_origin.is_some();
-    let is_open = is_preflight || uri.path() == "/health";
+    let uri = request.uri().clone();
     let will_close =
         request.headers().get(CONNECTION).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"close"));
-    let key = if is_open { Ok(()) } else { guard.check_key(request.headers()) };
-    let mut response = match guard.check_source(request.headers()).and(key) {
-        Err(error) => error.into_response(),
-        Ok(()) if is_preflight => preflight(request.headers()),
+    let host = if uri.path() == HEALTH { Ok(()) } else { guard.check_host(request.headers()) };
+    let mut response = match host.and_then(|()| guard.check_origin(request.headers())) {
         Ok(()) => next.run(request).await,
+        Err(error) => error.into_response(),
     };
     if let Some(error) = response.extensions_mut().remove::<Error>() {
         note_refusal(&served, uri.path(), &error);
         write_error(&mut response, uri.path(), &error);
-    }
-    if let Some(origin) = cors_origin {
-        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        response.headers_mut().insert(VARY, HeaderValue::from_static("origin"));
     }
     // This makes hyper end a stream by closing, and not frame it in chunks. Python's own client always asks to close,
     // and spends longer on a chunk's frame than on its JSON. A cut stream still shows, since it lacks its last event.
@@ -103,22 +105,15 @@ async fn gate(State((served, guard)): State<(Arc<Served>, Arc<Guard>)>, request:
     response
 }
 
-fn preflight(request: &HeaderMap) -> Response {
-    let mut headers = HeaderMap::from_iter([(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"))]);
-    headers
-        .extend(request.get(ACCESS_CONTROL_REQUEST_HEADERS).map(|asked| (ACCESS_CONTROL_ALLOW_HEADERS, asked.clone())));
-    (StatusCode::NO_CONTENT, headers).into_response()
-}
-
 fn note_refusal(served: &Served, path: &str, error: &Error) {
     served.metrics.observe_refusal(error.status());
     let path: String = path.chars().take(64).flat_map(char::escape_debug).collect();
-    match error {
+    match (error.field(), error.status()) {
         // The problem may quote the request's text.
-        Error::Invalid { field, .. } => tracing::info!("{path} refused with 400, for {field}"),
+        (Some(field), status) => tracing::info!("{path} refused with {status}, for {field}"),
         // The generation has logged it.
-        Error::Failed(_) => {}
-        _ => tracing::info!("{path} refused with {}: {error}", error.status()),
+        (None, 500) => {}
+        (None, status) => tracing::info!("{path} refused with {status}: {error}"),
     }
 }
 
@@ -158,14 +153,15 @@ fn models(profile: &Profile, started: Timestamp) -> Value {
 }
 
 async fn health(State(served): Shared) -> Result<Response> {
-    Err(Error::Unavailable(match served.service.engine().health() {
+    let cause = match served.service.engine().health() {
         Health::Serving => return Ok(json(&json!({"status": "ok"}))),
         Health::Draining | Health::Stopped => "the server is shutting down".to_owned(),
         Health::Dead(cause) => format!("the engine stopped: {cause}"),
-    }))
+    };
+    Err(Error::rejected(503, cause))
 }
 
 async fn metrics(State(served): Shared) -> Result<Response> {
-    let text = served.metrics.encode().map_err(|error| Error::Unavailable(error.to_string()))?;
+    let text = served.metrics.encode().map_err(|error| Error::rejected(503, error.to_string()))?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }

@@ -42,12 +42,31 @@ fn listed_hosts_and_origins_get_in() {
     assert_eq!(status(&model, "GET /v1/models", &["Host: LLM.test:80"]), 200);
     let asking = ["Origin: http://app.test", "Access-Control-Request-Headers: authorization"];
     let preflight = model.connect().send(&format!("OPTIONS {CHAT}"), &asking, "").receive();
-    assert_eq!(preflight.status, 204);
+    assert_eq!(preflight.status, 200);
     assert!(
         preflight.headers.contains("allow-origin: http://app.test")
             && preflight.headers.contains("allow-headers: authorization")
     );
     assert_eq!(status(&model, "GET /v1/models", &["Origin: http://other.test"]), 403);
+}
+
+#[test]
+fn a_listed_page_needs_no_key_to_ask_and_is_shown_its_refusal() {
+    let (api_keys, allowed_origins) = (vec!["key".into()], vec!["http://app.test".into()]);
+    let model = Model::with("plain", 256, &Options { api_keys, allowed_origins, ..Options::default() });
+    for (line, expected) in [("OPTIONS /v1/messages", 200), ("POST /v1/messages", 401)] {
+        let response = model.connect().send(line, &["Origin: http://app.test"], "").receive();
+        assert_eq!((response.status, response.headers.contains("allow-origin: http://app.test")), (expected, true));
+    }
+    assert_eq!(status(&model, "OPTIONS /v1/messages", &["Origin: http://other.test"]), 403);
+}
+
+#[test]
+fn health_answers_to_any_name_and_other_routes_say_how_to_allow_it() {
+    let model = Model::new("plain");
+    assert_eq!(status(&model, "GET /health", &["Host: llm_service:8080"]), 200);
+    let refusal = model.connect().send("GET /v1/models", &["Host: llm_service:8080"], "").receive();
+    assert!(refusal.status == 403 && refusal.body.contains("--allowed-host llm_service\""), "{}", refusal.body);
 }
 
 #[test]

@@ -16,7 +16,7 @@ pub fn slowly(_: &[u32]) -> u32 {
     120
 }
 
-fn wait_until(holds: impl Fn() -> bool) {
+pub fn wait_until(holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < Duration::from_secs(20), "it never came about");
@@ -164,10 +164,13 @@ fn draining_finishes_short_replies_and_fails_endless_ones() {
     let (mut short, mut endless, _idle) = (model.follows(slowly).connect(), model.connect(), model.connect());
     endless.send(&format!("POST {CHAT}"), &[], &ask(json!({"stream": true, "draft": false})).to_string());
     short.send(&format!("POST {CHAT}"), &[], &ask(json!({"max_tokens": 20, "draft": false})).to_string());
-    wait_until(|| model.engine.statistics().running == 2);
+    let mut unstreamed = model.connect();
+    unstreamed.send(&format!("POST {CHAT}"), &[], &ask(json!({"draft": false})).to_string());
+    wait_until(|| model.engine.statistics().running == 3);
     model.server.drain(Duration::from_secs(2));
     assert_eq!(read_whole(CHAT, &short.receive().json()).tokens, 20);
     assert_eq!(endless.receive().events().pop().unwrap()["error"]["type"], "server_error");
+    assert_eq!(unstreamed.receive().status, 503);
 }
 
 #[test]

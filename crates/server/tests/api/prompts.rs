@@ -146,7 +146,7 @@ fn claude_codes_request_is_taken_without_its_attribution() {
     });
     assert_eq!(
         model.prompt("/v1/messages?beta=true", &request),
-        "<s><|system|>S<|end|><|tool|>[image omitted]<|end|><|user|>[tool_addition omitted]<|end|><|assistant|>"
+        r#"<s><|system|>S<|end|><|tool|>[image omitted]<|end|><|user|>{"type":"tool_addition"}<|end|><|assistant|>"#
     );
     let picture = json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]});
     assert!(text(&model.refusal(MESSAGES, &picture)["message"]).contains("text only"));
@@ -198,10 +198,10 @@ fn every_thinking_switch_and_level_reaches_the_template() {
 fn a_final_assistant_message_is_continued() {
     let model = Model::new("plain");
     let request = turns(&[("user", "hi"), ("assistant", "one, ")]);
-    assert_eq!(said(model.says("one, two"), &request).text, "two");
+    assert_eq!(said(model.says("one, two"), &with(&request, json!({"continue_final_message": true}))).text, "two");
     assert!(
         model
-            .prompt(CHAT, &with(&request, json!({"add_generation_prompt": true})))
+            .prompt(MESSAGES, &with(&request, json!({"add_generation_prompt": true})))
             .ends_with("one, <|end|><|assistant|>")
     );
 }

@@ -19,7 +19,7 @@ fn a_reply_keeps_its_white_space_and_reports_itself() {
     let reply = model.picks(vec![97, 98]).ok(CHAT, &request);
     assert_eq!(reply["choices"][0]["token_ids"], json!([97, 98, END]), "as sampled, though `ab` is one token");
     assert_eq!(reply["choices"][0]["finish_reason"], "stop");
-    assert_eq!([&reply["model"], &reply["system_fingerprint"]], ["any", "print"]);
+    assert_eq!([&reply["model"], &reply["system_fingerprint"]], ["scripted", "print"]);
     assert_eq!(reply["verbatim"]["seed"], 7);
     assert_eq!(reply["verbatim"]["token_sha256"], "8fe97a2db063bfaa4b9a45029c4a3e0f3c01c83e9e7bf7778c3a4ff7cd4865ab");
     assert_eq!(reply["verbatim"]["receipt"]["token_ids"], json!([97, 98, END]));
@@ -148,10 +148,11 @@ fn a_large_limit_is_clamped_and_a_full_context_is_told_apart() {
 #[test]
 fn an_overlong_prompt_is_refused_in_each_clients_words() {
     let model = Model::with("plain", 256, &Options::default());
-    let request = json!({"messages": [{"role": "user", "content": "x".repeat(296)}], "prompt": vec![1; 300]});
-    for request in [with(&request, json!({"stream": true})), request.clone()] {
-        for api in [CHAT, COMPLETIONS] {
-            let error = model.refusal(api, &request);
+    let request = json!({"messages": [{"role": "user", "content": "x".repeat(296)}]});
+    for stream in [true, false] {
+        let request = with(&request, json!({"stream": stream}));
+        for (api, body) in [(CHAT, &request), (COMPLETIONS, &json!({"prompt": vec![1; 300], "stream": stream}))] {
+            let error = model.refusal(api, body);
             assert_eq!(error["code"], "context_length_exceeded");
             assert!(text(&error["message"]).contains("maximum context length is 256 tokens"));
         }
@@ -189,7 +190,7 @@ fn a_bad_field_is_named() {
         ("top_k", json!(-2), "top_k"),
         ("n", json!(0), "n"),
         ("n", json!(1025), "n"),
-        ("max_tokens", json!(-1), "max_tokens"),
+        ("max_tokens", json!(-2), "max_tokens"),
         ("seed", json!(0.5), "seed"),
         ("top_logprobs", json!(21), "top_logprobs"),
         ("logit_bias", json!({VOCABULARY.to_string(): 1}), "logit_bias"),

@@ -55,6 +55,10 @@ pub fn request_for(api: &str, chat: &Value) -> Value {
             Value::Object(named) => json!({"type": "tool", "name": named["function"]["name"]}),
             _ => Value::Null,
         };
+        // Messages alone keeps its reasoning back unless it is asked for.
+        if chat["thinking"].is_null() {
+            body["thinking"] = json!({"type": "adaptive"});
+        }
     } else if api == RESPONSES {
         body["tools"] = functions.map(|tool| with(tool, json!({"type": "function"}))).collect();
         body["input"] = body["messages"].take();
@@ -64,6 +68,7 @@ pub fn request_for(api: &str, chat: &Value) -> Value {
         let format =
             json!({"format": {"type": "json_schema", "schema": chat["response_format"]["json_schema"]["schema"]}});
         body[if api == MESSAGES { "output_config" } else { "text" }] = format;
+        body["response_format"].take();
     }
     body
 }

@@ -1,0 +1,71 @@
+//! How to generate: the fields that mean the same on every route, under the names that other servers give them too.
+
+use std::collections::BTreeMap;
+
+use verbatim_core::Settings;
+use verbatim_program::MAX_TOP_LOGPROBS;
+
+use super::json::Limit;
+use super::{Fields, Node};
+use crate::Result;
+
+/// The first that is given counts, after the route's own.
+const LIMIT_NAMES: [&str; 6] =
+    ["max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"];
+
+/// `own_limit` is the route's name for the token limit, and `usual_limit` holds if the request has none by any name.
+pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<usize>) -> Result<Settings> {
+    let Limit(max_tokens) =
+        body.take::<Limit>(own_limit)?.or(body.first_of(&LIMIT_NAMES)?).unwrap_or(Limit(usual_limit));
+    let ignore_end: bool = body.or_default("ignore_eos")?;
+    for name in ["min_tokens", "min_new_tokens"] {
+        if body.or_default::<usize>(name)? > 0 && !ignore_end {
+            return Err(body.invalid(name, "is not supported, unless with ignore_eos"));
+        }
+    }
+    // Opening these refuses whatever in them would change the reply.
+    body.object("options")?;
+    body.object("prompt_cache_options")?;
+    let stop = [body.node("stop"), body.node("stop_sequences")].into_iter().flatten().map(Node::one_or_more);
+    let stop = stop.collect::<Result<Vec<_>>>()?.concat();
+    let top_k = body.take::<Limit>("top_k")?.map(|Limit(count)| count.unwrap_or(0).try_into().unwrap_or(u32::MAX));
+    Ok(Settings {
+        seed: seed(body)?,
+        temperature: body.take("temperature")?,
+        top_p: body.take("top_p")?,
+        min_p: body.take("min_p")?,
+        repetition_penalty: body.first_of(&["repetition_penalty", "repeat_penalty"])?,
+        presence_penalty: body.or_default("presence_penalty")?,
+        frequency_penalty: body.or_default("frequency_penalty")?,
+        logit_bias: body.or_default::<BTreeMap<u32, f32>>("logit_bias")?.into_iter().collect(),
+        stop: stop.iter().map(Node::get).collect::<Result<_>>()?,
+        stop_tokens: body.or_default("stop_token_ids")?,
+        show_special_tokens: body.take("skip_special_tokens")? == Some(false),
+        no_drafts: body.take("draft")? == Some(false),
+        no_cache: body.first_of(&["cache", "cache_prompt"])? == Some(false),
+        receipt: body.or_default("receipt")?,
+        top_k,
+        max_tokens,
+        ignore_end,
+        ..Settings::default()
+    })
+}
+
+/// Other servers take -1 to ask for a fresh seed. Any other negative one counts by its 64 bits.
+fn seed(body: &mut Fields) -> Result<Option<u64>> {
+    match body.first_of::<i128>(&["seed", "sampling_seed"])? {
+        None | Some(-1) => Ok(None),
+        Some(seed) if (i64::MIN.into()..=u64::MAX.into()).contains(&seed) => Ok(Some(seed as u64)),
+        Some(_) => Err(body.invalid("seed", "must fit in 64 bits")),
+    }
+}
+
+/// How many of the likeliest tokens the field `name` asks for.
+pub(crate) fn top_logprobs(body: &mut Fields, name: &str) -> Result<Option<usize>> {
+    match body.take(name)? {
+        Some(count) if count > MAX_TOP_LOGPROBS => {
+            Err(body.invalid(name, format_args!("must be at most {MAX_TOP_LOGPROBS}")))
+        }
+        count => Ok(count),
+    }
+}

@@ -1,0 +1,116 @@
+//! Takes in bodies within limits on the memory of all of them together, and on how many large ones are read at once.
+//!
+//! Bodies go by size in three lanes, so that large ones can neither shut out nor hold up smaller ones.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use futures_util::StreamExt;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::{Error, Result};
+
+const MAX_BODY_BYTES: usize = 32 << 20;
+/// A refused body is still read up to here and dropped, since a client that is sending would not see the refusal.
+const MAX_DRAINED_BYTES: usize = 4 * MAX_BODY_BYTES;
+const BODY_TIME: Duration = Duration::from_secs(120);
+
+struct Lane {
+    max_body_bytes: usize,
+    /// A body of this lane is refused when all those in flight take more than this.
+    max_total_bytes: usize,
+    /// One for each body that may be parsed at a time, which takes a few times its size.
+    readers: Arc<Semaphore>,
+}
+
+pub(super) struct Intake {
+    /// The smallest bodies first.
+    lanes: [Lane; 3],
+    total_bytes: Gauge,
+}
+
+/// What one request counts towards the bytes in flight, until it is dropped.
+pub(super) struct Share {
+    bytes: usize,
+    total_bytes: Gauge,
+}
+
+impl Share {
+    /// Returns the new total of all requests.
+    pub(super) fn resize(&mut self, bytes: usize) -> usize {
+        let change = bytes as i64 - std::mem::replace(&mut self.bytes, bytes) as i64;
+        (self.total_bytes.inc_by(change) + change) as usize
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+impl Intake {
+    pub(super) fn new(total_bytes: Gauge) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let lane = |max_body_bytes, max_total_bytes, readers| Lane {
+            max_body_bytes,
+            max_total_bytes,
+            readers: Arc::new(Semaphore::new(readers)),
+        };
+        // A chat turn, an agent's long session, and a batch or a history with pictures.
+        let lanes = [
+            lane(64 << 10, 320 << 20, cores.clamp(4, 16)),
+            lane(2 << 20, 256 << 20, cores.clamp(2, 16)),
+            lane(MAX_BODY_BYTES, 192 << 20, (cores / 4).clamp(1, 4)),
+        ];
+        Self { lanes, total_bytes }
+    }
+
+    /// Receives a body, and gives it to `read` on a thread that may block. `read` shrinks the share to what it keeps.
+    pub(super) async fn take<T: Send + 'static>(
+        &self,
+        body: Body,
+        read: impl FnOnce(&[u8], Share) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let received = timeout(BODY_TIME, self.receive(body)).await;
+        let (bytes, share) = received.map_err(|_| Error::rejected(408, "the body took too long to arrive"))??;
+        // The permit goes with the work, which runs on even if the client leaves.
+        let permit = self.lane(bytes.len())?.readers.clone().acquire_owned().await;
+        blocking(move || {
+            let _permit = permit;
+            read(&bytes, share)
+        })
+        .await
+    }
+
+    fn lane(&self, body_bytes: usize) -> Result<&Lane> {
+        let too_large = || Error::rejected(413, format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20));
+        self.lanes.iter().find(|lane| body_bytes <= lane.max_body_bytes).ok_or_else(too_large)
+    }
+
+    /// Bytes count as they arrive, so that a client cannot hold memory by announcing them.
+    async fn receive(&self, body: Body) -> Result<(Vec<u8>, Share)> {
+        let mut kept = Some((Vec::new(), Share { bytes: 0, total_bytes: self.total_bytes.clone() }));
+        let (mut chunks, mut length) = (body.into_data_stream(), 0);
+        while let Some(chunk) = chunks.next().await.filter(|_| length <= MAX_DRAINED_BYTES) {
+            let chunk = chunk.map_err(|error| Error::rejected(400, format!("the body cannot be read: {error}")))?;
+            length += chunk.len();
+            let Some((bytes, share)) = &mut kept else { continue };
+            if self.lane(length).is_ok_and(|lane| share.resize(length) <= lane.max_total_bytes) {
+                bytes.extend_from_slice(&chunk);
+            } else {
+                kept = None;
+            }
+        }
+        let most = self.lane(length)?.max_total_bytes >> 20;
+        kept.ok_or_else(|| Error::busy(format!("the bodies in flight have reached {most} MiB")))
+    }
+}
+
+pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let failed = |error| verbatim_core::Error::Failed(format!("internal error: {error}"));
+    tokio::task::spawn_blocking(work).await.map_err(failed)?
+}
