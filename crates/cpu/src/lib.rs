@@ -7,6 +7,7 @@
 // Tiles index several arrays of registers with the same constant-bounded counters.
 #![allow(clippy::needless_range_loop)]
 
+mod arithmetic;
 mod ceilings;
 mod executor;
 mod faults;
@@ -33,8 +34,6 @@ use crate::isa::Vectors;
 use crate::pool::Pool;
 use crate::state::StateLayout;
 
-/// Must change whenever any bit of any result does.
-const ARITHMETIC: &str = "cpu-1";
 const MAX_THREADS: usize = 1024;
 
 /// An instruction set and a pool of threads. Clones, and the executors that they load, share the pool.
@@ -80,7 +79,7 @@ impl Backend for Cpu {
     }
 
     fn arithmetic(&self) -> String {
-        self.fault.map_or(ARITHMETIC.to_owned(), |fault| format!("faulty-{fault:?}"))
+        self.fault.map_or(arithmetic::RULES.name.to_owned(), |fault| format!("faulty-{fault:?}"))
     }
 
     fn free_memory(&self) -> Result<usize> {

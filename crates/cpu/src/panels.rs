@@ -13,10 +13,9 @@
 use half::f16;
 use verbatim_program::{FP8_BLOCK, FloatType, Format, Matrix, NVFP4_GROUP, Rows, e2m1_value, e4m3_value};
 
+use crate::arithmetic::BLOCK;
 use crate::simd::{E4M3_SHRINK, LANES, VECTOR_BYTES, bf16_slot};
 
-/// Columns that share the scale of their int8 activations.
-pub const BLOCK: usize = 32;
 pub const QUADS: usize = BLOCK / 4;
 pub const NVFP4_BLOCK_BYTES: usize = 2 * LANES + 4 * VECTOR_BYTES;
 /// The kernel multiplies by twice each E2M1 value, which is whole, and by shrunk scales. Row scales make up for both.

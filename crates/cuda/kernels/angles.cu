@@ -1,8 +1,7 @@
 // The cosines and sines of a step's rotary angles, once for all layers: [row][cosine, sine][pair].
 #include "common.cuh"
 
-extern "C" __global__ void __launch_bounds__(64)
-angles(STEP_PARAMETERS, const float* frequencies, float* output, u32 pairs, float magnitude) {
+extern "C" __global__ void __launch_bounds__(64) angles(STEP_PARAMETERS, ANGLES_PARAMETERS) {
   const Launch launch(trace);
   const u32 row = blockIdx.x;
   if (row >= step->rows.count) return;

@@ -16,18 +16,7 @@ constexpr u32 RING_AT = PANELS * QUERY_PANEL_BYTES, BARRIERS_AT = RING_AT + SLOT
 // FIRST_KEY and LAST_KEY are a `verbatim_program::Sight`.
 enum LastKey { Own, Previous, SegmentEnd };
 
-// Mirrors `src/stage/attention/pieces.rs`.
-struct Piece {
-  u32 first_query, end_query;
-  // A query's position is its row plus this, modulo 2^32.
-  u32 position_shift, segment_end;
-  // The word of the step where page 0 of the stream would be, modulo 2^32.
-  u32 pages;
-  // Tiles from `fresh_tile` on are written in this step.
-  u32 first_tile, fresh_tile, end_tile;
-  // The slot of the first span's first query, or NONE to write the output. Slots are [span][query].
-  u32 partial;
-
+struct Piece : PieceRecord {
   // Copies keep the swizzle only if they start at a multiple of 8.
   METHOD u32 first_copied() const { return first_query / 8 * 8; }
   METHOD u32 position(u32 query) const { return query / SHARERS + position_shift; }
@@ -257,9 +246,7 @@ struct Consumer {
 };
 
 // `scale` includes log2(e). `window` is 2^31 for full attention.
-extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2)
-attention(STEP_PARAMETERS, u32 kind, const u8* queries, u32 query_rows, const u8* cache, u64 page_bytes, float scale,
-          u32 window, float* partials, u8* output, u32 output_panel_rows) {
+extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(STEP_PARAMETERS, ATTENTION_PARAMETERS) {
   const Launch launch(trace);
   u8* const shared = shared_memory();
   const u64* barriers = reinterpret_cast<u64*>(shared + BARRIERS_AT);

@@ -1,18 +1,18 @@
 // Kernels that only read memory, or only multiply: the limits against which speed is reported.
 #include "tensor.cuh"
 
-extern "C" __global__ void __launch_bounds__(1024) read_memory(const uint4* from, u64 count, u32* sink) {
+extern "C" __global__ void __launch_bounds__(1024) read_memory(READ_MEMORY_PARAMETERS) {
   u32 seen = 0;
   const u64 stride = u64(gridDim.x) * blockDim.x;
   _Pragma("unroll 8") for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) {
-    const uint4 four = from[i];
+    const uint4 four = reinterpret_cast<const uint4*>(from)[i];
     seen ^= four.x ^ four.y ^ four.z ^ four.w;
   }
   if (seen == 0x12345678u) *sink = seen;
 }
 
 // Each warpgroup does `rounds` products of 64 x 128 x 64. Operands are noise, because zeros draw less power.
-extern "C" __global__ void __launch_bounds__(3 * WARPGROUP) only_multiply(u32 rounds, float* sink) {
+extern "C" __global__ void __launch_bounds__(3 * WARPGROUP) only_multiply(ONLY_MULTIPLY_PARAMETERS) {
   __shared__ __align__(1024) u32 panel[128 * PANEL_ROW_BYTES / 4];
   const auto noise = [](u32 index) { return (index * 0x9e3779b1u & 0x807f807fu) | 0x3c003c00u; };
   for (u32 i = threadIdx.x; i < sizeof(panel) / 4; i += blockDim.x) panel[i] = noise(i);

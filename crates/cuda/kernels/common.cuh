@@ -14,40 +14,14 @@ typedef unsigned long long u64;
 #define NAN __uint_as_float(0x7fc00000u)
 
 constexpr u32 ALL_LANES = 0xffffffffu;
-constexpr u32 NONE = 0xffffffffu;
-constexpr u32 PAGE_TOKENS = 64;
-// Sums that a split product leaves for its reader to add.
-constexpr u32 SEGMENTS = 4;
 
-// The structs below mirror `src/encode.rs`. The host writes them before a step's first kernel starts.
+// The host writes these three from `src/kernel`, which also says what each constant, field and parameter means.
+#include "constants.cuh"
+#include "parameters.cuh"
+#include "records.cuh"
 
-// `count` records from word `first` of the step.
-struct List {
-  u32 first, count;
-};
-
-struct Row {
-  // A token, or `~index` of a pick of the step before.
-  int token;
-  u32 position, segment;
-  // The page that holds this row, in each page group.
-  u32 pages[5];
-};
-
-struct Segment {
-  u32 first_row, rows, start, slot, kept, tentative;
-  // A slot's rings of recent inputs are indexed by position less the positions that were never stored, before this
-  // segment and with it. So a segment's last rows land just after the earlier rows that it reads, and never on them.
-  u32 skipped_before, skipped;
-};
-
-struct Step {
-  List rows, picks, segments;
-  // Host memory.
-  u64 outcomes;
-  // For each kind of attention, its pieces and then its merges.
-  List attention[16];
-
+// The step's words, which the host copies in before the first kernel starts.
+struct Step : StepHeader {
   template <typename T>
   METHOD const T* at(u32 word) const {
     return reinterpret_cast<const T*>(reinterpret_cast<const u32*>(this) + word);
@@ -55,29 +29,6 @@ struct Step {
   METHOD const Row& row(u32 index) const { return at<Row>(rows.first)[index]; }
   METHOD const Segment& segment(u32 index) const { return at<Segment>(segments.first)[index]; }
   METHOD u32 count(bool picked) const { return picked ? picks.count : rows.count; }
-};
-
-struct Pick {
-  // `position` keys the noise.
-  u32 row, position;
-  float temperature;
-  u32 top_k;
-  float top_p, min_p;
-  u32 seed[2], choice;
-  List adjustments;
-  // `first` is NONE if every token is allowed.
-  List allowed;
-  u32 top_logprobs, score;
-};
-
-// One of a row's experts, and a tile of rows that go to one expert; see route.cu.
-struct Choice {
-  u32 expert;
-  float weight;
-};
-
-struct Batch {
-  u32 expert, first_row, rows;
 };
 
 // Every kernel starts with these. `trace` is null except when profiling.
@@ -156,9 +107,6 @@ DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 // Everything that tensor cores read from shared memory is bf16 in panels of 64 columns, [panel][row][64], with each
 // row's eight 16-byte chunks permuted by the row's low bits (the 128-byte swizzle). It has that layout in global
 // memory too, so a run of rows that starts at a multiple of 8 moves with one flat copy.
-constexpr u32 PANEL_COLUMNS = 64;
-constexpr u32 PANEL_ROW_BYTES = 128;
-
 DEVICE u32 swizzled(u32 row, u32 column) {
   return row * PANEL_ROW_BYTES + ((column % PANEL_COLUMNS * 2) ^ (row % 8 * 16));
 }

@@ -2,8 +2,7 @@
 #include "table.cuh"
 
 // The grid is [row][32 blocks of the table's row].
-extern "C" __global__ void __launch_bounds__(128)
-embed(STEP_PARAMETERS, const u8* codes, const float2* finishes, const u32* previous_picks, float* output, u32 blocks) {
+extern "C" __global__ void __launch_bounds__(128) embed(STEP_PARAMETERS, EMBED_PARAMETERS) {
   const Launch launch(trace);
   const u32 row = blockIdx.x, block = blockIdx.y * 32 + threadIdx.x / 4;
   if (row >= step->rows.count || block >= blocks) return;

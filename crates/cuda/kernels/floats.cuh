@@ -12,7 +12,7 @@ struct Octet {
 
 DEVICE Octet join(float4 low, float4 high) { return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}; }
 
-// f32 rows, `stride` apart. If `plane` is not zero, the value is the sum of SEGMENTS of them, that far apart.
+// f32 rows, `stride` apart. If `plane` is not zero, the value is the sum of SPLIT_PARTS of them, that far apart.
 struct Floats {
   const float* first;
   u32 stride, plane;
@@ -28,18 +28,18 @@ struct Floats {
     const float* from = first + u64(row) * stride + column;
     Octet sum = octet<ALIGNED>(from);
     if (plane != 0) {
-      Octet parts[SEGMENTS];
-      UNROLL for (int part = 1; part < SEGMENTS; part++) parts[part] = octet<ALIGNED>(from + part * plane);
-      UNROLL for (int part = 1; part < SEGMENTS; part++) sum = EACH(sum.at[i] + parts[part].at[i]);
+      Octet parts[SPLIT_PARTS];
+      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) parts[part] = octet<ALIGNED>(from + part * plane);
+      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) sum = EACH(sum.at[i] + parts[part].at[i]);
     }
     return sum;
   }
 
   METHOD float one(u32 row, u32 column) const {
-    float parts[SEGMENTS];
-    UNROLL for (int part = 0; part < SEGMENTS; part++) parts[part] = load(first + u64(row) * stride + column + part * plane);
+    float parts[SPLIT_PARTS];
+    UNROLL for (int part = 0; part < SPLIT_PARTS; part++) parts[part] = load(first + u64(row) * stride + column + part * plane);
     float sum = parts[0];
-    UNROLL for (int part = 1; part < SEGMENTS; part++) sum += parts[part];
+    UNROLL for (int part = 1; part < SPLIT_PARTS; part++) sum += parts[part];
     return plane != 0 ? sum : parts[0];
   }
 };

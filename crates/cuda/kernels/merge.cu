@@ -1,14 +1,8 @@
 // Folds the spans that attention computed side by side, in order.
 #include "spans.cuh"
 
-// Mirrors `src/stage/attention/pieces.rs`. The query's spans are in slots `partial`, `partial + stride`, and so on.
-struct Merge {
-  u32 query, partial, stride, spans;
-};
-
 // A warp takes one panel of one query and cache head.
-extern "C" __global__ void __launch_bounds__(32)
-merge(STEP_PARAMETERS, u32 kind, const float* partials, u8* to, u32 panel_rows) {
+extern "C" __global__ void __launch_bounds__(32) merge(STEP_PARAMETERS, MERGE_PARAMETERS) {
   const Launch launch(trace);
   const List merges = step->attention[2 * kind + 1];
   if (blockIdx.x > 0 && blockIdx.x >= merges.count * HEADS * PANELS) return;
@@ -35,6 +29,6 @@ merge(STEP_PARAMETERS, u32 kind, const float* partials, u8* to, u32 panel_rows) 
         }
       }
     }
-    Output{to, panel_rows}.write(merge.query, head, within, folded, fold.mass);
+    Output{output, output_panel_rows}.write(merge.query, head, within, folded, fold.mass);
   }
 }

@@ -1,19 +1,8 @@
 // What the sampler and the selector share: ranks, the keyed noise, and finding a row's largest logits.
-//
-// Defined by the host: CHUNK.
 #pragma once
 #include "maths.cuh"
 
-constexpr u32 DECIDERS = 1024, SHORTLIST = 2048;
-
-// Mirrors `src/stage/sample.rs`.
-struct Outcome {
-  u32 status, token;
-  float logprob, scored;
-  u32 top_tokens[20];
-  float top_logprobs[20];
-};
-constexpr u32 PICKED = 0, NON_FINITE = 1, NOTHING_ALLOWED = 2;
+constexpr u32 SHORTLIST = 2048;
 
 // A value and its token in one integer whose order is "larger value, then lower token". Zero is below them all.
 typedef u64 Ranked;
@@ -22,12 +11,6 @@ DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7ff
 DEVICE Ranked ranked(float value, u32 token) { return u64(ordered(value)) << 32 | ~token; }
 DEVICE float value_of(Ranked entry) { return unordered(entry >> 32); }
 DEVICE u32 token_of(Ranked entry) { return ~u32(entry); }
-
-// One chunk's summary. A non-finite logit makes `mass` NaN.
-struct Summary {
-  float peak, mass;
-  Ranked best, drawn;
-};
 
 DEVICE u64 load(const u64* from) {
   const float2 halves = load2(reinterpret_cast<const float*>(from));

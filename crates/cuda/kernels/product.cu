@@ -234,10 +234,7 @@ struct Consumer {
 };
 
 // `upcoming` names the first bytes of each run of weights that the next product reads, to keep memory busy until then.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-product(STEP_PARAMETERS, const u8* weights, const float2* finishes, const u8* input, u8* output, const Batch* batches,
-        u32 most_batches, u32 tiles, u32 blocks, u32 groups, u32 picked, u32 panel_rows, u32 pace, const u8* upcoming,
-        u32 upcoming_runs, u32 upcoming_stride, u32 upcoming_bytes) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) product(STEP_PARAMETERS, PRODUCT_PARAMETERS) {
   const Launch launch(trace, AWAITS_BATCHES);
   u8* const shared = shared_memory();
   const Ring<SLOTS> ring(reinterpret_cast<u64*>(shared + BARRIERS_AT));

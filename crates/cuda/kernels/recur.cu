@@ -168,10 +168,7 @@ struct State {
 };
 
 // The grid is [value head, slab][segments, in turn].
-extern "C" __global__ void __launch_bounds__(THREADS, QUADS > 4 ? 2 : 4)
-recur(STEP_PARAMETERS, const float* queries, u32 query_stride, const float* keys, u32 key_stride, const float* values,
-      u32 value_stride, const float* log_decays, u32 decay_stride, const float* strengths, u32 strength_stride,
-      float* slots, u64 slot_floats, float* output, u32 output_stride) {
+extern "C" __global__ void __launch_bounds__(THREADS, QUADS > 4 ? 2 : 4) recur(STEP_PARAMETERS, RECUR_PARAMETERS) {
   const Launch launch(trace);
   __shared__ Staged staged[2][BATCH];
   const Inputs in{{queries, query_stride}, {keys, key_stride}, {values, value_stride}, {log_decays, decay_stride},

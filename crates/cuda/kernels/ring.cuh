@@ -3,8 +3,6 @@
 #pragma once
 #include "common.cuh"
 
-constexpr u32 WARPGROUP = 128;
-
 // Dynamic shared memory, from the first address that suits the swizzle.
 DEVICE u8* shared_memory() {
   extern __shared__ __align__(16) u8 dynamic_shared[];

@@ -33,9 +33,7 @@ DEVICE void list_batches(u32 taken, u32 rows, u32* places, Batch* batches, u32 m
 
 // A warp for each row; lane l has experts l, l + 32, and so on. Writes a weight for every expert, and the row's
 // choices in ascending order.
-extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS)
-route(STEP_PARAMETERS, u32 picked, const float* logits, u32 stride, u32 plane, const float* biases, float scale,
-      float* weights, u32 weight_stride, Choice* choices, u32* places, Batch* batches, u32 most_batches) {
+extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS) route(STEP_PARAMETERS, ROUTE_PARAMETERS) {
   const Launch launch(trace);
   const u32 rows = step->count(picked), lane = threadIdx.x % 32;
   if (blockIdx.x * BLOCK_ROWS >= rows) return;
@@ -111,9 +109,7 @@ DEVICE u32 prefix_sums(u32* counts) {
 
 // Gives each choice a place among its expert's rows, which start at a multiple of 8, and copies its row there.
 // Each block counts all choices and moves its own share. Places within an expert follow timing, which no row can see.
-extern "C" __global__ void __launch_bounds__(THREADS)
-dispatch(STEP_PARAMETERS, u32 picked, const Choice* choices, const u8* input, u32 input_rows, u32 panels, u32 tile_rows,
-         u32* places, Batch* batches, u32 most_batches, u8* output, u32 output_rows) {
+extern "C" __global__ void __launch_bounds__(THREADS) dispatch(STEP_PARAMETERS, DISPATCH_PARAMETERS) {
   const Launch launch(trace);
   __shared__ u32 counts[EXPERTS], earlier[EXPERTS], first_places[EXPERTS], first_batches[EXPERTS], place;
   const u32 entries = step->count(picked) * ACTIVE, share = (entries + gridDim.x - 1) / gridDim.x;

@@ -1,4 +1,4 @@
-// The pieces from which `src/stage/rowwise.rs` writes one kernel for a whole run of ops that stay within a row.
+// The pieces from which `src/stage/rowwise` writes one kernel for a whole run of ops that stay within a row.
 // Values are f32 in registers as they are in memory, so fusing changes no bit.
 #pragma once
 #include "floats.cuh"
@@ -50,12 +50,12 @@ struct Place {
 
   METHOD Octet trimmed(const Octet& x) const { return EACH(WIDTH % 8 == 0 || column + i < WIDTH ? x.at[i] : 0.0f); }
 
-  // The order of the sum depends on GROUP and WIDTH alone.
-  template <u32 GROUP>
+  // Each RUN neighbouring threads are added by a tree, and the trees in order. RUN is from the norm's stamp.
+  template <u32 GROUP, u32 RUN>
   METHOD float group_sum(float own) const {
     constexpr u32 OWNERS = (GROUP + 7) / 8;
-    if constexpr (OWNERS <= 32 && (OWNERS & (OWNERS - 1)) == 0) return lane_sum<OWNERS>(own);
-    constexpr u32 RUN = OWNERS % 32 == 0 || GROUP == WIDTH ? 32 : 1, RUNS = (OWNERS + RUN - 1) / RUN;
+    if constexpr (RUN == OWNERS) return lane_sum<OWNERS>(own);
+    constexpr u32 RUNS = (OWNERS + RUN - 1) / RUN;
     own = lane_sum<RUN>(own);
     if (threadIdx.x % RUN == 0) exchange[threadIdx.x / RUN] = own;
     __syncthreads();
@@ -66,12 +66,12 @@ struct Place {
     return sum;
   }
 
-  template <u32 GROUP>
+  template <u32 GROUP, u32 RUN>
   METHOD Octet normalise(const Octet& input, float epsilon) const {
     const Octet x = trimmed(input);
     float squares = 0.0f;
     UNROLL for (int i = 0; i < 8; i++) squares = fmaf(x.at[i], x.at[i], squares);
-    const float factor = 1.0f / sqrtf(group_sum<GROUP>(live ? squares : 0.0f) / GROUP + epsilon);
+    const float factor = 1.0f / sqrtf(group_sum<GROUP, RUN>(live ? squares : 0.0f) / GROUP + epsilon);
     return EACH(x.at[i] * factor);
   }
 

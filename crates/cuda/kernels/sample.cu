@@ -4,20 +4,12 @@
 // follow a tree fixed by the vocabulary's size, and top-p masses are integers, so no result depends on timing.
 #include "picking.cuh"
 
-constexpr u32 SURVEYORS = 256, QUADS = CHUNK / 4 / SURVEYORS;
-
-struct Adjustment {
-  u32 token;
-  float repetition, offset;
-};
+constexpr u32 QUADS = CHUNK / 4 / SURVEYORS;
 
 DEVICE bool is_adjusted(const Pick& pick) { return pick.adjustments.count != 0 || pick.allowed.first != NONE; }
 
-#define SAMPLE_PARAMETERS \
-  STEP_PARAMETERS, const float* logits, float* adjusted, Summary* summaries, u32 stride, u32 vocabulary
-
 // The grid is [pick][chunk]. Summarises the raw logits, and writes and summarises the adjusted ones.
-extern "C" __global__ void __launch_bounds__(SURVEYORS) survey(SAMPLE_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(SURVEYORS) survey(STEP_PARAMETERS, SAMPLE_PARAMETERS) {
   const Launch launch(trace);
   if (blockIdx.x >= step->picks.count) return;
   const Pick pick = step->at<Pick>(step->picks.first)[blockIdx.x];
@@ -76,7 +68,7 @@ DEVICE Ranked race_quad(const Race& race, const float* row, u32 quad, u32 vocabu
 }
 
 // The grid is [pick][chunk]. Runs the race with no top-k or top-p, whose winner usually stands.
-extern "C" __global__ void __launch_bounds__(SURVEYORS) draw(SAMPLE_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(SURVEYORS) draw(STEP_PARAMETERS, SAMPLE_PARAMETERS) {
   const Launch launch(trace);
   if (blockIdx.x >= step->picks.count) return;
   const Pick pick = step->at<Pick>(step->picks.first)[blockIdx.x];
@@ -130,7 +122,7 @@ DEVICE u32 filtered_winner(const Pick& pick, const Race& race, Candidates candid
 }
 
 // One block for each pick.
-extern "C" __global__ void __launch_bounds__(DECIDERS) decide(SAMPLE_PARAMETERS, u32* picked_tokens) {
+extern "C" __global__ void __launch_bounds__(DECIDERS) decide(STEP_PARAMETERS, SAMPLE_PARAMETERS) {
   const Launch launch(trace);
   if (blockIdx.x >= step->picks.count) return;
   __shared__ Ranked shortlist[SHORTLIST];

@@ -6,16 +6,8 @@
 #include "picking.cuh"
 #include "table.cuh"
 
-struct Nominees {
-  Ranked entries[32];
-  // The segment's first token is read before `walk` overwrites the picks that it may be among.
-  u32 status, anchor;
-};
-
 // One block for each pick.
-extern "C" __global__ void __launch_bounds__(DECIDERS)
-nominate(STEP_PARAMETERS, const float* logits, const Summary* summaries, u32 stride, u32 vocabulary,
-         const u32* previous_picks, Nominees* nominees) {
+extern "C" __global__ void __launch_bounds__(DECIDERS) nominate(STEP_PARAMETERS, NOMINATE_PARAMETERS) {
   const Launch launch(trace);
   if (blockIdx.x >= step->picks.count) return;
   __shared__ Ranked shortlist[SHORTLIST];
@@ -51,9 +43,7 @@ DEVICE float affinity(const Table& predecessors, u32 previous, const float* gate
 
 // One block for each pick, of which those that start a segment's picks work. A warp scores a candidate, and then
 // every warp decides alike, with a candidate in each lane.
-extern "C" __global__ void __launch_bounds__(32 * CANDIDATES)
-walk(STEP_PARAMETERS, const Nominees* nominees, const float* gates, u32 gate_stride, const u8* predecessor_codes,
-     const float2* predecessor_finishes, const u8* successor_codes, const float2* successor_finishes, u32* picked_tokens) {
+extern "C" __global__ void __launch_bounds__(32 * CANDIDATES) walk(STEP_PARAMETERS, WALK_PARAMETERS) {
   const Launch launch(trace);
   const Pick* picks = step->at<Pick>(step->picks.first);
   const auto segment_of = [&](u32 index) { return index < step->picks.count ? step->row(picks[index].row).segment : NONE; };

@@ -1,4 +1,4 @@
-// Widens one packed block of 64 x 64 weights to bf16, in registers. `src/pack.rs` writes the blocks.
+// Widens one packed block of 64 x 64 weights to bf16, in registers. `src/layout/pack.rs` writes the blocks.
 //
 // Each of a warpgroup's threads owns the 16 pairs of weights that tensor cores want from it: pair 4 s + i is a[i] of
 // step s (see tensor.cuh). A block is its codes, as words [chunk][thread][up to 4], and then a record of scales for

@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 use verbatim_program::{Error, Result};
 
 use crate::faults::Fault;
-use crate::source::FILES;
-use crate::target::Target;
+use crate::kernel::headers::FILES;
+use crate::spec::GpuSpec;
 
 /// Cached files are a cubin followed by its SHA-256, named by the SHA-256 of everything that went into it.
 const CACHE_FOLDER: &str = "verbatim/kernels-v1";
@@ -32,7 +32,7 @@ pub struct Compiled {
 }
 
 impl Compiler {
-    pub fn new(target: &Target, fault: Option<&Fault>) -> Result<Self> {
+    pub fn new(gpu: &GpuSpec, fault: Option<&Fault>) -> Result<Self> {
         // SAFETY: this only tries to load the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::Device(
@@ -48,8 +48,8 @@ impl Compiler {
             return Err(Error::Device(format!("NVRTC {major}.{minor} is older than CUDA 12")));
         }
         let mut options = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from).to_vec();
-        options.push(format!("--gpu-architecture={}", target.architecture()));
-        options.push(format!("-DHOPPER={}", u8::from(target.hopper)));
+        options.push(format!("--gpu-architecture={}", gpu.architecture()));
+        options.push(format!("-DHOPPER={}", u8::from(gpu.hopper)));
         let mut identity = Sha256::new_with_prefix(format!("{major}.{minor} {options:?}"));
         let planted = |name, text: &String| fault.map_or_else(|| text.clone(), |fault| fault.plant(name, text));
         let files: Vec<_> = FILES.iter().map(|(name, text)| (*name, planted(name, text))).collect();
@@ -61,8 +61,7 @@ impl Compiler {
 
     /// From the cache if it is there and whole.
     pub fn cubin(&self, source: &str) -> Result<Vec<u8>> {
-        let name: String =
-            self.identity.clone().chain_update(source).finalize().iter().map(|b| format!("{b:02x}")).collect();
+        let name = const_hex::encode(self.identity.clone().chain_update(source).finalize());
         if let Some(cubin) = self.cache.as_ref().and_then(|folder| read_cached(&folder.join(&name))) {
             return Ok(cubin);
         }

@@ -3,24 +3,25 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use verbatim_contract::Suite;
 use verbatim_program::{Limits, Program};
 
+use crate::ceilings;
 use crate::compile::Compiler;
-use crate::passes::{Pass, Passes};
-use crate::shape::Shape;
-use crate::source::FILES;
-use crate::stage::Launch;
-use crate::target::Target;
-use crate::{ceilings, parallel};
+use crate::kernel::headers::FILES;
+use crate::passes::Passes;
+use crate::shape::StepShape;
+use crate::spec::GpuSpec;
+use crate::stage::{Grid, Launch};
 
 const LIMITS: Limits = Limits { rows: 512, picks: 512, segments: 128, tentative: 15, context: 4096 };
 
-const TARGETS: [Target; 4] = [
-    Target { capability: 80, processors: 108, shared_bytes: 163 << 10, bytes_per_cycle: 1400, hopper: false },
-    Target { capability: 90, processors: 132, shared_bytes: 227 << 10, bytes_per_cycle: 1700, hopper: true },
-    Target { capability: 120, processors: 170, shared_bytes: 99 << 10, bytes_per_cycle: 700, hopper: false },
-    Target { capability: 121, processors: 48, shared_bytes: 99 << 10, bytes_per_cycle: 0, hopper: false },
+const GPUS: [GpuSpec; 4] = [
+    GpuSpec { capability: 80, processors: 108, shared_bytes: 163 << 10, bytes_per_cycle: 1400, hopper: false },
+    GpuSpec { capability: 90, processors: 132, shared_bytes: 227 << 10, bytes_per_cycle: 1700, hopper: true },
+    GpuSpec { capability: 120, processors: 170, shared_bytes: 99 << 10, bytes_per_cycle: 700, hopper: false },
+    GpuSpec { capability: 121, processors: 48, shared_bytes: 99 << 10, bytes_per_cycle: 0, hopper: false },
 ];
 
 /// The contract's subjects and the tiny models.
@@ -33,29 +34,34 @@ fn programs() -> Vec<(String, Program)> {
     Suite::programs().unwrap().into_iter().chain(models).collect()
 }
 
-fn launches(programs: &[(String, Program)], target: &Target) -> Vec<Launch> {
-    let of_program = |(name, program): &(String, Program)| {
-        let passes = Passes::new(program, &LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
-        let of_pass = |pass: Pass| Shape::covering(&LIMITS).flat_map(move |shape| pass.plan.launches(&shape));
-        passes.each.into_iter().flat_map(of_pass)
-    };
-    programs.iter().flat_map(of_program).collect()
+fn launches(programs: &[(String, Program)], gpu: &GpuSpec) -> Vec<Launch> {
+    let mut launches = Vec::new();
+    for (name, program) in programs {
+        let passes = Passes::new(program, &LIMITS, gpu).unwrap_or_else(|error| panic!("{name}: {error}"));
+        for plan in passes.plans() {
+            launches.extend(StepShape::covering(&LIMITS).iter().flat_map(|shape| plan.stages.launches(shape)));
+        }
+    }
+    launches
 }
 
 #[test]
 fn every_launch_fits_every_architecture() {
     let programs = programs();
-    for target in TARGETS {
-        for Launch { label, grid, threads, shared_bytes, .. } in launches(&programs, &target) {
-            assert!(shared_bytes <= target.shared_bytes, "{label} takes {shared_bytes} bytes on {target:?}");
-            assert!(threads <= 1024 && grid[0] > 0 && (1..65_536).contains(&grid[1]), "{label}: {grid:?} x {threads}");
+    for gpu in GPUS {
+        for Launch { label, grid: Grid { blocks, threads, shared_bytes }, .. } in launches(&programs, &gpu) {
+            assert!(shared_bytes <= gpu.shared_bytes, "{label} takes {shared_bytes} bytes on {gpu:?}");
+            assert!(
+                threads <= 1024 && blocks[0] > 0 && (1..65_536).contains(&blocks[1]),
+                "{label}: {blocks:?} x {threads}"
+            );
         }
     }
 }
 
 #[test]
 fn the_contract_reaches_every_kernel_and_row_op() {
-    let launches = launches(&Suite::programs().unwrap(), &TARGETS[1]);
+    let launches = launches(&Suite::programs().unwrap(), &GPUS[1]);
     for (file, text) in FILES.iter().filter(|(file, _)| *file != "ceilings.cu") {
         for declaration in text.split("__global__").skip(1) {
             let before_parameters = declaration.split("_PARAMETERS").next().unwrap();
@@ -63,7 +69,7 @@ fn the_contract_reaches_every_kernel_and_row_op() {
             assert!(launches.iter().any(|launch| launch.kernel.entry == entry), "no subject runs {entry} of {file}");
         }
     }
-    for call in include_str!("stage/rowwise.rs").split("format!(\"at.").skip(1) {
+    for call in include_str!("stage/rowwise/writer.rs").split("format!(\"at.").skip(1) {
         let call = format!("at.{}", call.split(['<', '(']).next().unwrap());
         assert!(launches.iter().any(|launch| launch.kernel.source.contains(&call)), "no subject runs {call}");
     }
@@ -97,19 +103,18 @@ fn reported(log: &str, entry: &str, unit: &str) -> usize {
 #[ignore = "needs NVRTC on the library path"]
 fn kernels_compile_and_fit_on_every_architecture() {
     let programs = programs();
-    for target in TARGETS {
-        let compiler = Compiler::new(&target, None).unwrap();
-        compiler.compile(&ceilings::kernels()[0].source).unwrap();
-        let check = |(): &mut (), Launch { kernel, threads, shared_bytes, .. }| {
-            let log = compiler.compile(&kernel.source).inspect_err(|_| println!("{}", kernel.source))?.log;
-            let context = format!("{target:?}\n{}\n{log}", kernel.source);
+    for gpu in GPUS {
+        let compiler = Compiler::new(&gpu, None).unwrap();
+        compiler.compile(&ceilings::launches(&gpu, 0)[0].kernel.source).unwrap();
+        let check = |Launch { kernel, grid: Grid { threads, shared_bytes, .. }, .. }| {
+            let log = compiler.compile(&kernel.source).unwrap_or_else(|error| panic!("{}\n{error}", kernel.source)).log;
+            let context = format!("{gpu:?}\n{}\n{log}", kernel.source);
             let registers = reported(&log, kernel.entry, "registers").next_multiple_of(8);
             assert!(registers * usize::next_multiple_of(threads, 128) <= 64 << 10, "{context}");
-            assert!(shared_bytes + reported(&log, kernel.entry, "bytes smem") <= target.shared_bytes, "{context}");
+            assert!(shared_bytes + reported(&log, kernel.entry, "bytes smem") <= gpu.shared_bytes, "{context}");
             // Among them: products that had to be serialised, and an ignored transfer of registers.
             assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{context}");
-            Ok(())
         };
-        parallel::for_each(covering(launches(&programs, &target)), check).unwrap_or_else(|error| panic!("{error}"));
+        covering(launches(&programs, &gpu)).into_par_iter().for_each(check);
     }
 }

@@ -1,4 +1,4 @@
-//! Owned handles over the CUDA driver. Every call expects [`Device::bind`] to have run on its thread.
+//! Owned handles over the CUDA driver. Every call expects [`Gpu::bind`] to have run on its thread.
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use verbatim_program::{Error, Result};
 
-use crate::target::Target;
+use crate::spec::GpuSpec;
 
 const OLDEST_DRIVER: i32 = 12_000;
 const OLDEST_CAPABILITY: u32 = 80;
@@ -35,14 +35,14 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 /// The first visible GPU and its primary context.
-pub struct Device {
+pub struct Gpu {
     pub name: String,
-    pub target: Target,
+    pub spec: GpuSpec,
     ordinal: sys::CUdevice,
     context: Handle<sys::CUctx_st>,
 }
 
-impl Device {
+impl Gpu {
     pub fn open() -> Result<Arc<Self>> {
         // SAFETY: this only tries to load the driver's library.
         if !unsafe { sys::is_culib_present() } {
@@ -72,7 +72,7 @@ impl Device {
                 Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
             ]
             .map(|attribute| read(attribute).unwrap_or(0) as usize);
-            let target = Target {
+            let spec = GpuSpec {
                 capability,
                 bytes_per_cycle: (2 * memory_clock * bus_bits / 8).checked_div(clock).unwrap_or(0),
                 processors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
@@ -80,7 +80,7 @@ impl Device {
                 hopper: capability == 90,
             };
             let context = fetch(null_mut(), "opening the GPU", |out| sys::cuDevicePrimaryCtxRetain(out, ordinal))?;
-            Ok(Arc::new(Self { name, target, ordinal, context: Handle(context) }))
+            Ok(Arc::new(Self { name, spec, ordinal, context: Handle(context) }))
         }
     }
 
@@ -96,19 +96,19 @@ impl Device {
     }
 }
 
-impl Drop for Device {
+impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: pairs with the retain in `open`; everything made in the context holds an `Arc` of `self`.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.ordinal) };
     }
 }
 
-/// Declares a type that owns one driver object, and keeps the device alive until it has freed it.
+/// Declares a type that owns one driver object, and keeps the GPU open until it has freed it.
 macro_rules! owner {
     ($(#[$doc:meta])* $name:ident($raw:ty) { $($field:ident: $type:ty),* }, |$handle:ident| $free:expr) => {
         $(#[$doc])*
         pub struct $name {
-            device: Arc<Device>,
+            gpu: Arc<Gpu>,
             raw: $raw,
             $($field: $type),*
         }
@@ -116,7 +116,7 @@ macro_rules! owner {
         impl Drop for $name {
             fn drop(&mut self) {
                 let $handle = &self.raw;
-                if self.device.bind().is_ok() {
+                if self.gpu.bind().is_ok() {
                     // SAFETY: the object came from the matching constructor and has no other owner.
                     unsafe { $free };
                 }
@@ -138,7 +138,7 @@ impl Memory {
         let doing = format!("allocating {} MiB", bytes >> 20);
         // SAFETY: the pointer is to a live value.
         let raw = fetch(0, &doing, |out| unsafe { sys::cuMemAlloc_v2(out, bytes) })?;
-        let memory = Self { device: stream.device.clone(), raw, bytes };
+        let memory = Self { gpu: stream.gpu.clone(), raw, bytes };
         // SAFETY: the range is the allocation.
         check(unsafe { sys::cuMemsetD8Async(raw, 0, bytes, stream.raw.0) }, &doing).map(|()| memory)
     }
@@ -161,14 +161,14 @@ owner!(
 );
 
 impl Pinned {
-    pub fn zeroed(device: &Arc<Device>, words: usize) -> Result<Self> {
+    pub fn zeroed(gpu: &Arc<Gpu>, words: usize) -> Result<Self> {
         let bytes = 4 * words.max(1);
         // SAFETY: the pointer is to a live value, and then the bytes cleared are those just allocated.
         unsafe {
             let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
             let raw = fetch(null_mut(), "allocating host memory", |out| sys::cuMemHostAlloc(out, bytes, flags))?;
             raw.cast::<u8>().write_bytes(0, bytes);
-            Ok(Self { device: device.clone(), raw: Handle(raw), words })
+            Ok(Self { gpu: gpu.clone(), raw: Handle(raw), words })
         }
     }
 
@@ -187,11 +187,11 @@ impl Pinned {
 owner!(Event(Handle<sys::CUevent_st>) {}, |event| sys::cuEventDestroy_v2(event.0));
 
 impl Event {
-    pub fn new(device: &Arc<Device>) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the pointer is to a live value.
         let raw = fetch(null_mut(), "creating an event", |out| unsafe { sys::cuEventCreate(out, flags) })?;
-        Ok(Self { device: device.clone(), raw: Handle(raw) })
+        Ok(Self { gpu: gpu.clone(), raw: Handle(raw) })
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -208,19 +208,19 @@ owner!(
 
 impl Function {
     /// `cubin` is the compiler's output.
-    pub fn load(device: &Arc<Device>, cubin: &[u8], entry: &str) -> Result<Self> {
+    pub fn load(gpu: &Arc<Gpu>, cubin: &[u8], entry: &str) -> Result<Self> {
         use sys::CUfunction_attribute as Setting;
         let doing = format!("loading kernel {entry}");
         let name = CString::new(entry).unwrap_or_default();
         // SAFETY: the image is a whole cubin, the name ends in NUL, and the other pointers are to live values.
         unsafe {
             let module = fetch(null_mut(), &doing, |out| sys::cuModuleLoadData(out, cubin.as_ptr().cast()))?;
-            let mut function = Self { device: device.clone(), raw: Handle(module), entry: Handle(null_mut()) };
+            let mut function = Self { gpu: gpu.clone(), raw: Handle(module), entry: Handle(null_mut()) };
             let entry = fetch(null_mut(), &doing, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))?;
             function.entry = Handle(entry);
             let fixed = Setting::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
             let room =
-                device.target.shared_bytes as i32 - fetch(0, &doing, |out| sys::cuFuncGetAttribute(out, fixed, entry))?;
+                gpu.spec.shared_bytes as i32 - fetch(0, &doing, |out| sys::cuFuncGetAttribute(out, fixed, entry))?;
             check(
                 sys::cuFuncSetAttribute(entry, Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room),
                 &doing,
@@ -235,15 +235,34 @@ impl Function {
     }
 }
 
-/// A kernel with its grid and arguments.
+/// The value of one parameter. An address is a `u64`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scalar {
+    U32(u32),
+    U64(u64),
+    F32(f32),
+}
+
+impl Scalar {
+    /// Where the driver reads the value from.
+    fn as_pointer(&self) -> *mut c_void {
+        match self {
+            Self::U32(value) => std::ptr::from_ref(value).cast_mut().cast(),
+            Self::U64(value) => std::ptr::from_ref(value).cast_mut().cast(),
+            Self::F32(value) => std::ptr::from_ref(value).cast_mut().cast(),
+        }
+    }
+}
+
+/// A loaded kernel with its grid and arguments.
 #[derive(Clone)]
 pub struct Call {
     pub function: Arc<Function>,
     pub grid: [usize; 2],
     pub threads: usize,
     pub shared_bytes: usize,
-    /// One for each parameter; a narrower parameter takes the low bytes.
-    pub arguments: Vec<u64>,
+    /// One for each parameter.
+    pub arguments: Vec<Scalar>,
     /// May start before the kernel ahead of it ends.
     pub overlaps: bool,
 }
@@ -253,11 +272,11 @@ owner!(Graph(Handle<sys::CUgraphExec_st>) {}, |graph| sys::cuGraphExecDestroy(gr
 owner!(Stream(Handle<sys::CUstream_st>) {}, |stream| sys::cuStreamDestroy_v2(stream.0));
 
 impl Stream {
-    pub fn new(device: &Arc<Device>) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a live value.
         let raw = fetch(null_mut(), "creating a stream", |out| unsafe { sys::cuStreamCreate(out, flags) })?;
-        Ok(Self { device: device.clone(), raw: Handle(raw) })
+        Ok(Self { gpu: gpu.clone(), raw: Handle(raw) })
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -320,8 +339,7 @@ impl Stream {
             attrs: &raw mut overlap,
             numAttrs: call.overlaps.into(),
         };
-        let mut arguments: Vec<*mut c_void> =
-            call.arguments.iter().map(|value| (&raw const *value).cast_mut().cast()).collect();
+        let mut arguments: Vec<*mut c_void> = call.arguments.iter().map(Scalar::as_pointer).collect();
         // SAFETY: the driver only reads the configuration and arguments, during the call; the caller vouches for the rest.
         let result = unsafe {
             sys::cuLaunchKernelEx(&raw const configuration, call.function.entry.0, arguments.as_mut_ptr(), null_mut())
@@ -343,7 +361,7 @@ impl Stream {
             let raw = enqueued
                 .and_then(|()| fetch(null_mut(), doing, |out| sys::cuGraphInstantiateWithFlags(out, template, 0)));
             sys::cuGraphDestroy(template);
-            Ok(Graph { device: self.device.clone(), raw: Handle(raw?) })
+            Ok(Graph { gpu: self.gpu.clone(), raw: Handle(raw?) })
         }
     }
 

@@ -1,85 +1,32 @@
-//! Writes a step as the words that kernels read. The records mirror `kernels/common.cuh`.
+//! Writes a step as the words that kernels read: a [`StepHeader`], and then lists of the other records.
 
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{Pick, Segment, SlotId, Step, Token, Transfer};
+use verbatim_program::{Adjustment, Pick, Segment, SlotId, Step, Token, Transfer};
 
-use crate::plan::Plan;
-use crate::shape::{Shape, bucket};
-use crate::stage::attention::pieces::{self, Placed, Work};
-
-pub const NONE: u32 = u32::MAX;
-pub const MOST_PAGE_GROUPS: usize = 5;
-pub const MOST_ATTENTION_KINDS: usize = 8;
-/// Longer segments have enough queries for the attention kernel that takes two tiles of them at a time.
-const MOST_NARROW_ROWS: usize = 32;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct List {
-    first: u32,
-    count: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Header {
-    rows: List,
-    picks: List,
-    segments: List,
-    outcomes: [u32; 2],
-    attention: [[List; 2]; MOST_ATTENTION_KINDS],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RowRecord {
-    token: u32,
-    position: u32,
-    segment: u32,
-    pages: [u32; MOST_PAGE_GROUPS],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SegmentRecord {
-    first_row: u32,
-    rows: u32,
-    start: u32,
-    slot: u32,
-    kept: u32,
-    tentative: u32,
-    skipped_before: u32,
-    skipped: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct PickRecord {
-    row: u32,
-    position: u32,
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    min_p: f32,
-    seed: [u32; 2],
-    choice: u32,
-    adjustments: List,
-    allowed: List,
-    top_logprobs: u32,
-    score: u32,
-}
+use crate::kernel::constants::NONE;
+use crate::kernel::records::{AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
+use crate::passes::Passes;
+use crate::plan::LaunchPlan;
+use crate::shape::{StepShape, bucket};
+use crate::stage::attention::work::{self, PlacedSegment};
 
 #[derive(Default)]
 pub struct Encoder {
+    /// The newest step.
     words: Vec<u32>,
-    /// For each slot, how many positions its rings have skipped. It is part of the slot's state.
-    pub skipped: HashMap<SlotId, u32>,
+    /// For each slot, [`SegmentRecord::skipped`] after its last segment. It is part of the slot's state, kept on the host.
+    skipped: HashMap<SlotId, u32>,
 }
 
-fn halves(value: u64) -> [u32; 2] {
-    [value as u32, (value >> 32) as u32]
+/// Where and how a step's picks are made.
+#[derive(Clone, Copy)]
+pub struct PickSettings {
+    /// A pick has the noise of the position this far past its row's.
+    pub ahead: usize,
+    /// The address at which the sampler leaves its records.
+    pub outcomes: u64,
 }
 
 impl Encoder {
@@ -87,43 +34,43 @@ impl Encoder {
         &self.words
     }
 
-    /// `step` has been checked. `outcomes` is the address at which the sampler leaves its records. A pick has the
-    /// noise of the position `ahead` of its row's.
-    pub fn encode(&mut self, plan: &Plan, step: &Step, ahead: usize, outcomes: u64) -> Shape {
-        self.words.clear();
-        self.append([Header::zeroed()]);
-        let tables = step.segments.iter().flat_map(|segment| &segment.pages);
-        let tables: Vec<u32> = tables
-            .map(|table| self.append(table.pages.iter().copied()).first.wrapping_sub(table.first as u32))
-            .collect();
-        let (groups, mut first_row) = (plan.page_bytes.len(), 0);
-        let place = |(index, segment): (usize, &'_ Segment)| {
-            first_row += segment.tokens.len();
-            (first_row - segment.tokens.len(), &tables[index * groups..][..groups])
-        };
-        let places = step.segments.iter().enumerate().map(place);
-        let placed: Vec<_> = step
-            .segments
-            .iter()
-            .zip(places)
-            .map(|(segment, (first_row, tables))| Placed { segment, first_row, tables })
-            .collect();
+    pub fn skipped(&self, slot: SlotId) -> u32 {
+        self.skipped.get(&slot).copied().unwrap_or(0)
+    }
 
-        let (folds, work) = attention_work(plan, &placed);
-        let mut header = Header {
-            rows: self.append(placed.iter().enumerate().flat_map(|(index, placed)| row_records(index, placed.segment))),
-            picks: self.append_picks(&placed, ahead),
-            segments: self.append_segments(plan, step, &placed),
-            outcomes: halves(outcomes),
+    pub fn set_skipped(&mut self, slot: SlotId, skipped: u32) {
+        self.skipped.insert(slot, skipped);
+    }
+
+    /// Replaces the words with those of `step`, which has been checked against `plan`, and returns its shape.
+    pub fn encode(&mut self, passes: &Passes, plan: &LaunchPlan, step: &Step, picks: PickSettings) -> StepShape {
+        for transfer in &step.transfers {
+            if let Transfer::Slot { from, to } = *transfer {
+                self.set_skipped(to, self.skipped(from));
+            }
+        }
+        self.words.clear();
+        self.append([StepHeader::zeroed()]);
+        let segments = self.append_page_tables(step);
+        let mut header = StepHeader {
+            rows: self
+                .append(step.segments.iter().enumerate().flat_map(|(index, segment)| row_records(index, segment))),
+            picks: self.append_picks(&segments, picks.ahead),
+            segments: self.append_segments(&segments, passes.state.rings.history),
+            outcomes: picks.outcomes,
             attention: Zeroable::zeroed(),
         };
-        let merges = work.iter().any(|work| !work.merges.is_empty());
-        for (lists, work) in header.attention.iter_mut().zip(work) {
+
+        let (attention, work_by_kind) = work::cut(&plan.attention_kinds, &segments, &passes.gpu, &passes.limits);
+        let merges = work_by_kind.iter().any(|work| !work.merges.is_empty());
+        for (lists, work) in header.attention.as_chunks_mut().0.iter_mut().zip(work_by_kind) {
             *lists = [self.append(work.pieces), self.append(work.merges)];
         }
-        self.words[..size_of::<Header>() / 4].copy_from_slice(bytemuck::cast_slice(&[header]));
+        let header: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&header));
+        self.words[..header.len()].copy_from_slice(header);
+
         let draws = step.segments.iter().flat_map(|segment| &segment.picks).any(|pick| pick.sampler.temperature != 0.0);
-        Shape { rows: bucket(step.rows()), picks: bucket(step.picks()), folds, merges, draws }
+        StepShape { rows: bucket(step.rows()), picks: bucket(step.picks()), attention, merges, draws }
     }
 
     fn append<T: Pod>(&mut self, records: impl IntoIterator<Item = T>) -> List {
@@ -135,38 +82,51 @@ impl Encoder {
         list
     }
 
-    fn append_segments(&mut self, plan: &Plan, step: &Step, placed: &[Placed]) -> List {
-        for transfer in &step.transfers {
-            if let Transfer::Slot { from, to } = *transfer {
-                self.skipped.insert(to, self.skipped.get(&from).copied().unwrap_or(0));
+    fn append_page_tables<'a>(&mut self, step: &'a Step) -> Vec<PlacedSegment<'a>> {
+        let mut segments = Vec::with_capacity(step.segments.len());
+        let mut first_row = 0;
+        for segment in &step.segments {
+            let mut page_tables = Vec::with_capacity(segment.pages.len());
+            for table in &segment.pages {
+                let pages = self.append(table.pages.iter().copied());
+                page_tables.push(pages.first.wrapping_sub(table.first as u32));
             }
+            segments.push(PlacedSegment { segment, first_row, page_tables });
+            first_row += segment.tokens.len();
         }
-        let records: Vec<_> = placed.iter().map(|placed| self.segment_record(plan, placed)).collect();
+        segments
+    }
+
+    /// `history` is the most earlier rows that a convolution reads.
+    fn append_segments(&mut self, segments: &[PlacedSegment], history: usize) -> List {
+        let records: Vec<_> = segments.iter().map(|placed| self.segment_record(placed, history)).collect();
         self.append(records)
     }
 
-    fn segment_record(&mut self, plan: &Plan, Placed { segment, first_row, .. }: &Placed) -> SegmentRecord {
+    fn segment_record(&mut self, placed: &PlacedSegment, history: usize) -> SegmentRecord {
+        let (segment, rows) = (placed.segment, placed.segment.tokens.len());
         let mut record = SegmentRecord {
-            first_row: *first_row as u32,
-            rows: segment.tokens.len() as u32,
+            first_row: placed.first_row as u32,
+            rows: rows as u32,
             start: segment.start as u32,
             tentative: segment.tentative as u32,
             ..Zeroable::zeroed()
         };
         if let Some(folded) = segment.folded {
-            let skipped = self.skipped.entry(folded.slot).or_default();
-            (record.slot, record.kept) = (folded.slot, folded.kept as u32);
-            record.skipped_before = if segment.start == 0 { 0 } else { *skipped };
-            record.skipped = record.skipped_before
-                + segment.tokens.len().saturating_sub(segment.tentative + plan.folds.history) as u32;
-            *skipped = record.skipped;
+            let unstored_rows = rows.saturating_sub(segment.tentative + history);
+            record.slot = folded.slot;
+            record.kept = folded.kept as u32;
+            record.skipped_before = if segment.start == 0 { 0 } else { self.skipped(folded.slot) };
+            record.skipped = record.skipped_before + unstored_rows as u32;
+            self.set_skipped(folded.slot, record.skipped);
         }
         record
     }
 
-    fn append_picks(&mut self, placed: &[Placed], ahead: usize) -> List {
+    /// Appends each pick's adjustments and mask, and then the picks themselves.
+    fn append_picks(&mut self, segments: &[PlacedSegment], ahead: usize) -> List {
         let mut records = Vec::new();
-        for Placed { segment, first_row, .. } in placed {
+        for PlacedSegment { segment, first_row, .. } in segments {
             for (position, pick) in segment.picked_positions().zip(&segment.picks) {
                 records.push(self.pick_record(first_row + position - segment.start, position + ahead, pick));
             }
@@ -174,42 +134,37 @@ impl Encoder {
         self.append(records)
     }
 
-    fn pick_record(&mut self, row: usize, position: usize, pick: &Pick) -> PickRecord {
-        let adjustments = pick.adjustments.iter().map(|by| [by.token, by.repetition.to_bits(), by.offset.to_bits()]);
-        let everything = List { first: NONE, count: 0 };
+    fn pick_record(&mut self, row: usize, noise_position: usize, pick: &Pick) -> PickRecord {
+        let record = |&Adjustment { token, repetition, offset }| AdjustmentRecord { token, repetition, offset };
+        let adjustments = self.append(pick.adjustments.iter().map(record));
+        let allowed = match &pick.allowed {
+            Some(mask) => self.append(mask.iter().copied()),
+            None => List { first: NONE, count: 0 },
+        };
+        let sampler = &pick.sampler;
         PickRecord {
             row: row as u32,
-            position: position as u32,
-            temperature: pick.sampler.temperature,
-            top_k: pick.sampler.top_k,
-            top_p: pick.sampler.top_p,
-            min_p: pick.sampler.min_p,
-            seed: halves(pick.sampler.seed),
-            choice: pick.sampler.choice,
-            adjustments: self.append(adjustments),
-            allowed: pick.allowed.as_ref().map_or(everything, |mask| self.append(mask.iter().copied())),
+            position: noise_position as u32,
+            temperature: sampler.temperature,
+            top_k: sampler.top_k,
+            top_p: sampler.top_p,
+            min_p: sampler.min_p,
+            seed: [sampler.seed as u32, (sampler.seed >> 32) as u32],
+            choice: sampler.choice,
+            adjustments,
+            allowed,
             top_logprobs: pick.top_logprobs as u32,
             score: pick.score.unwrap_or(NONE),
         }
     }
 }
 
-/// Whether attention folds spans in place, and each kind's work.
-fn attention_work(plan: &Plan, placed: &[Placed]) -> (bool, Vec<Work>) {
-    let cut =
-        |folds| plan.attention_kinds.iter().map(|kind| pieces::cut(plan, kind, placed, folds)).collect::<Option<_>>();
-    let narrow = placed.iter().all(|placed| placed.segment.tokens.len() <= MOST_NARROW_ROWS);
-    match narrow.then(|| cut(false)).flatten() {
-        Some(work) => (false, work),
-        None => (true, cut(true).unwrap_or_default()),
-    }
-}
-
+/// The rows of the step's segment number `index`.
 fn row_records(index: usize, segment: &Segment) -> impl Iterator<Item = RowRecord> {
     segment.positions().zip(&segment.tokens).map(move |(position, token)| RowRecord {
         token: match *token {
-            Token::Known(token) => token,
-            Token::Picked(pick) => !(pick as u32),
+            Token::Known(token) => token as i32,
+            Token::Picked(pick) => !(pick as i32),
         },
         position: position as u32,
         segment: index as u32,

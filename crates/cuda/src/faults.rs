@@ -114,7 +114,7 @@ pub const FAULTS: [Fault; 13] = [
 
 #[cfg(test)]
 mod tests {
-    use crate::source::FILES;
+    use crate::kernel::headers::FILES;
 
     #[test]
     fn every_fault_edits_one_place() {

@@ -3,8 +3,18 @@
 //! The kernels in `kernels/` are compiled at load by NVRTC, specialised to the model, and cached on disk. The driver
 //! and the compiler are loaded at run time, so the same binary runs on a machine that has neither.
 //!
-//! [`lower`] turns a program into a [`plan::Plan`] of [`stage`]s with no device at hand; the executor gives their
-//! launches addresses, and replays them as one graph for each [`shape::Shape`] of step.
+//! Each module below imports only from those before it.
+//!
+//! | Module | Job | Needs a GPU |
+//! |---|---|---|
+//! | `spec`, `shape` | The facts about a GPU, and about a step, that choose kernels | No |
+//! | `kernel` | The constants, structs and signatures that the host and the kernels share | No |
+//! | `layout` | Where weights, scratch buffers and streams' state lie | No |
+//! | `stage` | The launches of each kind of op, for each shape of step | No |
+//! | `plan`, `lower`, `passes` | A program as a list of stages | No |
+//! | `encode` | A step as the words that kernels read | No |
+//! | `compile`, `driver`, `library` | NVRTC and the driver; the loaded kernels | For the last two |
+//! | `executor` | Gives launches addresses, and replays them as one graph for each shape of step | Yes |
 
 #![allow(unsafe_code)]
 
@@ -16,34 +26,27 @@ mod driver;
 mod encode;
 mod executor;
 mod faults;
+mod kernel;
+mod layout;
 mod library;
 mod lower;
-mod pack;
-mod parallel;
 mod passes;
 mod plan;
-mod profile;
 mod shape;
-mod source;
+mod spec;
 mod stage;
-mod target;
-mod upload;
-mod weights;
 
 use std::sync::Arc;
 
 use verbatim_program::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Program, Progress, Result};
 
-use crate::driver::Device;
-pub use crate::executor::CudaExecutor;
+use crate::driver::Gpu;
+pub use crate::executor::{CudaExecutor, KernelTime};
 use crate::faults::{FAULTS, Fault};
+use crate::kernel::constants::ARITHMETIC;
 use crate::library::Library;
 use crate::passes::Passes;
-pub use crate::profile::KernelTime;
-use crate::target::Target;
-
-/// Goes up whenever any kernel's bits change.
-const ARITHMETIC_VERSION: u32 = 1;
+use crate::spec::GpuSpec;
 
 /// A planted fault's name, the contract's cases that must catch it, and the back end that has it.
 pub type Control = (&'static str, &'static str, Box<dyn Backend>);
@@ -57,27 +60,27 @@ pub struct Cuda {
 impl Cuda {
     /// Fails, saying why, if there is no usable GPU, driver or compiler.
     pub fn new() -> Result<Self> {
-        let device = Device::open()?;
-        let target = device.target;
-        Ok(Self { library: Arc::new(Library::new(device, target, None)?) })
+        let gpu = Gpu::open()?;
+        let spec = gpu.spec;
+        Ok(Self { library: Arc::new(Library::new(gpu, spec, None)?) })
     }
 
     /// The same GPU with the instructions that every supported one has. It gives the same bits.
     pub fn portable(&self) -> Result<Self> {
-        self.variant(Target { hopper: false, ..self.library.target }, None)
+        self.variant(GpuSpec { hopper: false, ..self.library.spec }, None)
     }
 
     /// The same GPU with one planted fault each.
     pub fn controls(&self) -> Result<Vec<Control>> {
         let control = |fault: &Fault| {
-            let backend: Box<dyn Backend> = Box::new(self.variant(self.library.target, Some(fault))?);
+            let backend: Box<dyn Backend> = Box::new(self.variant(self.library.spec, Some(fault))?);
             Ok((fault.name, fault.cases, backend))
         };
         FAULTS.iter().map(control).collect()
     }
 
-    fn variant(&self, target: Target, fault: Option<&Fault>) -> Result<Self> {
-        Ok(Self { library: Arc::new(Library::new(self.library.device.clone(), target, fault)?) })
+    fn variant(&self, spec: GpuSpec, fault: Option<&Fault>) -> Result<Self> {
+        Ok(Self { library: Arc::new(Library::new(self.library.gpu.clone(), spec, fault)?) })
     }
 
     /// As [`Backend::load`], with the executor's own type, which can also profile.
@@ -94,16 +97,16 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn describe(&self) -> String {
-        format!("{} ({})", self.library.device.name, self.library.target.architecture())
+        format!("{} ({})", self.library.gpu.name, self.library.spec.architecture())
     }
 
     fn arithmetic(&self) -> String {
-        format!("cuda{ARITHMETIC_VERSION}-sm{}", self.library.target.capability)
+        format!("{}-sm{}", ARITHMETIC.name, self.library.spec.capability)
     }
 
     fn free_memory(&self) -> Result<usize> {
-        self.library.device.bind()?;
-        self.library.device.free_memory()
+        self.library.gpu.bind()?;
+        self.library.gpu.free_memory()
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {
@@ -111,7 +114,7 @@ impl Backend for Cuda {
     }
 
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
-        Ok(Passes::new(program, limits, &self.library.target)?.footprint())
+        Ok(Passes::new(program, limits, &self.library.spec)?.footprint())
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {

@@ -1,72 +1,85 @@
-//! A program and its draft pass, lowered over one set of weights. They never run at once, so they share scratch too.
+//! A program and its draft pass, lowered over one set of weights and state. They never run at once, so they share
+//! scratch too.
 
 use std::collections::HashSet;
 
-use verbatim_program::{Footprint, Limits, Program, Result};
+use verbatim_program::{Error, Footprint, Limits, Program, Result};
 
+use crate::kernel::constants::OCTET;
+use crate::kernel::source::Kernel;
+use crate::layout::Reservations;
+use crate::layout::scratch::ScratchBuffers;
+use crate::layout::state::StreamState;
+use crate::layout::weights::WeightLayout;
 use crate::lower::lower;
-use crate::plan::{Floats, Plan, Scratch};
-use crate::source::Kernel;
-use crate::target::Target;
-use crate::weights::Weights;
+use crate::plan::LaunchPlan;
+use crate::spec::GpuSpec;
 
-/// Indices into [`Passes::each`].
-pub const TARGET: usize = 0;
-pub const DRAFT: usize = 1;
-
-/// Enough for any step but one with very many penalties or masks, for which the room grows.
+/// The room for an encoded step. It is enough for any but one with very many penalties or masks, for which it grows.
 pub const FIRST_STEP_BYTES: usize = 1 << 20;
 
-pub struct Pass {
-    pub program: Program,
-    pub plan: Plan,
-    pub places: Scratch,
-    pub logits: Floats,
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Target,
+    Draft,
 }
 
 pub struct Passes {
-    pub each: Vec<Pass>,
-    pub weights: Weights,
+    target: LaunchPlan,
+    draft: Option<LaunchPlan>,
+    pub gpu: GpuSpec,
+    pub limits: Limits,
+    pub weights: WeightLayout,
+    pub state: StreamState,
 }
 
 impl Passes {
-    pub fn new(program: &Program, limits: &Limits, target: &Target) -> Result<Self> {
-        let (mut each, mut weights) = (Vec::new(), Weights::default());
-        for program in [program].into_iter().chain(program.draft_pass().map(|pass| &pass.program)) {
-            let (mut plan, logits) = lower(program, limits, target, weights)?;
-            weights = std::mem::take(&mut plan.weights);
-            each.push(Pass { program: program.clone(), places: plan.place_scratch(), plan, logits });
-        }
-        Ok(Self { each, weights })
+    pub fn new(program: &Program, limits: &Limits, gpu: &GpuSpec) -> Result<Self> {
+        let (mut weights, state) = (WeightLayout::default(), StreamState::new(program, limits));
+        let mut lower_pass = |pass: &Program| {
+            let scratch = ScratchBuffers::new(limits);
+            lower(pass, gpu, Reservations { limits: *limits, weights: &mut weights, state: &state, scratch })
+        };
+        let target = lower_pass(program)?;
+        let draft = program.draft_pass().map(|draft| lower_pass(&draft.program)).transpose()?;
+        Ok(Self { target, draft, gpu: *gpu, limits: *limits, weights, state })
     }
 
-    /// The target's plan, which lays out all state.
-    pub fn plan(&self) -> &Plan {
-        &self.each[TARGET].plan
+    pub fn plan(&self, pass: Pass) -> Result<&LaunchPlan> {
+        let no_draft = || Error::InvalidStep("the program has no draft pass".to_owned());
+        match pass {
+            Pass::Target => Ok(&self.target),
+            Pass::Draft => self.draft.as_ref().ok_or_else(no_draft),
+        }
+    }
+
+    pub fn plans(&self) -> impl Iterator<Item = &LaunchPlan> {
+        [&self.target].into_iter().chain(&self.draft)
     }
 
     pub fn kernels(&self) -> HashSet<Kernel> {
-        self.each.iter().flat_map(|pass| pass.plan.kernels()).collect()
+        self.plans().flat_map(|plan| plan.stages.kernels(&self.limits)).collect()
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.each.iter().map(|pass| pass.places.bytes).max().unwrap_or(0)
+        self.plans().map(|plan| plan.scratch.bytes).max().unwrap_or(0)
     }
 
     pub fn picked_token_bytes(&self) -> usize {
-        4 * self.plan().limits.picks
+        self.limits.picks * size_of::<u32>()
     }
 
     pub fn carried_bytes(&self) -> usize {
-        self.picked_token_bytes() * self.each[TARGET].program.carry_width().unwrap_or(0).next_multiple_of(8)
+        let stride = self.target.program.carry_width().unwrap_or(0).next_multiple_of(OCTET);
+        self.limits.picks * stride * size_of::<f32>()
     }
 
     pub fn footprint(&self) -> Footprint {
         Footprint {
             weights: self.weights.bytes,
             scratch: self.scratch_bytes() + FIRST_STEP_BYTES + self.picked_token_bytes() + self.carried_bytes(),
-            page: self.plan().page_bytes.clone(),
-            slot: self.plan().slot_bytes,
+            page: self.state.layout.page_bytes.clone(),
+            slot: self.state.layout.slot_bytes,
         }
     }
 }

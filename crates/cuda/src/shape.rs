@@ -3,44 +3,62 @@
 
 use verbatim_program::{Limits, RowSet};
 
-/// Up to this many rows, a product has too little work to fill the device unless its sums are split across blocks.
+/// Up to this many rows, a product has too little work to fill the GPU unless the parts of its sums go to different
+/// blocks.
 pub const MOST_SPLIT_ROWS: usize = 256;
-/// Each is the height of a tensor-core tile.
-const NARROW_BUCKETS: [usize; 9] = [0, 8, 16, 32, 64, 96, 128, 192, MOST_SPLIT_ROWS];
-const WIDE_ROW_STEP: usize = 128;
+/// The counts that few rows are rounded up to. Each is the height of a tensor-core tile.
+const SMALL_BUCKETS: [usize; 9] = [0, 8, 16, 32, 64, 96, 128, 192, MOST_SPLIT_ROWS];
+/// More rows are rounded up to a multiple of this.
+const LARGE_BUCKET_STEP: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Shape {
-    /// The step's rows and picks, each rounded up by [`bucket`]. Panels of activations have this many rows.
+pub struct StepShape {
+    /// The step's rows and picks, each rounded up by [`bucket`]. Panels have this many rows.
     pub rows: usize,
     pub picks: usize,
-    /// Attention runs the kernel that folds spans itself.
-    pub folds: bool,
-    /// Some attention was split across blocks.
+    pub attention: AttentionMode,
+    /// Whether some query's keys were divided between blocks, so that the merge kernel must run.
     pub merges: bool,
-    /// Some pick is not greedy.
+    /// Whether some pick is not greedy, so that the draw kernel must run.
     pub draws: bool,
 }
 
-pub fn bucket(count: usize) -> usize {
-    NARROW_BUCKETS.into_iter().find(|&bucket| bucket >= count).unwrap_or(count.next_multiple_of(WIDE_ROW_STEP))
+/// Which form of the attention kernel a step runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum AttentionMode {
+    /// For few queries. A block keeps the sums of one span, and leaves each span's result to the merge kernel.
+    SpanBySpan,
+    /// For many queries. A block merges its spans itself, which takes a second set of sums.
+    MergeInPlace,
 }
 
-impl Shape {
+/// Rounds a count of rows up, so that steps of about one size have one shape.
+pub fn bucket(count: usize) -> usize {
+    SMALL_BUCKETS.into_iter().find(|&bucket| bucket >= count).unwrap_or(count.next_multiple_of(LARGE_BUCKET_STEP))
+}
+
+impl StepShape {
     /// The shape that launches every kernel and uses every buffer to the full.
     pub fn largest(limits: &Limits) -> Self {
-        Self { rows: bucket(limits.rows), picks: bucket(limits.picks), folds: true, merges: true, draws: true }
+        let (rows, picks) = (bucket(limits.rows), bucket(limits.picks));
+        Self { rows, picks, attention: AttentionMode::MergeInPlace, merges: true, draws: true }
     }
 
     /// Shapes that between them use every kernel that a step within `limits` can.
-    pub fn covering(limits: &Limits) -> impl Iterator<Item = Self> {
+    pub fn covering(limits: &Limits) -> Vec<Self> {
         let largest = Self::largest(limits);
-        let buckets = std::iter::successors(Some(bucket(1)), |&rows| Some(bucket(rows + 1)));
-        buckets.take_while(move |&rows| rows <= largest.rows).flat_map(move |rows| {
-            [false, true].map(|folds| Self { rows, picks: rows.min(largest.picks), folds, ..largest })
-        })
+        let mut shapes = Vec::new();
+        let mut rows = bucket(1);
+        while rows <= largest.rows {
+            for attention in [AttentionMode::SpanBySpan, AttentionMode::MergeInPlace] {
+                shapes.push(Self { rows, picks: rows.min(largest.picks), attention, ..largest });
+            }
+            rows = bucket(rows + 1);
+        }
+        shapes
     }
 
+    /// The rounded number of these rows.
     pub fn count(&self, rows: RowSet) -> usize {
         match rows {
             RowSet::All => self.rows,
@@ -48,8 +66,8 @@ impl Shape {
         }
     }
 
-    /// Whether products over these rows leave their partial sums for the reader to add.
-    pub fn splits(&self, rows: RowSet) -> bool {
+    /// Whether a split product over these rows leaves the parts of its sums for its reader to add.
+    pub fn leaves_parts(&self, rows: RowSet) -> bool {
         self.count(rows) <= MOST_SPLIT_ROWS
     }
 }

@@ -7,8 +7,10 @@
 //! This crate knows no files, devices or families.
 
 mod arena;
+mod arithmetic;
 mod backend;
 mod builder;
+mod dataflow;
 mod draft;
 mod error;
 mod format;
@@ -16,11 +18,17 @@ mod matrix;
 mod op;
 mod pick;
 mod program;
+mod state;
 mod step;
 
 pub use arena::{Lifetime, place_buffers};
+pub use arithmetic::{
+    Arithmetic, AttentionOrder, Functions, Multiplier, NormOrder, NormRule, Order, Orders, RecurrenceOrder,
+    RecurrenceRule, RunTotal, SamplerOrder, SplitRule,
+};
 pub use backend::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, StateUnit};
 pub use builder::Builder;
+pub use dataflow::{Dataflow, GatedPair, Linear};
 pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selector, Sight, UNSCORED_LOGIT};
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
@@ -30,6 +38,7 @@ pub use op::{
 };
 pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
+pub use state::StateLayout;
 pub use step::{
     Folded, PageId, PageTable, STATE_LAYOUT, Segment, SegmentOutput, SlotId, Step, StepOutput, Token, Transfer,
 };

@@ -227,7 +227,40 @@ impl Op {
         match self {
             Self::Embed { table: matrix } | Self::Linear { weight: matrix, .. } => vec![matrix],
             Self::Experts(Experts { gate, up, down, .. }) => gate.iter().flatten().chain(up).chain(down).collect(),
-            _ => vec![],
+            Self::Norm { .. }
+            | Self::Activate { .. }
+            | Self::Add { .. }
+            | Self::Mul { .. }
+            | Self::Scale { .. }
+            | Self::Columns { .. }
+            | Self::Rope { .. }
+            | Self::Attend(_)
+            | Self::Conv(_)
+            | Self::Recur(_)
+            | Self::Route(_)
+            | Self::Draft(_)
+            | Self::SelectRows { .. } => vec![],
+        }
+    }
+
+    /// The input that the op multiplies by its matrices, if it has any such.
+    pub fn multiplied_input(&self) -> Option<Value> {
+        match self {
+            Self::Linear { input, .. } | Self::Experts(Experts { input, .. }) => Some(*input),
+            Self::Embed { .. }
+            | Self::Norm { .. }
+            | Self::Activate { .. }
+            | Self::Add { .. }
+            | Self::Mul { .. }
+            | Self::Scale { .. }
+            | Self::Columns { .. }
+            | Self::Rope { .. }
+            | Self::Attend(_)
+            | Self::Conv(_)
+            | Self::Recur(_)
+            | Self::Route(_)
+            | Self::Draft(_)
+            | Self::SelectRows { .. } => None,
         }
     }
 

@@ -81,6 +81,11 @@ impl Program {
         &self.nodes[value.0]
     }
 
+    /// Each node with its value, in order.
+    pub fn values(&self) -> impl Iterator<Item = (Value, &Node)> {
+        self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
+    }
+
     pub fn caches(&self) -> &[CacheSpec] {
         &self.caches
     }

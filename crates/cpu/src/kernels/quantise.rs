@@ -4,8 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use verbatim_program::Format;
 
 use super::math::ROUNDER;
+use crate::arithmetic::BLOCK;
 use crate::isa::{Vectors, vectorised};
-use crate::panels::BLOCK;
 use crate::simd::{LANES, Simd};
 
 /// What the NVFP4 kernel adds to twice an E2M1 value, to make it an unsigned code.

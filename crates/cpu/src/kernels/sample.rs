@@ -9,13 +9,12 @@ use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 use super::Frame;
 use super::math::{all_finite, exp, largest};
 use super::select::Selection;
+use crate::arithmetic::RUN;
 use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::memory::with_scratch;
 use crate::simd::{LANES, Simd};
 
-/// Masses are summed in sixteen f32 lanes over runs of this many tokens, and the runs in f64.
-const RUN: usize = 1024;
 /// Tokens whose noise is made together: a vector of Philox counters.
 const NOISE_TOKENS: usize = 4 * LANES;
 

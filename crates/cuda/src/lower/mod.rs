@@ -1,281 +1,248 @@
-//! Turns a program into stages. Large ops become stages in program order, and [`rows`] supplies their inputs.
+//! Turns one pass into stages.
+//!
+//! Each *large* op, such as a product or attention, becomes a stage, in program order. The ops that stay within a row
+//! are not lowered where they stand: when a large op asks for its input, [`rows`] puts all that are still owed into one
+//! kernel.
 
+mod products;
 mod rows;
 
 use std::collections::{BTreeSet, HashMap};
 
 use verbatim_program::{
-    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, Experts, Limits, Op, Program, Recur, Result, Rotary,
-    Route, Sight, Value,
+    Attend, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur, Result, Rotary, Route,
+    Sight, Value,
 };
 
-use crate::encode::MOST_PAGE_GROUPS;
-use crate::pack::{Member, Pack, TILE};
-use crate::plan::{BufferId, Floats, Plan, Size};
-use crate::stage::attention::{Attention, Kind, cache_bytes};
-use crate::stage::folded::{ConvWindow, Recurrence};
-use crate::stage::mixture::{ExpertOutputs, Mixture, Routes, Routing};
-use crate::stage::product::{Epilogue, Product, is_split};
-use crate::stage::rowwise::Sink;
+use crate::kernel::argument::Pointer;
+use crate::kernel::constants::{ARITHMETIC, OCTET, PANEL_COLUMNS};
+use crate::kernel::records::MOST_PAGE_GROUPS;
+use crate::layout::Reservations;
+use crate::layout::scratch::{Floats, Panels};
+use crate::plan::{LaunchPlan, Stages};
+use crate::spec::GpuSpec;
+use crate::stage::attention::{Attention, AttentionKind, AttentionOutput};
+use crate::stage::convolution::ConvolvedColumns;
+use crate::stage::inputs::{Angles, Embed};
+use crate::stage::mixture::{Mixture, Routes, Routing};
+use crate::stage::recurrence::{Recurrence, RecurrenceInputs};
+use crate::stage::rowwise::chain::{ChainInputs, Sink};
 use crate::stage::sample::{Sample, Select};
-use crate::stage::{Argument, Region, inputs};
-use crate::target::Target;
-use crate::weights::Weights;
 
-/// The plan, and where it leaves the logits. `weights` are those that an earlier pass has placed.
-pub fn lower(program: &Program, limits: &Limits, target: &Target, weights: Weights) -> Result<(Plan, Floats)> {
+pub fn lower(program: &Program, gpu: &GpuSpec, memory: Reservations) -> Result<LaunchPlan> {
     if program.page_groups().len() > MOST_PAGE_GROUPS {
         return Err(Error::Unsupported(format!("more than {MOST_PAGE_GROUPS} attention windows on CUDA")));
     }
-    let mut lowering = Lowering::new(program, Plan::new(program, *target, *limits, weights));
-    let nodes = || program.nodes().iter().enumerate().map(|(index, node)| (Value(index), &node.op));
-    // Carried rows are copied out before this pass's own can overwrite them.
-    for (value, _) in nodes().filter(|(_, op)| matches!(op, Op::Draft(DraftOp::Carried))) {
-        lowering.whole_floats([value])?;
+    let mut lowering = Lowering {
+        program,
+        dataflow: Dataflow::new(program),
+        orders: ARITHMETIC.stamp(program),
+        memory,
+        stages: Stages::new(*gpu),
+        attention_kinds: Vec::new(),
+        stored: ChainInputs::default(),
+        panels: HashMap::new(),
+        routes: HashMap::new(),
+        lowered_products: BTreeSet::new(),
+        waiting_stores: Vec::new(),
+    };
+    lowering.angles();
+    lowering.copy_out_carried_rows()?;
+    for (value, node) in program.values() {
+        lowering.node(value, &node.op)?;
     }
-    for (value, op) in nodes() {
-        match op {
-            _ if lowering.fused.contains(&value) => {}
-            Op::Embed { table } => drop(lowering.floats.insert(value, inputs::embed(&mut lowering.plan, table))),
-            Op::Linear { input, .. } => lowering.linears_of(*input)?,
-            Op::Attend(attend) => lowering.attend(value, attend, Sight::CAUSAL)?,
-            Op::Conv(conv) => lowering.conv(value, conv)?,
-            Op::Recur(recur) => lowering.recur(value, recur)?,
-            Op::Route(route) => lowering.route(value, route)?,
-            Op::Experts(experts) => lowering.experts(value, experts)?,
-            Op::Draft(DraftOp::Attend { attend, sight }) => lowering.attend(value, attend, *sight)?,
-            &Op::Draft(DraftOp::Store { key, value: stored, cache }) => {
-                lowering.stores.push((value, lowering.cache_sink((key, stored), cache)));
-            }
-            &Op::Draft(DraftOp::Carry { input }) => lowering.run_rowwise(vec![Sink::Carry(input)], &[value])?,
-            _ => {}
-        }
-    }
-    lowering.run_stores()?;
-    let [logits] = lowering.whole_floats([program.logits()])?;
-    let sample = Sample::new(&mut lowering.plan, logits, program.vocabulary())?;
-    match program.selector() {
-        Some(selector) => {
-            let [gates] = lowering.whole_floats([selector.gates])?;
-            let select = Select::new(&mut lowering.plan, sample, selector, gates);
-            lowering.plan.push(select);
-        }
-        None => lowering.plan.push(sample),
-    }
-    Ok((lowering.plan, logits))
+    lowering.run_waiting_stores()?;
+    let logits = lowering.sample()?;
+
+    let Lowering { stages, attention_kinds, memory, .. } = lowering;
+    let scratch = stages.place_scratch(&memory.scratch, &memory.limits);
+    Ok(LaunchPlan { program: program.clone(), stages, attention_kinds, scratch, logits })
 }
 
-struct Lowering<'a> {
+struct Lowering<'a, 'm> {
     program: &'a Program,
-    readers: Vec<Vec<Value>>,
-    plan: Plan,
-    /// The forms in which values are in memory so far.
-    floats: HashMap<Value, Floats>,
-    panels: HashMap<Value, BufferId>,
-    /// Nodes that were lowered with an earlier one.
-    fused: BTreeSet<Value>,
-    angles: HashMap<Value, BufferId>,
+    dataflow: Dataflow<'a>,
+    orders: Orders,
+    memory: Reservations<'m>,
+    stages: Stages,
+    attention_kinds: Vec<AttentionKind>,
+    /// What the stages so far leave in memory: for chains, for products, and for experts.
+    stored: ChainInputs,
+    panels: HashMap<Value, Panels>,
     routes: HashMap<Value, Routes>,
-    mixtures: HashMap<Value, ExpertOutputs>,
-    windows: HashMap<Value, ConvWindow>,
-    /// Each cache's offset in a page.
-    cache_offsets: Vec<usize>,
-    /// A draft network's stores, which wait to share a kernel.
-    stores: Vec<(Value, Sink)>,
+    /// A product is lowered together with the first of its siblings.
+    lowered_products: BTreeSet<Value>,
+    /// A draft network's store nodes and their sinks, which wait so as to share one kernel.
+    waiting_stores: Vec<(Value, Sink)>,
 }
 
-impl<'a> Lowering<'a> {
-    fn new(program: &'a Program, mut plan: Plan) -> Self {
-        let mut cache_offsets = Vec::new();
-        for cache in program.caches() {
-            cache_offsets.push(plan.page_bytes[cache.group]);
-            plan.page_bytes[cache.group] += cache_bytes(cache);
+impl Lowering<'_, '_> {
+    fn node(&mut self, value: Value, op: &Op) -> Result<()> {
+        match op {
+            Op::Embed { table } => {
+                let stage = Embed::new(&mut self.memory, table);
+                self.stored.floats.insert(value, stage.output);
+                self.stages.push(stage);
+                Ok(())
+            }
+            Op::Linear { .. } if self.lowered_products.contains(&value) => Ok(()),
+            Op::Linear { input, .. } => self.products_of(*input),
+            Op::Attend(attend) => self.attend(value, attend, Sight::CAUSAL),
+            Op::Conv(conv) => self.convolution(value, conv),
+            Op::Recur(recur) => self.recurrence(value, recur),
+            Op::Route(route) => self.route(value, route),
+            Op::Experts(experts) => self.experts(value, experts),
+            Op::Draft(DraftOp::Attend { attend, sight }) => self.attend(value, attend, *sight),
+            &Op::Draft(DraftOp::Store { key, value: stored, cache }) => {
+                self.waiting_stores.push((value, Sink::Cache { key, value: stored, cache }));
+                Ok(())
+            }
+            &Op::Draft(DraftOp::Carry { input }) => self.run_rowwise(vec![Sink::Carry(input)], &[value]),
+            // These wait until a stage needs their result.
+            Op::Norm { .. }
+            | Op::Activate { .. }
+            | Op::Add { .. }
+            | Op::Mul { .. }
+            | Op::Scale { .. }
+            | Op::Columns { .. }
+            | Op::Rope { .. }
+            | Op::SelectRows { .. }
+            | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => Ok(()),
         }
-        let mut tables: Vec<(&Rotary, BufferId)> = Vec::new();
-        let mut angles = HashMap::new();
-        for (index, node) in program.nodes().iter().enumerate() {
+    }
+
+    /// Adds a stage for each distinct rotation, and gives each rope node its table.
+    fn angles(&mut self) {
+        let mut tables: Vec<(&Rotary, Pointer<f32>)> = Vec::new();
+        for (value, node) in self.program.values() {
             let Op::Rope { rotary, .. } = &node.op else { continue };
-            if !tables.iter().any(|(other, _)| *other == &**rotary) {
-                tables.push((rotary, inputs::angles(&mut plan, rotary)));
+            let table = match tables.iter().find(|(known, _)| *known == rotary.as_ref()) {
+                Some(&(_, table)) => table,
+                None => {
+                    let stage = Angles::new(&mut self.memory, rotary);
+                    let table = stage.output;
+                    tables.push((rotary, table));
+                    self.stages.push(stage);
+                    table
+                }
+            };
+            self.stored.angles.insert(value, table);
+        }
+    }
+
+    /// Copies the rows that the step before carried, before this pass's own can overwrite them.
+    fn copy_out_carried_rows(&mut self) -> Result<()> {
+        for (value, node) in self.program.values() {
+            if let Op::Draft(DraftOp::Carried) = node.op {
+                self.whole_floats([value])?;
             }
-            angles
-                .extend(tables.iter().find(|(other, _)| *other == &**rotary).map(|&(_, table)| (Value(index), table)));
-        }
-        let (floats, panels, fused, routes, mixtures, windows, stores) = Default::default();
-        Self {
-            program,
-            readers: program.readers(),
-            plan,
-            floats,
-            panels,
-            fused,
-            angles,
-            routes,
-            mixtures,
-            windows,
-            cache_offsets,
-            stores,
-        }
-    }
-
-    /// Whether `reader` takes `value` as a product's input.
-    fn wants_panels(&self, reader: Value, value: Value) -> bool {
-        match &self.program.node(reader).op {
-            Op::Linear { .. } => true,
-            Op::Experts(experts) => experts.routes != value,
-            _ => false,
-        }
-    }
-
-    fn is_output(&self, value: Value) -> bool {
-        value == self.program.logits() || self.program.selector().is_some_and(|selector| selector.gates == value)
-    }
-
-    fn feeds_only_products(&self, value: Value) -> bool {
-        !self.is_output(value) && self.readers[value.0].iter().all(|&reader| self.wants_panels(reader, value))
-    }
-
-    fn only_reader(&self, value: Value) -> Option<Value> {
-        <[Value; 1]>::try_from(&self.readers[value.0][..]).ok().map(|[reader]| reader)
-    }
-
-    fn member(&self, linear: Value) -> Option<Member> {
-        let Op::Linear { weight, bias, .. } = &self.program.node(linear).op else { return None };
-        Some(Member { matrix: weight.clone(), bias: bias.clone() })
-    }
-
-    /// Lowers every product of `input`, those with one format and one cut as one launch.
-    fn linears_of(&mut self, input: Value) -> Result<()> {
-        let rows = self.program.node(input).rows;
-        let panels = self.in_panels(input)?;
-        let mut waiting: Vec<_> = self.readers[input.0].iter().filter_map(|&v| Some((v, self.member(v)?))).collect();
-        self.fused.extend(waiting.iter().map(|(linear, _)| linear));
-        while let Some((gate, up, function, product)) = waiting.iter().find_map(|(gate, _)| self.gated_pair(*gate)) {
-            waiting.retain(|(linear, _)| ![gate, up].contains(linear));
-            let pack = Pack { members: [gate, up].iter().filter_map(|&v| self.member(v)).collect(), interleaved: true };
-            let output = self.plan.panels(rows, self.program.node(product).width);
-            let stage = Product::new(&mut self.plan, pack, rows, panels, output, Epilogue::Activated(function));
-            self.plan.push(stage);
-            self.panels.insert(product, output);
-        }
-        let class = |member: &Member| (member.matrix.format(), is_split(&member.matrix));
-        while let Some((format, split)) = waiting.first().map(|(_, member)| class(member)) {
-            let alike = waiting.extract_if(.., |(_, member)| class(member) == (format, split));
-            let (linears, members): (Vec<_>, Vec<_>) = alike.unzip();
-            let pack = Pack { members, interleaved: false };
-            let stride = pack.tiles() * TILE;
-            let buffer =
-                self.plan.buffer(if split { Size::SplitRows(rows, 4 * stride) } else { Size::Rows(rows, 4 * stride) });
-            let mut first_column = 0;
-            for linear in linears {
-                self.floats.insert(linear, Floats { buffer, first_column, stride, split });
-                first_column += self.program.node(linear).width.next_multiple_of(TILE);
-            }
-            let stage = Product::new(&mut self.plan, pack, rows, panels, buffer, Epilogue::Sums { split });
-            self.plan.push(stage);
         }
         Ok(())
     }
 
-    /// Matches `activate(gate) * up` where nothing else reads the parts, and one thread can have both whole sums.
-    /// Returns the gate, the up, the activation and the result.
-    fn gated_pair(&self, gate: Value) -> Option<(Value, Value, Activation, Value)> {
-        let activated = self.only_reader(gate)?;
-        let product = self.only_reader(activated)?;
-        let (&Op::Activate { function, .. }, &Op::Mul { left, right }) =
-            (&self.program.node(activated).op, &self.program.node(product).op)
-        else {
-            return None;
-        };
-        let up = if left == activated { right } else { left };
-        let (first, second) = (self.member(gate)?.matrix, self.member(up)?.matrix);
-        let fits = self.program.node(gate).op.inputs() == self.program.node(up).op.inputs()
-            && (first.rows(), first.format()) == (second.rows(), second.format())
-            && !is_split(&first)
-            && self.only_reader(up) == Some(product)
-            && self.feeds_only_products(product);
-        fits.then_some((gate, up, function, product))
-    }
-
-    /// The cache's place in page 0.
-    fn cache_place(&self, cache: CacheId) -> Argument {
-        Argument::At(Region::Pages { group: self.program.caches()[cache.0].group }, self.cache_offsets[cache.0])
-    }
-
-    fn cache_sink(&self, (key, value): (Value, Value), cache: CacheId) -> Sink {
-        let CacheSpec { group, head_width, .. } = self.program.caches()[cache.0];
-        Sink::Cache { key, value, cache: self.cache_place(cache), group, head_width }
-    }
-
-    fn run_stores(&mut self) -> Result<()> {
-        let (nodes, sinks): (Vec<_>, _) = self.stores.drain(..).unzip();
+    fn run_waiting_stores(&mut self) -> Result<()> {
+        let (nodes, sinks): (Vec<Value>, Vec<Sink>) = self.waiting_stores.drain(..).unzip();
         self.run_rowwise(sinks, &nodes)
     }
 
-    fn attend(&mut self, output: Value, attend: &Attend, sight: Sight) -> Result<()> {
-        self.run_stores()?;
-        let (node, spec) = (self.program.node(output), self.program.caches()[attend.cache.0]);
-        let (head_width, sharers) = (spec.head_width, node.width / (spec.heads * spec.head_width));
-        let kind = Kind { cache: spec, group: self.program.page_groups()[spec.group], sharers, sight };
-        let cache = self.cache_place(attend.cache);
-        let writes_panels = node.width.is_multiple_of(TILE) && self.feeds_only_products(output);
-        let buffer = if writes_panels { self.new_panels(output) } else { self.new_floats(output).buffer };
-        let stage = Attention::new(&mut self.plan, kind, cache, attend.scale, buffer, writes_panels)?;
-        let mut sinks = vec![Sink::Queries { query: attend.query, buffer: stage.queries, head_width, sharers }];
-        sinks.extend(attend.fresh.map(|fresh| self.cache_sink(fresh, attend.cache)));
-        self.run_rowwise(sinks, &[output])?;
-        self.plan.push(stage);
-        Ok(())
-    }
+    /// Adds a row-wise stage that lays out the queries and stores the step's keys and values, and then attention itself.
+    fn attend(&mut self, value: Value, attend: &Attend, sight: Sight) -> Result<()> {
+        self.run_waiting_stores()?;
+        let (width, cache) = (self.program.node(value).width, self.program.caches()[attend.cache.0]);
+        let (head_width, sharers) = (cache.head_width, width / (cache.heads * cache.head_width));
+        let span_tiles = self.orders.attention(value).span_keys / PAGE_TOKENS;
+        let kind = AttentionKind { cache, group: self.program.page_groups()[cache.group], sharers, sight, span_tiles };
 
-    /// A convolution runs inside the chains that read it. If only disjoint runs of its columns are read, perhaps after
-    /// an activation, then each run is computed by the chain that wants it.
-    fn conv(&mut self, output: Value, conv: &Conv) -> Result<()> {
-        self.in_floats(conv.input)?;
-        let whole = ConvWindow::new(&mut self.plan, conv);
-        let (last, activation) = match self.only_reader(output).map(|reader| (reader, &self.program.node(reader).op)) {
-            Some((reader, &Op::Activate { function, .. })) => (reader, Some(function)),
-            _ => (output, None),
+        // Attention does not fill the rest of a last panel with zeros, so it writes only whole ones.
+        let output = if width.is_multiple_of(PANEL_COLUMNS) && self.dataflow.feeds_only_products(value) {
+            AttentionOutput::Panels(self.output_panels(value))
+        } else {
+            AttentionOutput::Floats(self.output_floats(value))
         };
-        let run = |&reader: &Value| match self.program.node(reader).op {
-            Op::Columns { start, .. } if start.is_multiple_of(8) => Some((start, reader)),
-            _ => None,
-        };
-        let mut runs: Vec<_> = self.readers[last.0].iter().map(run).collect::<Option<_>>().unwrap_or_default();
-        runs.sort_unstable();
-        if runs.is_empty() || runs.windows(2).any(|pair| pair[0].0 + self.program.node(pair[0].1).width > pair[1].0) {
-            runs = vec![(0, last)];
+        let stage =
+            Attention::new(&mut self.memory, &mut self.attention_kinds, kind, attend.cache, attend.scale, output)?;
+
+        let mut sinks = vec![Sink::Queries { query: attend.query, panels: stage.queries, head_width, sharers }];
+        if let Some((key, fresh_value)) = attend.fresh {
+            sinks.push(Sink::Cache { key, value: fresh_value, cache: attend.cache });
         }
-        self.windows
-            .extend(runs.into_iter().map(|(start, reader)| (reader, ConvWindow { start, activation, ..whole })));
+        self.run_rowwise(sinks, &[value])?;
+        self.stages.push(stage);
         Ok(())
     }
 
-    fn recur(&mut self, output: Value, recur: &Recur) -> Result<()> {
-        let inputs = self.whole_floats([recur.query, recur.key, recur.value, recur.log_decay, recur.strength])?;
-        let output = self.new_floats(output);
-        let stage = Recurrence::new(&self.plan, self.program, recur, inputs, output)?;
-        self.plan.push(stage);
+    /// A convolution runs inside the chains that read it, with its activation if it has one. Where only disjoint runs of
+    /// its columns are read, each run is computed by the chain that wants it.
+    fn convolution(&mut self, value: Value, conv: &Conv) -> Result<()> {
+        self.in_floats(conv.input)?;
+        let mut whole = ConvolvedColumns::new(&mut self.memory, conv);
+        let mut result = value;
+        if let Some((activated, function)) = self.dataflow.sole_activation(value) {
+            (result, whole.activation) = (activated, Some(function));
+        }
+        for (start, node) in self.disjoint_column_readers(result).unwrap_or_else(|| vec![(0, result)]) {
+            self.stored.convolutions.insert(node, ConvolvedColumns { start, ..whole });
+        }
         Ok(())
     }
 
-    fn route(&mut self, output: Value, route: &Route) -> Result<()> {
-        let (logits, weights) = (self.in_floats(route.logits)?, self.new_floats(output));
-        let stage = Routing::new(&mut self.plan, self.program.node(output), route, logits, weights)?;
-        self.routes.insert(output, stage.routes);
-        self.plan.push(stage);
+    /// The first column and the node of each reader of `value`, if it has some and they all take disjoint runs of its
+    /// columns that start at whole octets.
+    fn disjoint_column_readers(&self, value: Value) -> Option<Vec<(usize, Value)>> {
+        let mut runs = Vec::new();
+        for &reader in self.dataflow.readers(value) {
+            let Op::Columns { start, .. } = self.program.node(reader).op else { return None };
+            runs.push((start, reader));
+        }
+        runs.sort_unstable();
+        let end = |&(start, reader): &(usize, Value)| start + self.program.node(reader).width;
+        let are_aligned = runs.iter().all(|(start, _)| start.is_multiple_of(OCTET));
+        let are_disjoint = runs.windows(2).all(|pair| end(&pair[0]) <= pair[1].0);
+        (!runs.is_empty() && are_aligned && are_disjoint).then_some(runs)
+    }
+
+    fn recurrence(&mut self, node: Value, recur: &Recur) -> Result<()> {
+        let [query, key, value, log_decay, strength] =
+            self.whole_floats([recur.query, recur.key, recur.value, recur.log_decay, recur.strength])?;
+        let inputs = RecurrenceInputs { query, key, value, log_decay, strength };
+        let (order, output) = (self.orders.recurrence(node), self.output_floats(node));
+        self.stages.push(Recurrence::new(self.memory.state, self.program, recur, order, inputs, output)?);
         Ok(())
     }
 
-    /// The experts' products are a stage; the chain that reads their sum adds them up.
-    fn experts(&mut self, output: Value, experts: &Experts) -> Result<()> {
+    fn route(&mut self, value: Value, route: &Route) -> Result<()> {
+        let (logits, weights) = (self.in_floats(route.logits)?, self.output_floats(value));
+        let stage = Routing::new(&mut self.memory, self.program.node(value), route, logits, weights)?;
+        self.routes.insert(value, stage.routes);
+        self.stages.push(stage);
+        Ok(())
+    }
+
+    /// The experts' products are a stage. The chain that reads their sum adds them up.
+    fn experts(&mut self, value: Value, experts: &Experts) -> Result<()> {
         let input = self.in_panels(experts.input)?;
-        let unrouted =
-            || Error::Unsupported("experts whose routes also serve other rows or experts, on CUDA".to_owned());
-        let routes = self.routes.remove(&experts.routes).ok_or_else(unrouted)?;
-        let stage = Mixture::new(&mut self.plan, self.program.node(output).rows, experts, input, routes);
-        self.mixtures.insert(output, stage.outputs);
-        self.plan.push(stage);
+        let Some(routes) = self.routes.remove(&experts.routes) else {
+            return Err(Error::Unsupported(
+                "experts whose routes also serve other rows or experts, on CUDA".to_owned(),
+            ));
+        };
+        let stage = Mixture::new(&mut self.memory, self.program.node(value).rows, experts, input, routes);
+        self.stored.mixtures.insert(value, stage.outputs);
+        self.stages.push(stage);
         Ok(())
+    }
+
+    /// Adds the stage that picks, and returns the logits that it reads.
+    fn sample(&mut self) -> Result<Floats> {
+        let [logits] = self.whole_floats([self.program.logits()])?;
+        let sample = Sample::new(&mut self.memory, logits, self.program.vocabulary())?;
+        match self.program.selector() {
+            Some(selector) => {
+                let [gates] = self.whole_floats([selector.gates])?;
+                self.stages.push(Select::new(&mut self.memory, sample, selector, gates));
+            }
+            None => self.stages.push(sample),
+        }
+        Ok(logits)
     }
 }

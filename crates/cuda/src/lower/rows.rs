@@ -1,149 +1,188 @@
-//! Gets values into memory. Ops that stay within a row wait until a stage needs their result, and then all that it
-//! needs run as one kernel.
+//! Gets values into memory. An op that stays within a row is *owed* until a stage needs its result. Then all the owed
+//! ops that the stage depends on run as one row-wise kernel.
 
 use std::collections::BTreeSet;
 
-use verbatim_program::{Op, Result, Value};
+use verbatim_program::{DraftOp, Op, Result, Value};
 
 use super::Lowering;
-use crate::plan::{BufferId, Floats};
-use crate::stage::rowwise::{Chain, Rowwise, Sink, Sources};
+use crate::kernel::constants::OCTET;
+use crate::layout::scratch::{Floats, Panels};
+use crate::stage::rowwise::Rowwise;
+use crate::stage::rowwise::chain::{Chain, Sink};
 
-impl Lowering<'_> {
-    pub(super) fn new_floats(&mut self, value: Value) -> Floats {
-        let floats = self.fresh_floats(value);
-        self.floats.insert(value, floats);
+impl Lowering<'_, '_> {
+    /// A buffer for `value`, which the caller's own stage will fill.
+    pub(super) fn output_floats(&mut self, value: Value) -> Floats {
+        let floats = self.reserve_floats(value);
+        self.stored.floats.insert(value, floats);
         floats
     }
 
-    pub(super) fn new_panels(&mut self, value: Value) -> BufferId {
-        let panels = self.fresh_panels(value);
+    /// The same, as panels.
+    pub(super) fn output_panels(&mut self, value: Value) -> Panels {
+        let panels = self.reserve_panels(value);
         self.panels.insert(value, panels);
         panels
     }
 
-    fn fresh_floats(&mut self, value: Value) -> Floats {
-        self.plan.floats(self.program.node(value).rows, self.program.node(value).width)
-    }
-
-    fn fresh_panels(&mut self, value: Value) -> BufferId {
-        self.plan.panels(self.program.node(value).rows, self.program.node(value).width)
-    }
-
-    pub(super) fn in_panels(&mut self, value: Value) -> Result<BufferId> {
+    /// Makes sure that `value` is in memory as panels.
+    pub(super) fn in_panels(&mut self, value: Value) -> Result<Panels> {
         if !self.panels.contains_key(&value) {
-            let sink = Sink::Panels(value, self.fresh_panels(value));
+            let sink = Sink::Panels(value, self.reserve_panels(value));
             self.run_rowwise(vec![sink], &[])?;
         }
         Ok(self.panels[&value])
     }
 
-    /// Puts values in memory as f32 with no parts left to add.
-    pub(super) fn whole_floats<const N: usize>(&mut self, values: [Value; N]) -> Result<[Floats; N]> {
-        let missing = values.into_iter().filter(|value| self.floats.get(value).is_none_or(|floats| floats.split));
-        let missing: BTreeSet<_> = missing.collect();
-        let sinks = missing.into_iter().map(|value| Sink::Floats(value, self.fresh_floats(value))).collect();
-        self.run_rowwise(sinks, &[])?;
-        Ok(values.map(|value| self.floats[&value]))
-    }
-
-    /// The inputs that a node reads from other columns or rows than it writes, which must therefore be in memory.
-    fn gathered_inputs(&self, value: Value) -> Vec<Value> {
-        let node = self.program.node(value);
-        match node.op {
-            _ if self.windows.contains_key(&value) => Vec::new(),
-            Op::Columns { .. } | Op::SelectRows { .. } | Op::Draft(_) => node.op.inputs(),
-            Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![right],
-            _ => Vec::new(),
-        }
-    }
-
-    /// Puts a value in memory, whole or in parts. Aligned columns of one that is there already need no copy.
+    /// Makes sure that `value` is in memory as f32, whole or in planes.
     pub(super) fn in_floats(&mut self, value: Value) -> Result<Floats> {
+        // Aligned columns of a value that is in memory need no copy.
         if let Op::Columns { input, start } = self.program.node(value).op
-            && let Some(&whole) = self.floats.get(&input).filter(|_| start.is_multiple_of(8))
+            && start.is_multiple_of(OCTET)
+            && let Some(&whole) = self.stored.floats.get(&input)
         {
-            self.floats.entry(value).or_insert(Floats { first_column: whole.first_column + start, ..whole });
+            self.stored.floats.entry(value).or_insert(whole.skip_columns(start));
         }
-        match self.floats.get(&value) {
-            Some(&floats) => Ok(floats),
-            None => self.whole_floats([value]).map(|[floats]| floats),
+        if !self.stored.floats.contains_key(&value) {
+            self.whole_floats([value])?;
         }
+        Ok(self.stored.floats[&value])
     }
 
-    fn inputs_in_registers(&self, value: Value) -> Vec<Value> {
-        if self.windows.contains_key(&value) || self.mixtures.contains_key(&value) {
-            return Vec::new();
-        }
-        let mut inputs = self.program.node(value).op.inputs();
-        inputs.retain(|input| !self.gathered_inputs(value).contains(input));
-        inputs
+    /// Makes sure that `values` are in memory as f32, with no planes left to add.
+    pub(super) fn whole_floats<const N: usize>(&mut self, values: [Value; N]) -> Result<[Floats; N]> {
+        let is_missing = |value: &Value| self.stored.floats.get(value).is_none_or(|floats| floats.split);
+        let missing: BTreeSet<Value> = values.into_iter().filter(is_missing).collect();
+        let sinks = missing.into_iter().map(|value| Sink::Floats(value, self.reserve_floats(value))).collect();
+        self.run_rowwise(sinks, &[])?;
+        Ok(values.map(|value| self.stored.floats[&value]))
     }
 
-    /// The nodes that must run to get `values` into registers.
-    fn waiting_ancestors(&self, mut values: Vec<Value>) -> BTreeSet<Value> {
-        let mut found = BTreeSet::new();
-        while let Some(value) = values.pop() {
-            if !self.floats.contains_key(&value) && found.insert(value) {
-                values.extend(self.inputs_in_registers(value));
-            }
-        }
-        found
-    }
-
-    /// Fills `sinks`, which serve the nodes `served`, and stores every other result on the way that is read later.
+    /// Adds the stage that fills `sinks`. The nodes in `served` take their inputs from those sinks. Every other result
+    /// on the way that some later node reads is stored too, so that nothing is computed twice.
     pub(super) fn run_rowwise(&mut self, mut sinks: Vec<Sink>, served: &[Value]) -> Result<()> {
         if sinks.is_empty() {
             return Ok(());
         }
-        let wanted = |sinks: &[Sink]| sinks.iter().flat_map(Sink::values).collect::<Vec<_>>();
-        let gathered = self.waiting_ancestors(wanted(&sinks)).into_iter().flat_map(|v| self.gathered_inputs(v));
-        let gathered: BTreeSet<_> = gathered.collect();
+        let wanted: Vec<Value> = sinks.iter().flat_map(Sink::values).collect();
+        let gathered: BTreeSet<Value> =
+            self.owed_nodes(&wanted).into_iter().flat_map(|node| self.gathered_inputs(node)).collect();
         for input in gathered {
             self.in_floats(input)?;
         }
-        let nodes = self.waiting_ancestors(wanted(&sinks));
+        // Storing those inputs may have paid some of what was owed.
+        let nodes = self.owed_nodes(&wanted);
         for &value in &nodes {
-            let later =
-                self.readers[value.0].iter().filter(|&reader| !nodes.contains(reader) && !served.contains(reader));
-            let (products, others): (Vec<Value>, Vec<Value>) =
-                later.partition(|&&reader| self.wants_panels(reader, value));
-            if !products.is_empty() && !sinks.iter().any(|sink| matches!(sink, Sink::Panels(v, _) if *v == value)) {
-                sinks.push(Sink::Panels(value, self.fresh_panels(value)));
-            }
-            if !others.is_empty() && !sinks.iter().any(|sink| matches!(sink, Sink::Floats(v, _) if *v == value)) {
-                sinks.push(Sink::Floats(value, self.fresh_floats(value)));
-            }
+            self.store_for_later_readers(
+                value,
+                |reader| !nodes.contains(reader) && !served.contains(reader),
+                &mut sinks,
+            );
         }
+
         let chains = self.chains(&sinks);
-        let sources =
-            Sources { floats: &self.floats, angles: &self.angles, mixtures: &self.mixtures, windows: &self.windows };
-        let stage = Rowwise::new(&mut self.plan, self.program, &sources, &chains)?;
-        self.plan.push(stage);
+        self.stages.push(Rowwise::new(&mut self.memory, self.program, &self.orders, &self.stored, &chains)?);
         for sink in sinks {
-            match sink {
-                Sink::Floats(value, floats) => drop(self.floats.insert(value, floats)),
-                Sink::Panels(value, panels) => drop(self.panels.insert(value, panels)),
-                Sink::Carry(_) | Sink::Queries { .. } | Sink::Cache { .. } => {}
+            if let Sink::Floats(value, floats) = sink {
+                self.stored.floats.insert(value, floats);
+            } else if let Sink::Panels(value, panels) = sink {
+                self.panels.insert(value, panels);
             }
         }
         Ok(())
     }
 
-    /// Groups sinks that share a node.
+    /// Adds a sink for each form of `value` that its later readers take, and that `sinks` lacks.
+    fn store_for_later_readers(&mut self, value: Value, is_later: impl Fn(&Value) -> bool, sinks: &mut Vec<Sink>) {
+        let later = self.dataflow.readers(value).iter().copied().filter(is_later);
+        let (products, others): (Vec<Value>, Vec<Value>) =
+            later.partition(|&reader| self.dataflow.multiplies(reader, value));
+        let has_panels = sinks.iter().any(|sink| matches!(sink, Sink::Panels(stored, _) if *stored == value));
+        let has_floats = sinks.iter().any(|sink| matches!(sink, Sink::Floats(stored, _) if *stored == value));
+        if !products.is_empty() && !has_panels {
+            sinks.push(Sink::Panels(value, self.reserve_panels(value)));
+        }
+        if !others.is_empty() && !has_floats {
+            sinks.push(Sink::Floats(value, self.reserve_floats(value)));
+        }
+    }
+
+    /// Groups `sinks` into chains: two that need the same owed node are in one chain.
     fn chains(&self, sinks: &[Sink]) -> Vec<Chain> {
         let mut chains: Vec<Chain> = Vec::new();
         for sink in sinks {
-            let (mut nodes, mut joined) = (self.waiting_ancestors(sink.values()), Vec::new());
-            let linked: Vec<_> =
-                chains.extract_if(.., |chain| chain.nodes.iter().any(|node| nodes.contains(node))).collect();
+            let mut nodes = self.owed_nodes(&sink.values());
+            let shares_a_node = |chain: &mut Chain| chain.nodes.iter().any(|node| nodes.contains(node));
+            let linked: Vec<Chain> = chains.extract_if(.., shares_a_node).collect();
+            let mut joined_sinks = Vec::new();
             for chain in linked {
                 nodes.extend(chain.nodes);
-                joined.extend(chain.sinks);
+                joined_sinks.extend(chain.sinks);
             }
-            joined.push(*sink);
-            chains.push(Chain { nodes: nodes.into_iter().collect(), sinks: joined });
+            joined_sinks.push(*sink);
+            chains.push(Chain { nodes: nodes.into_iter().collect(), sinks: joined_sinks });
         }
         chains
+    }
+
+    /// The nodes that must run to get `values` into registers.
+    fn owed_nodes(&self, values: &[Value]) -> BTreeSet<Value> {
+        let (mut owed, mut to_visit) = (BTreeSet::new(), values.to_vec());
+        while let Some(value) = to_visit.pop() {
+            if !self.stored.floats.contains_key(&value) && owed.insert(value) {
+                to_visit.extend(self.inputs_in_registers(value));
+            }
+        }
+        owed
+    }
+
+    /// The inputs of which a thread needs just the octet that it writes.
+    fn inputs_in_registers(&self, value: Value) -> Vec<Value> {
+        if self.stored.convolutions.contains_key(&value) || self.stored.mixtures.contains_key(&value) {
+            return Vec::new();
+        }
+        let (mut inputs, gathered) = (self.program.node(value).op.inputs(), self.gathered_inputs(value));
+        inputs.retain(|input| !gathered.contains(input));
+        inputs
+    }
+
+    /// The inputs that an owed node reads from other columns or rows than it writes, which must therefore be in memory.
+    fn gathered_inputs(&self, value: Value) -> Vec<Value> {
+        if self.stored.convolutions.contains_key(&value) {
+            return Vec::new();
+        }
+        let node = self.program.node(value);
+        match node.op {
+            Op::Columns { .. }
+            | Op::SelectRows { .. }
+            | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => node.op.inputs(),
+            Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![right],
+            Op::Norm { .. }
+            | Op::Activate { .. }
+            | Op::Add { .. }
+            | Op::Mul { .. }
+            | Op::Scale { .. }
+            | Op::Rope { .. } => Vec::new(),
+            // Lowering these has stored what they read.
+            Op::Embed { .. }
+            | Op::Linear { .. }
+            | Op::Attend(_)
+            | Op::Conv(_)
+            | Op::Recur(_)
+            | Op::Route(_)
+            | Op::Experts(_)
+            | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => Vec::new(),
+        }
+    }
+
+    fn reserve_floats(&mut self, value: Value) -> Floats {
+        let node = self.program.node(value);
+        self.memory.scratch.floats(node.rows, node.width)
+    }
+
+    fn reserve_panels(&mut self, value: Value) -> Panels {
+        let node = self.program.node(value);
+        self.memory.scratch.panels(node.rows, node.width)
     }
 }

@@ -2,49 +2,81 @@
 
 use verbatim_program::{Matrix, Rotary, RowSet};
 
-use super::{Argument, Launch, Region, Setting, Stage, arguments};
-use crate::pack::{Pack, TILE};
-use crate::plan::{BufferId, Floats, Plan};
-use crate::source::Defines;
+use super::{Grid, Launch, LaunchContext, Stage};
+use crate::kernel::argument::{PICKED_TOKENS, Pointer};
+use crate::kernel::entries::{ANGLES, AnglesArguments, EMBED, EmbedArguments};
+use crate::kernel::source::Defines;
+use crate::layout::Reservations;
+use crate::layout::pack::{Pack, TILE};
+use crate::layout::scratch::Floats;
+use crate::layout::weights::PlacedPack;
 
-/// A stage of one kernel with a block, or a few, for each row.
-struct ForEachRow(Launch);
+/// Reads each row's token from a table, which is packed as a product's weights are.
+pub struct Embed {
+    pack: Pack,
+    table: PlacedPack,
+    pub output: Floats,
+}
 
-impl Stage for ForEachRow {
+impl Embed {
+    const THREADS: usize = 128;
+    /// Four threads share a packed block of the table's row.
+    const PACKED_BLOCKS_AT_ONCE: usize = Self::THREADS / 4;
+
+    pub fn new(memory: &mut Reservations, table: &Matrix) -> Self {
+        let pack = Pack::stacked([table.clone()]);
+        let table = memory.weights.pack(&pack);
+        let output = memory.scratch.floats(RowSet::All, pack.blocks() * TILE);
+        Self { pack, table, output }
+    }
+}
+
+impl Stage for Embed {
     fn rows(&self) -> RowSet {
         RowSet::All
     }
 
-    fn launches(&self, setting: &Setting) -> Vec<Launch> {
-        vec![Launch { grid: [setting.shape.rows, self.0.grid[1]], ..self.0.clone() }]
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let blocks = self.pack.blocks();
+        let grid = Grid::new([context.shape.rows, blocks.div_ceil(Self::PACKED_BLOCKS_AT_ONCE)], Self::THREADS);
+        let arguments = EmbedArguments {
+            codes: self.table.codes,
+            finishes: self.table.finishes,
+            previous_picks: PICKED_TOKENS,
+            output: self.output.first,
+            blocks,
+        };
+        vec![Launch::new(EMBED, &self.pack.encoding().defines(), grid, arguments)]
     }
 }
 
-pub fn embed(plan: &mut Plan, table: &Matrix) -> Floats {
-    let pack = Pack::stacked([table.clone()]);
-    let ([codes, finishes], output) = (plan.weights.table(&pack), plan.floats(RowSet::All, pack.blocks() * TILE));
-    plan.push(ForEachRow(Launch {
-        label: "embed".to_owned(),
-        kernel: pack.layout().defines().kernel("embed.cu", "embed"),
-        grid: [0, pack.blocks().div_ceil(32)],
-        threads: 128,
-        shared_bytes: 0,
-        arguments: arguments![codes, finishes, Argument::At(Region::PickedTokens, 0), output.buffer, pack.blocks(),],
-    }));
-    output
+/// Computes the cosines and sines of each row's position, once for all the layers that rotate alike.
+pub struct Angles {
+    frequencies: Pointer<f32>,
+    pairs: usize,
+    magnitude: f32,
+    pub output: Pointer<f32>,
 }
 
-pub fn angles(plan: &mut Plan, rotary: &Rotary) -> BufferId {
-    let pairs = rotary.frequencies.len();
-    let (frequencies, output) =
-        (plan.weights.constant(&rotary.frequencies), plan.floats(RowSet::All, 2 * pairs).buffer);
-    plan.push(ForEachRow(Launch {
-        label: "angles".to_owned(),
-        kernel: Defines::default().kernel("angles.cu", "angles"),
-        grid: [0, 1],
-        threads: 64,
-        shared_bytes: 0,
-        arguments: arguments![frequencies, output, pairs, rotary.magnitude],
-    }));
-    output
+impl Angles {
+    const THREADS: usize = 64;
+
+    pub fn new(memory: &mut Reservations, rotary: &Rotary) -> Self {
+        let pairs = rotary.frequencies.len();
+        let frequencies = memory.weights.constant(&rotary.frequencies);
+        let output = memory.scratch.floats(RowSet::All, 2 * pairs).first;
+        Self { frequencies, pairs, magnitude: rotary.magnitude, output }
+    }
+}
+
+impl Stage for Angles {
+    fn rows(&self) -> RowSet {
+        RowSet::All
+    }
+
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let Self { frequencies, pairs, magnitude, output } = *self;
+        let grid = Grid::new([context.shape.rows, 1], Self::THREADS);
+        vec![Launch::new(ANGLES, &Defines::default(), grid, AnglesArguments { frequencies, output, pairs, magnitude })]
+    }
 }

@@ -1,20 +1,31 @@
-//! Mixtures of experts: routing, and the experts' products over rows sorted by expert.
+//! Mixtures of experts. See `kernels/route.cu`.
+//!
+//! [`Routing`] chooses each row's experts. [`Mixture`] sorts the rows into batches by expert, and runs the experts' two
+//! products over those. The row-wise chain that reads the result weights and adds each row's outputs.
 
 use verbatim_program::{Error, Experts, Node, Result, Route, RouteScore, RowSet};
 
-use super::product::{Batches, Epilogue, PORTABLE_TILE_ROWS, Product};
-use super::{Argument, Launch, Setting, Stage, WARP, arguments};
-use crate::pack::{Pack, TILE};
-use crate::plan::{BufferId, Floats, Plan, Size};
-use crate::shape::Shape;
-use crate::source::{Defines, Kernel};
+use super::product::tiling::PORTABLE_TILE_ROWS;
+use super::product::{Epilogue, ExpertBatches, Product};
+use super::{Grid, Launch, LaunchContext, Stage};
+use crate::kernel::argument::Pointer;
+use crate::kernel::constants::{PANEL_ROW_BYTES, SWIZZLE_ROWS, WARP};
+use crate::kernel::entries::{DISPATCH, DispatchArguments, ROUTE, RouteArguments};
+use crate::kernel::records::{Batch, Choice};
+use crate::kernel::source::Defines;
+use crate::layout::Reservations;
+use crate::layout::pack::{Pack, TILE};
+use crate::layout::scratch::{Floats, Panels};
 
-/// A lane marks its chosen experts in one word.
-const MOST_EXPERTS: usize = 32 * WARP;
-const CHOICE_BYTES: usize = 8;
-const BATCH_BYTES: usize = 12;
-/// Also the rows that one block routes. A step with no more needs no sorting.
-const FEWEST_TILE_ROWS: usize = 8;
+/// A warp routes a row, and each of its lanes marks its chosen experts in one word.
+const MOST_EXPERTS: usize = WARP * u32::BITS as usize;
+/// The rows that one block routes, and the shortest tile of a product. A step with no more rows needs no sorting: the
+/// routing kernel gives each chosen expert a batch of them all.
+const UNSORTED_ROWS: usize = 8;
+/// The most rows in a batch with `wgmma`.
+const MOST_HOPPER_TILE_ROWS: usize = 128;
+const DISPATCH_THREADS: usize = 256;
+const DISPATCH_BLOCKS_EACH: usize = 2;
 
 fn defines(experts: usize, active: usize) -> Defines {
     Defines::default().with("EXPERTS", experts).with("ACTIVE", active)
@@ -23,37 +34,41 @@ fn defines(experts: usize, active: usize) -> Defines {
 /// What routing leaves for the experts.
 #[derive(Debug, Clone, Copy)]
 pub struct Routes {
-    pub choices: BufferId,
-    /// For each choice, its row of the experts' outputs.
-    pub places: BufferId,
-    batches: BufferId,
+    /// Each row's experts, in ascending order.
+    pub choices: Pointer<Choice>,
+    /// For each choice, its row among the experts' outputs.
+    pub places: Pointer<u32>,
+    batches: Pointer<Batch>,
 }
 
 pub struct Routing {
     rows: RowSet,
-    unsorted_batches: usize,
-    kernel: Kernel,
+    active: usize,
+    defines: Defines,
     logits: Floats,
-    biases: Argument,
+    biases: Pointer<f32>,
     scale: f32,
+    /// The op's own value: a weight for every expert.
     weights: Floats,
     pub routes: Routes,
 }
 
 impl Routing {
-    pub fn new(plan: &mut Plan, node: &Node, route: &Route, logits: Floats, weights: Floats) -> Result<Self> {
-        if node.width > MOST_EXPERTS {
+    pub fn new(memory: &mut Reservations, node: &Node, route: &Route, logits: Floats, weights: Floats) -> Result<Self> {
+        let (experts, rows, active) = (node.width, node.rows, route.active);
+        if experts > MOST_EXPERTS {
             return Err(Error::Unsupported(format!("more than {MOST_EXPERTS} experts on CUDA")));
         }
-        let kernel = defines(node.width, route.active)
+        let defines = defines(experts, active)
             .flag("SOFTMAX", route.score == RouteScore::Softmax)
-            .flag("NORMALISE", route.normalise)
-            .kernel("route.cu", "route");
-        let biases = plan.weights.constant(route.selection_bias.as_deref().unwrap_or(&vec![0.0; node.width]));
-        let [choices, places, batches] =
-            [CHOICE_BYTES, 4, BATCH_BYTES].map(|bytes| plan.buffer(Size::Rows(node.rows, route.active * bytes)));
-        let (routes, unsorted_batches) = (Routes { choices, places, batches }, FEWEST_TILE_ROWS * route.active);
-        Ok(Self { rows: node.rows, unsorted_batches, kernel, logits, biases, scale: route.scale, weights, routes })
+            .flag("NORMALISE", route.normalise);
+        let biases = memory.weights.constant(route.selection_bias.as_deref().unwrap_or(&vec![0.0; experts]));
+        let routes = Routes {
+            choices: memory.scratch.for_each_row(rows, active),
+            places: memory.scratch.for_each_row(rows, active),
+            batches: memory.scratch.for_each_row(rows, active),
+        };
+        Ok(Self { rows, active, defines, logits, biases, scale: route.scale, weights, routes })
     }
 }
 
@@ -62,28 +77,23 @@ impl Stage for Routing {
         self.rows
     }
 
-    fn launches(&self, Setting { shape, .. }: &Setting) -> Vec<Launch> {
-        vec![Launch {
-            label: "route".to_owned(),
-            kernel: self.kernel.clone(),
-            grid: [shape.count(self.rows) / FEWEST_TILE_ROWS, 1],
-            threads: FEWEST_TILE_ROWS * WARP,
-            shared_bytes: 0,
-            arguments: arguments![
-                self.rows,
-                self.logits.argument(),
-                self.logits.stride,
-                self.logits.plane(shape, self.rows),
-                self.biases,
-                self.scale,
-                self.weights.argument(),
-                self.weights.stride,
-                self.routes.choices,
-                self.routes.places,
-                self.routes.batches,
-                self.unsorted_batches,
-            ],
-        }]
+    fn launches(&self, LaunchContext { shape, .. }: &LaunchContext) -> Vec<Launch> {
+        let grid = Grid::new([shape.count(self.rows) / UNSORTED_ROWS, 1], UNSORTED_ROWS * WARP);
+        let arguments = RouteArguments {
+            picked: self.rows,
+            logits: self.logits.first,
+            stride: self.logits.stride,
+            plane: self.logits.plane(shape, self.rows),
+            biases: self.biases,
+            scale: self.scale,
+            weights: self.weights.first,
+            weight_stride: self.weights.stride,
+            choices: self.routes.choices,
+            places: self.routes.places,
+            batches: self.routes.batches,
+            most_batches: UNSORTED_ROWS * self.active,
+        };
+        vec![Launch::new(ROUTE, &self.defines, grid, arguments)]
     }
 }
 
@@ -98,20 +108,25 @@ pub struct Mixture {
     rows: RowSet,
     experts: usize,
     active: usize,
-    input: BufferId,
+    input: Panels,
+    /// The number of panels in a row of the input.
     input_panels: usize,
-    sorted: BufferId,
-    products: [Product; 2],
+    /// A copy of a row of the input for each choice, sorted by expert.
+    sorted: Panels,
+    /// From the input to the hidden rows, and from those to the outputs.
+    inward: Product,
+    outward: Product,
     pub outputs: ExpertOutputs,
 }
 
-/// Room for `choices` rows sorted by expert, each expert's starting at a multiple of 8.
+/// The room for `choices` rows sorted by expert, when each expert's rows start where a copy can.
 fn sorted_rows(choices: usize, experts: usize) -> usize {
-    (choices + 7 * choices.min(experts)).next_multiple_of(8)
+    let most_padding = (SWIZZLE_ROWS - 1) * choices.min(experts);
+    (choices + most_padding).next_multiple_of(SWIZZLE_ROWS)
 }
 
 impl Mixture {
-    pub fn new(plan: &mut Plan, rows: RowSet, op: &Experts, input: BufferId, routes: Routes) -> Self {
+    pub fn new(memory: &mut Reservations, rows: RowSet, op: &Experts, input: Panels, routes: Routes) -> Self {
         let (experts, active) = (op.up.len(), op.active);
         let inward = match &op.gate {
             Some(gates) => {
@@ -122,14 +137,12 @@ impl Mixture {
         };
         let outward = Pack::stacked(op.down.iter().cloned());
         let (input_panels, hidden_panels) = (inward.blocks(), outward.blocks());
-        let most_rows = sorted_rows(Shape::largest(&plan.limits).count(rows) * active, experts);
-        let [sorted, hidden, outputs] = [2 * TILE * input_panels, 2 * TILE * hidden_panels, 4 * TILE * input_panels]
-            .map(|row_bytes| plan.buffer(Size::Fixed(most_rows * row_bytes)));
-        let products = [
-            Product::new(plan, inward, rows, sorted, hidden, Epilogue::Activated(op.activation)),
-            Product::new(plan, outward, rows, hidden, outputs, Epilogue::Sums { split: false }),
-        ];
-        let outputs = Floats { buffer: outputs, first_column: 0, stride: TILE * input_panels, split: false };
+
+        let most_rows = sorted_rows(memory.scratch.most(rows) * active, experts);
+        let sorted = Panels(memory.scratch.array(most_rows * input_panels * PANEL_ROW_BYTES));
+        let hidden = Panels(memory.scratch.array(most_rows * hidden_panels * PANEL_ROW_BYTES));
+        let stride = input_panels * TILE;
+        let outputs = Floats { first: memory.scratch.array(most_rows * stride), stride, split: false };
         Self {
             rows,
             experts,
@@ -137,9 +150,49 @@ impl Mixture {
             input,
             input_panels,
             sorted,
-            products,
+            inward: Product::new(memory.weights, inward, rows, sorted, Epilogue::Activated(op.activation, hidden)),
+            outward: Product::new(memory.weights, outward, rows, hidden, Epilogue::Sums(outputs)),
             outputs: ExpertOutputs { outputs, routes },
         }
+    }
+
+    fn batches(&self, context: &LaunchContext) -> ExpertBatches {
+        let rows = context.shape.count(self.rows);
+        let choices = rows * self.active;
+        // Twice an expert's average share, so that most experts' weights are read once.
+        let wanted_rows = (2 * choices / self.experts).min(rows).next_power_of_two();
+        let most_tile_rows = if context.gpu.hopper { MOST_HOPPER_TILE_ROWS } else { PORTABLE_TILE_ROWS };
+        let tile_rows = wanted_rows.clamp(UNSORTED_ROWS, most_tile_rows);
+        ExpertBatches {
+            batches: self.outputs.routes.batches,
+            // At worst, every expert has a batch that is not full.
+            most_batches: choices.min(self.experts + choices / tile_rows),
+            experts: self.experts,
+            tile_rows,
+            sorted_rows: sorted_rows(choices, self.experts),
+            shared_input: None,
+            awaits_batches: false,
+        }
+    }
+
+    /// The launch that sorts the rows and lists the batches.
+    fn dispatch(&self, batches: &ExpertBatches, context: &LaunchContext) -> Launch {
+        let (rows, routes) = (context.shape.count(self.rows), self.outputs.routes);
+        let blocks = (rows * self.active).min(DISPATCH_BLOCKS_EACH * context.gpu.processors);
+        let arguments = DispatchArguments {
+            picked: self.rows,
+            choices: routes.choices,
+            input: self.input.0,
+            input_rows: rows,
+            panels: self.input_panels,
+            tile_rows: batches.tile_rows,
+            places: routes.places,
+            batches: routes.batches,
+            most_batches: batches.most_batches,
+            output: self.sorted.0,
+            output_rows: batches.sorted_rows,
+        };
+        Launch::new(DISPATCH, &defines(self.experts, self.active), Grid::new([blocks, 1], DISPATCH_THREADS), arguments)
     }
 }
 
@@ -148,52 +201,18 @@ impl Stage for Mixture {
         self.rows
     }
 
-    fn launches(&self, setting: &Setting) -> Vec<Launch> {
-        let rows = setting.shape.count(self.rows);
-        let choices = rows * self.active;
-        let sorted_rows = sorted_rows(choices, self.experts);
-        // Twice the average, so that most experts' weights are read once.
-        let most_tile_rows = if setting.target.hopper { 128 } else { PORTABLE_TILE_ROWS };
-        let tile_rows =
-            (2 * choices / self.experts).min(rows).next_power_of_two().clamp(FEWEST_TILE_ROWS, most_tile_rows);
-        let most = choices.min(self.experts + choices / tile_rows);
-        let routes = self.outputs.routes;
-        let batches = Batches {
-            table: routes.batches,
-            most,
-            experts: self.experts,
-            tile_rows,
-            shared_input: None,
-            settled: false,
-        };
-        let dispatch = Launch {
-            label: "dispatch".to_owned(),
-            kernel: defines(self.experts, self.active).kernel("route.cu", "dispatch"),
-            grid: [choices.min(2 * setting.target.processors), 1],
-            threads: 256,
-            shared_bytes: 0,
-            arguments: arguments![
-                self.rows,
-                routes.choices,
-                self.input,
-                rows,
-                self.input_panels,
-                tile_rows,
-                routes.places,
-                routes.batches,
-                batches.most,
-                self.sorted,
-                sorted_rows,
-            ],
-        };
-        let [inward, outward] = &self.products;
-        let sorts = rows > FEWEST_TILE_ROWS;
-        let first = Batches { shared_input: Some(self.input).filter(|_| !sorts), ..batches };
-        let second = Batches { settled: true, ..batches };
-        let products = [
-            inward.for_experts(first, sorted_rows, &Setting { upcoming: None, ..*setting }),
-            outward.for_experts(second, sorted_rows, setting),
-        ];
-        sorts.then_some(dispatch).into_iter().chain(products).collect()
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let batches = self.batches(context);
+        let mut launches = Vec::new();
+        let mut first_batches = ExpertBatches { awaits_batches: true, ..batches };
+        if context.shape.count(self.rows) > UNSORTED_ROWS {
+            launches.push(self.dispatch(&batches, context));
+        } else {
+            first_batches.shared_input = Some(self.input);
+        }
+        // Which of the outward weights will be read is not known to the host, so the first product fetches none.
+        launches.push(self.inward.for_experts(first_batches, &LaunchContext { upcoming: None, ..*context }));
+        launches.push(self.outward.for_experts(batches, context));
+        launches
     }
 }

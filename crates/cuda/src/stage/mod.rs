@@ -1,30 +1,34 @@
 //! Stages: one or more fused ops, and the kernel launches that they take for each shape of step.
+//!
+//! A stage's constructor reserves its memory. After that it only answers [`Stage::launches`]. Whatever it chooses there
+//! may change speed and never a bit: the order of every sum comes from the node's stamp.
 
 pub mod attention;
-pub mod folded;
+pub mod convolution;
 pub mod inputs;
 pub mod mixture;
 pub mod product;
+pub mod recurrence;
 pub mod rowwise;
 pub mod sample;
 
 use verbatim_program::RowSet;
 
-use crate::plan::BufferId;
-use crate::shape::Shape;
-use crate::source::Kernel;
-use crate::target::Target;
+use crate::kernel::argument::{Argument, Pointer};
+use crate::kernel::constants::{WARP, WARPGROUP};
+use crate::kernel::entries::{Arguments, KernelEntry};
+use crate::kernel::source::{Defines, Kernel};
+use crate::shape::StepShape;
+use crate::spec::GpuSpec;
 
-pub const WARP: usize = 32;
-pub const WARPGROUP: usize = 128;
-/// Dynamic shared memory beyond a kernel's tiles: room to align them, and their barriers.
+/// The dynamic shared memory that a kernel takes beyond its tiles: room to align them, and their barriers.
 pub const SHARED_OVERHEAD: usize = 1024 + 256;
 
 pub trait Stage: Send + Sync {
-    /// The stage is skipped in a step that has none of these rows.
+    /// The rows that it computes. It is skipped in a step that has none of them.
     fn rows(&self) -> RowSet;
 
-    fn launches(&self, setting: &Setting) -> Vec<Launch>;
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch>;
 
     /// The weights that the stage is sure to stream, for an earlier one to fetch ahead.
     fn weight_runs(&self) -> Option<WeightRuns> {
@@ -32,101 +36,90 @@ pub trait Stage: Send + Sync {
     }
 }
 
-pub struct Setting<'a> {
-    pub shape: &'a Shape,
-    pub target: &'a Target,
-    /// Of the next stage that has any.
+/// What a stage's launches may depend on.
+#[derive(Clone, Copy)]
+pub struct LaunchContext<'a> {
+    pub shape: &'a StepShape,
+    pub gpu: &'a GpuSpec,
+    /// The weights of the next stage that has any.
     pub upcoming: Option<WeightRuns>,
 }
 
-/// Runs of packed weights that are read side by side, each from its start.
-#[derive(Debug, Clone, Copy, Default)]
+/// `count` neighbouring runs of packed weights, of `bytes` each, that are read side by side from their starts.
+#[derive(Debug, Clone, Copy)]
 pub struct WeightRuns {
-    pub offset: usize,
+    pub first: Pointer<u8>,
     pub count: usize,
     pub bytes: usize,
 }
 
+/// One run of one kernel, with its memory named and not yet given addresses.
 #[derive(Debug, Clone)]
 pub struct Launch {
     /// For profiles.
     pub label: String,
     pub kernel: Kernel,
-    pub grid: [usize; 2],
-    pub threads: usize,
-    pub shared_bytes: usize,
-    /// Those after the step and the trace, which every kernel takes.
+    pub grid: Grid,
+    /// The kernel's own, which follow the step and the trace.
     pub arguments: Vec<Argument>,
 }
 
+/// A launch's blocks, and what each of them has.
 #[derive(Debug, Clone, Copy)]
-pub enum Argument {
-    Value(u64),
-    /// The address of a byte in a region.
-    At(Region, usize),
-}
-
-#[derive(Debug, Clone, Copy)]
-pub enum Region {
-    Weights,
-    Scratch(BufferId),
-    Pages {
-        group: usize,
-    },
-    Slots,
-    /// The tokens that the last step picked.
-    PickedTokens,
-    /// The row that the last step carried for each pick.
-    Carried,
-}
-
-impl From<usize> for Argument {
-    fn from(value: usize) -> Self {
-        Self::Value(value as u64)
-    }
-}
-
-impl From<f32> for Argument {
-    fn from(value: f32) -> Self {
-        Self::Value(value.to_bits().into())
-    }
-}
-
-impl From<RowSet> for Argument {
-    /// A kernel's `picked` flag.
-    fn from(rows: RowSet) -> Self {
-        Self::Value((rows == RowSet::Picked).into())
-    }
-}
-
-impl From<BufferId> for Argument {
-    fn from(buffer: BufferId) -> Self {
-        Self::At(Region::Scratch(buffer), 0)
-    }
-}
-
-macro_rules! arguments {
-    ($($argument:expr),* $(,)?) => { vec![$($crate::stage::Argument::from($argument)),*] };
-}
-pub(crate) use arguments;
-
-/// A block of consumer warpgroups and up to two producer warps.
-pub struct Roles {
+pub struct Grid {
+    pub blocks: [usize; 2],
     pub threads: usize,
-    /// Registers for each consumer thread, taken from a whole producer warpgroup; 0 leaves the even share.
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    /// A grid with no dynamic shared memory.
+    pub fn new(blocks: [usize; 2], threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+}
+
+impl Launch {
+    /// A launch that is labelled with its kernel's name.
+    pub fn new<A: Arguments>(entry: KernelEntry<A>, defines: &Defines, grid: Grid, arguments: A) -> Self {
+        let kernel = defines.kernel(entry.file, "", entry.name);
+        Self { label: entry.name.to_owned(), kernel, grid, arguments: arguments.into_list() }
+    }
+}
+
+/// The threads of a block that has consumer warpgroups, which compute, and two producer warps, which copy.
+pub struct WarpRoles {
+    pub threads: usize,
+    /// The registers that each consumer thread has once a whole producer warpgroup has given up its own.
+    /// With 0, every thread keeps an even share.
     pub shifted_registers: usize,
 }
 
-impl Roles {
-    /// A quarter of the 64K registers serves every fourth warp, so a producer warp costs as much as a warpgroup.
-    pub fn new(target: &Target, warpgroups: usize, wanted_registers: usize) -> Self {
-        const PER_LANE: usize = 512;
-        const PRODUCER: usize = 40;
-        let even_share = PER_LANE / (warpgroups + 1) / 8 * 8;
-        if !target.hopper || wanted_registers <= even_share {
+impl WarpRoles {
+    /// `wanted_registers` is what a consumer thread needs so as not to spill.
+    pub fn new(gpu: &GpuSpec, warpgroups: usize, wanted_registers: usize) -> Self {
+        /// A processor's 64K registers over a warpgroup's threads. A quarter of them serves every fourth warp, so a
+        /// producer warp costs as much as a warpgroup.
+        const REGISTERS: usize = (64 << 10) / WARPGROUP;
+        /// What a producer keeps; see `become_producer` in `kernels/ring.cuh`.
+        const PRODUCER_REGISTERS: usize = 40;
+        /// Registers are handed out in eights.
+        fn round_down(registers: usize) -> usize {
+            registers / 8 * 8
+        }
+
+        let with_producers = warpgroups + 1;
+        let even_share = round_down(REGISTERS / with_producers);
+        if !gpu.hopper || wanted_registers <= even_share {
             return Self { threads: warpgroups * WARPGROUP + 2 * WARP, shifted_registers: 0 };
         }
-        let shifted_registers = (even_share * (warpgroups + 1) - PRODUCER) / warpgroups / 8 * 8;
-        Self { threads: (warpgroups + 1) * WARPGROUP, shifted_registers }
+        let for_consumers = even_share * with_producers - PRODUCER_REGISTERS;
+        Self { threads: with_producers * WARPGROUP, shifted_registers: round_down(for_consumers / warpgroups) }
+    }
+
+    /// Adds what `kernels/ring.cuh` and a kernel's launch bounds need.
+    pub fn define(&self, defines: Defines) -> Defines {
+        defines.with("THREADS", self.threads).with("SHIFT_REGISTERS", self.shifted_registers)
     }
 }

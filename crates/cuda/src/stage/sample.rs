@@ -1,53 +1,54 @@
-//! Sampling and selecting: their launches, and the record that they leave for the host.
+//! The last stage of a pass, which turns logits into picks. See `kernels/sample.cu` and `kernels/select.cu`.
 
-use bytemuck::{Pod, Zeroable};
-use verbatim_program::{Error, MAX_CANDIDATES, MAX_TOP_LOGPROBS, NoPick, Outcome, Picked, Result, RowSet, Selector};
+use verbatim_program::{Error, Result, RowSet, Selector};
 
-use super::{Argument, Launch, Region, Setting, Stage, WARP, arguments};
-use crate::pack::Pack;
-use crate::plan::{BufferId, Floats, Plan, Size};
-use crate::source::Defines;
+use super::{Grid, Launch, LaunchContext, Stage};
+use crate::kernel::argument::{PICKED_TOKENS, Pointer};
+use crate::kernel::constants::{CHUNK, DECIDERS, SURVEYORS, WARP};
+use crate::kernel::entries::{
+    DECIDE, DRAW, KernelEntry, NOMINATE, NominateArguments, SURVEY, SampleArguments, WALK, WalkArguments,
+};
+use crate::kernel::records::{Nominees, Summary};
+use crate::kernel::source::Defines;
+use crate::layout::Reservations;
+use crate::layout::pack::Pack;
+use crate::layout::scratch::Floats;
+use crate::layout::weights::PlacedPack;
 
-/// Logits that one block surveys. The log of the softmax's sum is built from chunks, so this is part of the arithmetic.
-const CHUNK: usize = 4096;
-const SURVEYORS: usize = 256;
-const DECIDERS: usize = 1024;
-const SUMMARY_BYTES: usize = 24;
-const NOMINEES_BYTES: usize = 8 * MAX_CANDIDATES + 8;
-const PICKED_TOKENS: Argument = Argument::At(Region::PickedTokens, 0);
-
+/// Summarises each chunk of each row's logits, races within each chunk, and then decides each pick in one block.
 pub struct Sample {
     logits: Floats,
     vocabulary: usize,
-    adjusted: BufferId,
-    summaries: BufferId,
+    adjusted: Pointer<f32>,
+    summaries: Pointer<Summary>,
 }
 
 impl Sample {
-    pub fn new(plan: &mut Plan, logits: Floats, vocabulary: usize) -> Result<Self> {
+    pub fn new(memory: &mut Reservations, logits: Floats, vocabulary: usize) -> Result<Self> {
         let chunks = vocabulary.div_ceil(CHUNK);
         if chunks > DECIDERS {
             return Err(Error::Unsupported(format!("a vocabulary of {vocabulary} on CUDA")));
         }
-        let adjusted = plan.floats(RowSet::Picked, logits.stride).buffer;
-        let summaries = plan.buffer(Size::Rows(RowSet::Picked, chunks * SUMMARY_BYTES));
+        let adjusted = memory.scratch.floats(RowSet::Picked, logits.stride).first;
+        let summaries = memory.scratch.for_each_row(RowSet::Picked, chunks);
         Ok(Self { logits, vocabulary, adjusted, summaries })
     }
 
-    fn launch(&self, entry: &'static str, grid: [usize; 2], threads: usize) -> Launch {
-        let Self { logits, adjusted, summaries, vocabulary } = *self;
-        Launch {
-            label: entry.to_owned(),
-            kernel: Defines::default().with("CHUNK", CHUNK).kernel("sample.cu", entry),
-            grid,
-            threads,
-            shared_bytes: 0,
-            arguments: arguments![logits.argument(), adjusted, summaries, logits.stride, vocabulary],
-        }
+    fn launch(&self, entry: KernelEntry<SampleArguments>, grid: Grid) -> Launch {
+        let arguments = SampleArguments {
+            logits: self.logits.first,
+            adjusted: self.adjusted,
+            summaries: self.summaries,
+            stride: self.logits.stride,
+            vocabulary: self.vocabulary,
+            picked_tokens: PICKED_TOKENS,
+        };
+        Launch::new(entry, &Defines::default(), grid, arguments)
     }
 
-    fn by_chunks(&self, entry: &'static str, picks: usize) -> Launch {
-        self.launch(entry, [picks, self.vocabulary.div_ceil(CHUNK)], SURVEYORS)
+    /// A block for each chunk of each pick.
+    fn chunk_grid(&self, picks: usize) -> Grid {
+        Grid::new([picks, self.vocabulary.div_ceil(CHUNK)], SURVEYORS)
     }
 }
 
@@ -56,35 +57,42 @@ impl Stage for Sample {
         RowSet::Picked
     }
 
-    fn launches(&self, Setting { shape, .. }: &Setting) -> Vec<Launch> {
-        let draw = shape.draws.then(|| self.by_chunks("draw", shape.picks));
-        let mut decide = self.launch("decide", [shape.picks, 1], DECIDERS);
-        decide.arguments.push(PICKED_TOKENS);
-        [Some(self.by_chunks("survey", shape.picks)), draw, Some(decide)].into_iter().flatten().collect()
+    fn launches(&self, LaunchContext { shape, .. }: &LaunchContext) -> Vec<Launch> {
+        let mut launches = vec![self.launch(SURVEY, self.chunk_grid(shape.picks))];
+        if shape.draws {
+            launches.push(self.launch(DRAW, self.chunk_grid(shape.picks)));
+        }
+        launches.push(self.launch(DECIDE, Grid::new([shape.picks, 1], DECIDERS)));
+        launches
     }
 }
 
-/// Takes the sampler's place in a pass that has a selector.
+/// Takes the sampler's place in a pass that has a [`Selector`]. After the sampler's survey, it nominates each row's
+/// candidates, and then walks along each segment.
 pub struct Select {
     sample: Sample,
     defines: Defines,
     candidates: usize,
-    nominees: BufferId,
+    nominees: Pointer<Nominees>,
     gates: Floats,
-    codebooks: [[Argument; 2]; 2],
+    predecessors: PlacedPack,
+    successors: PlacedPack,
 }
 
 impl Select {
-    pub fn new(plan: &mut Plan, sample: Sample, selector: &Selector, gates: Floats) -> Self {
-        let packs = [&selector.predecessors, &selector.successors].map(|book| Pack::stacked([book.clone()]));
-        let defines = packs[0].layout().defines().with("CHUNK", CHUNK).with("CANDIDATES", selector.candidates);
+    pub fn new(memory: &mut Reservations, sample: Sample, selector: &Selector, gates: Floats) -> Self {
+        let predecessors = Pack::stacked([selector.predecessors.clone()]);
+        let successors = Pack::stacked([selector.successors.clone()]);
+        // The builder has checked that the two have one format.
+        let defines = predecessors.encoding().defines();
         Self {
             sample,
-            defines: defines.with("RANK", selector.successors.columns()),
+            defines: defines.with("CANDIDATES", selector.candidates).with("RANK", selector.successors.columns()),
             candidates: selector.candidates,
-            nominees: plan.buffer(Size::Rows(RowSet::Picked, NOMINEES_BYTES)),
+            nominees: memory.scratch.for_each_row(RowSet::Picked, 1),
             gates,
-            codebooks: packs.map(|pack| plan.weights.table(&pack)),
+            predecessors: memory.weights.pack(&predecessors),
+            successors: memory.weights.pack(&successors),
         }
     }
 }
@@ -94,58 +102,29 @@ impl Stage for Select {
         RowSet::Picked
     }
 
-    fn launches(&self, Setting { shape, .. }: &Setting) -> Vec<Launch> {
-        let Sample { logits, summaries, vocabulary, .. } = self.sample;
-        let launch = |entry: &'static str, threads, arguments| Launch {
-            label: entry.to_owned(),
-            kernel: self.defines.kernel("select.cu", entry),
-            grid: [shape.picks, 1],
-            threads,
-            shared_bytes: 0,
-            arguments,
+    fn launches(&self, LaunchContext { shape, .. }: &LaunchContext) -> Vec<Launch> {
+        let nominate = NominateArguments {
+            logits: self.sample.logits.first,
+            summaries: self.sample.summaries,
+            stride: self.sample.logits.stride,
+            vocabulary: self.sample.vocabulary,
+            previous_picks: PICKED_TOKENS,
+            nominees: self.nominees,
         };
-        let nominate =
-            arguments![logits.argument(), summaries, logits.stride, vocabulary, PICKED_TOKENS, self.nominees];
-        let mut walk = arguments![self.nominees, self.gates.argument(), self.gates.stride];
-        walk.extend(self.codebooks.into_iter().flatten().chain([PICKED_TOKENS]));
+        let walk = WalkArguments {
+            nominees: self.nominees,
+            gates: self.gates.first,
+            gate_stride: self.gates.stride,
+            predecessor_codes: self.predecessors.codes,
+            predecessor_finishes: self.predecessors.finishes,
+            successor_codes: self.successors.codes,
+            successor_finishes: self.successors.finishes,
+            picked_tokens: PICKED_TOKENS,
+        };
         vec![
-            self.sample.by_chunks("survey", shape.picks),
-            launch("nominate", DECIDERS, nominate),
-            launch("walk", WARP * self.candidates, walk),
+            self.sample.launch(SURVEY, self.sample.chunk_grid(shape.picks)),
+            Launch::new(NOMINATE, &self.defines, Grid::new([shape.picks, 1], DECIDERS), nominate),
+            Launch::new(WALK, &self.defines, Grid::new([shape.picks, 1], WARP * self.candidates), walk),
         ]
-    }
-}
-
-/// `Outcome` in `kernels/picking.cuh`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct OutcomeRecord {
-    status: u32,
-    token: u32,
-    logprob: f32,
-    scored: f32,
-    top_tokens: [u32; MAX_TOP_LOGPROBS],
-    top_logprobs: [f32; MAX_TOP_LOGPROBS],
-}
-
-/// The parts of a record that a pick asked for; the rest are stale.
-#[derive(Clone, Copy)]
-pub struct Wanted {
-    pub top: usize,
-    pub scored: bool,
-}
-
-impl OutcomeRecord {
-    pub fn outcome(&self, wanted: Wanted) -> Outcome {
-        match self.status {
-            0 => Ok(Picked {
-                token: self.token,
-                logprob: self.logprob,
-                top: self.top_tokens.into_iter().zip(self.top_logprobs).take(wanted.top).collect(),
-                scored: wanted.scored.then_some(self.scored),
-            }),
-            1 => Err(NoPick::NonFinite),
-            _ => Err(NoPick::NothingAllowed),
-        }
     }
 }

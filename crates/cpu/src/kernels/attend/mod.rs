@@ -16,12 +16,12 @@ use self::span::{Queries, Summary, Workspace};
 use super::Frame;
 use super::math::map_columns;
 use super::tile::Tiling;
+use crate::arithmetic::SPAN;
 use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
 use crate::simd::Simd;
 
-pub const SPAN: usize = 256;
 /// Queries that share a span's keys and values while those are in cache.
 const TASK_QUERIES: usize = 48;
 /// With fewer tasks than this for each thread, spans become tasks.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use verbatim_program::PAGE_TOKENS;
 
-use super::SPAN;
 use super::cache::{COLUMN_BYTES, FORMAT, Head, VALUE_PANEL_BYTES, by_page};
+use crate::arithmetic::SPAN;
 use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::kernels::Frame;

@@ -7,8 +7,9 @@
 use verbatim_program::{FloatType, Format};
 
 use super::{Chain, Tile};
+use crate::arithmetic::BLOCK;
 use crate::kernels::quantise::{Block, E2M1_OFFSET};
-use crate::panels::{BLOCK, NVFP4_BLOCK_BYTES, Plane, planes};
+use crate::panels::{NVFP4_BLOCK_BYTES, Plane, planes};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 /// Twice each E2M1 value, plus [`E2M1_OFFSET`].

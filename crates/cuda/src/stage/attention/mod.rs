@@ -1,173 +1,203 @@
-//! Attention's launches. [`pieces`] cuts each step's work to suit them.
+//! Attention's launches. See `kernels/attention.cu`.
+//!
+//! The launches depend only on a step's shape. What each block does in a given step is data: [`work`] cuts it into
+//! pieces, and the encoder sends those with the step.
 
-pub mod pieces;
+pub mod work;
 
 use std::f32::consts::LOG2_E;
 
-use verbatim_program::{CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
+use verbatim_program::{CacheId, CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
 
-use super::{Argument, Launch, Roles, SHARED_OVERHEAD, Setting, Stage, WARP, arguments};
-use crate::encode::MOST_ATTENTION_KINDS;
-use crate::plan::{BufferId, Plan, Size};
-use crate::source::Defines;
-use crate::target::Target;
+use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles};
+use crate::kernel::argument::Pointer;
+use crate::kernel::constants::{OCTET, PANEL_COLUMNS, WARP};
+use crate::kernel::entries::{ATTENTION, AttentionArguments, MERGE, MergeArguments};
+use crate::kernel::records::MOST_ATTENTION_KINDS;
+use crate::kernel::source::Defines;
+use crate::layout::Reservations;
+use crate::layout::scratch::{Floats, Panels};
+use crate::layout::state::PAGE_PANEL_BYTES;
+use crate::shape::AttentionMode;
+use crate::spec::GpuSpec;
 
-/// Pages in a span of keys. **This is part of the arithmetic.** Short spans let a short context use many blocks, and
-/// cost a long one a larger result for each.
-const SPAN_TILES: usize = 4;
-const PANEL_COLUMNS: usize = 64;
-const PANEL_BYTES: usize = 2 * PANEL_COLUMNS * PAGE_TOKENS;
 const WIDEST_HEAD: usize = 512;
-/// For spans' results. A step that needs more folds them in place instead, with fewer blocks.
+/// The room for spans' partial results. A step that would need more merges in place instead, with fewer blocks.
 const MOST_PARTIAL_BYTES: usize = 128 << 20;
+/// A partial result's peak and mass follow its columns, padded to one load of 16 bytes.
+const PARTIAL_TOTALS_FLOATS: usize = 4;
+/// What a consumer thread needs for two sets of sums, a tile of scores and its weights.
+const CONSUMER_REGISTERS: usize = 232;
+/// The window that stands for full attention: past any position, and still a `u32`.
+const NO_WINDOW: usize = 1 << 31;
+/// Blocks of the merge kernel for each processor. Each is one warp.
+const MERGE_BLOCKS_EACH: usize = 16;
 
-/// Layers of one kind share a step's list of pieces.
+/// What decides how a layer's attention is cut into pieces. Layers of one kind share a step's list of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Kind {
+pub struct AttentionKind {
     pub cache: CacheSpec,
     pub group: PageGroup,
-    /// Query heads for each head of the cache.
+    /// The query heads for each head of the cache.
     pub sharers: usize,
     pub sight: Sight,
+    /// The pages in a span of keys, from the node's stamp.
+    pub span_tiles: usize,
 }
 
-/// One cache's part of a page.
-pub fn cache_bytes(cache: &CacheSpec) -> usize {
-    cache.heads * 2 * cache.head_width.div_ceil(PANEL_COLUMNS) * PANEL_BYTES
-}
-
-impl Kind {
+impl AttentionKind {
+    /// The panels in a head.
     fn panels(&self) -> usize {
         self.cache.head_width.div_ceil(PANEL_COLUMNS)
     }
 
+    /// The panels in a slice: the columns of a head that move together, and that one job computes.
     fn slice_panels(&self) -> usize {
         if self.panels().is_multiple_of(2) { 2 } else { 1 }
     }
 
-    /// Jobs that each piece makes.
-    fn jobs(&self) -> usize {
+    /// A piece makes a job for each slice of each head of the cache.
+    fn jobs_per_piece(&self) -> usize {
         self.cache.heads * self.panels() / self.slice_panels()
     }
 
-    /// One row's queries.
-    pub fn query_bytes(&self) -> usize {
-        self.cache.heads * self.sharers * self.panels() * 2 * PANEL_COLUMNS
+    /// The size of a partial result: that of one span for one query, in every head of the cache.
+    fn partial_floats(&self) -> usize {
+        self.cache.heads * (self.panels() * PANEL_COLUMNS + PARTIAL_TOTALS_FLOATS)
     }
 
-    fn slot_bytes(&self) -> usize {
-        self.cache.heads * 4 * (self.panels() * PANEL_COLUMNS + 4)
+    /// How many partial results there is room for.
+    fn most_partials(&self, limits: &Limits) -> usize {
+        let spans = limits.context.div_ceil(self.span_tiles * PAGE_TOKENS);
+        let affordable = MOST_PARTIAL_BYTES / (self.partial_floats() * size_of::<f32>());
+        affordable.min(limits.rows * self.sharers * spans)
     }
+}
 
-    /// How many results of one span for one query there is room for.
-    fn partial_slots(&self, limits: &Limits) -> usize {
-        let spans = limits.context.div_ceil(SPAN_TILES * PAGE_TOKENS);
-        (limits.rows * self.sharers * spans).min(MOST_PARTIAL_BYTES / self.slot_bytes())
-    }
+/// The consumer warpgroups in a block. Each takes one tile of queries.
+fn warpgroups(gpu: &GpuSpec, mode: AttentionMode) -> usize {
+    if mode == AttentionMode::MergeInPlace && gpu.hopper { 2 } else { 1 }
+}
 
-    fn warpgroups(&self, target: &Target, folds: bool) -> usize {
-        if folds && target.hopper { 2 } else { 1 }
-    }
+/// The form in which attention leaves its result.
+#[derive(Debug, Clone, Copy)]
+pub enum AttentionOutput {
+    Floats(Floats),
+    Panels(Panels),
 }
 
 pub struct Attention {
-    kind: Kind,
+    kind: AttentionKind,
+    /// Among the pass's kinds.
     kind_index: usize,
-    pub queries: BufferId,
-    cache: Argument,
-    page_bytes: usize,
+    /// Filled by the row-wise stage before this one, which also stores the step's keys and values.
+    pub queries: Panels,
+    cache: Pointer<u8>,
+    page_bytes: u64,
     scale: f32,
-    partials: BufferId,
-    output: BufferId,
-    writes_panels: bool,
+    partials: Pointer<f32>,
+    output: AttentionOutput,
 }
 
 impl Attention {
-    /// `cache` is the cache's place in page 0 of its group's pool.
+    /// Adds `kind` to the pass's `kinds`, unless it is there.
     pub fn new(
-        plan: &mut Plan,
-        kind: Kind,
-        cache: Argument,
+        memory: &mut Reservations,
+        kinds: &mut Vec<AttentionKind>,
+        kind: AttentionKind,
+        cache: CacheId,
         scale: f32,
-        output: BufferId,
-        writes_panels: bool,
+        output: AttentionOutput,
     ) -> Result<Self> {
-        let width = kind.cache.head_width;
-        if !width.is_multiple_of(8) || width > WIDEST_HEAD || scale.is_nan() || scale <= 0.0 {
-            return Err(Error::Unsupported(format!("attention heads of {width} with a scale of {scale} on CUDA")));
+        let CacheSpec { heads, head_width, group } = kind.cache;
+        if !head_width.is_multiple_of(OCTET) || head_width > WIDEST_HEAD || scale.is_nan() || scale <= 0.0 {
+            return Err(Error::Unsupported(format!("attention heads of {head_width} with a scale of {scale} on CUDA")));
         }
-        let kind_index = plan.attention_kinds.iter().position(|other| *other == kind).unwrap_or_else(|| {
-            plan.attention_kinds.push(kind);
-            plan.attention_kinds.len() - 1
-        });
-        if kind_index >= MOST_ATTENTION_KINDS {
+        let kind_index = kinds.iter().position(|known| *known == kind).unwrap_or(kinds.len());
+        if kind_index == kinds.len() {
+            kinds.push(kind);
+        }
+        if kinds.len() > MOST_ATTENTION_KINDS {
             return Err(Error::Unsupported(format!("more than {MOST_ATTENTION_KINDS} shapes of attention on CUDA")));
         }
-        let queries = plan.buffer(Size::Rows(RowSet::All, kind.query_bytes()));
-        let partials = plan.buffer(Size::Fixed(kind.partial_slots(&plan.limits) * kind.slot_bytes()));
-        let page_bytes = plan.page_bytes[kind.cache.group];
-        Ok(Self { kind, kind_index, queries, cache, page_bytes, scale, partials, output, writes_panels })
+        Ok(Self {
+            kind,
+            kind_index,
+            queries: memory.scratch.panels(RowSet::All, heads * kind.sharers * kind.panels() * PANEL_COLUMNS),
+            cache: memory.state.cache(cache, group),
+            page_bytes: memory.state.page_bytes(group),
+            scale,
+            partials: memory.scratch.array(kind.most_partials(&memory.limits) * kind.partial_floats()),
+            output,
+        })
     }
 
-    fn defines(&self) -> Defines {
+    /// What `kernels/spans.cuh` needs.
+    fn span_defines(&self) -> Defines {
         Defines::default()
             .with("HEAD", self.kind.cache.head_width)
             .with("HEADS", self.kind.cache.heads)
             .with("SHARERS", self.kind.sharers)
-            .with("SPAN_TILES", SPAN_TILES)
+            .with("SPAN_TILES", self.kind.span_tiles)
     }
 
-    fn output_panel_rows(&self, setting: &Setting) -> usize {
-        if self.writes_panels { setting.shape.rows } else { 0 }
+    /// The output as both kernels take it: its address, and the rows in its panels or 0.
+    fn output(&self, context: &LaunchContext) -> (Pointer<u8>, usize) {
+        match self.output {
+            AttentionOutput::Floats(floats) => (floats.first.cast(), 0),
+            AttentionOutput::Panels(panels) => (panels.0, context.shape.rows),
+        }
     }
 
-    fn attend(&self, setting: &Setting) -> Launch {
-        let (kind, Setting { shape, target, .. }) = (&self.kind, setting);
-        let warpgroups = kind.warpgroups(target, shape.folds);
-        let roles = Roles::new(target, warpgroups, 232);
-        let (query_bytes, slice_bytes) = (warpgroups * kind.panels() * PANEL_BYTES, kind.slice_panels() * PANEL_BYTES);
-        let room = (target.shared_bytes - SHARED_OVERHEAD - query_bytes) / slice_bytes;
-        let (slots, blocks_each) = if shape.folds { (room.min(8), 1) } else { (room.min(4), 2) };
+    fn attend(&self, context: &LaunchContext) -> Launch {
+        let (kind, LaunchContext { shape, gpu, .. }) = (&self.kind, context);
+        let warpgroups = warpgroups(gpu, shape.attention);
+        let roles = WarpRoles::new(gpu, warpgroups, CONSUMER_REGISTERS);
+
+        // Shared memory holds the block's queries, and a ring of slices of keys and values.
+        let (most_ring_slots, blocks_each) = match shape.attention {
+            AttentionMode::MergeInPlace => (8, 1),
+            AttentionMode::SpanBySpan => (4, 2),
+        };
+        let query_bytes = warpgroups * kind.panels() * PAGE_PANEL_BYTES;
+        let slice_bytes = kind.slice_panels() * PAGE_PANEL_BYTES;
+        let ring_slots = ((gpu.shared_bytes - SHARED_OVERHEAD - query_bytes) / slice_bytes).min(most_ring_slots);
+        let grid = Grid {
+            blocks: [blocks_each * gpu.processors, 1],
+            threads: roles.threads,
+            shared_bytes: query_bytes + ring_slots * slice_bytes + SHARED_OVERHEAD,
+        };
+
         let defines = self
-            .defines()
-            .flag("FOLDS", shape.folds)
+            .span_defines()
+            .flag("FOLDS", shape.attention == AttentionMode::MergeInPlace)
             .with("FIRST_KEY", format_args!("{}u", kind.sight.first))
             .with("LAST_KEY", format_args!("{:?}", kind.sight.last))
-            .with("WARPGROUPS", warpgroups)
-            .with("THREADS", roles.threads)
-            .with("SHIFT_REGISTERS", roles.shifted_registers)
-            .with("SLOTS", slots);
-        Launch {
-            label: "attention".to_owned(),
-            kernel: defines.kernel("attention.cu", "attention"),
-            grid: [blocks_each * target.processors, 1],
-            threads: roles.threads,
-            shared_bytes: query_bytes + slots * slice_bytes + SHARED_OVERHEAD,
-            arguments: arguments![
-                self.kind_index,
-                self.queries,
-                shape.rows * kind.sharers,
-                self.cache,
-                self.page_bytes,
-                self.scale * LOG2_E,
-                kind.group.window.unwrap_or(usize::MAX).min(1 << 31),
-                self.partials,
-                self.output,
-                self.output_panel_rows(setting),
-            ],
-        }
+            .with("WARPGROUPS", warpgroups);
+        let defines = roles.define(defines).with("SLOTS", ring_slots);
+        let (output, output_panel_rows) = self.output(context);
+        let arguments = AttentionArguments {
+            kind: self.kind_index,
+            queries: self.queries.0,
+            query_rows: shape.rows * kind.sharers,
+            cache: self.cache,
+            page_bytes: self.page_bytes,
+            scale: self.scale * LOG2_E,
+            window: kind.group.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW)),
+            partials: self.partials,
+            output,
+            output_panel_rows,
+        };
+        Launch::new(ATTENTION, &defines, grid, arguments)
     }
 
-    fn merge(&self, setting: &Setting) -> Launch {
-        let most_jobs = setting.shape.rows * self.kind.sharers * self.kind.cache.heads * self.kind.panels();
-        Launch {
-            label: "merge".to_owned(),
-            kernel: self.defines().kernel("merge.cu", "merge"),
-            grid: [most_jobs.min(16 * setting.target.processors), 1],
-            threads: WARP,
-            shared_bytes: 0,
-            arguments: arguments![self.kind_index, self.partials, self.output, self.output_panel_rows(setting)],
-        }
+    fn merge(&self, context: &LaunchContext) -> Launch {
+        // A job is one panel of one query in one head of the cache.
+        let most_jobs = context.shape.rows * self.kind.sharers * self.kind.cache.heads * self.kind.panels();
+        let grid = Grid::new([most_jobs.min(MERGE_BLOCKS_EACH * context.gpu.processors), 1], WARP);
+        let (output, output_panel_rows) = self.output(context);
+        let arguments = MergeArguments { kind: self.kind_index, partials: self.partials, output, output_panel_rows };
+        Launch::new(MERGE, &self.span_defines(), grid, arguments)
     }
 }
 
@@ -176,7 +206,11 @@ impl Stage for Attention {
         RowSet::All
     }
 
-    fn launches(&self, setting: &Setting) -> Vec<Launch> {
-        [Some(self.attend(setting)), setting.shape.merges.then(|| self.merge(setting))].into_iter().flatten().collect()
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let mut launches = vec![self.attend(context)];
+        if context.shape.merges {
+            launches.push(self.merge(context));
+        }
+        launches
     }
 }

@@ -1,15 +1,17 @@
-//! Kernels' source text: files embedded in the binary, specialised by `#define`s.
+//! Every file that a kernel may include: those in `kernels/`, which are embedded in the binary, and the generated ones.
 
-use std::fmt::{Display, Write};
-use std::sync::{Arc, LazyLock};
+use std::fmt::Write;
+use std::sync::LazyLock;
 
-macro_rules! files {
-    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+use super::{constants, entries, records};
+
+macro_rules! embedded {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../../kernels/", $name)).to_owned())),*] };
 }
 
-/// Everything that a kernel may include, by name.
+/// Each file's name and text.
 pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
-    let files = files![
+    let written = embedded![
         "angles.cu",
         "attention.cu",
         "ceilings.cu",
@@ -31,42 +33,14 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "tensor.cuh",
         "weights.cuh",
     ];
-    files.map(|(name, text)| (name, text.to_owned())).into_iter().chain([("wgmma.cuh", wgmma_header())]).collect()
+    let generated = [
+        ("constants.cuh", constants::header()),
+        ("parameters.cuh", entries::header()),
+        ("records.cuh", records::header()),
+        ("wgmma.cuh", wgmma_header()),
+    ];
+    written.into_iter().chain(generated).collect()
 });
-
-/// A translation unit and the one kernel in it that is wanted.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Kernel {
-    pub entry: &'static str,
-    pub source: Arc<str>,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Defines(String);
-
-impl Defines {
-    pub fn with(mut self, name: &str, value: impl Display) -> Self {
-        let _ = writeln!(self.0, "#define {name} {value}");
-        self
-    }
-
-    pub fn flag(self, name: &str, on: bool) -> Self {
-        self.with(name, u8::from(on))
-    }
-
-    pub fn kernel(&self, file: &str, entry: &'static str) -> Kernel {
-        self.kernel_with_body(file, entry, "")
-    }
-
-    pub fn kernel_with_body(&self, file: &str, entry: &'static str, body: &str) -> Kernel {
-        Kernel { entry, source: format!("{}#include \"{file}\"\n{body}", self.0).into() }
-    }
-}
-
-/// A float as source text, to the bit.
-pub fn float_literal(value: f32) -> String {
-    format!("__uint_as_float({:#x}u)", value.to_bits())
-}
 
 /// `wgmma` with its first operand in registers for each tile width, and in shared memory for a tile of scores.
 fn wgmma_header() -> String {

@@ -4,13 +4,12 @@
 use half::{bf16, f16};
 use verbatim_program::{FloatType, Format, Matrix, NVFP4_GROUP, Result, Rows, Vector, affine_code};
 
-use crate::source::Defines;
+use crate::kernel::constants::WARPGROUP;
+use crate::kernel::records::Finish;
+use crate::kernel::source::Defines;
 
 /// Outputs in a tile, and inputs in a block.
 pub const TILE: usize = 64;
-const THREADS: usize = 128;
-/// A scale and a bias, as f32, finish each output's sum.
-pub const FINISH_BYTES: usize = 8;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Member {
@@ -39,8 +38,8 @@ impl Pack {
         Self { members: matrices.into_iter().map(|matrix| Member { matrix, bias: None }).collect(), interleaved: false }
     }
 
-    pub fn layout(&self) -> Layout {
-        Layout(self.members[0].matrix.format())
+    pub fn encoding(&self) -> Encoding {
+        Encoding(self.members[0].matrix.format())
     }
 
     pub fn tiles(&self) -> usize {
@@ -52,7 +51,7 @@ impl Pack {
     }
 
     pub fn tile_bytes(&self) -> usize {
-        self.blocks() * self.layout().block_bytes()
+        self.blocks() * self.encoding().block_bytes()
     }
 
     /// Where the outputs' scales and biases follow the tiles.
@@ -61,7 +60,7 @@ impl Pack {
     }
 
     pub fn bytes(&self) -> usize {
-        self.finishes_offset() + self.tiles() * TILE * FINISH_BYTES
+        self.finishes_offset() + self.tiles() * TILE * size_of::<Finish>()
     }
 
     /// Fills one zeroed tile and its finishes. Returns the stored bytes that it read.
@@ -70,7 +69,7 @@ impl Pack {
         mut tile: usize,
         work: &mut Workspace,
         words: &mut [u32],
-        finishes: &mut [[f32; 2]],
+        finishes: &mut [Finish],
     ) -> Result<usize> {
         let together = if self.interleaved { 2 } else { 1 };
         let mut read = 0;
@@ -86,8 +85,8 @@ impl Pack {
                 read += rows.len() * matrix.format().stored_bytes(matrix.columns());
                 for (index, row) in rows.clone().enumerate() {
                     let place = (index / 8 * together + side) * 8 + index % 8;
-                    let scale = self.layout().write_row(work, index, matrix.columns(), place, words);
-                    finishes[place] = [scale, bias.as_ref().map_or(0.0, |bias| bias[row])];
+                    let scale = self.encoding().write_row(work, index, matrix.columns(), place, words);
+                    finishes[place] = Finish { scale, bias: bias.as_ref().map_or(0.0, |bias| bias[row]) };
                 }
             }
             break;
@@ -98,11 +97,11 @@ impl Pack {
 
 /// A format as it lies on the device. Floats of every type become bf16, which is what tensor cores multiply.
 #[derive(Debug, Clone, Copy)]
-pub struct Layout(Format);
+pub struct Encoding(Format);
 
-impl Layout {
+impl Encoding {
     fn code_words(self) -> usize {
-        THREADS * if let Format::Float(_) = self.0 { 16 } else { self.0.code_bits() }
+        WARPGROUP * if let Format::Float(_) = self.0 { 16 } else { self.0.code_bits() }
     }
 
     /// Words of scales for the two rows that four threads share.
@@ -124,7 +123,7 @@ impl Layout {
     }
 
     pub fn block_bytes(self) -> usize {
-        4 * (self.code_words() + THREADS / 4 * self.record_words())
+        4 * (self.code_words() + WARPGROUP / 4 * self.record_words())
     }
 
     pub fn defines(self) -> Defines {
@@ -195,7 +194,7 @@ impl Layout {
             (_, 8) => owner.write_plane::<8>(codes, 0, planes),
             (_, bits) => {
                 let low_bits = low_bits(bits);
-                let (low, high) = planes.split_at_mut(low_bits * THREADS);
+                let (low, high) = planes.split_at_mut(low_bits * WARPGROUP);
                 match low_bits {
                     4 => owner.write_plane::<4>(codes, 0, low),
                     _ => owner.write_plane::<2>(codes, 0, low),
@@ -267,7 +266,7 @@ impl Owner {
             for eighth in 0..8 {
                 let (pair, column) = (2 * eighth + self.half, 8 * eighth + 2 * t);
                 let word = pair / per_word;
-                let at = (word / side_by_side * THREADS + 4 * self.quad + t) * side_by_side + word % side_by_side;
+                let at = (word / side_by_side * WARPGROUP + 4 * self.quad + t) * side_by_side + word % side_by_side;
                 plane[at] |= arrange(u32::from(codes[column]) | u32::from(codes[column + 1]) << 16, pair % per_word);
             }
         }

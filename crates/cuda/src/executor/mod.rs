@@ -1,0 +1,273 @@
+//! Runs steps. Each is one copy of its words to the GPU and one graph, whose last kernel writes the outcomes straight to
+//! host memory.
+//!
+//! Down: `submit` checks the step, encodes it, sends it through an idle [`Mailbox`] and launches the plan's kernels.
+//! Back: `collect` waits for the oldest mailbox and reads its outcomes.
+
+mod mailbox;
+mod memory;
+mod profile;
+mod upload;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use verbatim_program::{
+    Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step, Transfer,
+};
+
+use self::mailbox::Mailbox;
+use self::memory::Allocations;
+pub use self::profile::KernelTime;
+use self::profile::{Trace, kernel_times};
+use self::upload::upload_weights;
+use crate::driver::{Call, Graph, Memory, Scalar, Stream};
+use crate::encode::{Encoder, PickSettings};
+use crate::kernel::argument::Region;
+use crate::library::Library;
+use crate::passes::{Pass, Passes};
+use crate::shape::StepShape;
+
+/// The launches for one shape of step. They become a graph when the shape comes a second time.
+struct Recording {
+    calls: Vec<Call>,
+    graph: Option<Graph>,
+}
+
+pub struct CudaExecutor {
+    library: Arc<Library>,
+    passes: Passes,
+    stream: Stream,
+    recordings: HashMap<(Pass, StepShape), Recording>,
+    encoder: Encoder,
+    idle: Vec<Mailbox>,
+    /// The oldest first.
+    in_flight: VecDeque<Mailbox>,
+    /// The pass of the newest step, and the number of its picks.
+    last_pass: Pass,
+    last_picks: usize,
+    weights: Memory,
+    memory: Allocations,
+}
+
+impl CudaExecutor {
+    pub(crate) fn load(
+        library: &Arc<Library>,
+        program: &Program,
+        limits: &Limits,
+        pools: &Pools,
+        progress: Progress,
+    ) -> Result<Self> {
+        let gpu = &library.gpu;
+        let passes = Passes::new(program, limits, &library.spec)?;
+        gpu.bind()?;
+        let stream = Stream::new(gpu)?;
+        // Before the weights are read, so that too little memory is found at once.
+        let memory = Allocations::new(&stream, &passes, pools)?;
+        let (weights, compiled) = rayon::join(
+            || gpu.bind().and_then(|()| upload_weights(gpu, &stream, &passes.weights, progress)),
+            || library.prepare(&passes.kernels()),
+        );
+        let weights = compiled.and(weights)?;
+        let idle = (0..STEPS_IN_FLIGHT).map(|_| Mailbox::new(gpu, limits.picks)).collect::<Result<_>>()?;
+        Ok(Self {
+            library: library.clone(),
+            passes,
+            stream,
+            recordings: HashMap::new(),
+            encoder: Encoder::default(),
+            idle,
+            in_flight: VecDeque::new(),
+            last_pass: Pass::Target,
+            last_picks: 0,
+            weights,
+            memory,
+        })
+    }
+
+    /// Runs a step of either pass while none is in flight, and says what each launch added to its time.
+    pub fn profile(&mut self, step: &Step, drafts: bool) -> Result<Vec<KernelTime>> {
+        let pass = if drafts { Pass::Draft } else { Pass::Target };
+        let shape = self.begin_step(pass, step, 1)?;
+        let launches = self.passes.plan(pass)?.stages.launches(&shape);
+        let traces = Memory::zeroed(&self.stream, launches.len() * size_of::<Trace>())?;
+        let calls = self.calls(pass, &shape, Some(&traces))?;
+        let graph = self.stream.capture(|| launch_all(&self.stream, &calls))?;
+        // SAFETY: as in `launch_all`; the traces are kept until they have been read, after the step.
+        unsafe { self.stream.replay(&graph) }?;
+        self.end_step()?;
+        self.collect()?;
+        let traces: Vec<Trace> = self.stream.read(&traces, 0, launches.len())?;
+        Ok(kernel_times(&traces, launches.into_iter().map(|launch| launch.label).collect()))
+    }
+
+    fn submit_to(&mut self, pass: Pass, step: &Step, ahead: usize) -> Result<()> {
+        let shape = self.begin_step(pass, step, ahead)?;
+        self.launch(pass, shape)?;
+        self.end_step()
+    }
+
+    /// Checks and encodes a step, puts it in flight, and starts its transfers and the copy of its words.
+    fn begin_step(&mut self, pass: Pass, step: &Step, ahead: usize) -> Result<StepShape> {
+        let plan = self.passes.plan(pass)?;
+        step.check(&plan.program, &self.passes.limits, &self.memory.pools, self.last_picks)?;
+        self.library.gpu.bind()?;
+        let Some(mut mailbox) = self.idle.pop() else {
+            return Err(Error::InvalidStep(format!("more than {STEPS_IN_FLIGHT} steps in flight")));
+        };
+        let picks = PickSettings { ahead, outcomes: mailbox.outcomes_address() };
+        let shape = self.encoder.encode(&self.passes, plan, step, picks);
+        mailbox.expect(&plan.program, step);
+        self.in_flight.push_back(mailbox);
+        self.last_pass = pass;
+        self.last_picks = step.picks();
+
+        for transfer in &step.transfers {
+            self.transfer(transfer)?;
+        }
+        self.make_room_for_step()?;
+        let mailbox = self.in_flight.back_mut().expect("the step is in flight");
+        // SAFETY: the mailbox was idle.
+        unsafe { mailbox.send(&self.stream, self.encoder.words(), &self.memory.step) }?;
+        Ok(shape)
+    }
+
+    fn end_step(&self) -> Result<()> {
+        self.in_flight.back().expect("the step is in flight").close(&self.stream)
+    }
+
+    fn transfer(&self, transfer: &Transfer) -> Result<()> {
+        let (from, to) = match *transfer {
+            Transfer::Page { group, from, to } => (StateUnit::Page { group, page: from }, to),
+            Transfer::Slot { from, to } => (StateUnit::Slot(from), to),
+        };
+        let from = self.memory.locate(from)?;
+        self.stream.copy_record(from.pool, from.bytes, from.index, to as usize)
+    }
+
+    /// Enlarges the step's memory, and every mailbox, if the encoded step does not fit.
+    fn make_room_for_step(&mut self) -> Result<()> {
+        let needed = size_of_val(self.encoder.words());
+        if needed <= self.memory.step.bytes() {
+            return Ok(());
+        }
+        self.stream.wait()?;
+        // They hold the old address.
+        self.recordings.clear();
+        self.memory.step = Memory::zeroed(&self.stream, needed.next_power_of_two())?;
+        for mailbox in self.idle.iter_mut().chain(&mut self.in_flight) {
+            mailbox.enlarge(&self.library.gpu, self.memory.step.bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Launches a shape's kernels: one by one the first time, and as a graph from then on.
+    fn launch(&mut self, pass: Pass, shape: StepShape) -> Result<()> {
+        let Some(recording) = self.recordings.get_mut(&(pass, shape)) else {
+            let calls = self.calls(pass, &shape, None)?;
+            launch_all(&self.stream, &calls)?;
+            // A step may hold nothing but transfers.
+            if !calls.is_empty() {
+                self.recordings.insert((pass, shape), Recording { calls, graph: None });
+            }
+            return Ok(());
+        };
+        let graph = match &recording.graph {
+            Some(graph) => graph,
+            None => recording.graph.insert(self.stream.capture(|| launch_all(&self.stream, &recording.calls))?),
+        };
+        // SAFETY: as in `launch_all`.
+        unsafe { self.stream.replay(graph) }
+    }
+
+    /// The pass's launches for a shape, with their addresses. `traces` has room for a [`Trace`] of each.
+    fn calls(&self, pass: Pass, shape: &StepShape, traces: Option<&Memory>) -> Result<Vec<Call>> {
+        let plan = self.passes.plan(pass)?;
+        let address = |location| self.memory.address(location, &self.weights, &plan.scratch);
+        let mut calls = Vec::new();
+        for (index, launch) in plan.stages.launches(shape).iter().enumerate() {
+            let mut call = self.library.call(launch, address)?;
+            // `STEP_PARAMETERS` in `kernels/common.cuh`.
+            let trace = traces.map_or(0, |traces| traces.address(index * size_of::<Trace>(), size_of::<Trace>()));
+            call.arguments.splice(0..0, [Scalar::U64(self.memory.step.address(0, 0)), Scalar::U64(trace)]);
+            // The first kernel must see the whole step.
+            call.overlaps = index > 0 && self.library.spec.has_dependent_launch();
+            calls.push(call);
+        }
+        Ok(calls)
+    }
+}
+
+fn launch_all(stream: &Stream, calls: &[Call]) -> Result<()> {
+    // SAFETY: each kernel's signature was written from its arguments' type, buffers were sized for the limits,
+    // `Step::check` bounds every index in the step, and the executor frees no memory before its stream is idle.
+    calls.iter().try_for_each(|call| unsafe { stream.launch(call) })
+}
+
+impl Executor for CudaExecutor {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        self.submit_to(Pass::Target, step, 1)
+    }
+
+    fn submit_draft(&mut self, step: &Step, ahead: usize) -> Result<()> {
+        self.submit_to(Pass::Draft, step, ahead)
+    }
+
+    fn collect(&mut self) -> Result<Vec<Outcome>> {
+        self.library.gpu.bind()?;
+        let Some(mut mailbox) = self.in_flight.pop_front() else {
+            return Err(Error::InvalidStep("no step is in flight".to_owned()));
+        };
+        let outcomes = mailbox.receive()?;
+        self.idle.push(mailbox);
+        Ok(outcomes)
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>> {
+        self.library.gpu.bind()?;
+        let plan = self.passes.plan(self.last_pass)?;
+        let (first, stride) = (plan.logits.first.location, plan.logits.stride);
+        let Region::Scratch(buffer) = first.region else { unreachable!("values lie in scratch") };
+        let rows: Vec<f32> =
+            self.stream.read(&self.memory.scratch, plan.scratch.offset(buffer), self.last_picks * stride)?;
+        // The logits may be some columns of a product that shares its launch.
+        let (first_column, vocabulary) = (first.offset / size_of::<f32>(), plan.program.vocabulary());
+        Ok(rows.chunks_exact(stride).flat_map(|row| &row[first_column..][..vocabulary]).copied().collect())
+    }
+
+    /// A slot's bytes are followed by the count that the encoder keeps for it.
+    fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {
+        self.library.gpu.bind()?;
+        let place = self.memory.locate(unit)?;
+        let mut saved = self.stream.read(place.pool, place.offset(), place.bytes)?;
+        if let StateUnit::Slot(slot) = unit {
+            saved.extend(self.encoder.skipped(slot).to_le_bytes());
+        }
+        Ok(saved)
+    }
+
+    fn restore(&mut self, unit: StateUnit, saved: &[u8]) -> Result<()> {
+        self.library.gpu.bind()?;
+        let place = self.memory.locate(unit)?;
+        match (unit, saved.split_at_checked(place.bytes)) {
+            (StateUnit::Page { .. }, Some((page, []))) => self.stream.write(place.pool, place.offset(), page),
+            (StateUnit::Slot(slot), Some((state, &[a, b, c, d]))) => {
+                self.stream.write(place.pool, place.offset(), state)?;
+                self.encoder.set_skipped(slot, u32::from_le_bytes([a, b, c, d]));
+                Ok(())
+            }
+            _ => Err(Error::InvalidStep(format!("{} bytes do not fit {unit:?}", saved.len()))),
+        }
+    }
+
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for CudaExecutor {
+    fn drop(&mut self) {
+        // Kernels may still be using the memory that is about to be freed. If the GPU has failed, none are.
+        let _ = self.library.gpu.bind().and_then(|()| self.stream.wait());
+    }
+}

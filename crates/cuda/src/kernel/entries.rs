@@ -1,0 +1,250 @@
+//! Each kernel in `kernels/`, and the parameters that it takes.
+//!
+//! A kernel's signature names a macro, such as `PRODUCT_PARAMETERS`, which is written from the struct here. So the
+//! names, types and order of parameters have this one definition. The row-wise kernels write their own signatures.
+
+use std::marker::PhantomData;
+
+use verbatim_program::RowSet;
+
+use super::argument::{Access, Argument, Parameter, Pointer};
+use super::records::{Batch, Choice, Finish, Nominees, Summary};
+
+/// A kernel's file and name, typed by its arguments.
+pub struct KernelEntry<A> {
+    pub file: &'static str,
+    pub name: &'static str,
+    arguments: PhantomData<A>,
+}
+
+const fn entry<A>(file: &'static str, name: &'static str) -> KernelEntry<A> {
+    KernelEntry { file, name, arguments: PhantomData }
+}
+
+pub const ANGLES: KernelEntry<AnglesArguments> = entry("angles.cu", "angles");
+pub const EMBED: KernelEntry<EmbedArguments> = entry("embed.cu", "embed");
+pub const PRODUCT: KernelEntry<ProductArguments> = entry("product.cu", "product");
+pub const ATTENTION: KernelEntry<AttentionArguments> = entry("attention.cu", "attention");
+pub const MERGE: KernelEntry<MergeArguments> = entry("merge.cu", "merge");
+pub const RECUR: KernelEntry<RecurArguments> = entry("recur.cu", "recur");
+pub const ROUTE: KernelEntry<RouteArguments> = entry("route.cu", "route");
+pub const DISPATCH: KernelEntry<DispatchArguments> = entry("route.cu", "dispatch");
+pub const SURVEY: KernelEntry<SampleArguments> = entry("sample.cu", "survey");
+pub const DRAW: KernelEntry<SampleArguments> = entry("sample.cu", "draw");
+pub const DECIDE: KernelEntry<SampleArguments> = entry("sample.cu", "decide");
+pub const NOMINATE: KernelEntry<NominateArguments> = entry("select.cu", "nominate");
+pub const WALK: KernelEntry<WalkArguments> = entry("select.cu", "walk");
+pub const READ_MEMORY: KernelEntry<ReadMemoryArguments> = entry("ceilings.cu", "read_memory");
+pub const ONLY_MULTIPLY: KernelEntry<OnlyMultiplyArguments> = entry("ceilings.cu", "only_multiply");
+
+/// A struct with a field for each of a kernel's own parameters.
+pub trait Arguments {
+    /// In the order of the kernel's signature.
+    fn into_list(self) -> Vec<Argument>;
+}
+
+/// Defines each `Name as MACRO { fields }` in Rust, and a function `header` that gives the macros. A `usize` is a `u32`
+/// in the kernel, and a pointer is `const` there unless it is marked `as Written`.
+macro_rules! parameters {
+    ($($(#[$doc:meta])* $name:ident as $macro:ident {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty $(as $access:ident)?,)*
+    })*) => {
+        $(
+            $(#[$doc])*
+            pub struct $name {
+                $($(#[$field_doc])* pub $field: $type,)*
+            }
+
+            impl Arguments for $name {
+                fn into_list(self) -> Vec<Argument> {
+                    vec![$(self.$field.into_argument()),*]
+                }
+            }
+        )*
+
+        /// The text of `parameters.cuh`.
+        pub fn header() -> String {
+            let mut text = String::new();
+            $(
+                let list = [$(format!("{} {}", <$type>::device_type(access!($($access)?)), stringify!($field))),*];
+                text += &format!("#define {} {}\n", stringify!($macro), list.join(", "));
+            )*
+            text
+        }
+    };
+}
+
+macro_rules! access {
+    () => {
+        Access::Read
+    };
+    ($access:ident) => {
+        Access::$access
+    };
+}
+
+parameters! {
+    AnglesArguments as ANGLES_PARAMETERS {
+        frequencies: Pointer<f32>,
+        output: Pointer<f32> as Written,
+        pairs: usize,
+        magnitude: f32,
+    }
+
+    EmbedArguments as EMBED_PARAMETERS {
+        codes: Pointer<u8>,
+        finishes: Pointer<Finish>,
+        previous_picks: Pointer<u32>,
+        output: Pointer<f32> as Written,
+        /// Blocks of 64 columns in a row of the table.
+        blocks: usize,
+    }
+
+    ProductArguments as PRODUCT_PARAMETERS {
+        weights: Pointer<u8>,
+        finishes: Pointer<Finish>,
+        /// Panels.
+        input: Pointer<u8>,
+        /// Rows of f32, or panels if the kernel applies an activation.
+        output: Pointer<u8> as Written,
+        /// A mixture's batches, and the most that there can be.
+        batches: Option<Pointer<Batch>>,
+        most_batches: usize,
+        /// Tiles of 64 outputs (for each expert), and blocks of 64 inputs.
+        tiles: usize,
+        blocks: usize,
+        /// The groups that the tiles are dealt into. A job computes one group.
+        groups: usize,
+        picked: RowSet,
+        panel_rows: usize,
+        /// Cycles between the first requests for blocks of weights, or 0 to ask at once.
+        pace: usize,
+        /// The next product's weights, of which the first `upcoming_bytes` of each run are fetched into L2.
+        upcoming: Pointer<u8>,
+        upcoming_runs: usize,
+        upcoming_stride: usize,
+        upcoming_bytes: usize,
+    }
+
+    AttentionArguments as ATTENTION_PARAMETERS {
+        /// Which of the step's lists of pieces to work through.
+        kind: usize,
+        /// Panels of `query_rows` queries.
+        queries: Pointer<u8>,
+        query_rows: usize,
+        /// The cache's part of page 0.
+        cache: Pointer<u8>,
+        page_bytes: u64,
+        /// Of the scores, times log2(e).
+        scale: f32,
+        window: usize,
+        partials: Pointer<f32> as Written,
+        /// Panels of `output_panel_rows` rows, or rows of f32 if that is 0.
+        output: Pointer<u8> as Written,
+        output_panel_rows: usize,
+    }
+
+    /// As for attention.
+    MergeArguments as MERGE_PARAMETERS {
+        kind: usize,
+        partials: Pointer<f32>,
+        output: Pointer<u8> as Written,
+        output_panel_rows: usize,
+    }
+
+    /// Each stride is the floats from one row to the next.
+    RecurArguments as RECUR_PARAMETERS {
+        queries: Pointer<f32>,
+        query_stride: usize,
+        keys: Pointer<f32>,
+        key_stride: usize,
+        values: Pointer<f32>,
+        value_stride: usize,
+        log_decays: Pointer<f32>,
+        decay_stride: usize,
+        strengths: Pointer<f32>,
+        strength_stride: usize,
+        /// The recurrence's part of slot 0.
+        slots: Pointer<f32> as Written,
+        slot_floats: u64,
+        output: Pointer<f32> as Written,
+        output_stride: usize,
+    }
+
+    RouteArguments as ROUTE_PARAMETERS {
+        picked: RowSet,
+        logits: Pointer<f32>,
+        stride: usize,
+        /// Floats from one part of the logits to the next, or 0 if they are whole.
+        plane: usize,
+        biases: Pointer<f32>,
+        scale: f32,
+        weights: Pointer<f32> as Written,
+        weight_stride: usize,
+        choices: Pointer<Choice> as Written,
+        /// These are written only if the rows are too few to need `dispatch`.
+        places: Pointer<u32> as Written,
+        batches: Pointer<Batch> as Written,
+        most_batches: usize,
+    }
+
+    DispatchArguments as DISPATCH_PARAMETERS {
+        picked: RowSet,
+        choices: Pointer<Choice>,
+        /// `panels` panels of `input_rows` rows.
+        input: Pointer<u8>,
+        input_rows: usize,
+        panels: usize,
+        /// The most rows in a batch.
+        tile_rows: usize,
+        places: Pointer<u32> as Written,
+        batches: Pointer<Batch> as Written,
+        most_batches: usize,
+        /// The sorted rows, as panels of `output_rows` rows.
+        output: Pointer<u8> as Written,
+        output_rows: usize,
+    }
+
+    SampleArguments as SAMPLE_PARAMETERS {
+        logits: Pointer<f32>,
+        /// The logits after penalties and masks, for the picks that have any.
+        adjusted: Pointer<f32> as Written,
+        summaries: Pointer<Summary> as Written,
+        stride: usize,
+        vocabulary: usize,
+        picked_tokens: Pointer<u32> as Written,
+    }
+
+    NominateArguments as NOMINATE_PARAMETERS {
+        logits: Pointer<f32>,
+        summaries: Pointer<Summary>,
+        stride: usize,
+        vocabulary: usize,
+        previous_picks: Pointer<u32>,
+        nominees: Pointer<Nominees> as Written,
+    }
+
+    WalkArguments as WALK_PARAMETERS {
+        nominees: Pointer<Nominees>,
+        gates: Pointer<f32>,
+        gate_stride: usize,
+        predecessor_codes: Pointer<u8>,
+        predecessor_finishes: Pointer<Finish>,
+        successor_codes: Pointer<u8>,
+        successor_finishes: Pointer<Finish>,
+        picked_tokens: Pointer<u32> as Written,
+    }
+
+    ReadMemoryArguments as READ_MEMORY_PARAMETERS {
+        from: Pointer<u8>,
+        /// Loads of 16 bytes.
+        count: u64,
+        /// Seldom written. It keeps the compiler from dropping the work.
+        sink: Pointer<u32> as Written,
+    }
+
+    OnlyMultiplyArguments as ONLY_MULTIPLY_PARAMETERS {
+        rounds: usize,
+        sink: Pointer<f32> as Written,
+    }
+}

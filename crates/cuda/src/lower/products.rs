@@ -1,0 +1,72 @@
+//! Lowers the products of one input together, in as few launches as their formats allow.
+
+use verbatim_program::{Activation, Format, GatedPair, Linear, Result, Value};
+
+use super::Lowering;
+use crate::layout::pack::{Member, Pack, TILE};
+use crate::layout::scratch::Panels;
+use crate::stage::product::{Epilogue, Product};
+
+/// What products must have in common to be packed as one matrix.
+#[derive(Clone, Copy, PartialEq)]
+struct PackClass {
+    format: Format,
+    split: bool,
+}
+
+impl<'a> Lowering<'a, '_> {
+    /// Adds a stage for each gated pair among the products of `input`, and then one for each class of the others.
+    pub(super) fn products_of(&mut self, input: Value) -> Result<()> {
+        let panels = self.in_panels(input)?;
+        let mut waiting = self.dataflow.siblings(input);
+        self.lowered_products.extend(waiting.iter().map(|linear| linear.node));
+        while let Some((pair, activation)) = waiting.iter().find_map(|&gate| self.fusable_pair(gate)) {
+            waiting.retain(|linear| linear.node != pair.gate.node && linear.node != pair.up.node);
+            self.gated_product(panels, pair, activation);
+        }
+        while let Some(first) = waiting.first() {
+            let class = self.class(first);
+            let alike: Vec<Linear> = waiting.extract_if(.., |linear| self.class(linear) == class).collect();
+            self.stacked_product(panels, &alike, class);
+        }
+        Ok(())
+    }
+
+    fn class(&self, linear: &Linear) -> PackClass {
+        PackClass { format: linear.weight.format(), split: self.orders.product_parts(linear.node) > 1 }
+    }
+
+    /// The pair that `gate` leads, and its activation, if the product's kernel can finish it. For that, one thread must
+    /// have both whole sums, and panels must be all that the result's readers need.
+    fn fusable_pair(&self, gate: Linear<'a>) -> Option<(GatedPair<'a>, Activation)> {
+        let pair = self.dataflow.gated_pair(gate)?;
+        let class = self.class(&gate);
+        let fits = class == self.class(&pair.up) && !class.split && self.dataflow.feeds_only_products(pair.output);
+        if fits { Some((pair, pair.activation?)) } else { None }
+    }
+
+    fn gated_product(&mut self, input: Panels, pair: GatedPair, activation: Activation) {
+        let pack = Pack { members: vec![member(&pair.gate), member(&pair.up)], interleaved: true };
+        let rows = self.program.node(pair.gate.input).rows;
+        let epilogue = Epilogue::Activated(activation, self.output_panels(pair.output));
+        self.stages.push(Product::new(self.memory.weights, pack, rows, input, epilogue));
+    }
+
+    /// One launch writes the outputs of all of `linears` side by side, each from the start of a tile.
+    fn stacked_product(&mut self, input: Panels, linears: &[Linear], class: PackClass) {
+        let pack = Pack { members: linears.iter().map(member).collect(), interleaved: false };
+        let (rows, width) = (self.program.node(linears[0].input).rows, pack.tiles() * TILE);
+        let scratch = &mut self.memory.scratch;
+        let output = if class.split { scratch.split_floats(rows, width) } else { scratch.floats(rows, width) };
+        let mut first_column = 0;
+        for linear in linears {
+            self.stored.floats.insert(linear.node, output.skip_columns(first_column));
+            first_column += linear.weight.rows().next_multiple_of(TILE);
+        }
+        self.stages.push(Product::new(self.memory.weights, pack, rows, input, Epilogue::Sums(output)));
+    }
+}
+
+fn member(linear: &Linear) -> Member {
+    Member { matrix: linear.weight.clone(), bias: linear.bias.cloned() }
+}

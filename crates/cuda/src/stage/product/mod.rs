@@ -1,0 +1,205 @@
+//! Matrix products, of one pack or of a mixture's experts. See `kernels/product.cu`.
+
+pub mod tiling;
+
+use verbatim_program::{Activation, RowSet};
+
+use self::tiling::Tiling;
+use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles, WeightRuns};
+use crate::kernel::argument::{Pointer, Region};
+use crate::kernel::constants::{PANEL_ROW_BYTES, SPLIT_PARTS};
+use crate::kernel::entries::{PRODUCT, ProductArguments};
+use crate::kernel::records::Batch;
+use crate::kernel::source::{Defines, activation_call};
+use crate::layout::pack::{Pack, TILE};
+use crate::layout::scratch::{Floats, Panels};
+use crate::layout::weights::{PlacedPack, WeightLayout};
+use crate::spec::GpuSpec;
+
+/// Up to this many rows in a tile, `mma.sync` is faster than `wgmma`.
+const MOST_SYNC_MMA_ROWS: usize = 16;
+/// The shared memory of a block with so few rows. It leaves room on the processor for the small kernels between two
+/// products, and none for a second block of the same product.
+const FEW_ROWS_SHARED_BYTES: usize = 140 << 10;
+/// Up to this many rows in a tile, a product waits only for memory, so it paces its requests and fetches ahead.
+const MOST_MEMORY_BOUND_ROWS: usize = 32;
+/// How much of the next product's weights to fetch into L2. A kernel ends only when its prefetches have, so more than
+/// covers its own tail is a loss.
+const PREFETCH_BYTES: usize = 2 << 20;
+const CACHE_LINE_BYTES: usize = 128;
+/// A bulk copy's addresses and sizes are multiples of this.
+const COPY_ALIGNMENT: usize = 16;
+/// The registers that a consumer thread needs besides its sums.
+const OTHER_REGISTERS: usize = 60;
+/// A slot of the ring takes as many blocks as it can, up to the most, while the ring still has the fewest slots.
+const MOST_SLOT_BLOCKS: usize = 4;
+const FEWEST_RING_SLOTS: usize = 3;
+const MOST_RING_SLOTS: usize = 16;
+
+/// What a product does with its sums.
+#[derive(Debug, Clone, Copy)]
+pub enum Epilogue {
+    /// Writes them as rows of f32. They are cut into parts if these floats are split.
+    Sums(Floats),
+    /// Writes them activated, as panels. If the pack is interleaved, each is multiplied by its partner.
+    Activated(Activation, Panels),
+}
+
+pub struct Product {
+    pack: Pack,
+    weights: PlacedPack,
+    rows: RowSet,
+    input: Panels,
+    epilogue: Epilogue,
+}
+
+/// How a mixture's rows are batched by expert, for one launch.
+#[derive(Debug, Clone, Copy)]
+pub struct ExpertBatches {
+    pub batches: Pointer<Batch>,
+    pub most_batches: usize,
+    pub experts: usize,
+    /// The most rows in a batch.
+    pub tile_rows: usize,
+    /// The rows in the panels of sorted rows.
+    pub sorted_rows: usize,
+    /// Unsorted rows that every batch takes, in place of the product's own input.
+    pub shared_input: Option<Panels>,
+    /// Whether the launch before this one writes the batches, so that this one must wait before it reads them.
+    pub awaits_batches: bool,
+}
+
+/// A block's ring of weights and inputs in shared memory.
+struct Ring {
+    shared_bytes: usize,
+    slots: usize,
+    /// The blocks of 64 inputs in a slot; a power of two.
+    slot_blocks: usize,
+}
+
+impl Product {
+    pub fn new(weights: &mut WeightLayout, pack: Pack, rows: RowSet, input: Panels, epilogue: Epilogue) -> Self {
+        Self { weights: weights.pack(&pack), pack, rows, input, epilogue }
+    }
+
+    /// The launch for a pack of experts.
+    pub fn for_experts(&self, experts: ExpertBatches, context: &LaunchContext) -> Launch {
+        let tiling = Tiling::usual(experts.tile_rows, experts.most_batches, self.pack.tiles() / experts.experts);
+        self.launch(tiling, Some(experts), context)
+    }
+
+    /// The parts of each sum.
+    fn parts(&self) -> usize {
+        match self.epilogue {
+            Epilogue::Sums(output) if output.split => SPLIT_PARTS,
+            Epilogue::Sums(_) | Epilogue::Activated(..) => 1,
+        }
+    }
+
+    fn ring(&self, tiling: &Tiling, gpu: &GpuSpec) -> Ring {
+        let has_few_rows = tiling.tile_rows <= MOST_SYNC_MMA_ROWS;
+        let shared_bytes = if has_few_rows { gpu.shared_bytes.min(FEW_ROWS_SHARED_BYTES) } else { gpu.shared_bytes };
+        let room = shared_bytes - SHARED_OVERHEAD;
+        // One block of inputs: each warpgroup's weights, and the panel that they share.
+        let block_bytes = tiling.warpgroups * self.pack.encoding().block_bytes() + tiling.tile_rows * PANEL_ROW_BYTES;
+        let slot_blocks = 1 << (room / FEWEST_RING_SLOTS / block_bytes).clamp(1, MOST_SLOT_BLOCKS).ilog2();
+        Ring { shared_bytes, slots: (room / (slot_blocks * block_bytes)).min(MOST_RING_SLOTS), slot_blocks }
+    }
+
+    fn roles(&self, tiling: &Tiling, gpu: &GpuSpec) -> WarpRoles {
+        // A block that computes all the parts of a sum keeps their total beside the current one.
+        let sets_of_sums = if tiling.planes == self.parts() { 1 } else { 2 };
+        // A warpgroup's 128 threads share the sums of 64 outputs for each row.
+        WarpRoles::new(gpu, tiling.warpgroups, sets_of_sums * tiling.tile_rows / 2 + OTHER_REGISTERS)
+    }
+
+    fn defines(&self, tiling: &Tiling, experts: Option<ExpertBatches>, roles: &WarpRoles, ring: &Ring) -> Defines {
+        let defines = self.pack.encoding().defines();
+        let defines = match self.epilogue {
+            Epilogue::Sums(_) => defines.with("EPILOGUE", "SUMS"),
+            Epilogue::Activated(function, _) => defines
+                .with("EPILOGUE", if self.pack.interleaved { "GATED" } else { "ACTIVATED" })
+                .with("ACTIVATE(x)", activation_call(function, "x")),
+        };
+        let every_job_takes_all_rows = match experts {
+            Some(experts) => experts.shared_input.is_some(),
+            None => tiling.row_tiles == 1,
+        };
+        let defines = defines
+            .flag("SYNC_MMA", tiling.tile_rows <= MOST_SYNC_MMA_ROWS)
+            .with("TILE_ROWS", tiling.tile_rows)
+            .flag("WIDE", tiling.row_tiles > 1 && experts.is_none())
+            .flag("MIXTURE", experts.is_some())
+            .flag("AWAITS_BATCHES", experts.is_some_and(|experts| experts.awaits_batches))
+            .flag("WHOLE_INPUT", every_job_takes_all_rows)
+            .with("PARTS", self.parts())
+            .with("PLANES", tiling.planes)
+            .with("WARPGROUPS", tiling.warpgroups);
+        roles.define(defines).with("SLOTS", ring.slots).with("SLOT_BLOCKS", ring.slot_blocks)
+    }
+
+    fn launch(&self, tiling: Tiling, experts: Option<ExpertBatches>, context: &LaunchContext) -> Launch {
+        let gpu = context.gpu;
+        let (roles, ring) = (self.roles(&tiling, gpu), self.ring(&tiling, gpu));
+        let blocks = gpu.processors.min(tiling.jobs());
+        let grid = Grid { blocks: [blocks, 1], threads: roles.threads, shared_bytes: ring.shared_bytes };
+
+        let is_memory_bound = gpu.hopper && tiling.tile_rows <= MOST_MEMORY_BOUND_ROWS;
+        // The cycles in which memory delivers one packed block of weights to every block of the grid.
+        let pace = if is_memory_bound && experts.is_none() {
+            (blocks * self.pack.encoding().block_bytes()).checked_div(gpu.bytes_per_cycle).unwrap_or(0)
+        } else {
+            0
+        };
+        // A few blocks would take longer to ask for the bytes than the asking saves.
+        let upcoming = match context.upcoming {
+            Some(upcoming) if is_memory_bound && 2 * blocks > gpu.processors => upcoming,
+            _ => WeightRuns { first: Pointer::new(Region::Weights, 0), count: 0, bytes: 0 },
+        };
+        let prefetch_per_run = PREFETCH_BYTES / upcoming.count.max(1) / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
+
+        let tiles = self.pack.tiles() / experts.map_or(1, |experts| experts.experts);
+        let arguments = ProductArguments {
+            weights: self.weights.codes,
+            finishes: self.weights.finishes,
+            input: experts.and_then(|experts| experts.shared_input).unwrap_or(self.input).0,
+            output: match self.epilogue {
+                Epilogue::Sums(floats) => floats.first.cast(),
+                Epilogue::Activated(_, panels) => panels.0,
+            },
+            batches: experts.map(|experts| experts.batches),
+            most_batches: tiling.row_tiles,
+            tiles,
+            blocks: self.pack.blocks(),
+            groups: tiling.groups,
+            picked: self.rows,
+            panel_rows: experts.map_or(context.shape.count(self.rows), |experts| experts.sorted_rows),
+            pace,
+            upcoming: upcoming.first,
+            upcoming_runs: upcoming.count,
+            upcoming_stride: upcoming.bytes,
+            upcoming_bytes: upcoming.bytes.min(prefetch_per_run),
+        };
+        Launch {
+            label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * TILE),
+            ..Launch::new(PRODUCT, &self.defines(&tiling, experts, &roles, &ring), grid, arguments)
+        }
+    }
+}
+
+impl Stage for Product {
+    fn rows(&self) -> RowSet {
+        self.rows
+    }
+
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let tiling = Tiling::choose(context.shape.count(self.rows), self.pack.tiles(), self.parts(), context.gpu);
+        vec![self.launch(tiling, None, context)]
+    }
+
+    /// Each part of each tile is a run.
+    fn weight_runs(&self) -> Option<WeightRuns> {
+        let bytes = self.pack.tile_bytes() / self.parts() / COPY_ALIGNMENT * COPY_ALIGNMENT;
+        Some(WeightRuns { first: self.weights.codes, count: self.pack.tiles() * self.parts(), bytes })
+    }
+}

@@ -1,0 +1,95 @@
+//! Linear recurrences: gated DeltaNet and Mamba-2. See `kernels/recur.cu`.
+
+use verbatim_program::{Error, FoldSpec, Program, Recur, RecurRule, RecurrenceOrder, Result, RowSet};
+
+use super::{Grid, Launch, LaunchContext, Stage};
+use crate::kernel::argument::Pointer;
+use crate::kernel::entries::{RECUR, RecurArguments};
+use crate::kernel::source::Defines;
+use crate::layout::scratch::Floats;
+use crate::layout::state::{RECURRENCE_THREADS, StreamState, slab_columns};
+
+/// A wider key's state would not fit in registers.
+const WIDEST_KEY: usize = 256;
+/// Keys and values move in loads of this many floats.
+const LOAD_FLOATS: usize = 4;
+/// The segments that run side by side. A block takes any more in turn.
+const SEGMENTS_AT_ONCE: usize = 32;
+
+/// A recurrence's inputs, all whole: none is in planes.
+#[derive(Debug, Clone, Copy)]
+pub struct RecurrenceInputs {
+    pub query: Floats,
+    pub key: Floats,
+    pub value: Floats,
+    pub log_decay: Floats,
+    pub strength: Floats,
+}
+
+pub struct Recurrence {
+    defines: Defines,
+    /// For each segment: one for each slab of each value head.
+    blocks: usize,
+    inputs: RecurrenceInputs,
+    state: Pointer<f32>,
+    slot_floats: u64,
+    output: Floats,
+}
+
+impl Recurrence {
+    pub fn new(
+        state: &StreamState,
+        program: &Program,
+        recur: &Recur,
+        order: RecurrenceOrder,
+        inputs: RecurrenceInputs,
+        output: Floats,
+    ) -> Result<Self> {
+        let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = program.folds()[recur.fold.0] else {
+            unreachable!("the builder gives a recurrence its own kind of state");
+        };
+        if key_width > WIDEST_KEY || !key_width.is_multiple_of(LOAD_FLOATS) || !value_width.is_multiple_of(LOAD_FLOATS)
+        {
+            return Err(Error::Unsupported(format!("recurrent heads of {key_width} x {value_width} on CUDA")));
+        }
+        let defines = Defines::default()
+            .flag("DELTA", recur.rule == RecurRule::Delta)
+            .with("KEY_HEADS", key_heads)
+            .with("KEY", key_width)
+            .with("VALUE_HEADS", value_heads)
+            .with("VALUE", value_width)
+            .with("LANES", order.lanes)
+            // The kernel divides by it, even where no row is ever tentative.
+            .with("JOURNAL_ROWS", state.rings.journal_rows().max(1));
+        let blocks = value_heads * value_width.div_ceil(slab_columns(order.lanes));
+        Ok(Self { defines, blocks, inputs, state: state.fold(recur.fold), slot_floats: state.slot_floats(), output })
+    }
+}
+
+impl Stage for Recurrence {
+    fn rows(&self) -> RowSet {
+        RowSet::All
+    }
+
+    fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
+        let RecurrenceInputs { query, key, value, log_decay, strength } = self.inputs;
+        let grid = Grid::new([self.blocks, context.shape.rows.min(SEGMENTS_AT_ONCE)], RECURRENCE_THREADS);
+        let arguments = RecurArguments {
+            queries: query.first,
+            query_stride: query.stride,
+            keys: key.first,
+            key_stride: key.stride,
+            values: value.first,
+            value_stride: value.stride,
+            log_decays: log_decay.first,
+            decay_stride: log_decay.stride,
+            strengths: strength.first,
+            strength_stride: strength.stride,
+            slots: self.state,
+            slot_floats: self.slot_floats,
+            output: self.output.first,
+            output_stride: self.output.stride,
+        };
+        vec![Launch::new(RECUR, &self.defines, grid, arguments)]
+    }
+}

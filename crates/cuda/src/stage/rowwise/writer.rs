@@ -1,0 +1,273 @@
+//! Writes a chain as CUDA C++. In that text, `at` is the thread's `Place` of `kernels/rowwise.cuh`.
+//!
+//! Names count from zero in each kernel, and addresses are parameters, so equal layers give equal text and compile once.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use verbatim_program::{Activation, CacheSpec, DraftOp, NormOrder, Op, Orders, Program, RowSet, UNSCORED_LOGIT, Value};
+
+use super::chain::{Chain, ChainInputs, Sink};
+use crate::kernel::argument::{Access, Argument, CARRIED, Parameter};
+use crate::kernel::constants::OCTET;
+use crate::kernel::source::{activation_call, float_literal};
+use crate::layout::Reservations;
+use crate::layout::scratch::Floats;
+use crate::stage::convolution::ConvolvedColumns;
+use crate::stage::mixture::ExpertOutputs;
+
+/// Loads of a whole octet need an address that is a multiple of this many floats.
+const ALIGNED_FLOATS: usize = 4;
+
+/// What is passed for one of the kernel's parameters.
+pub enum Operand {
+    /// The same in every step.
+    Fixed(Argument),
+    /// The rows in the step's panels.
+    PanelRows,
+    /// The distance between the planes of a value over these rows; see [`Floats::plane`].
+    Plane(RowSet, Floats),
+}
+
+/// One chain's statements.
+#[derive(Default)]
+pub struct Statements {
+    /// Reads of constants and of the step, which need not wait for earlier kernels.
+    pub before_wait: String,
+    pub after_wait: String,
+    /// The variable that holds each value that is in registers.
+    variables: HashMap<Value, String>,
+}
+
+impl Statements {
+    /// Computes `expression` before the wait, and returns its variable.
+    fn early(&mut self, expression: &str) -> String {
+        let name = format!("c{}", self.before_wait.lines().count());
+        let _ = writeln!(self.before_wait, "    const auto {name} = {expression};");
+        name
+    }
+
+    /// Computes an octet after the wait, and returns its variable.
+    fn octet(&mut self, expression: &str) -> String {
+        let name = format!("v{}", self.after_wait.lines().count());
+        let _ = writeln!(self.after_wait, "    const Octet {name} = {expression};");
+        name
+    }
+}
+
+/// Writes the chains of one kernel, and collects the parameters that they need.
+pub struct Writer<'a, 'm> {
+    memory: &'a mut Reservations<'m>,
+    program: &'a Program,
+    orders: &'a Orders,
+    inputs: &'a ChainInputs,
+    /// The parameters' declarations, each after a comma.
+    pub signature: String,
+    pub operands: Vec<Operand>,
+}
+
+impl<'a, 'm> Writer<'a, 'm> {
+    pub fn new(
+        memory: &'a mut Reservations<'m>,
+        program: &'a Program,
+        orders: &'a Orders,
+        inputs: &'a ChainInputs,
+    ) -> Self {
+        Self { memory, program, orders, inputs, signature: String::new(), operands: Vec::new() }
+    }
+
+    pub fn chain(&mut self, chain: &Chain) -> Statements {
+        let mut code = Statements::default();
+        for &value in &chain.nodes {
+            let expression = match self.inputs.convolutions.get(&value) {
+                Some(columns) => self.convolution(&mut code, columns),
+                None => self.expression(&mut code, value),
+            };
+            let variable = code.octet(&expression);
+            code.variables.insert(value, variable);
+        }
+        for sink in &chain.sinks {
+            let statement = self.store(&mut code, sink);
+            let _ = writeln!(code.after_wait, "    {statement};");
+        }
+        code
+    }
+
+    /// The expression for a thread's octet of `value`.
+    fn expression(&mut self, code: &mut Statements, value: Value) -> String {
+        let node = self.program.node(value);
+        match &node.op {
+            Op::Experts(experts) => {
+                let ExpertOutputs { outputs, routes } = self.inputs.mixtures[&value];
+                let (first, choices, places) =
+                    (self.read(outputs.first), self.read(routes.choices), self.read(routes.places));
+                format!("at.combine<{}>(Floats{{{first}, {}, 0}}, {choices}, {places})", experts.active, outputs.stride)
+            }
+            Op::Norm { input, group, epsilon, weight } => {
+                let NormOrder::Runs { tree, .. } = self.orders.norm(value) else {
+                    unreachable!("the arithmetic's norms are checked beside its constants");
+                };
+                let input = self.in_registers(code, *input);
+                let normalised = format!("at.normalise<{group}, {tree}>({input}, {})", float_literal(*epsilon));
+                match weight {
+                    Some(weight) => each_pair(&code.octet(&normalised), '*', &self.constant(code, weight)),
+                    None => normalised,
+                }
+            }
+            Op::Activate { input, function } => each_activated(*function, &self.in_registers(code, *input)),
+            Op::Add { left, right } => {
+                each_pair(&self.in_registers(code, *left), '+', &self.in_registers(code, *right))
+            }
+            Op::Mul { left, right } if self.program.node(*right).width != node.width => {
+                let factor = code.octet(&format!("at.broadcast({})", self.in_memory(*right)));
+                each_pair(&self.in_registers(code, *left), '*', &factor)
+            }
+            Op::Mul { left, right } => {
+                each_pair(&self.in_registers(code, *left), '*', &self.in_registers(code, *right))
+            }
+            Op::Scale { input, factors } => {
+                each_pair(&self.in_registers(code, *input), '*', &self.constant(code, factors))
+            }
+            Op::Columns { input, start } => {
+                let first_column = self.read(*start);
+                format!("at.read<{}>({}, at.row, {first_column})", start % ALIGNED_FLOATS, self.in_memory(*input))
+            }
+            Op::SelectRows { input } => {
+                let row = code.early("step->at<Pick>(step->picks.first)[at.row].row");
+                format!("at.read<0>({}, {row})", self.in_memory(*input))
+            }
+            Op::Rope { input, rotary } => {
+                let (input, angles) = (self.in_registers(code, *input), self.read(self.inputs.angles[&value]));
+                format!("at.rotate<{}, {}>({input}, {angles})", rotary.head_width, rotary.frequencies.len())
+            }
+            Op::Draft(DraftOp::Carried) => {
+                let (first, pick) = (self.read(CARRIED), code.early("~step->row(at.row).token"));
+                format!("at.read<0>(Floats{{{first}, {}, 0}}, {pick})", node.width.next_multiple_of(OCTET))
+            }
+            Op::Draft(DraftOp::SegmentConv { input, dynamic, taps, base }) => {
+                let groups = self.program.node(*dynamic).width / taps;
+                let base = self.memory.weights.constant(base);
+                let first_row = code.early("step->segment(step->row(at.row).segment).first_row");
+                let (input, dynamic, base) = (self.in_memory(*input), self.in_memory(*dynamic), self.read(base));
+                format!("at.convolve_segment<{taps}, {groups}>({input}, {dynamic}, {base}, {first_row})")
+            }
+            Op::Draft(DraftOp::Spread { input, tokens }) => {
+                // Each token's column in the input, counting from 1. Zero marks a token that is not scored.
+                let mut columns = vec![0.0; node.width];
+                for (index, &token) in tokens.iter().enumerate() {
+                    columns[token as usize] = (index + 1) as f32;
+                }
+                let columns = self.constant(code, &columns);
+                format!("at.gather({}, {columns}, {})", self.in_memory(*input), float_literal(UNSCORED_LOGIT))
+            }
+            Op::Embed { .. }
+            | Op::Linear { .. }
+            | Op::Attend(_)
+            | Op::Conv(_)
+            | Op::Recur(_)
+            | Op::Route(_)
+            | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => {
+                unreachable!("{} is lowered before any chain reads it", node.op.name())
+            }
+        }
+    }
+
+    fn convolution(&mut self, code: &mut Statements, columns: &ConvolvedColumns) -> String {
+        let ConvolvedColumns { input, start, activation, channels, taps, weights, ring } = *columns;
+        let state = self.memory.state;
+        let segment = code.early("step->segment(step->row(at.row).segment)");
+        let (input, start, weights) = (self.in_memory(input), self.read(start), self.read(weights));
+        let (ring, slot_floats) = (self.written(ring), self.read(state.slot_floats()));
+        let ring_rows = state.rings.convolution_rows();
+        let sum = format!(
+            "at.convolve<{channels}, {taps}, {ring_rows}>({input}, {start}, {weights}, {ring}, {slot_floats}, {segment})"
+        );
+        match activation {
+            Some(function) => each_activated(function, &code.octet(&sum)),
+            None => sum,
+        }
+    }
+
+    /// The statement that fills a sink.
+    fn store(&mut self, code: &mut Statements, sink: &Sink) -> String {
+        let values: Vec<_> = sink.values().into_iter().map(|value| self.in_registers(code, value)).collect();
+        let values = values.join(", ");
+        match *sink {
+            Sink::Floats(_, floats) => format!("at.write({values}, {})", self.written(floats.first)),
+            Sink::Carry(_) => format!("at.write({values}, {})", self.written(CARRIED)),
+            Sink::Panels(_, panels) => {
+                let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
+                format!("at.write_operand({values}, {to}, {rows})")
+            }
+            Sink::Queries { panels, head_width, sharers, .. } => {
+                let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
+                format!("at.write_queries<{head_width}, {sharers}>({values}, {to}, {rows})")
+            }
+            Sink::Cache { cache, .. } => {
+                let (CacheSpec { group, head_width, .. }, state) = (self.program.caches()[cache.0], self.memory.state);
+                let (first, page_bytes) = (self.written(state.cache(cache, group)), self.read(state.page_bytes(group)));
+                let page = code.early(&format!("{first} + step->row(at.row).pages[{group}] * {page_bytes}"));
+                let position = code.early("step->row(at.row).position");
+                format!("at.write_cache<{head_width}>({values}, {page}, {position})")
+            }
+        }
+    }
+
+    /// The variable that holds a thread's octet of `value`, which is loaded if no node of the chain makes it.
+    fn in_registers(&mut self, code: &mut Statements, value: Value) -> String {
+        if !code.variables.contains_key(&value) {
+            let variable = code.octet(&format!("at.read<0>({}, at.row)", self.in_memory(value)));
+            code.variables.insert(value, variable);
+        }
+        code.variables[&value].clone()
+    }
+
+    /// An expression for the rows of a value that an earlier stage stored.
+    fn in_memory(&mut self, value: Value) -> String {
+        let floats = self.inputs.floats[&value];
+        let first = self.read(floats.first);
+        let plane = if floats.split {
+            self.count_of_step(Operand::Plane(self.program.node(value).rows, floats))
+        } else {
+            "0".to_owned()
+        };
+        format!("Floats{{{first}, {}, {plane}}}", floats.stride)
+    }
+
+    /// Places `values` among the weights, and returns the variable that holds a thread's octet of them.
+    fn constant(&mut self, code: &mut Statements, values: &[f32]) -> String {
+        let pointer = self.memory.weights.constant(values);
+        code.early(&format!("at.constant<{}>({})", values.len(), self.read(pointer)))
+    }
+
+    /// Adds a parameter for a number, or for a pointer that is only read, and returns its name.
+    fn read<P: Parameter>(&mut self, value: P) -> String {
+        self.parameter(&P::device_type(Access::Read), Operand::Fixed(value.into_argument()))
+    }
+
+    /// The same for a pointer that is stored through.
+    fn written<P: Parameter>(&mut self, pointer: P) -> String {
+        self.parameter(&P::device_type(Access::Written), Operand::Fixed(pointer.into_argument()))
+    }
+
+    /// The same for a count that depends on the step's shape.
+    fn count_of_step(&mut self, operand: Operand) -> String {
+        self.parameter(&usize::device_type(Access::Read), operand)
+    }
+
+    fn parameter(&mut self, device_type: &str, operand: Operand) -> String {
+        let name = format!("p{}", self.operands.len());
+        let _ = write!(self.signature, ", {device_type} {name}");
+        self.operands.push(operand);
+        name
+    }
+}
+
+/// An octet of `left operator right`, column by column.
+fn each_pair(left: &str, operator: char, right: &str) -> String {
+    format!("EACH({left}.at[i] {operator} {right}.at[i])")
+}
+
+fn each_activated(function: Activation, octet: &str) -> String {
+    format!("EACH({})", activation_call(function, &format!("{octet}.at[i]")))
+}
