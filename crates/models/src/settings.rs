@@ -54,6 +54,7 @@ fn neutral_values(key: &str) -> Option<Vec<Value>> {
         "is_causal" | "causal" | "rope_is_neox_style" | "use_rope" | "use_rotary_embedding" | "scale_attn_weights" => {
             vec![json!(true)]
         }
+        "rope_type" => vec![json!("default")],
         "position_embedding_type" => vec![json!("rope"), json!("rotary")],
         "hidden_activation" | "activation_function" => vec![json!("silu"), json!("swish"), json!("swiglu")],
         "norm_type" | "normalization" => vec![json!("rms"), json!("rmsnorm"), json!("rms_norm"), json!("RMSNorm")],

@@ -113,7 +113,7 @@ impl Repository {
         }
     }
 
-    /// Makes a blob appear in a snapshot. The caller holds the blob's lock.
+    /// Makes a blob appear in a snapshot. The caller has taken the blob's lock.
     pub fn link(&self, commit: &str, name: &str, hash: &str) -> Result<()> {
         let up = "../".repeat(2 + name.matches('/').count());
         let (path, target) = (self.snapshot(commit).join(name), Path::new(&up).join("blobs").join(hash));

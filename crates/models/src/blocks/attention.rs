@@ -55,6 +55,13 @@ impl Attention {
         })
     }
 
+    /// As [`read`](Self::read), for a family that normalises each head of its queries and keys.
+    pub fn with_head_norms(config: &Config) -> Result<Self> {
+        config.only("use_qk_norm", &[true])?;
+        config.only("qk_norm", &[true])?;
+        Ok(Self { head_norms: true, ..Self::read(config)? })
+    }
+
     /// The whole block, from the normalised input to the output projection.
     pub fn apply(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
         let query = self.query(net, at, x)?;

@@ -128,7 +128,7 @@ fn default_taps(count: usize, layers: usize) -> Vec<usize> {
 
 /// Every layer makes its keys and values from the same `context`. Returns each layer's attention over them.
 fn store_context(net: &mut Net, config: &Config, context: Value) -> Result<Vec<Attention>> {
-    let attention = Attention { head_norms: true, ..Attention::read(config)? };
+    let attention = Attention::with_head_norms(config)?;
     let rotary = Rope::STANDARD.read(net, config, attention.head_width)?;
     let (causal, unrotated) = (config.optional("is_causal")?, config.or::<Vec<usize>>("no_rope_layers", Vec::new())?);
     let (slides, first_sliding) = (config.or("use_sliding_window", false)?, config.or("max_window_layers", 28)?);

@@ -100,7 +100,7 @@ pub(crate) fn decoder_layer(
 }
 
 pub(crate) fn attention_of(net: &mut Net, config: &Config, layer: usize, window: Option<usize>) -> Result<Attention> {
-    let mut attention = Attention { window, scale: 1.0, head_norms: true, ..Attention::read(config)? };
+    let mut attention = Attention { window, scale: 1.0, ..Attention::with_head_norms(config)? };
     // Newer files list the layers that differ. Older ones describe the full layers.
     if let Some(list) = config.section("per_layer_config")? {
         let number = list.entries().keys().find(|number| number.parse() == Ok(layer));

@@ -12,14 +12,12 @@ pub(super) fn qwen2(net: &mut Net, config: &Config) -> Result<Ends> {
 }
 
 pub(super) fn qwen3(net: &mut Net, config: &Config) -> Result<Ends> {
-    config.only("use_qk_norm", &[true])?;
-    let attention = Attention { head_norms: true, ..Attention::read(config)? };
+    let attention = Attention::with_head_norms(config)?;
     build(net, config, attention, config.or("max_window_layers", 28)?, |_| None)
 }
 
 pub(super) fn qwen3_moe(net: &mut Net, config: &Config) -> Result<Ends> {
-    config.only("use_qk_norm", &[true])?;
-    let attention = Attention { head_norms: true, ..Attention::read(config)? };
+    let attention = Attention::with_head_norms(config)?;
     let mixture = Mixture::read(config, "num_experts", false)?;
     let (every, dense) = (config.size_or("decoder_sparse_step", 1)?, config.or("mlp_only_layers", Vec::new())?);
     let is_sparse = |layer: usize| (layer + 1).is_multiple_of(every) && !dense.contains(&layer);

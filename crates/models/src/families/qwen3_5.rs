@@ -29,7 +29,6 @@ pub(super) const MIXTURE: Family = Family {
 fn build(net: &mut Net, config: &Config, mlp: Mlp) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     config.only("output_gate_type", &["silu", "swish"])?;
-    config.only("use_qk_norm", &[true])?;
     config.only("attn_output_gate", &[true])?;
     config.only("attention_bias", &[false])?;
     let attention = attention_of(net, config)?;
@@ -72,10 +71,10 @@ fn head(net: &mut Net, config: &Config, target: &Target, mlp: Mlp) -> Result<Dra
 }
 
 fn attention_of(net: &mut Net, config: &Config) -> Result<Attention> {
-    let attention = Attention::read(config)?;
+    let attention = Attention::with_head_norms(config)?;
     // The sections of the multimodal rotary all turn by the same position in text.
     let rotary = Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?;
-    Ok(Attention { head_norms: true, rotary: Some(rotary), ..attention })
+    Ok(Attention { rotary: Some(rotary), ..attention })
 }
 
 /// MLX's converters add the 1 to the norms' weights when they transpose the convolutions.

@@ -11,7 +11,7 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("attention_bias", &[false])?;
     // The layers' types say which slide, and gates are always computed in f32.
     config.pass_over(&["is_hybrid_swa", "gate_full_precision"]);
-    let mut attention = Attention { head_norms: true, ..Attention::read(config)? };
+    let mut attention = Attention::with_head_norms(config)?;
     let rotary = Rope::STANDARD.read(net, config, attention.head_width)?;
     let (blends, gates) = (config.or("use_valres", false)?, config.or("use_gated_attention", true)?);
 

@@ -46,6 +46,7 @@ fn other_spellings_give_the_same_model() {
     let cases = [
         ("nemotron_h", json!({}), json!({"head_dim": null, "attention_head_dim": 32})),
         ("nemotron_h", json!({}), json!({"n_groups": 1, "mamba_n_groups": 2, "conv_kernel": null, "mamba_d_conv": 4})),
+        ("qwen3", json!({}), json!({"qk_norm": true, "use_qk_norm": true, "rope_type": "default"})),
         ("qwen2", usual_yarn.clone(), original_outside),
         ("qwen2", usual_yarn.clone(), json!({"rope_scaling": {}, "rope_parameters": usual_yarn["rope_scaling"]})),
     ];
