@@ -39,6 +39,30 @@ fn what_quantize_wrote_has_the_fingerprint_of_bits() {
 }
 
 #[test]
+fn a_lowered_context_is_in_the_fingerprint_and_is_a_warning() {
+    let scratch = tempfile::tempdir().unwrap();
+    let model = chat_model(scratch.path());
+    let context_within = |gib: &str| {
+        let info = verbatim(0, &["info", &model, "--json", "--backend", "cpu", "--memory-gib", gib]);
+        serde_json::from_str::<Value>(&info).unwrap()["context"].as_u64().unwrap()
+    };
+    let mut budgets = (0..40).map(|step| (0.1 * 0.8_f64.powi(step)).to_string());
+    let tight = budgets.find(|gib| context_within(gib) < 16384).unwrap();
+    let (whole, lowered) = (fingerprint(&[&model]), fingerprint(&[&model, "--memory-gib", &tight]));
+    let context = context_within(&tight).to_string();
+    assert!(!whole.contains("_ctx") && lowered.ends_with(&format!("_ctx{context}")), "{whole} {lowered}");
+    assert_eq!(lowered, fingerprint(&[&model, "--context", &context]));
+    assert_eq!(whole, fingerprint(&[&model, "--context", "16384"]));
+
+    let log = |flags: &[&str]| {
+        let mut run = command(&["run", &model, "--prompt", "Hello", "--max-tokens", "1", "--backend", "cpu"]);
+        String::from_utf8(run.args(flags).output().unwrap().stderr).unwrap()
+    };
+    assert_mentions(&log(&["--memory-gib", &tight]), "WARN the context is lowered from 16384");
+    assert!(!log(&["--context", &context]).contains("WARN"));
+}
+
+#[test]
 fn a_passed_row_check_is_remembered_for_the_build_wherever_it_runs_from() {
     let scratch = tempfile::tempdir().unwrap();
     let (model, copy) = (chat_model(&scratch.path().join("model")), scratch.path().join("verbatim"));
