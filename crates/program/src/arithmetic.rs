@@ -7,7 +7,7 @@
 //! Two orders of adding recur below. A *chain* adds its terms one after another. A *tree* over `n` values, a power of
 //! two, adds neighbours, then neighbouring pairs, and so on; a *halving tree* adds `i` and `i + n / 2` first.
 
-use crate::{DraftOp, FoldSpec, Matrix, Node, Op, PAGE_TOKENS, Program, Value};
+use crate::{DraftOp, FoldSpec, Format, Matrix, Node, Op, PAGE_TOKENS, Program, Value};
 
 /// The rules of one family of ids. A released value never changes: other bits need another name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Arithmetic {
     pub name: &'static str,
     pub functions: Functions,
     pub multiplier: Multiplier,
+    /// Whether the checkpoint's wish for FP8 inputs is followed; see [`Arithmetic::takes_fp8_inputs`].
+    pub fp8_inputs: bool,
     /// Which products' sums are cut into parts. With `None`, each is one chain.
     pub split: Option<SplitRule>,
     pub norm: NormRule,
@@ -150,6 +152,7 @@ impl Arithmetic {
         name: "cpu-1",
         functions: Functions::Polynomials,
         multiplier: Multiplier::Fma { int8_block: 32 },
+        fp8_inputs: false,
         split: None,
         norm: NormRule::Strided { lanes: 16 },
         attention: AttentionOrder { span_keys: 256, tile_keys: 256, mass_lanes: 16 },
@@ -162,6 +165,7 @@ impl Arithmetic {
         name: "cuda1",
         functions: Functions::GpuInstructions,
         multiplier: Multiplier::TensorCores { step: 16 },
+        fp8_inputs: false,
         split: Some(SplitRule { parts: 4, block: 64, fewest_inputs: 1024, most_outputs_for_ten_inputs: 25 }),
         norm: NormRule::Runs { columns: 8, widest_tree: 32 },
         // Short spans let a short context use many blocks, and cost a long one a larger result for each.
@@ -179,6 +183,17 @@ impl Arithmetic {
             "cuda1-sm90" => Some(Self::CUDA_1),
             _ => None,
         }
+    }
+
+    pub const CUDA_1_FP8: Self = Self { name: "cuda1fp8", fp8_inputs: true, ..Self::CUDA_1 };
+
+    /// Whether an [`Op::Linear`] multiplies this matrix by inputs in FP8, on FP8 tensor cores.
+    ///
+    /// A row is first rounded to bf16. Its scale is its largest magnitude over 448, and at least 2^-100, or NaN if it is
+    /// not finite. Each value times the scale's reciprocal is rounded to the nearest E4M3. Steps and blocks then take
+    /// twice the columns, and each part's sum is multiplied by the row's scale before the weights' own.
+    pub fn takes_fp8_inputs(&self, matrix: &Matrix) -> bool {
+        self.fp8_inputs && matrix.format() == Format::Fp8 && matrix.wants_fp8_inputs()
     }
 
     /// The order of each of `program`'s nodes. Its draft pass, if it has one, is stamped by itself.
