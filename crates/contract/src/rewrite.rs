@@ -3,20 +3,27 @@
 use std::collections::HashMap;
 
 use verbatim_program::{
-    Attend, Builder, Conv, DraftOp, Error, Experts, FoldSpec, Op, Program, Recur, Result, Route, Value,
+    Attend, Builder, Conv, DraftOp, Error, Experts, FoldSpec, Format, Matrix, Op, Program, Recur, Result, Route, Value,
 };
 
 /// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
 pub fn unfused(program: &Program) -> Result<Program> {
-    rebuild(program, program.logits(), true)
+    rebuild(program, program.logits(), true, |matrix| matrix)
 }
 
 /// The program whose logits are the output of `last`.
 pub fn up_to(program: &Program, last: Value) -> Result<Program> {
-    rebuild(program, last, false)
+    rebuild(program, last, false, |matrix| matrix)
 }
 
-fn rebuild(program: &Program, last: Value, fenced: bool) -> Result<Program> {
+/// The same program, where every FP8 matrix that is multiplied wants FP8 inputs.
+pub fn with_fp8_inputs(program: &Program) -> Result<Program> {
+    let wish = |matrix: Matrix| if matrix.format() == Format::Fp8 { matrix.with_fp8_inputs() } else { matrix };
+    rebuild(program, program.logits(), false, wish)
+}
+
+/// Each matrix of a product goes through `change`.
+fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> Matrix) -> Result<Program> {
     let mut builder = Builder::new();
     let mut values: Vec<Value> = Vec::new();
     let mut caches = HashMap::new();
@@ -25,7 +32,7 @@ fn rebuild(program: &Program, last: Value, fenced: bool) -> Result<Program> {
         let output = match node.op.clone() {
             Op::Embed { table } => builder.embed(table),
             Op::Norm { input, group, epsilon, weight } => builder.norm(new(input), group, epsilon, weight),
-            Op::Linear { input, weight, bias } => builder.linear(new(input), weight, bias),
+            Op::Linear { input, weight, bias } => builder.linear(new(input), change(weight), bias),
             Op::Activate { input, function } => builder.activate(new(input), function),
             Op::Add { left, right } => builder.add(new(left), new(right)),
             Op::Mul { left, right } => builder.mul(new(left), new(right)),
@@ -50,7 +57,11 @@ fn rebuild(program: &Program, last: Value, fenced: bool) -> Result<Program> {
                 builder.recur(rule, [query, key, value].map(new), key_width, new(log_decay), new(strength))
             }
             Op::Route(route) => builder.route(Route { logits: new(route.logits), ..route }),
-            Op::Experts(op) => builder.experts(Experts { input: new(op.input), routes: new(op.routes), ..op }),
+            Op::Experts(op) => {
+                let all = |matrices: Vec<Matrix>| matrices.into_iter().map(change).collect();
+                let (gate, up, down) = (op.gate.map(all), all(op.up), all(op.down));
+                builder.experts(Experts { input: new(op.input), routes: new(op.routes), gate, up, down, ..op })
+            }
             Op::Draft(DraftOp::Spread { input, tokens }) => builder.spread(new(input), tokens, node.width),
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input } | DraftOp::Store { key: input, .. }) => {
                 new(input)

@@ -21,12 +21,15 @@ pub struct Rounding {
     pub bf16_operands: bool,
     /// Inputs of products with quantised weights, scaled so that the largest of each 32 is 127.
     pub int8_inputs: bool,
+    /// Inputs and sums of a linear op whose FP8 matrix wants FP8 inputs.
+    pub fp8_inputs: bool,
 }
 
 impl Rounding {
-    pub const NONE: Self = Self { bf16_cache: false, bf16_operands: false, int8_inputs: false };
-    pub const CPU: Self = Self { bf16_cache: true, bf16_operands: false, int8_inputs: true };
-    pub const CUDA: Self = Self { bf16_cache: true, bf16_operands: true, int8_inputs: false };
+    pub const NONE: Self = Self { bf16_cache: false, bf16_operands: false, int8_inputs: false, fp8_inputs: false };
+    pub const CPU: Self = Self { bf16_cache: true, int8_inputs: true, ..Self::NONE };
+    pub const CUDA: Self = Self { bf16_cache: true, bf16_operands: true, ..Self::NONE };
+    pub const CUDA_FP8: Self = Self { fp8_inputs: true, ..Self::CUDA };
 }
 
 /// A true value, and how far a back end may be from it. A bound that is not finite says that nothing is known.

@@ -100,7 +100,8 @@ mod tests {
     fn bounds_for_cuda_are_tight() {
         for subject in subjects::all().iter().filter(|subject| subject.gates.contains(&Gate::Accuracy)) {
             let (tokens, rows) = (random_tokens(0, subject.length, subject.clean_tokens), sampled_rows(subject.length));
-            let wanted = interpret(&(subject.build)().unwrap(), Rounding::CUDA, subject.start, &tokens, &rows).unwrap();
+            let wanted =
+                interpret(&(subject.build)().unwrap(), Rounding::CUDA_FP8, subject.start, &tokens, &rows).unwrap();
             require_tight_bounds(&wanted).unwrap_or_else(|failure| panic!("{}: {}", subject.name, failure.0));
         }
     }

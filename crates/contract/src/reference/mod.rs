@@ -3,6 +3,7 @@
 mod attention;
 pub(crate) mod draft;
 mod experts;
+mod fp8;
 mod product;
 mod recurrent;
 mod rowwise;
@@ -176,7 +177,7 @@ impl Run<'_> {
             Op::Recur(recur) => recurrent::recur(recur, self.program.folds()[recur.fold.0], &self.values),
             Op::Route(route) => each(&|row| experts::route(route, &all(&route.logits)[row])),
             Op::Experts(op) => {
-                let mixture = experts::Mixture::read(op, rounding)?;
+                let mixture = experts::Mixture::read(op, Rounding { fp8_inputs: false, ..rounding })?;
                 each(&|row| mixture.apply(&all(&op.input)[row], &all(&op.routes)[row]))
             }
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input }) => each(&|row| all(input)[row].clone()),

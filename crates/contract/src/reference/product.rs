@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use verbatim_program::{Format, Matrix, Result, Rows};
 
-use super::Row;
+use super::{Row, fp8};
 use crate::Rounding;
 use crate::rounding::{Bounded, Spread, ULP, bf16, sum_error};
 
@@ -40,20 +40,37 @@ impl Weights {
                 }
             }
         }
-        Ok(Self { weights, format, rounding })
+        let fp8_inputs = rounding.fp8_inputs && format == Format::Fp8 && matrix.wants_fp8_inputs();
+        if fp8_inputs {
+            // Tensor cores take the codes as they are.
+            weights.iter_mut().for_each(|weight| weight.bound = 0.0);
+        }
+        Ok(Self { weights, format, rounding: Rounding { fp8_inputs, ..rounding } })
     }
 
     pub fn times(&self, input: &[Bounded], bias: Option<&[f32]>) -> Row {
         let input = self.narrow(input);
-        let output = self.weights.chunks(input.len()).map(|weights| dot(weights, &input));
+        let output = self
+            .weights
+            .chunks(input.len())
+            .map(|weights| dot(weights, &input).widened(self.cutting_error(weights, &input)));
         match bias {
             Some(bias) => output.zip(bias).map(|(sum, &bias)| sum + Bounded::exact(bias)).collect(),
             None => output.collect(),
         }
     }
 
+    fn cutting_error(&self, weights: &[Weight], input: &[Bounded]) -> f64 {
+        if !self.rounding.fp8_inputs {
+            return 0.0;
+        }
+        fp8::cutting_error(&weights.iter().zip(input).map(|(weight, x)| (weight.value, x.value)).collect::<Vec<_>>())
+    }
+
     fn narrow(&self, input: &[Bounded]) -> Row {
-        if self.rounding.bf16_operands {
+        if self.rounding.fp8_inputs {
+            fp8::round_inputs(&input.iter().map(|x| x.to_bf16()).collect::<Row>())
+        } else if self.rounding.bf16_operands {
             input.iter().map(|x| x.to_bf16()).collect()
         } else if self.rounding.int8_inputs && !matches!(self.format, Format::Float(_)) {
             input.chunks(INT8_BLOCK).flat_map(allow_int8).collect()

@@ -1,6 +1,7 @@
 //! The programs that the gates run. Each is small, and sits on one side of some kernel's edge.
 
 mod drafts;
+mod fp8;
 mod models;
 mod products;
 mod rowwise;
@@ -33,7 +34,7 @@ pub struct Subject {
 }
 
 pub fn all() -> Vec<Subject> {
-    [products::subjects, rowwise::subjects, stateful::subjects, drafts::subjects, models::subjects]
+    [products::subjects, rowwise::subjects, stateful::subjects, drafts::subjects, models::subjects, fp8::subjects]
         .iter()
         .flat_map(|list| list())
         .collect()

@@ -124,7 +124,7 @@ fn labels(formats: &[Format]) -> String {
 }
 
 /// Three products of one input, as for queries, keys and values.
-fn siblings(formats: [Format; 3], inputs: usize, biased: bool) -> Subject {
+pub(super) fn siblings(formats: [Format; 3], inputs: usize, biased: bool) -> Subject {
     Subject::new(format!("siblings/{}", labels(&formats)), move |s| {
         let input = s.input(inputs)?;
         let wide = s.linear(input, 160, formats[0], biased)?;
@@ -136,7 +136,7 @@ fn siblings(formats: [Format; 3], inputs: usize, biased: bool) -> Subject {
     .fusable()
 }
 
-fn gated(formats: [Format; 2], activation: Activation, [hidden, inputs]: [usize; 2]) -> Subject {
+pub(super) fn gated(formats: [Format; 2], activation: Activation, [hidden, inputs]: [usize; 2]) -> Subject {
     Subject::new(format!("gated/{}", labels(&formats)), move |s| {
         let input = s.input(inputs)?;
         let (gate, up) = (s.linear(input, hidden, formats[0], false)?, s.linear(input, hidden, formats[1], false)?);
@@ -147,7 +147,7 @@ fn gated(formats: [Format; 2], activation: Activation, [hidden, inputs]: [usize;
 }
 
 /// A product, the residual sum and the next norm, with the sum read again afterwards.
-fn residual(format: Format, [width, inputs]: [usize; 2]) -> Subject {
+pub(super) fn residual(format: Format, [width, inputs]: [usize; 2]) -> Subject {
     Subject::new(format!("residual/{}", label(format)), move |s| {
         let (stream, input) = (s.input(width)?, s.input(inputs)?);
         let branch = s.linear(input, width, format, false)?;
@@ -159,7 +159,12 @@ fn residual(format: Format, [width, inputs]: [usize; 2]) -> Subject {
     .fusable()
 }
 
-fn mixture(format: Format, [count, active]: [usize; 2], [width, hidden]: [usize; 2], gated: bool) -> Subject {
+pub(super) fn mixture(
+    format: Format,
+    [count, active]: [usize; 2],
+    [width, hidden]: [usize; 2],
+    gated: bool,
+) -> Subject {
     Subject::new(format!("experts/{}/{active}of{count}", label(format)), move |s| {
         let (logits, input) = (s.input(count)?, s.input(width)?);
         let route =
