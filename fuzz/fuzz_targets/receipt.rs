@@ -1,21 +1,19 @@
-//! A receipt, as far as `replay` takes it before it runs the model: its settings, its grammar and each token's mask.
+//! A file of receipts, replies or streams, through all of `replay` but the model: its request, its grammar, each token's
+//! mask, and the reply that is written again and compared.
 
 #![no_main]
 
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use verbatim::Receipt;
 use verbatim_chat::Chat;
 
 const VOCABULARY: usize = 256;
 
-static CHAT: LazyLock<Chat> = LazyLock::new(|| {
-    Chat::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../testdata/text"), None, VOCABULARY).unwrap()
+static CHAT: LazyLock<Arc<Chat>> = LazyLock::new(|| {
+    Chat::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../testdata/text"), None, VOCABULARY).unwrap().into()
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(receipt) = Receipt::parse(&String::from_utf8_lossy(bytes)) {
-        let _ = receipt.picks(VOCABULARY, Some(&CHAT));
-    }
+    verbatim::fuzz_receipts(&String::from_utf8_lossy(bytes), &CHAT, VOCABULARY);
 });

@@ -60,8 +60,12 @@ impl Generation {
         &self.transcript.reply
     }
 
-    pub fn into_reply(self) -> Reply {
-        self.transcript.reply
+    /// Waits for the rest of the reply, on any thread.
+    pub fn finish_blocking(mut self) -> Result<Reply> {
+        while !self.is_done() {
+            self.next_blocking()?;
+        }
+        Ok(self.transcript.reply)
     }
 
     pub fn is_done(&self) -> bool {

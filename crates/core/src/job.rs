@@ -3,13 +3,13 @@
 use verbatim_chat::Rules;
 use verbatim_engine::{Identity, Scored};
 
-use crate::{Error, Result, Settings};
+use crate::{Sent, Settings};
 
 /// Most prompts in one request.
 pub const MAX_PROMPTS: usize = 1024;
 
-/// A request in terms of tokens, as a [`Profile`](crate::Profile) makes it. The caller then fills in the last three
-/// public fields.
+/// A request in terms of tokens, as a [`Profile`](crate::Profile) makes it. The caller then fills in `scope`,
+/// `shown` and `sent`.
 #[derive(Debug, Default)]
 pub struct Job {
     pub prompts: Vec<Prompt>,
@@ -17,8 +17,12 @@ pub struct Job {
     pub settings: Settings,
     pub scope: Scope,
     pub shown: Shown,
-    /// For receipts.
+    /// Receipts need it.
     pub sent: Option<Sent>,
+    /// The index of each prompt's first choice. With it, one choice of an earlier request can be made again alone.
+    pub first_choice: u32,
+    /// The time that the template was given, if it can print the time.
+    pub(crate) clock: Option<i64>,
     /// Prompt lengths at which a later request may well go another way.
     pub(crate) branch_points: Vec<usize>,
     /// Whether the reply continues raw text, so that each token has a place in it.
@@ -77,25 +81,6 @@ pub struct Shown {
     pub logprobs: bool,
     /// Whether each choice repeats its prompt's ids.
     pub prompt_ids: bool,
-}
-
-/// A request as it was sent.
-#[derive(Debug, Clone)]
-pub struct Sent {
-    pub route: String,
-    pub body: String,
-}
-
-impl Sent {
-    pub fn new(route: &str, body: &[u8]) -> Result<Self> {
-        let body = str::from_utf8(body).map_err(|_| Error::invalid("body", "is not UTF-8"))?;
-        Ok(Self { route: route.to_owned(), body: body.to_owned() })
-    }
-
-    /// The mean size of what a receipt holds of the body, for a request with this many prompts.
-    pub(crate) fn bytes_for_each(&self, prompts: usize) -> usize {
-        self.body.len() / prompts
-    }
 }
 
 #[cfg(test)]

@@ -7,6 +7,8 @@
 //! 2. [`Service::submit`] checks the job, bounds what it may cost, has any grammar compiled, and gives it to the engine.
 //! 3. The service's reading thread turns the engine's tokens into text, and ends choices at their stop strings.
 //! 4. The caller takes [`Update`]s from its [`Generation`], which gathers them into a [`Reply`].
+//!
+//! A [`Receipt`] records a choice, and a [`Retelling`] makes its reply again without the engine.
 
 mod compiling;
 mod error;
@@ -18,6 +20,8 @@ mod profile;
 mod reading;
 mod receipt;
 mod reply;
+mod retelling;
+mod sent;
 mod service;
 mod settings;
 mod size;
@@ -25,10 +29,12 @@ mod transcript;
 
 pub use error::{Error, Result};
 pub use generation::Generation;
-pub use job::{Echo, Input, Job, MAX_PROMPTS, Prompt, Scope, Sent, Shown};
+pub use job::{Echo, Input, Job, MAX_PROMPTS, Prompt, Scope, Shown};
 pub use profile::Profile;
-pub use receipt::{Load, Provenance, Receipt, logprobs_digest};
+pub use receipt::{Load, Provenance, Receipt, RecordedFinish, RecordedReply, logprobs_digest};
 pub use reply::{Choice, Finish, Part, PartKind, Reply, sha256};
+pub use retelling::{Pass, Recomputed, Retelling};
+pub use sent::Sent;
 pub use service::{Pending, Service};
 pub use settings::{Settings, fresh_seed};
 pub use size::{MAX_REPLY_BYTES, Reservation};

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use verbatim_chat::{Reader, Rules};
 use verbatim_engine::{Prompt, Request};
-use verbatim_program::MAX_TOP_LOGPROBS;
+use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
 
+use crate::sent::SentParts;
 use crate::size::Size;
 use crate::{Error, Job, Profile, Result, fresh_seed};
 
@@ -16,7 +17,7 @@ const MAX_CHOICES: usize = 1024;
 /// job and the profile.
 pub(crate) struct JobPlan {
     pub(crate) profile: Arc<Profile>,
-    /// Without its rules.
+    /// Without the parts that have moved to the fields below.
     pub(crate) job: Job,
     /// Shared with the thread that compiles them.
     pub(crate) rules: Arc<Rules>,
@@ -25,6 +26,8 @@ pub(crate) struct JobPlan {
     pub(crate) choices_per_prompt: usize,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) size: Size,
+    /// Present if receipts were asked for.
+    pub(crate) sent: Option<SentParts>,
     logit_bias: Arc<[(u32, f32)]>,
 }
 
@@ -48,12 +51,18 @@ impl JobPlan {
         if settings.ignore_end && job.rules.is_binding() {
             return Err(Error::invalid("ignore_eos", "cannot go with a grammar, which must be able to end the reply"));
         }
+        let sent = match (settings.receipt, job.sent.take()) {
+            (true, Some(sent)) => Some(SentParts::new(sent, prompts)?),
+            (true, None) => return Err(Error::invalid("receipt", "needs the request as it was sent")),
+            (false, _) => None,
+        };
         let own_end_tokens = if settings.ignore_end { &[] } else { profile.chat.end_tokens() };
         Ok(Self {
             seeds: (0..prompts).map(|_| settings.seed.unwrap_or_else(fresh_seed)).collect(),
             choices_per_prompt,
             end_tokens: [own_end_tokens, &settings.stop_tokens].concat(),
-            size: Size::of(&job, choices_per_prompt, profile.context)?,
+            size: Size::of(&job, sent.as_ref(), choices_per_prompt, profile.context)?,
+            sent,
             logit_bias: std::mem::take(&mut job.settings.logit_bias).into(),
             rules: Arc::new(std::mem::take(&mut job.rules)),
             job,
@@ -69,7 +78,7 @@ impl JobPlan {
     pub(crate) fn request(&self, index: usize, tokens: &[u32]) -> Request {
         let settings = &self.job.settings;
         Request {
-            sampler: self.profile.sampler(settings, self.seeds[index]),
+            sampler: Sampler { choice: self.job.first_choice, ..self.profile.sampler(settings, self.seeds[index]) },
             penalties: self.profile.penalties(settings),
             logit_bias: self.logit_bias.clone(),
             choices: self.choices_per_prompt,
@@ -82,6 +91,13 @@ impl JobPlan {
             read_cache: !settings.no_cache,
             ..Request::new(Prompt { tokens: tokens.into(), identity: self.job.scope.0 })
         }
+    }
+
+    /// The request that gives just the choice with this index, whose prompt has these tokens.
+    pub(crate) fn choice_request(&self, index: usize, tokens: &[u32]) -> Request {
+        let mut request = self.request(index / self.choices_per_prompt, tokens);
+        request.sampler.choice = request.sampler.choice.wrapping_add((index % self.choices_per_prompt) as u32);
+        Request { choices: 1, ..request }
     }
 
     /// One for each choice. They share the tools and the stop strings.

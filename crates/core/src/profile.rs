@@ -20,6 +20,8 @@ pub struct Profile {
     pub vocabulary: usize,
     /// These come after a request's own settings, and before the checkpoint's.
     pub sampling: SamplingDefaults,
+    /// The time that templates are given in place of the present, in seconds since 1970.
+    pub clock: Option<i64>,
     /// What receipts say of the model.
     pub provenance: Provenance,
 }
@@ -34,6 +36,7 @@ impl Profile {
             context,
             vocabulary,
             sampling: SamplingDefaults::default(),
+            clock: None,
             provenance: Provenance::default(),
         }
     }
@@ -43,11 +46,16 @@ impl Profile {
         if conversation.messages.is_empty() {
             return Err(Error::invalid(field, "must not be empty"));
         }
-        let prompt = self.chat.prompt(conversation).map_err(|error| self.refusal(error, field))?;
+        let prompt = match self.clock {
+            Some(clock) => self.chat.prompt_at(conversation, clock),
+            None => self.chat.prompt(conversation),
+        };
+        let prompt = prompt.map_err(|error| self.refusal(error, field))?;
         Ok(Job {
             prompts: vec![Prompt { tokens: prompt.tokens, ..Prompt::default() }],
             branch_points: prompt.branch_points,
             rules: prompt.rules,
+            clock: prompt.clock,
             settings,
             ..Job::default()
         })

@@ -1,21 +1,41 @@
-//! A record of one reply, with everything that decided it.
+//! A record of one choice, with everything that decided it. `docs/receipts.md` describes the format.
+//!
+//! An unknown field is refused everywhere in a receipt: it might be a setting that this version would ignore.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use verbatim_chat::{Chat, Rules};
-use verbatim_engine::{Penalties, Request};
-use verbatim_program::{Pick, Sampler};
+use verbatim_chat::{Call, Chat, Message, Rules, SamplingDefaults};
+use verbatim_engine::{Penalties, Request, Scored};
+use verbatim_program::Sampler;
 
-use crate::grammar::constraint;
 use crate::plan::JobPlan;
-use crate::{Reply, sha256};
+use crate::{Choice, Finish, Profile, Reply, sha256};
 
 const VERSION: u64 = 2;
 /// No stream holds more tokens.
-const MAX_COUNT: usize = 1 << 24;
+const MAX_TOKENS: usize = 1 << 24;
+
+/// What all the receipts of one loaded model say of it. None of it names a place on the machine.
+#[derive(Debug, Clone, Default)]
+pub struct Provenance {
+    /// A Hugging Face id, or the last name of a folder.
+    pub model: String,
+    /// The commit that a Hugging Face id was resolved to.
+    pub commit: Option<String>,
+    pub load: Load,
+    pub weights_digest: String,
+    pub arithmetic: String,
+    /// The version of Verbatim, for its template engine, grammar compiler and parsers.
+    pub release: String,
+    /// Of each file that turns a request into ids and settings, or ids into text, by its name.
+    pub text_digests: BTreeMap<String, String>,
+}
 
 /// The load settings that change the weights.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Load {
     pub bits: Option<usize>,
@@ -23,126 +43,202 @@ pub struct Load {
     pub random_weights: bool,
 }
 
-/// What all the receipts of one loaded model share.
-#[derive(Debug, Clone, Default)]
-pub struct Provenance {
-    pub model: String,
-    pub load: Load,
-    pub weights: String,
-    pub arithmetic: String,
-}
-
-/// An unknown field is refused: it might be a setting that this version would ignore.
-#[derive(Debug, Serialize, Deserialize)]
+/// A record of one choice. Version 1 has no `commit`, `setup`, `request`, `prompt_logprobs_sha256` or `reply`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Receipt {
     pub version: u64,
-    /// A Hugging Face id or a folder.
     pub model: String,
+    pub commit: Option<String>,
     pub load: Load,
     pub weights_digest: String,
     pub arithmetic: String,
+    pub setup: Option<Setup>,
+    pub request: Option<RecordedRequest>,
     pub prompt_token_ids: Vec<u32>,
-    sampling: Sampling,
+    pub sampling: Sampling,
     /// The grammar and the thinking budget, if they limit the reply.
     pub rules: Option<Rules>,
-    seed: u64,
+    pub seed: u64,
     pub token_ids: Vec<u32>,
-    /// Of the reply's logprobs as little-endian f32.
     pub logprobs_sha256: String,
+    /// Present if the prompt was scored.
+    pub prompt_logprobs_sha256: Option<String>,
+    pub reply: Option<RecordedReply>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// All besides the weights that stood between the request and its reply.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Sampling {
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    min_p: f32,
-    repetition_penalty: f32,
-    presence_penalty: f32,
-    frequency_penalty: f32,
-    logit_bias: Vec<(u32, f32)>,
-    end_token_ids: Vec<u32>,
-    choice: u32,
+pub struct Setup {
+    pub fingerprint: String,
+    pub release: String,
+    pub context: usize,
+    /// The server's own, which come before the checkpoint's.
+    pub sampling_defaults: SamplingDefaults,
+    pub text_digests: BTreeMap<String, String>,
 }
 
-pub fn logprobs_digest(logprobs: impl IntoIterator<Item = f32>) -> String {
-    sha256(logprobs.into_iter().map(f32::to_le_bytes))
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordedRequest {
+    pub route: String,
+    /// JSON, kept as text so that no tool which saves the receipt can reorder it.
+    pub body: String,
+    /// Which of the request's prompts this is. `body` lists no other.
+    pub prompt_index: usize,
+    pub prompt_count: usize,
+    /// The time that the template was given, in seconds since 1970, if it can print the time.
+    pub clock: Option<i64>,
+}
+
+/// The settings of the picks, with every default filled in.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sampling {
+    pub temperature: f32,
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub end_token_ids: Vec<u32>,
+    /// Which of its prompt's choices this is.
+    pub choice: u32,
+}
+
+/// What the tokens were read as.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordedReply {
+    pub text: String,
+    pub reasoning: String,
+    pub calls: Vec<Call>,
+    pub finish: RecordedFinish,
+}
+
+/// As [`Finish`], but telling the caller's interruption from the token limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RecordedFinish {
+    Complete,
+    Calls,
+    Limit,
+    ContextFull,
+    Interrupted,
+}
+
+/// The SHA-256 of the logprobs, as little-endian f32.
+pub fn logprobs_digest(tokens: &[Scored]) -> String {
+    sha256(tokens.iter().map(|scored| scored.logprob.to_le_bytes()))
+}
+
+impl RecordedFinish {
+    pub fn of(choice: &Choice) -> Self {
+        match choice.finish {
+            Some(Finish::Complete) => Self::Complete,
+            Some(Finish::Calls) => Self::Calls,
+            Some(Finish::ContextFull) => Self::ContextFull,
+            Some(Finish::Limit) if !choice.interrupted => Self::Limit,
+            Some(Finish::Limit) | None => Self::Interrupted,
+        }
+    }
+}
+
+impl RecordedReply {
+    pub fn of(choice: &Choice) -> Self {
+        let Message { text, reasoning, calls, .. } = choice.message.clone();
+        Self { text, reasoning, calls, finish: RecordedFinish::of(choice) }
+    }
 }
 
 impl Receipt {
-    pub(crate) fn new(plan: &JobPlan, reply: &Reply, choice: usize) -> Self {
-        let (provenance, tokens) = (&plan.profile.provenance, &reply.choices[choice].tokens);
-        let request = plan.request(choice / plan.choices_per_prompt, &reply.prompt_of(choice).tokens);
-        let Sampler { temperature, top_k, top_p, min_p, seed, .. } = request.sampler;
-        let Penalties { repetition, presence, frequency } = request.penalties;
+    pub(crate) fn new(plan: &JobPlan, reply: &Reply, index: usize) -> Self {
+        let (profile, prompt_index) = (&plan.profile, index / plan.choices_per_prompt);
+        let (prompt, choice) = (&reply.prompts[prompt_index], &reply.choices[index]);
+        let request = plan.choice_request(index, &prompt.tokens);
+        let Provenance { model, commit, load, weights_digest, arithmetic, release, text_digests } =
+            profile.provenance.clone();
         Self {
             version: VERSION,
-            model: provenance.model.clone(),
-            load: provenance.load,
-            weights_digest: provenance.weights.clone(),
-            arithmetic: provenance.arithmetic.clone(),
-            prompt_token_ids: request.prompt.tokens.to_vec(),
-            sampling: Sampling {
-                temperature,
-                top_k,
-                top_p,
-                min_p,
-                repetition_penalty: repetition,
-                presence_penalty: presence,
-                frequency_penalty: frequency,
-                logit_bias: request.logit_bias.to_vec(),
-                end_token_ids: request.end_tokens.clone(),
-                choice: (choice % plan.choices_per_prompt) as u32,
-            },
+            model,
+            commit,
+            load,
+            weights_digest,
+            arithmetic,
+            setup: Some(Setup {
+                fingerprint: profile.fingerprint.clone(),
+                release,
+                context: profile.context,
+                sampling_defaults: profile.sampling,
+                text_digests,
+            }),
+            request: plan.sent.as_ref().map(|sent| RecordedRequest {
+                route: sent.route.clone(),
+                body: sent.body(prompt_index),
+                prompt_index,
+                prompt_count: reply.prompts.len(),
+                clock: plan.job.clock,
+            }),
+            prompt_token_ids: prompt.tokens.clone(),
+            sampling: Sampling::of(&request),
             rules: plan.rules.is_binding().then(|| Rules::clone(&plan.rules)),
-            seed,
-            token_ids: tokens.iter().map(|scored| scored.token).collect(),
-            logprobs_sha256: logprobs_digest(tokens.iter().map(|scored| scored.logprob)),
+            seed: choice.seed,
+            token_ids: choice.tokens.iter().map(|scored| scored.token).collect(),
+            logprobs_sha256: logprobs_digest(&choice.tokens),
+            prompt_logprobs_sha256: plan.job.settings.score_prompt.then(|| logprobs_digest(&prompt.scores)),
+            reply: Some(RecordedReply::of(choice)),
         }
     }
 
-    /// Reads a receipt, or a whole API reply that holds one.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let json: Value = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
-        let json = json.pointer("/verbatim/receipt").unwrap_or(&json);
+    /// Reads a receipt of any version so far. The error says what is wrong with it.
+    pub fn from_json(json: &Value) -> Result<Self, String> {
         match json.get("version").and_then(Value::as_u64) {
-            Some(1..=VERSION) => Self::deserialize(json).map_err(|error| error.to_string()),
-            Some(other) => Err(format!("it has version {other}, and this program reads up to version {VERSION}")),
-            None => Err("it has no version".to_owned()),
+            Some(1..=VERSION) => {}
+            Some(other) => return Err(format!("it has version {other}, and this program reads up to {VERSION}")),
+            None => return Err("it has no version".to_owned()),
         }
+        let receipt = Self::deserialize(json).map_err(|error| error.to_string())?;
+        let later_parts = [receipt.setup.is_some(), receipt.request.is_some(), receipt.reply.is_some()];
+        if later_parts != [receipt.version > 1; 3] {
+            return Err(
+                "setup, request and reply are in every receipt of version 2, and in none of version 1".to_owned()
+            );
+        }
+        let length = receipt.prompt_token_ids.len() + receipt.token_ids.len();
+        if length.max(receipt.setup.as_ref().map_or(0, |setup| setup.context)) > MAX_TOKENS {
+            return Err(format!("no stream holds more than {MAX_TOKENS} tokens"));
+        }
+        Ok(receipt)
     }
 
-    /// What the sampler was asked for each reply token. Each also scores the recorded token. Only rules need `chat`.
-    pub fn picks(&self, vocabulary: usize, chat: Option<&Chat>) -> Result<Vec<Pick>, String> {
-        let (reply, length) = (&self.token_ids, self.prompt_token_ids.len() + self.token_ids.len());
-        if length > MAX_COUNT {
-            return Err(format!("the receipt has {length} tokens, and no stream holds more than {MAX_COUNT}"));
-        }
-        if let Some(index) = reply.iter().position(|&token| token as usize >= vocabulary) {
-            let token = reply[index];
-            return Err(format!(
-                "token {index} differs: the receipt has {token}, and the vocabulary ends at {vocabulary}"
-            ));
-        }
-        let mut request = self.request();
-        if let Some(index) = reply.iter().position(|token| request.end_tokens.contains(token))
-            && index + 1 < reply.len()
-        {
-            return Err(format!("token {index} ends the reply, but the receipt goes on"));
-        }
-        if let Some(rules) = &self.rules {
-            let chat = chat.ok_or("its rules need a tokenizer")?;
-            request.constraint = constraint(chat, rules).map_err(|error| error.to_string())?;
-        }
-        let picks = verbatim_engine::picks_along(request, reply, vocabulary);
-        let picks = picks.map_err(|refusal| format!("the receipt is invalid: {refusal}"))?;
-        Ok(picks.into_iter().zip(reply).map(|(pick, &token)| Pick { score: Some(token), ..pick }).collect())
+    /// The profile that wrote this receipt, if `chat` is that model's. `None` for version 1.
+    pub fn profile(&self, chat: Arc<Chat>, vocabulary: usize) -> Option<Profile> {
+        let Setup { fingerprint, release, context, sampling_defaults, text_digests } = self.setup.clone()?;
+        Some(Profile {
+            chat,
+            name: self.model.clone(),
+            fingerprint,
+            context,
+            vocabulary,
+            sampling: sampling_defaults,
+            clock: self.request.as_ref()?.clock,
+            provenance: Provenance {
+                model: self.model.clone(),
+                commit: self.commit.clone(),
+                load: self.load,
+                weights_digest: self.weights_digest.clone(),
+                arithmetic: self.arithmetic.clone(),
+                release,
+                text_digests,
+            },
+        })
     }
 
-    /// The request that was answered, less its constraint.
-    fn request(&self) -> Request {
+    /// What the engine was asked, by this receipt's own ids and settings, less the constraint.
+    pub(crate) fn engine_request(&self) -> Request {
         let Sampling { temperature, top_k, top_p, min_p, choice, .. } = self.sampling;
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
         Request {
@@ -155,6 +251,25 @@ impl Receipt {
             logit_bias: self.sampling.logit_bias.as_slice().into(),
             end_tokens: self.sampling.end_token_ids.clone(),
             ..Request::new(self.prompt_token_ids.clone())
+        }
+    }
+}
+
+impl Sampling {
+    fn of(request: &Request) -> Self {
+        let Sampler { temperature, top_k, top_p, min_p, choice, .. } = request.sampler;
+        let Penalties { repetition, presence, frequency } = request.penalties;
+        Self {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty: repetition,
+            presence_penalty: presence,
+            frequency_penalty: frequency,
+            logit_bias: request.logit_bias.to_vec(),
+            end_token_ids: request.end_tokens.clone(),
+            choice,
         }
     }
 }

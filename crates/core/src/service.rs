@@ -12,7 +12,7 @@ use crate::grammar::constraint;
 use crate::plan::JobPlan;
 use crate::reading::ReadingThread;
 use crate::size::Budget;
-use crate::{Delta, Error, Generation, Job, PartKind, Profile, Reply, Reservation, Result, Settings, lock};
+use crate::{Delta, Error, Generation, Job, PartKind, Profile, Reply, Reservation, Result, Sent, Settings, lock};
 
 /// A model that takes requests, from any number of threads. Clones share everything.
 #[derive(Clone)]
@@ -43,6 +43,11 @@ impl Service {
     /// Lets the requests in flight take this much together, if that is more.
     pub fn with_reply_memory(self, bytes: usize) -> Self {
         Self { budget: Budget::new(bytes), ..self }
+    }
+
+    /// The same engine and limits, under another profile of the same model.
+    pub fn with_profile(&self, profile: Profile) -> Self {
+        Self { profile: Arc::new(profile), ..self.clone() }
     }
 
     pub fn engine(&self) -> &Engine {
@@ -87,7 +92,8 @@ impl Service {
         settings: &Settings,
         mut on_piece: impl FnMut(&Piece) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let job = self.profile.chat_job(conversation, settings.clone(), "messages")?;
+        let mut job = self.profile.chat_job(conversation, settings.clone(), "messages")?;
+        job.sent = settings.receipt.then(|| Sent::of_library(conversation, settings));
         let mut generation = self.submit(job)?.start_blocking()?;
         let mut interrupted = false;
         while !generation.is_done() {
@@ -102,7 +108,7 @@ impl Service {
                 generation.interrupt();
             }
         }
-        let mut reply = generation.into_reply();
+        let mut reply = generation.finish_blocking()?;
         reply.receipt = reply.receipts.first().and_then(|receipt| serde_json::from_str(receipt.get()).ok());
         Ok(reply)
     }

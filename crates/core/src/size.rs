@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::sent::SentParts;
 use crate::{Error, Job, Prompt, Result};
 
 /// The limit on one request. It is the same on every machine, because it can end a reply.
@@ -14,6 +15,8 @@ const SMALL_BYTES: usize = 1 << 20;
 
 /// A choice's reader and its part of the envelope.
 const CHOICE_BYTES: usize = 1024;
+/// A receipt's names and digests.
+const RECEIPT_BYTES: usize = 2048;
 /// A scored token is 40 bytes. The rest is its text, held twice and written once, and its id.
 const TOKEN_BYTES: usize = 64;
 /// One logprob as chat writes it, with its token's text and bytes. Completions take less.
@@ -35,12 +38,12 @@ pub(crate) struct Size {
 
 impl Size {
     /// Every prompt of `job` must fit in the context.
-    pub(crate) fn of(job: &Job, choices_per_prompt: usize, context: usize) -> Result<Self> {
+    pub(crate) fn of(job: &Job, sent: Option<&SentParts>, choices_per_prompt: usize, context: usize) -> Result<Self> {
         let Job { prompts, settings, shown, .. } = job;
         let rules = serde_json::to_vec(&job.rules).map_or(0, |json| json.len());
         let writes_logprobs = shown.logprobs || settings.top_logprobs > 0;
         let logprob_bytes = if writes_logprobs { LOGPROB_BYTES * (1 + settings.top_logprobs) } else { 0 };
-        let fixed_bytes = |prompt: &Prompt| {
+        let fixed_bytes = |(index, prompt): (usize, &Prompt)| {
             let ids = ID_BYTES * prompt.tokens.len();
             let mut each_choice = CHOICE_BYTES + ids / 2;
             if let Some(echo) = &prompt.echo {
@@ -52,15 +55,15 @@ impl Size {
             if settings.score_prompt {
                 each_choice += logprob_bytes * prompt.tokens.len();
             }
-            if settings.receipt {
-                let body = job.sent.as_ref().map_or(0, |sent| sent.bytes_for_each(prompts.len()));
+            if let Some(sent) = sent {
+                let bias = BIAS_BYTES * settings.logit_bias.len();
                 // A receipt is held as text, and then written.
-                each_choice += 2 * (CHOICE_BYTES + ids + body + rules + BIAS_BYTES * settings.logit_bias.len());
+                each_choice += 2 * (RECEIPT_BYTES + ids + sent.bytes(index) + rules + bias);
             }
             let scores = if settings.score_prompt { TOKEN_BYTES * prompt.tokens.len() } else { 0 };
             ids + scores + choices_per_prompt * each_choice
         };
-        let fixed = rules + prompts.iter().map(fixed_bytes).sum::<usize>();
+        let fixed = rules + prompts.iter().enumerate().map(fixed_bytes).sum::<usize>();
 
         let choices = prompts.len() * choices_per_prompt;
         let token_bytes = TOKEN_BYTES + logprob_bytes + if settings.receipt { TOKEN_BYTES / 2 } else { 0 };

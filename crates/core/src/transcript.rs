@@ -156,7 +156,7 @@ impl Transcript {
 
     /// Writes the receipt of a choice that has finished, if receipts were asked for.
     pub(crate) fn write_receipt(&mut self, choice: usize) {
-        if self.plan.job.settings.receipt {
+        if self.plan.sent.is_some() {
             let receipt = Receipt::new(&self.plan, &self.reply, choice);
             self.reply.receipts.resize_with(self.reply.choices.len(), Box::default);
             self.reply.receipts[choice] = serde_json::value::to_raw_value(&receipt).expect("a receipt is plain data");

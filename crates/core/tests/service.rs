@@ -41,15 +41,8 @@ fn start(service: &Service, job: Job) -> Result<Generation> {
     service.submit(job)?.start_blocking()
 }
 
-fn finish(mut generation: Generation) -> Result<Reply> {
-    while !generation.is_done() {
-        generation.next_blocking()?;
-    }
-    Ok(generation.into_reply())
-}
-
 fn complete(service: &Service, job: Job) -> Result<Reply> {
-    finish(start(service, job)?)
+    start(service, job)?.finish_blocking()
 }
 
 fn wait_until(holds: impl Fn() -> bool) {
@@ -99,7 +92,7 @@ fn a_stop_string_ends_its_choice_while_the_caller_reads_nothing() {
     let settings = Settings { stop: vec!["xxx".into()], no_drafts: true, ..Settings::default() };
     let generation = start(&service, job(&service, &[":"], settings)).unwrap();
     wait_until(|| service.engine().statistics().finished == 1);
-    assert_eq!(finish(generation).unwrap().choices[0].tokens.len(), 3);
+    assert_eq!(generation.finish_blocking().unwrap().choices[0].tokens.len(), 3);
 }
 
 #[test]
@@ -190,7 +183,7 @@ fn each_failure_has_the_kind_of_its_cause() {
 
     let generation = start(&service, job(&service, &[":"], Settings::default())).unwrap();
     service.engine().shutdown(Duration::ZERO);
-    assert!(matches!(finish(generation), Err(Error::Unavailable(_))));
+    assert!(matches!(generation.finish_blocking(), Err(Error::Unavailable(_))));
 
     let faulty = self::service(|_| scripted::NON_FINITE);
     assert!(matches!(complete(&faulty, job(&faulty, &[":"], Settings::default())), Err(Error::Failed(_))));

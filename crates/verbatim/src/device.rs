@@ -44,6 +44,13 @@ impl Device {
         }
     }
 
+    pub fn into_backend(self) -> Box<dyn Backend> {
+        match self {
+            Self::Cpu(cpu) => Box::new(cpu),
+            Self::Cuda(cuda) => Box::new(cuda),
+        }
+    }
+
     /// Only `check` may call this.
     pub fn controls(&self) -> Result<Vec<Control>> {
         Ok(match self {

@@ -1,10 +1,23 @@
 //! Hashes, and the fingerprint that is made of them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use verbatim_chat::SamplingDefaults;
+use verbatim_chat::Chat;
 use verbatim_checkpoint::{Config, ModelFiles, TextFile};
+use verbatim_core::{Profile, Provenance};
+
+/// The version of Verbatim. It is in fingerprints, for its template engine, grammar compiler and parsers.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// Ends the fingerprint of a model whose rows were found to depend on their batch.
+pub const ROW_CHECK_FAILED: &str = "_row-check-failed";
+/// Among [`TextDigests`], the name of a template that replaces the model's.
+pub const TEMPLATE_FLAG: &str = "--chat-template";
+
+/// Of all that turns a request into ids and settings, and ids into text, by the name of its file.
+pub type TextDigests = BTreeMap<String, String>;
 
 pub fn hex(bytes: &[u8]) -> String {
     const_hex::encode(bytes)
@@ -14,16 +27,17 @@ pub fn sha256<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
     hex(&parts.into_iter().fold(Sha256::new(), Digest::chain_update).finalize())
 }
 
-/// Of the tokenizer, templates and generation defaults, however an editor has saved them.
-pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<String> {
+/// Of the tokenizer, templates and generation defaults, each by its name, however an editor has saved them.
+pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<TextDigests> {
     let own = files.text_side()?;
-    let named = own.iter().map(|(name, file)| (*name, &**file)).chain(template.map(|file| ("--chat-template", file)));
-    Ok(sha256(named.map(|(name, file)| format!("{name:?} {}\n", of_text(file)))))
+    let named = own.iter().map(|(name, file)| (*name, &**file)).chain(template.map(|file| (TEMPLATE_FLAG, file)));
+    Ok(named.map(|(name, file)| (name.to_owned(), of_text(file))).collect())
 }
 
-/// Of all that lies between a request and its tokens. The release counts, for its templates, grammars and parsers.
-pub fn of_text_side(text_files: &str, end_tokens: &[u32], sampling: SamplingDefaults) -> String {
-    sha256([format!("{text_files} {end_tokens:?} {sampling:?} {}", env!("CARGO_PKG_VERSION"))])
+/// Of the settings on the text side that `config.json` may give. Its file is not hashed, since most of it is about how
+/// the weights are stored.
+pub fn of_defaults(chat: &Chat, context: usize) -> String {
+    sha256([json!([chat.end_tokens(), chat.sampling_defaults(), context]).to_string()])
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.
@@ -42,28 +56,22 @@ fn canonical(file: &TextFile) -> String {
     }
 }
 
-/// Everything but the request that a reply depends on.
-pub struct Fingerprint<'a> {
-    pub weights: &'a str,
-    pub text_side: &'a str,
-    pub arithmetic: &'a str,
-    pub random_weights: bool,
-    pub row_check_failed: bool,
-}
-
-impl std::fmt::Display for Fingerprint<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let random = if self.random_weights { "_random-weights" } else { "" };
-        let failed = if self.row_check_failed { "_row-check-failed" } else { "" };
-        write!(f, "fp_{:.16}_{:.8}_{}{random}{failed}", self.weights, self.text_side, self.arithmetic)
-    }
+/// Names everything but the request that a reply depends on. `model_context` is what the model was made for.
+pub fn fingerprint(profile: &Profile, model_context: usize, row_check_failed: bool) -> String {
+    let Profile { provenance, sampling, context, .. } = profile;
+    let Provenance { weights_digest, arithmetic, release, text_digests, load, .. } = provenance;
+    let text_side = sha256([json!([text_digests, sampling, context, release]).to_string()]);
+    let context = if *context == model_context { String::new() } else { format!("_ctx{context}") };
+    let random = if load.random_weights { "_random-weights" } else { "" };
+    let failed = if row_check_failed { ROW_CHECK_FAILED } else { "" };
+    format!("fp_{weights_digest:.16}_{text_side:.8}_{arithmetic}{context}{random}{failed}")
 }
 
 #[cfg(test)]
 mod tests {
     use verbatim_checkpoint::TextFile;
 
-    use super::Fingerprint;
+    use super::{Chat, Profile, fingerprint};
 
     fn canonical(text: &str) -> String {
         super::canonical(&TextFile { path: "file".into(), text: text.to_owned() })
@@ -78,14 +86,13 @@ mod tests {
 
     #[test]
     fn the_fingerprint_shows_its_marks() {
-        let hash = "0123456789abcdef0123";
-        let marked = Fingerprint {
-            weights: hash,
-            text_side: hash,
-            arithmetic: "cpu-1",
-            random_weights: true,
-            row_check_failed: true,
-        };
-        assert_eq!(marked.to_string(), "fp_0123456789abcdef_01234567_cpu-1_random-weights_row-check-failed");
+        let empty = tempfile::tempdir().unwrap();
+        let mut profile = Profile::new(Chat::load(empty.path(), None, 8).unwrap(), 512, 8);
+        (profile.provenance.weights_digest, profile.provenance.arithmetic) =
+            ("0123456789abcdef0123".into(), "cpu-1".into());
+        let plain = fingerprint(&profile, 512, false);
+        assert!(plain.starts_with("fp_0123456789abcdef_") && plain.ends_with("_cpu-1"), "{plain}");
+        profile.provenance.load.random_weights = true;
+        assert_eq!(fingerprint(&profile, 4096, true), format!("{plain}_ctx512_random-weights_row-check-failed"));
     }
 }

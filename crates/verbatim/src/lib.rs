@@ -15,12 +15,13 @@ mod model;
 mod options;
 mod progress;
 mod remembered;
+mod replay;
 mod source;
 
 pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
 pub use options::{BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, WeightOptions};
-pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};
 #[doc(hidden)] // For the fuzzer.
-pub use verbatim_core::Receipt;
+pub use replay::fuzz_receipts;
+pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};
 pub use verbatim_core::{Choice, Finish, Reply, Settings};

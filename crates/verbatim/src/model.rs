@@ -1,20 +1,18 @@
 //! A model that is loaded and ready for requests.
 
 use std::ops::ControlFlow;
-use std::path::Path;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
 use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
 use verbatim_checkpoint::Fetch;
 use verbatim_core::{Profile, Provenance, Reply, Service, Settings};
-use verbatim_engine::{Engine, RowCheck};
+use verbatim_engine::{Engine, Facts, RowCheck};
 
 use crate::device::Device;
-use crate::digest::{self, Fingerprint};
-use crate::remembered::{self, RowCheckMark};
+use crate::remembered::{self, ModelFolders, RowCheckMark};
 use crate::source::{Source, Sources};
-use crate::{DeviceOptions, ErrorKind, Options, Result, progress};
+use crate::{DeviceOptions, ErrorKind, Options, Result, digest, progress};
 
 /// The requests in flight may take one part in this many of the host's free memory.
 const REPLY_MEMORY_DIVISOR: usize = 4;
@@ -44,34 +42,20 @@ impl Model {
         if options.weights.random_weights {
             tracing::warn!("the weights are random, so replies mean nothing");
         }
-        let (chat, text_files, weights) = read_and_hash(&sources.target, options.chat.chat_template.as_deref())
+        let (chat, provenance) = read_and_hash(model, &sources.target, options, device.backend().arithmetic())
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
-        let engine = start_engine(&device, &sources, options, &weights).map_err(|cause| ErrorKind::Start.of(cause))?;
-        let (facts, arithmetic) = (engine.facts(), device.backend().arithmetic());
-        let fingerprint = Fingerprint {
-            weights: &weights,
-            text_side: &digest::of_text_side(&text_files, chat.end_tokens(), sampling),
-            arithmetic: &arithmetic,
-            random_weights: options.weights.random_weights,
-            row_check_failed: facts.row_check != RowCheck::Passed,
-        }
-        .to_string();
-        let (plan, seconds) = (&facts.plan, started.elapsed().as_secs_f64());
-        tracing::info!("loaded {model} on {} in {seconds:.1} s, as {fingerprint}", device.backend().describe());
-        let [weight_bytes, total_bytes] = [plan.weight_bytes, plan.total_bytes()].map(|bytes| HumanBytes(bytes as u64));
-        tracing::info!(
-            "{weight_bytes} of weights, up to {total_bytes} in all; --parallel {} --context {}",
-            plan.parallel,
-            plan.context
-        );
+        let engine = start_engine(&device, &sources, options, &provenance.weights_digest)
+            .map_err(|cause| ErrorKind::Start.of(cause))?;
+        let (facts, model_context) = (engine.facts(), sources.target.model.context);
+        let profile = Profile::new(chat, facts.plan.context, facts.vocabulary);
+        let mut profile = Profile { name: served_name.to_owned(), sampling, provenance, ..profile };
+        profile.fingerprint = digest::fingerprint(&profile, model_context, facts.row_check != RowCheck::Passed);
 
-        let provenance =
-            Provenance { model: lasting_name(model), load: (&options.weights).into(), weights, arithmetic };
-        let profile = Profile::new(chat, plan.context, facts.vocabulary);
-        let profile = Profile { name: served_name.to_owned(), fingerprint, sampling, provenance, ..profile };
-        Ok(Self {
-            service: Service::new(engine, profile)?.with_reply_memory(free_host_memory() / REPLY_MEMORY_DIVISOR),
-        })
+        let (device, seconds) = (device.backend().describe(), started.elapsed().as_secs_f64());
+        tracing::info!("loaded {model} on {device} in {seconds:.1} s, as {}", profile.fingerprint);
+        log_plan(facts, options.engine.context.unwrap_or(model_context));
+        let reply_memory = free_host_memory() / REPLY_MEMORY_DIVISOR;
+        Ok(Self { service: Service::new(engine, profile)?.with_reply_memory(reply_memory) })
     }
 
     /// Names the weights and the arithmetic. Equal fingerprints, conversations and settings give equal replies.
@@ -93,13 +77,49 @@ impl Model {
     }
 }
 
-/// The text side, its digest and the weights' digest, each on its own thread.
-fn read_and_hash(source: &Source, template: Option<&Path>) -> anyhow::Result<(Chat, String, String)> {
-    std::thread::scope(|scope| {
+/// The text side of the model called `name`, and what receipts say of the model. The weights are hashed meanwhile.
+fn read_and_hash(
+    name: &str,
+    source: &Source,
+    options: &Options,
+    arithmetic: String,
+) -> anyhow::Result<(Chat, Provenance)> {
+    let (text_side, weights) = std::thread::scope(|scope| {
         let weights = scope.spawn(|| source.model.digest(remembered::digests().as_deref()));
-        let (chat, text_files) = source.chat_and_digest(template)?;
-        Ok((chat, text_files, digest::hex(&weights.join().expect("hashing does not panic")?)))
-    })
+        (
+            source.chat_and_digests(options.chat.chat_template.as_deref()),
+            weights.join().expect("hashing does not panic"),
+        )
+    });
+    let (chat, text_digests) = text_side?;
+    let mut provenance = Provenance {
+        model: name.to_owned(),
+        commit: source.files().commit().map(str::to_owned),
+        load: (&options.weights).into(),
+        weights_digest: digest::hex(&weights?),
+        arithmetic,
+        release: digest::RELEASE.to_owned(),
+        text_digests,
+    };
+    if provenance.commit.is_none() {
+        // Receipts go to clients, who are not to learn this machine's paths.
+        let folder = source.files().folder().canonicalize()?;
+        provenance.model = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        ModelFolders::new(&provenance.model, &provenance.weights_digest, &provenance.text_digests).add(&folder);
+    }
+    Ok((chat, provenance))
+}
+
+fn log_plan(Facts { plan, .. }: &Facts, wanted_context: usize) {
+    let (parallel, context) = (plan.parallel, plan.context);
+    let [weight_bytes, total_bytes] = [plan.weight_bytes, plan.total_bytes()].map(|bytes| HumanBytes(bytes as u64));
+    tracing::info!("{weight_bytes} of weights, up to {total_bytes} in all; --parallel {parallel} --context {context}");
+    if context < wanted_context {
+        tracing::warn!(
+            "the context is lowered from {wanted_context} tokens to the {context} that fit, so replies may end sooner; \
+             raise --memory-gib, or set --context"
+        );
+    }
 }
 
 fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: &str) -> anyhow::Result<Engine> {
@@ -133,9 +153,4 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
 fn free_host_memory() -> usize {
     let host = Device::cpu(&DeviceOptions { threads: Some(1), ..DeviceOptions::default() });
     host.ok().and_then(|host| host.backend().free_memory().ok()).unwrap_or(0)
-}
-
-/// A folder's name that holds from any working directory. A hub id already does.
-fn lasting_name(model: &str) -> String {
-    Path::new(model).canonicalize().map_or_else(|_| model.to_owned(), |path| path.display().to_string())
 }

@@ -1,11 +1,11 @@
 //! Results kept between runs. Losing them costs time and nothing else, so errors here are ignored.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use etcetera::BaseStrategy;
 
-use crate::digest;
+use crate::digest::{self, TextDigests};
 
 /// `$VERBATIM_CACHE`, or `verbatim` in the user's cache folder.
 fn folder() -> Option<PathBuf> {
@@ -23,6 +23,32 @@ pub fn kernels() -> Option<PathBuf> {
 
 pub fn digests() -> Option<PathBuf> {
     Some(folder()?.join("digests"))
+}
+
+/// Links to the folders on this machine from which one model has been loaded. A receipt holds only a folder's last name,
+/// and this is how `replay` finds the rest.
+pub struct ModelFolders(Option<PathBuf>);
+
+impl ModelFolders {
+    pub fn new(name: &str, weights_digest: &str, text_digests: &TextDigests) -> Self {
+        let model = digest::sha256([serde_json::json!([name, weights_digest, text_digests]).to_string()]);
+        Self(folder().map(|folder| folder.join("folders-1").join(model)))
+    }
+
+    /// `model` is an absolute path.
+    pub fn add(&self, model: &Path) {
+        if let Some(links) = &self.0 {
+            let _ = fs::create_dir_all(links);
+            let _ =
+                std::os::unix::fs::symlink(model, links.join(digest::sha256([model.as_os_str().as_encoded_bytes()])));
+        }
+    }
+
+    /// The folder that was added last, of those that are still there.
+    pub fn find(&self) -> Option<PathBuf> {
+        let links = fs::read_dir(self.0.as_ref()?).ok()?.flatten().filter(|link| link.path().is_dir());
+        fs::read_link(links.max_by_key(|link| link.metadata().and_then(|link| link.modified()).ok())?.path()).ok()
+    }
 }
 
 /// An empty file that says that the row check passed. A failure is never remembered.

@@ -48,13 +48,15 @@ impl Source {
         Ok(Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?)
     }
 
-    /// As [`chat`](Self::chat), with a digest of the very texts that it was made from.
-    pub fn chat_and_digest(&self, template: Option<&Path>) -> Result<(Chat, String)> {
+    /// As [`chat`](Self::chat), with digests of the very texts that it was made from.
+    pub fn chat_and_digests(&self, template: Option<&Path>) -> Result<(Chat, digest::TextDigests)> {
         let template = template.map(TextFile::read).transpose()?;
         std::thread::scope(|scope| {
-            let digest = scope.spawn(|| digest::of_text_files(self.files(), template.as_ref()));
+            let digests = scope.spawn(|| digest::of_text_files(self.files(), template.as_ref()));
             let chat = Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?;
-            Ok((chat, digest.join().expect("hashing does not panic")?))
+            let mut digests = digests.join().expect("hashing does not panic")?;
+            digests.insert("config.json".to_owned(), digest::of_defaults(&chat, self.model.context));
+            Ok((chat, digests))
         })
     }
 

@@ -48,7 +48,7 @@ enum Command {
     Bench(bench::Command),
     /// Prove the promises on a model, or with no model, check the kernels
     Check(check::Command),
-    /// Check that a receipt's reply is what its model says
+    /// Check that recorded replies are what their models say
     Replay(replay::Command),
     /// Choose the tokens that a drafter scores, from a corpus
     DraftVocab(draft_vocab::Command),
@@ -56,7 +56,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// Exits with 0 on success, 1 on failure, 2 on wrong usage, and 3 for a receipt from another arithmetic.
+/// Exits with 0 on success, 1 on failure, 2 on wrong usage, and 3 for a receipt that cannot be checked here.
 pub fn main() -> ExitCode {
     let command = Command::parse();
     let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
@@ -68,7 +68,7 @@ pub fn main() -> ExitCode {
     }
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<replay::OtherArithmetic>() => {
+        Err(error) if error.is::<replay::Uncheckable>() => {
             eprintln!("{error}");
             ExitCode::from(3)
         }

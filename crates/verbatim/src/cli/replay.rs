@@ -1,136 +1,181 @@
-//! `verbatim replay`: every pick of a recorded reply, recomputed from prompt rows alone.
+//! `verbatim replay`: its flags, and how findings are printed.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, bail};
 use clap::Args;
-use verbatim_checkpoint::{Fetch, TextFile};
-use verbatim_contract::Rig;
-use verbatim_core::{Receipt, logprobs_digest};
-use verbatim_program::{Outcome, Pick, Segment, Step};
+use serde_json::json;
+use verbatim_chat::Call;
 
 use super::say;
-use crate::device::Device;
-use crate::source::Source;
-use crate::{BackendChoice, DeviceOptions, digest};
-
-/// Bounds the memory for logits: a gigabyte at the largest vocabularies.
-const MOST_PICKS: usize = 1024;
+use crate::replay::{self, Account, Finding, Verdict, input};
+use crate::{DeviceOptions, progress};
 
 #[derive(Args)]
 pub struct Command {
-    /// A receipt, or an API reply that holds one
-    receipt: PathBuf,
-    /// Where the weights are, if not where the receipt says
+    /// A receipt, a reply or saved stream that holds some, a JSON Lines file or a folder of these, or `-`
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Where the weights are, if not where the receipts say
     #[arg(long)]
     model: Option<String>,
+    /// The chat template that the server was given, or with --rerun, the one to try
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// Send each recorded request again, to the model that is there now, and show how the replies changed
+    #[arg(long)]
+    rerun: bool,
+    /// Print a line of JSON for each choice
+    #[arg(long)]
+    json: bool,
+    /// Print only the verdicts, without the prompts and replies
+    #[arg(long, conflicts_with = "json")]
+    quiet: bool,
     #[command(flatten)]
     device: DeviceOptions,
 }
 
-/// The receipt is neither confirmed nor refuted.
+/// Nothing was refuted, but something could not be checked.
 #[derive(Debug)]
-pub struct OtherArithmetic {
-    recorded: String,
-    here: String,
-}
+pub struct Uncheckable(String);
 
-impl std::fmt::Display for OtherArithmetic {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "cannot be checked here: the receipt was made with arithmetic {:?}, and this is {:?}",
-            self.recorded, self.here
-        )
+impl std::fmt::Display for Uncheckable {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "cannot be checked here: {}", self.0)
     }
 }
 
-impl std::error::Error for OtherArithmetic {}
+impl std::error::Error for Uncheckable {}
+
+/// The verdicts so far.
+#[derive(Default)]
+struct Tally {
+    counts: BTreeMap<&'static str, usize>,
+    first_failure: Option<String>,
+    first_uncheckable: Option<String>,
+}
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        let read = || Receipt::parse(&TextFile::read(&self.receipt)?.text).map_err(anyhow::Error::msg);
-        let receipt = read().with_context(|| format!("cannot read the receipt {}", self.receipt.display()))?;
-        let device = self.device_for(&receipt.arithmetic)?;
-        let source = open_same_weights(self.model.as_deref().unwrap_or(&receipt.model), &receipt)?;
-        let vocabulary = source.model.program.vocabulary();
-        let chat = receipt.rules.as_ref().map(|_| source.chat(None)).transpose()?;
-        let picks = receipt.picks(vocabulary, chat.as_ref()).map_err(anyhow::Error::msg)?;
-
-        let tokens = [&receipt.prompt_token_ids[..], &receipt.token_ids[..picks.len().saturating_sub(1)]].concat();
-        let chunk = device.engine_defaults(0).prefill_chunk_solo.min(tokens.len());
-        let step = [chunk, chunk.min(picks.len()).clamp(1, MOST_PICKS)];
-        let mut rig = Rig::for_one_stream(device.backend(), &source.model.program, step, tokens.len())?;
         let started = Instant::now();
-        let outcomes = prefill(&mut rig, &tokens, &picks, step)?;
-        let seconds = started.elapsed().as_secs_f64();
-        compare(&receipt, &outcomes)?;
-        say!("confirmed: all {} tokens and their logprobs are what the model says ({seconds:.3} s)", outcomes.len())
-    }
+        let entries: Vec<_> = self.paths.iter().flat_map(|path| input::read(path)).collect();
+        let bar = progress::items("replaying", entries.iter().map(input::Entry::choices).sum());
+        let Self { model, chat_template, rerun, json, quiet, device, .. } = self;
 
-    /// With `auto`, a CPU's receipt is checked on the CPU even beside a GPU.
-    fn device_for(&self, arithmetic: &str) -> Result<Device> {
-        if self.device.backend == BackendChoice::Auto {
-            let cpu = Device::cpu(&self.device)?;
-            if cpu.backend().arithmetic() == arithmetic {
-                return Ok(cpu);
+        // Findings come a model at a time, and are printed in the order of the input.
+        let (mut early, mut printed, mut tally) = (BTreeMap::new(), 0, Tally::default());
+        replay::run(entries, &replay::Options { model, chat_template, device, rerun }, &mut |index, findings| {
+            bar.inc(findings.len() as u64);
+            early.insert(index, findings);
+            while let Some(findings) = early.remove(&printed) {
+                printed += 1;
+                for finding in findings {
+                    tally.add(&finding);
+                    let text = if json { as_json(&finding) } else { as_text(&finding, quiet) };
+                    bar.suspend(|| say!("{text}"))?;
+                }
             }
+            Ok(())
+        })?;
+        drop(bar);
+
+        let counts: Vec<String> = tally.counts.iter().map(|(name, count)| format!("{count} {name}")).collect();
+        tracing::info!("{}, in {:.2} s", counts.join(", "), started.elapsed().as_secs_f64());
+        match (tally.first_failure, tally.first_uncheckable) {
+            (Some(failure), _) => bail!(failure),
+            (None, Some(reason)) => bail!(Uncheckable(reason)),
+            (None, None) => Ok(()),
         }
-        let device = Device::open(&self.device)?;
-        let here = device.backend().arithmetic();
-        ensure!(here == arithmetic, OtherArithmetic { recorded: arithmetic.to_owned(), here });
-        Ok(device)
     }
 }
 
-/// Reads every byte: a remembered digest would trust the files' times.
-fn open_same_weights(name: &str, receipt: &Receipt) -> Result<Source> {
-    let source = Source::open(name, &receipt.load.into(), Fetch::Everything)?;
-    // Version 1 hashed the files and not the tensors, so it is judged by its tokens and logprobs alone.
-    if receipt.version == 1 {
-        return Ok(source);
+impl Tally {
+    fn add(&mut self, finding: &Finding) {
+        *self.counts.entry(finding.verdict.name()).or_default() += 1;
+        let first = match finding.verdict {
+            Verdict::Confirmed(_) | Verdict::Unchanged(_) => return,
+            Verdict::Uncheckable(_) => &mut self.first_uncheckable,
+            Verdict::Refuted(_) | Verdict::Error(_) | Verdict::Changed(_) => &mut self.first_failure,
+        };
+        first.get_or_insert_with(|| reason_and_place(finding));
     }
-    let (recorded, here) = (&receipt.weights_digest, digest::hex(&source.model.digest(None)?));
-    ensure!(
-        *recorded == here,
-        "the weights differ: {name:?} with the receipt's load settings has digest {here}, and the receipt says {recorded:?}"
+}
+
+fn as_json(finding: &Finding) -> String {
+    let Finding { place, choice, verdict, not_covered, account, now } = finding;
+    let mut line = json!({"verdict": verdict.name(), "reason": verdict.reason()});
+    let parts = [json!(place), json!({"choice": choice, "not_covered": not_covered}), json!(account)];
+    for (name, value) in parts.iter().filter_map(|part| part.as_object()).flatten() {
+        line[name] = value.clone();
+    }
+    if let Some(now) = now {
+        line["now"] = json!(now);
+    }
+    line.to_string()
+}
+
+fn reason_and_place(Finding { place, choice, verdict, .. }: &Finding) -> String {
+    let line = place.line.map(|line| format!(":{line}")).unwrap_or_default();
+    let id = place.custom_id.as_ref().map(|id| format!(", {id}")).unwrap_or_default();
+    let choice = choice.map(|choice| format!(", choice {choice}")).unwrap_or_default();
+    one_line(&format!("{} ({}{line}{id}{choice})", verdict.reason(), place.path))
+}
+
+/// The verdict, and under it all that the reader must see to trust it. Each line of that is indented, so that no text in
+/// a receipt can pass for a verdict.
+fn as_text(finding: &Finding, quiet: bool) -> String {
+    let mut text = format!("{}: {}", finding.verdict.name(), reason_and_place(finding));
+    if let Some(cause) = finding.account.as_ref().and_then(|account| account.cut_short) {
+        text += &format!("; it was cut short {cause}");
+    }
+    if quiet {
+        return text;
+    }
+    let mut fields = finding.account.as_ref().map(account_fields).unwrap_or_default();
+    if let Some(now) = &finding.now {
+        fields.extend([("now thinks", now.reasoning.clone()), ("now says", now.text.clone())]);
+        fields.extend(now.calls.iter().map(|call| ("now calls", show_call(call))));
+    }
+    fields.extend(finding.not_covered.iter().map(|part| ("not covered", part.clone())));
+    for (name, value) in fields.iter().filter(|(_, value)| !value.is_empty()) {
+        for (index, line) in value.split('\n').enumerate() {
+            text += &format!("\n  {:<11} | {}", if index == 0 { name } else { "" }, one_line(line));
+        }
+    }
+    text
+}
+
+fn account_fields(account: &Account) -> Vec<(&'static str, String)> {
+    let mut fields = vec![
+        ("model", account.model.clone()),
+        ("fingerprint", account.fingerprint.clone().unwrap_or_default()),
+        ("sampling", format!("seed {}, {}", account.seed, account.sampling)),
+    ];
+    fields.extend(account.forced_by.iter().map(|rule| ("forced by", rule.clone())));
+    fields.extend(
+        [("prompt", &account.prompt), ("reasoning", &account.reasoning), ("reply", &account.text)]
+            .map(|(name, text)| (name, text.clone())),
     );
-    Ok(source)
+    fields.extend(account.calls.iter().map(|call| ("call", show_call(call))));
+    fields
 }
 
-/// `picks` are for the last rows of `tokens`.
-fn prefill(rig: &mut Rig, tokens: &[u32], picks: &[Pick], [most_rows, most_picks]: [usize; 2]) -> Result<Vec<Outcome>> {
-    let (mut stream, mut outcomes, first_picked) = (rig.open(0), Vec::new(), tokens.len() - picks.len());
-    while stream.position < tokens.len() {
-        let start = stream.position;
-        let end = tokens.len().min(start + most_rows).min(start.max(first_picked) + most_picks);
-        let picks = picks[start.saturating_sub(first_picked)..end.saturating_sub(first_picked)].to_vec();
-        let segment = Segment { picks, ..rig.segment(&mut stream, &tokens[start..end], 0) };
-        outcomes.extend(rig.executor.run(&Step { transfers: Vec::new(), segments: vec![segment] })?);
-    }
-    Ok(outcomes)
+fn show_call(call: &Call) -> String {
+    format!("{}({})", call.name, call.arguments)
 }
 
-/// Logprobs are raw, so they depend on the tokens and not on the settings: that tells the two causes apart.
-fn compare(receipt: &Receipt, outcomes: &[Outcome]) -> Result<()> {
-    let scores = outcomes.iter().filter_map(|outcome| outcome.as_ref().ok()?.scored);
-    let same_logprobs = logprobs_digest(scores) == receipt.logprobs_sha256;
-    let cause = match same_logprobs {
-        true => "The logprobs match, so the tokens are as recorded, and the seed or a sampling setting is not",
-        false => "The logprobs differ too, so the prompt, the reply or the rules are not as recorded",
-    };
-    for (index, &recorded) in receipt.token_ids.iter().enumerate() {
-        let outcome = outcomes.get(index).with_context(|| format!("token {index} follows the end of the grammar"))?;
-        let picked = outcome.as_ref().map_err(|why| anyhow!("token {index} cannot have been picked: {why}"))?.token;
-        ensure!(
-            picked == recorded,
-            "token {index} differs: the receipt has {recorded}, and the model picks {picked}. {cause}"
-        );
+/// Spells out each character that could move the cursor, break the line or reverse the text.
+fn one_line(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        let is_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if is_layout || (character.is_control() && character != '\t') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
     }
-    ensure!(
-        same_logprobs,
-        "every pick agrees, but the logprobs differ: the prompt, the reply's length or logprobs_sha256 is not as recorded"
-    );
-    Ok(())
+    shown
 }

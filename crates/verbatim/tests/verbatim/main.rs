@@ -15,6 +15,7 @@ mod library;
 mod real;
 mod receipts;
 mod released;
+mod replies;
 mod run;
 mod saved_files;
 mod seam_faults;

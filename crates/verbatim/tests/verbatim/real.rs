@@ -39,5 +39,5 @@ fn real_receipt_holds_the_grammar() {
     let mut receipt = Server::start(&[MODEL]).post("/v1/chat/completions", &request)["verbatim"]["receipt"].take();
     replay(0, &receipt, &[]);
     assert!(!receipt["rules"].take().is_null());
-    assert_mentions(&replay(1, &receipt, &[]), "token 0 differs");
+    assert_mentions(&replay(1, &receipt, &[]), "rules differs");
 }

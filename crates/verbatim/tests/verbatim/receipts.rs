@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, assert_mentions, command, copy_folder, testdata, tiny_model, tiny_models, verbatim};
+use crate::support::{Server, assert_mentions, copy_folder, testdata, tiny_model, tiny_models, verbatim};
 
 /// Sampled with every kind of setting, from a prompt that passes a page and repeats itself.
 fn request(seed: u64) -> Value {
@@ -32,6 +32,44 @@ fn committed_receipts_replay() {
     for name in tiny_models() {
         let (model, path) = (tiny_model(&name), testdata().join(format!("receipts/{name}.json")));
         verbatim(0, &["replay", path.to_str().unwrap(), "--model", &model, "--backend", "cpu"]);
+    }
+}
+
+#[test]
+fn a_receipt_of_version_1_says_what_it_does_not_cover() {
+    let llama = ["--model", &tiny_model("llama")];
+    let original: Value = serde_json::from_slice(&fs::read(testdata().join("receipts/llama.json")).unwrap()).unwrap();
+    assert_eq!(original["version"], 1);
+    let in_a_reply = json!({"choices": [{"text": "anything"}], "verbatim": {"receipt": original}});
+    let said = replay(0, &in_a_reply, &llama);
+    assert_mentions(said.lines().next().unwrap(), "version 1 does not cover the text");
+    assert_mentions(&said, "not covered | a receipt of version 1 holds only ids and logprobs");
+
+    let changed = |field: &str, value: Value| {
+        let mut changed = original.clone();
+        changed[field] = value;
+        changed
+    };
+    assert_mentions(&replay(1, &changed("seed", json!(2)), &llama), "the seed or a sampling setting");
+    assert_mentions(&replay(1, &changed("token_ids", json!([1, 2, 3])), &llama), "token 0 differs");
+    let mut empty = changed("token_ids", json!([]));
+    empty["logprobs_sha256"] = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855".into();
+    assert_mentions(&replay(3, &empty, &llama), "no tokens");
+}
+
+/// More receipts than a step has segments, of lengths on both sides of a page, a window and a step.
+#[test]
+fn receipts_that_share_steps_replay_on_every_kind_of_state() {
+    for name in ["llama", "gemma4", "qwen3_5", "nemotron_h"] {
+        let lengths = [1, 63, 64, 700, 65, 2, 300].into_iter().chain([3; 20]);
+        let prompts: Vec<Vec<usize>> =
+            lengths.map(|length| (0..length).map(|index| 3 + index * length % 41).collect()).collect();
+        let server = Server::start(&[&tiny_model(name)]);
+        let request = json!({"prompt": prompts, "n": 2, "max_tokens": 5, "temperature": 1, "receipt": true});
+        let scores = json!({"prompt": prompts, "echo": true, "logprobs": 2, "max_tokens": 0, "receipt": true});
+        let replies = [request, scores].map(|request| server.post("/v1/completions", &request).to_string());
+        // A prompt of one token has no scores, so there is nothing to check of it.
+        assert_mentions(&replay(3, &replies.join("\n"), &["--quiet"]), "80 confirmed, 1 uncheckable");
     }
 }
 
@@ -65,12 +103,17 @@ fn any_change_is_caught_and_named() {
         ("/token_ids/2", json!(u32::MAX), 1, "token 2 differs"),
         ("/token_ids", json!(original["token_ids"].as_array().unwrap()[..10]), 1, "the reply's length"),
         ("/token_ids", json!([]), 1, "the reply's length"),
-        ("/prompt_token_ids/0", next("/prompt_token_ids/0"), 1, "the prompt"),
+        ("/prompt_token_ids/0", next("/prompt_token_ids/0"), 1, "prompt_token_ids[0] differs"),
         ("/prompt_token_ids", json!([]), 1, "prompt"),
-        ("/seed", next("/seed"), 1, "the seed or a sampling setting"),
-        ("/sampling/temperature", json!(0.1), 1, "the seed or a sampling setting"),
+        ("/seed", next("/seed"), 1, "seed differs"),
+        ("/sampling/temperature", json!(0.1), 1, "sampling.temperature differs"),
         ("/sampling/temperature", json!(-1), 1, "temperature"),
-        ("/load/random_weights", json!(true), 1, "the weights differ"),
+        ("/load/random_weights", json!(true), 3, "the weights differ"),
+        ("/reply/text", json!("something else"), 1, "reply.text differs"),
+        ("/reply/finish", json!("complete"), 1, "reply.finish differs"),
+        ("/setup/fingerprint", json!("fp_of_another_model"), 1, "setup.fingerprint differs"),
+        ("/setup/release", json!("9.9.9"), 3, "made by release"),
+        ("/request/body", json!("{}"), 1, "cannot have been answered"),
         ("/version", json!(99), 1, "version 99"),
         ("/arithmetic", json!("cuda-sm90"), 3, "cannot be checked here"),
     ] {
@@ -92,7 +135,7 @@ fn one_bit_of_the_weights_is_caught_though_the_file_keeps_its_time() {
     bytes[middle] ^= 1;
     fs::write(&path, bytes).unwrap();
     fs::File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
-    assert_mentions(&replay(1, &receipt, &[]), "the weights differ");
+    assert_mentions(&replay(3, &receipt, &[]), "the weights differ");
 }
 
 #[test]
@@ -107,24 +150,25 @@ fn a_receipt_may_be_saved_by_any_editor() {
 /// Every field in turn gets each awkward value. A panic would exit with 101.
 #[test]
 fn no_value_in_a_receipt_crashes_replay() {
-    let (llama, file) = (tiny_model("llama"), tempfile::NamedTempFile::new().unwrap());
-    let mut original =
-        Server::start(&[&llama, "--bits", "4", "--group-size", "32"]).post("/v1/completions", &request(1));
-    let original = original["verbatim"]["receipt"].take();
-    let fields = |parent: &'static str| {
-        original.pointer(parent).unwrap().as_object().unwrap().keys().map(move |key| format!("{parent}/{key}"))
-    };
-    let elements = ["/token_ids/0", "/prompt_token_ids/0", "/sampling/logit_bias/0/0", "/sampling/logit_bias/0/1"];
+    let llama = tiny_model("llama");
+    let mut reply = Server::start(&[&llama, "--bits", "4", "--group-size", "32"]).post("/v1/completions", &request(1));
+    let version_1 = serde_json::from_slice(&fs::read(testdata().join("receipts/llama.json")).unwrap()).unwrap();
     let values = json!([null, 0, -1, 7, u32::MAX, u64::MAX, 1e-45, 3e38, 1e300, "", [], [u32::MAX], {}]);
-    for pointer in ["", "/load", "/sampling"].into_iter().flat_map(fields).chain(elements.map(String::from)) {
-        for value in values.as_array().unwrap() {
-            let mut changed = original.clone();
-            *changed.pointer_mut(&pointer).unwrap() = value.clone();
-            fs::write(&file, changed.to_string()).unwrap();
-            let output = command(&["replay", file.path().to_str().unwrap(), "--model", &llama, "--backend", "cpu"])
-                .output()
-                .unwrap();
-            assert!(matches!(output.status.code(), Some(0 | 1 | 3)), "{pointer} = {value}: {output:?}");
+    let mut lines = String::new();
+    for original in [reply["verbatim"]["receipt"].take(), version_1] {
+        let fields = |parent: &'static str| {
+            let object = original.pointer(parent).and_then(Value::as_object);
+            object.into_iter().flatten().map(move |(key, _)| format!("{parent}/{key}"))
+        };
+        let parents = ["", "/load", "/sampling", "/setup", "/request", "/reply"];
+        let elements = ["/token_ids/0", "/prompt_token_ids/0", "/sampling/logit_bias/0/0", "/sampling/logit_bias/0/1"];
+        for pointer in parents.into_iter().flat_map(fields).chain(elements.map(String::from)) {
+            for value in values.as_array().unwrap() {
+                let mut changed = original.clone();
+                *changed.pointer_mut(&pointer).unwrap() = value.clone();
+                lines += &format!("{changed}\n");
+            }
         }
     }
+    assert_mentions(&replay(1, &lines, &["--model", &llama, "--quiet"]), " refuted, ");
 }

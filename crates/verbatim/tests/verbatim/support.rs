@@ -92,6 +92,10 @@ impl Server {
     }
 
     pub fn post(&self, route: &str, body: &Value) -> Value {
+        serde_json::from_str(&self.post_for_text(route, body)).unwrap()
+    }
+
+    pub fn post_for_text(&self, route: &str, body: &Value) -> String {
         let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
         let headers =
             format!("Host: {}\r\nContent-Type: application/json\r\nContent-Length: {}", self.address, body.len());
@@ -100,7 +104,7 @@ impl Server {
         connection.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
         assert!(head.contains(" 200 "), "{reply}");
-        serde_json::from_str(body).unwrap()
+        body.to_owned()
     }
 }
 

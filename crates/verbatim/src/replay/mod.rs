@@ -1,0 +1,158 @@
+//! Checks recorded replies against the model.
+//!
+//! [`input`] reads files into claims: some receipts, with the reply that held them. The claims of one model are checked
+//! together. Each becomes a [`Case`], whose passes share the steps of one [`Prefill`], and which then gives a
+//! [`Finding`] for each choice.
+
+mod account;
+mod backend;
+mod case;
+mod difference;
+mod finding;
+pub mod input;
+mod prefill;
+mod reread;
+mod rerun;
+mod subject;
+mod visible;
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use verbatim_chat::Chat;
+use verbatim_core::{Load, Receipt};
+use verbatim_program::{Outcome, Pick, Picked};
+
+pub use self::account::Account;
+use self::case::Case;
+pub use self::finding::{Finding, Verdict};
+use self::input::{Claim, Entry};
+use self::prefill::Prefill;
+use self::subject::Subject;
+use crate::DeviceOptions;
+use crate::source::Source;
+
+pub struct Options {
+    /// Where the weights are, if not where the receipts say.
+    pub model: Option<String>,
+    pub chat_template: Option<PathBuf>,
+    pub device: DeviceOptions,
+    /// Whether to send the requests again, and not check the receipts.
+    pub rerun: bool,
+}
+
+/// Is given the findings of each entry, with the entry's index. An error ends the run.
+pub type Report<'a> = &'a mut dyn FnMut(usize, Vec<Finding>) -> Result<()>;
+
+/// Claims that need the same model, each with its index among the entries.
+struct Batch {
+    key: ModelKey,
+    claims: VecDeque<(usize, Claim)>,
+}
+
+#[derive(PartialEq)]
+struct ModelKey {
+    /// A folder or a Hugging Face id.
+    place: String,
+    load: Load,
+    arithmetic: String,
+}
+
+/// Reports on every entry, loading each model once. So the entries of one model come together, and not in order.
+pub fn run(entries: Vec<Entry>, options: &Options, report: Report) -> Result<()> {
+    let mut batches: Vec<Batch> = Vec::new();
+    for (index, entry) in entries.into_iter().enumerate() {
+        let claim = match entry {
+            Entry::Claim(claim) => claim,
+            Entry::Unreadable(place, problem) => {
+                report(index, vec![Finding::new(place, Verdict::Error(problem))])?;
+                continue;
+            }
+        };
+        let key = match ModelKey::of(&claim.receipts[0], options) {
+            Ok(key) => key,
+            Err(cause) => {
+                report(index, claim.findings(&Verdict::uncheckable(&cause)))?;
+                continue;
+            }
+        };
+        match batches.iter_mut().find(|batch| batch.key == key) {
+            Some(batch) => batch.claims.push_back((index, claim)),
+            None => batches.push(Batch { key, claims: [(index, claim)].into() }),
+        }
+    }
+    for batch in batches {
+        if options.rerun { rerun::rerun(batch, options, report)? } else { check(batch, options, report)? }
+    }
+    Ok(())
+}
+
+impl ModelKey {
+    fn of(receipt: &Receipt, options: &Options) -> Result<Self> {
+        let place = match &options.model {
+            Some(model) => model.clone(),
+            None => subject::locate(receipt, !options.rerun)?,
+        };
+        let arithmetic = if options.rerun { String::new() } else { receipt.arithmetic.clone() };
+        Ok(Self { place, load: receipt.load, arithmetic })
+    }
+}
+
+impl Batch {
+    fn receipts(&self) -> impl Iterator<Item = &Receipt> + Clone {
+        self.claims.iter().flat_map(|(_, claim)| &claim.receipts)
+    }
+
+    /// Gives every claim that is left the same verdict.
+    fn give_up(self, verdict: &Verdict, report: Report) -> Result<()> {
+        self.claims.into_iter().try_for_each(|(index, claim)| report(index, claim.findings(verdict)))
+    }
+}
+
+fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
+    let open = || -> Result<_> {
+        let checker = backend::for_arithmetic(&batch.key.arithmetic, &options.device)?;
+        let source = Source::open(&batch.key.place, &batch.key.load.into(), verbatim_checkpoint::Fetch::Everything)?;
+        let needs_digest = batch.receipts().any(|receipt| receipt.version > 1);
+        let subject = Subject::new(&batch.key.place, &source, options.chat_template.as_deref(), needs_digest)?;
+        Ok((checker, source, subject))
+    };
+    let (checker, source, subject) = match open() {
+        Ok(opened) => opened,
+        Err(cause) => return batch.give_up(&Verdict::uncheckable(&cause), report),
+    };
+    let mut prefill = Prefill::new(&checker, &source.model.program, batch.receipts());
+    let mut waiting: VecDeque<(usize, Case)> = VecDeque::new();
+    while let Some((index, claim)) = batch.claims.pop_front() {
+        let mut case = Case::open(claim, &subject);
+        let mut ran = case.passes(&subject).try_for_each(|pass| prefill.push(pass));
+        waiting.push_back((index, case));
+        if batch.claims.is_empty() {
+            ran = ran.and_then(|()| prefill.flush());
+        }
+        while let Some((index, case)) = waiting.pop_front_if(|(_, case)| case.awaited() <= prefill.finished()) {
+            let outcomes = prefill.take(case.awaited());
+            report(index, case.conclude(outcomes, &subject))?;
+        }
+        if let Err(cause) = ran {
+            batch.claims.extend(waiting.into_iter().map(|(index, case)| (index, case.into_claim())));
+            return batch.give_up(&Verdict::Uncheckable(format!("the model cannot be run here: {cause}")), report);
+        }
+    }
+    Ok(())
+}
+
+/// For the fuzzer: takes `text` through all of a replay but the model, in whose place every recorded token is picked.
+pub fn fuzz_receipts(text: &str, chat: &std::sync::Arc<Chat>, vocabulary: usize) {
+    let agree = |pick: Pick| -> Outcome {
+        Ok(Picked { token: pick.score.unwrap_or(0), logprob: 0.0, top: Vec::new(), scored: pick.score.map(|_| 0.0) })
+    };
+    for entry in input::parse("fuzz", text) {
+        let Entry::Claim(claim) = entry else { continue };
+        let subject = Subject::as_claimed(&claim.receipts[0], chat.clone(), vocabulary);
+        let mut case = Case::open(claim, &subject);
+        let outcomes = case.passes(&subject).map(|pass| pass.picks.into_iter().map(agree).collect()).collect();
+        case.conclude(outcomes, &subject);
+    }
+}

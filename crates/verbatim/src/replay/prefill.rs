@@ -1,0 +1,195 @@
+//! Runs many passes on one executor, packed into full steps.
+//!
+//! Passes go into steps in the order given, so only the last segment of a step can be unfinished, and its stream is the
+//! only one whose pages outlive the step.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use verbatim_core::{Pass, Receipt};
+use verbatim_program::{
+    Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageId, PageTable, Pools, Program, Result,
+    STEPS_IN_FLIGHT, Segment, SlotId, Step, Token,
+};
+
+use super::backend::Checker;
+use crate::progress;
+
+/// Bounds the memory for logits: a gigabyte at the largest vocabularies.
+const MAX_PICKS: usize = 1024;
+/// A step has room for a segment in each this many rows, so that short passes fill it too.
+const ROWS_PER_SEGMENT: usize = 16;
+/// Most segments in a step of a model with folded state, whose slots take up to 150 MB each.
+const MAX_SLOTS: usize = 16;
+
+pub struct Prefill<'a> {
+    checker: &'a Checker,
+    program: &'a Program,
+    limits: Limits,
+    pools: Pools,
+    /// Loaded for the first step, since every receipt may fall before the weights are needed.
+    executor: Option<Box<dyn Executor>>,
+    /// For each page group.
+    free_pages: Vec<Vec<PageId>>,
+    free_slots: Vec<SlotId>,
+    /// The step that is being filled, and for each of its segments whether it ends its pass.
+    step: Step,
+    ends_pass: Vec<bool>,
+    /// For each step that has not been collected, what its segments are.
+    in_flight: VecDeque<Vec<Sent>>,
+    /// The outcomes so far of the pass that the last collected step left unfinished.
+    partial: Vec<Outcome>,
+    finished: VecDeque<Vec<Outcome>>,
+}
+
+struct Sent {
+    picks: usize,
+    ends_pass: bool,
+}
+
+impl<'a> Prefill<'a> {
+    /// With room for the passes of `receipts`, and no more.
+    pub fn new<'r>(
+        checker: &'a Checker,
+        program: &'a Program,
+        receipts: impl Iterator<Item = &'r Receipt> + Clone,
+    ) -> Self {
+        let lengths = receipts.map(|receipt| receipt.prompt_token_ids.len() + receipt.token_ids.len());
+        let (longest, passes) = (lengths.clone().fold(1, usize::max), lengths.clone().count());
+        let rows = checker.step_rows.min(lengths.sum()).max(1);
+        let has_slots = !program.folds().is_empty();
+        let segments = rows.div_ceil(ROWS_PER_SEGMENT).min(passes).min(if has_slots { MAX_SLOTS } else { rows });
+        // What the stream from the step before still sees, the step's own rows, and a partly filled page at each end.
+        let pages =
+            |group: &PageGroup| (group.window.unwrap_or(longest).min(longest) + rows) / PAGE_TOKENS + segments + 2;
+        let pools = Pools {
+            pages: program.page_groups().iter().map(pages).collect(),
+            slots: if has_slots { segments } else { 0 },
+        };
+        Self {
+            checker,
+            program,
+            limits: Limits { rows, picks: rows.min(MAX_PICKS), segments, tentative: 0, context: longest },
+            executor: None,
+            free_pages: pools.pages.iter().map(|&count| (0..count as PageId).collect()).collect(),
+            free_slots: (0..pools.slots as SlotId).collect(),
+            pools,
+            step: Step::default(),
+            ends_pass: Vec::new(),
+            in_flight: VecDeque::new(),
+            partial: Vec::new(),
+            finished: VecDeque::new(),
+        }
+    }
+
+    /// Adds a pass, and runs the steps that it fills.
+    pub fn push(&mut self, Pass { tokens, picks }: Pass) -> Result<()> {
+        if picks.is_empty() {
+            self.flush()?;
+            self.finished.push_back(Vec::new());
+            return Ok(());
+        }
+        if self.step.segments.len() == self.limits.segments
+            || self.step.rows() == self.limits.rows
+            || self.step.picks() == self.limits.picks
+        {
+            self.submit()?;
+        }
+        let (first_picked, mut picks) = (tokens.len() - picks.len(), picks.into_iter());
+        let folded = self.free_slots.pop().map(|slot| Folded { slot, kept: 0 });
+        let (mut start, mut tables) = (0, vec![PageTable::default(); self.free_pages.len()]);
+        loop {
+            let picked_from = first_picked.max(start);
+            let most =
+                (start + self.limits.rows - self.step.rows()).min(picked_from + self.limits.picks - self.step.picks());
+            let end = most.min(tokens.len());
+            self.cover(&mut tables, start..end);
+            self.step.segments.push(Segment {
+                start,
+                tokens: tokens[start..end].iter().copied().map(Token::Known).collect(),
+                pages: tables.clone(),
+                folded,
+                tentative: 0,
+                picks: picks.by_ref().take(end.saturating_sub(picked_from)).collect(),
+            });
+            self.ends_pass.push(end == tokens.len());
+            if end == tokens.len() {
+                return Ok(());
+            }
+            self.submit()?;
+            start = end;
+        }
+    }
+
+    /// Finishes every pass that was pushed.
+    pub fn flush(&mut self) -> Result<()> {
+        if !self.step.segments.is_empty() {
+            self.submit()?;
+        }
+        while !self.in_flight.is_empty() {
+            self.collect()?;
+        }
+        Ok(())
+    }
+
+    /// How many passes have finished and have not been taken.
+    pub fn finished(&self) -> usize {
+        self.finished.len()
+    }
+
+    /// The outcomes of the `passes` oldest finished ones.
+    pub fn take(&mut self, passes: usize) -> Vec<Vec<Outcome>> {
+        self.finished.drain(..passes).collect()
+    }
+
+    /// Makes a stream's tables hold just the pages that its rows at `positions` need.
+    fn cover(&mut self, tables: &mut [PageTable], positions: std::ops::Range<usize>) {
+        for ((group, free), table) in self.program.page_groups().iter().zip(&mut self.free_pages).zip(tables) {
+            let needed = group.pages_for(positions.clone());
+            free.extend(table.pages.drain(..needed.start - table.first));
+            table.first = needed.start;
+            table.pages.resize_with(needed.len(), || free.pop().expect("the pool is sized for a full step"));
+        }
+    }
+
+    /// Steps run in order, so the pages and slots of the passes that end in this one are free for the next.
+    fn submit(&mut self) -> Result<()> {
+        if self.in_flight.len() == STEPS_IN_FLIGHT {
+            self.collect()?;
+        }
+        let step = mem::take(&mut self.step);
+        self.executor()?.submit(&step)?;
+        let mut sent = Vec::new();
+        for (segment, ends_pass) in step.segments.into_iter().zip(self.ends_pass.drain(..)) {
+            sent.push(Sent { picks: segment.picks.len(), ends_pass });
+            if ends_pass {
+                self.free_pages.iter_mut().zip(segment.pages).for_each(|(free, table)| free.extend(table.pages));
+                self.free_slots.extend(segment.folded.map(|folded| folded.slot));
+            }
+        }
+        self.in_flight.push_back(sent);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        let mut outcomes = self.executor()?.collect()?.into_iter();
+        for Sent { picks, ends_pass } in self.in_flight.pop_front().into_iter().flatten() {
+            self.partial.extend(outcomes.by_ref().take(picks));
+            if ends_pass {
+                self.finished.push_back(mem::take(&mut self.partial));
+            }
+        }
+        Ok(())
+    }
+
+    fn executor(&mut self) -> Result<&mut dyn Executor> {
+        let Self { checker, program, limits, pools, executor, .. } = self;
+        let loaded = match executor.take() {
+            Some(loaded) => loaded,
+            None => progress::over_matrices("loading", &[program], |progress| {
+                checker.backend.load(program, limits, pools, progress)
+            })?,
+        };
+        Ok(executor.insert(loaded).as_mut())
+    }
+}
