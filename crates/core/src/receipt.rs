@@ -1,6 +1,6 @@
 //! A record of one choice, with everything that decided it. `docs/receipts.md` describes the format.
 //!
-//! An unknown field is refused everywhere in a receipt: it might be a setting that this version would ignore.
+//! An unknown field is refused: it might be a setting that this version would ignore.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -206,6 +206,9 @@ impl Receipt {
             return Err(
                 "setup, request and reply are in every receipt of version 2, and in none of version 1".to_owned()
             );
+        }
+        if receipt.version == 1 && (receipt.commit.is_some() || receipt.prompt_logprobs_sha256.is_some()) {
+            return Err("version 1 has no commit and no prompt_logprobs_sha256".to_owned());
         }
         let length = receipt.prompt_token_ids.len() + receipt.token_ids.len();
         if length.max(receipt.setup.as_ref().map_or(0, |setup| setup.context)) > MAX_TOKENS {

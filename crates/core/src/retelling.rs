@@ -63,7 +63,7 @@ pub struct Recomputed {
 impl Recomputed {
     /// `outcomes` are those of the receipt's [`Pass`].
     pub fn new(receipt: &Receipt, outcomes: &[Outcome]) -> Self {
-        let is_scored = receipt.request.is_some() && receipt.prompt_logprobs_sha256.is_some();
+        let is_scored = receipt.prompt_logprobs_sha256.is_some();
         let scored = receipt.prompt_token_ids.get(1..).filter(|_| is_scored).unwrap_or_default();
         let (of_prompt, of_reply) = outcomes.split_at(scored.len().min(outcomes.len()));
         let wrong = |(index, &recorded): (usize, &u32)| match of_reply.get(index) {

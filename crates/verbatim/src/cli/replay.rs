@@ -10,7 +10,7 @@ use serde_json::json;
 use verbatim_chat::Call;
 
 use super::say;
-use crate::replay::{self, Account, Finding, Verdict, input};
+use crate::replay::{self, Account, Entry, Finding, Verdict};
 use crate::{DeviceOptions, progress};
 
 #[derive(Args)]
@@ -30,7 +30,7 @@ pub struct Command {
     /// Print a line of JSON for each choice
     #[arg(long)]
     json: bool,
-    /// Print only the verdicts, without the prompts and replies
+    /// Print only the verdicts and what they do not cover, without the prompts and replies
     #[arg(long, conflicts_with = "json")]
     quiet: bool,
     #[command(flatten)]
@@ -60,8 +60,8 @@ struct Tally {
 impl Command {
     pub fn run(self) -> Result<()> {
         let started = Instant::now();
-        let entries: Vec<_> = self.paths.iter().flat_map(|path| input::read(path)).collect();
-        let bar = progress::items("replaying", entries.iter().map(input::Entry::choices).sum());
+        let entries: Vec<_> = self.paths.iter().flat_map(|path| replay::read(path)).collect();
+        let bar = progress::items("replaying", entries.iter().map(Entry::choices).sum());
         let Self { model, chat_template, rerun, json, quiet, device, .. } = self;
 
         // Findings come a model at a time, and are printed in the order of the input.
@@ -130,11 +130,8 @@ fn as_text(finding: &Finding, quiet: bool) -> String {
     if let Some(cause) = finding.account.as_ref().and_then(|account| account.cut_short) {
         text += &format!("; it was cut short {cause}");
     }
-    if quiet {
-        return text;
-    }
-    let mut fields = finding.account.as_ref().map(account_fields).unwrap_or_default();
-    if let Some(now) = &finding.now {
+    let mut fields = finding.account.as_ref().filter(|_| !quiet).map(account_fields).unwrap_or_default();
+    if let Some(now) = finding.now.as_ref().filter(|_| !quiet) {
         fields.extend([("now thinks", now.reasoning.clone()), ("now says", now.text.clone())]);
         fields.extend(now.calls.iter().map(|call| ("now calls", show_call(call))));
     }

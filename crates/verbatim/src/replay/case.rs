@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use verbatim_core::{Pass, Receipt, Recomputed, RecordedFinish, Retelling, Sent, Update, logprobs_digest};
 use verbatim_program::Outcome;
 
+use super::claim::Claim;
 use super::difference::{self, Blanks};
-use super::input::Claim;
 use super::reread::{Writer, reread};
 use super::subject::Subject;
 use super::{Account, Finding, Verdict};
@@ -34,6 +34,9 @@ struct Retold {
     /// The choice that the claim's first receipt is of. The others follow it.
     first_choice: usize,
     updates: Vec<Update>,
+    /// With no `max_tokens`, all of a request's prompts share the limit on a reply's size, and a receipt alone lacks the
+    /// others.
+    knows_token_limit: bool,
 }
 
 impl Case {
@@ -91,18 +94,16 @@ impl Case {
             self.judge_tokens(index, &outcomes);
         }
         let stops = self.retold.as_ref().map(|retold| retold.retelling.settings().stop.clone()).unwrap_or_default();
-        let mut not_covered = Vec::new();
         if self.claim.receipts[0].version == 1 {
-            not_covered.push(NOT_IN_VERSION_1.to_owned());
+            self.claim.not_covered = vec![NOT_IN_VERSION_1.to_owned()];
         } else if awaited.len() == self.verdicts.len() {
-            not_covered = self.judge_reply();
+            self.judge_reply();
         } else {
             let doubt = Verdict::Refuted("it is in a reply whose receipts do not fit their request".to_owned());
             self.verdicts.iter_mut().for_each(|verdict| _ = verdict.get_or_insert_with(|| doubt.clone()));
         }
         let is_same_model = subject.check_is_named_by(&self.claim.receipts[0]).is_ok();
         let finding = |(index, receipt): (usize, &Receipt)| Finding {
-            not_covered: not_covered.clone(),
             account: is_same_model.then(|| Account::new(&subject.place, receipt, &stops, &subject.chat)),
             ..self.claim.finding(index, self.verdict(index))
         };
@@ -130,9 +131,15 @@ impl Case {
         }
         let Some(retold) = &mut self.retold else { return };
         retold.updates.extend(retold.retelling.tell(retold.first_choice + index, prompt_scores, tokens));
-        let reply = RecordedFinish::of(&retold.retelling.reply().choices[retold.first_choice + index]);
-        if reply == RecordedFinish::Interrupted && retold.writer.is_some() {
-            self.refute(index, "it ends before an end token, a stop string or its token limit".to_owned());
+        let finish = RecordedFinish::of(&retold.retelling.reply().choices[retold.first_choice + index]);
+        if finish == RecordedFinish::Interrupted && retold.writer.is_some() {
+            self.verdicts[index].get_or_insert(if retold.knows_token_limit {
+                Verdict::Refuted("it ends before an end token, a stop string or its token limit".to_owned())
+            } else {
+                Verdict::Uncheckable(
+                    "its token limit depends on its request's other prompts; give the whole reply".into(),
+                )
+            });
         }
         self.compare_receipt(index, &[], "the model gives");
     }
@@ -158,27 +165,29 @@ impl Case {
         }
     }
 
-    /// Writes the reply again and compares it with the saved one. Returns what that leaves unchecked.
-    fn judge_reply(&mut self) -> Vec<String> {
-        let (Some(saved), Some(retold)) = (self.claim.reply.take(), self.retold.take()) else { return Vec::new() };
-        let (reply, every_choice) = (retold.retelling.reply(), 0..self.verdicts.len());
+    /// Writes the reply again and compares it with the saved one.
+    fn judge_reply(&mut self) {
+        let (Some(saved), Some(retold)) = (&self.claim.reply, self.retold.take()) else { return };
+        let every_choice = 0..self.verdicts.len();
         let Some(writer) = retold.writer else {
-            every_choice.for_each(|index| self.refute(index, "the receipt is of no HTTP request".to_owned()));
-            return Vec::new();
+            return every_choice.for_each(|index| self.refute(index, "the receipt is of no HTTP request".to_owned()));
         };
-        let expected = if saved.is_stream { writer.stream(reply, retold.updates) } else { writer.whole(reply) };
-        let comparison = saved.visible.compare(&expected);
+        let expected = writer.write(saved.form, retold.retelling.reply(), retold.updates);
+        let comparison = saved.visible.compare(&expected.visible);
+        if !saved.repeats_first_receipt {
+            self.refute(0, "verbatim.receipt is not the first of verbatim.receipts".to_owned());
+        }
         for (choice, difference) in comparison.differences {
             let problem = difference.describe("the reply", "the model gives");
             choice
                 .map_or(every_choice.clone(), |index| index..index + 1)
                 .for_each(|index| self.refute(index, problem.clone()));
         }
-        if !saved.repeats_first_receipt {
-            self.refute(0, "verbatim.receipt is not the first of verbatim.receipts".to_owned());
+        let not_covered = &mut self.claim.not_covered;
+        not_covered.extend(comparison.added.into_iter().map(|path| format!("{path}, which the server did not write")));
+        if expected.is_partial {
+            not_covered.push("the stream's earlier events, which were not saved".to_owned());
         }
-        self.claim.reply = Some(saved);
-        comparison.added.into_iter().map(|path| format!("{path}, which the server did not write")).collect()
     }
 
     fn refute(&mut self, index: usize, problem: String) {
@@ -227,7 +236,9 @@ impl Retold {
             claim.reply.is_none() || receipts == choices,
             "the request has {choices} choices, and the reply has receipts for {receipts}"
         );
-        Ok(Self { retelling, writer, first_choice, updates: Vec::new() })
+        let has_every_prompt = claim.reply.is_some() || each_prompt[0].0.prompt_count == 1;
+        let knows_token_limit = has_every_prompt || retelling.settings().max_tokens.is_some();
+        Ok(Self { retelling, writer, first_choice, updates: Vec::new(), knows_token_limit })
     }
 }
 
@@ -242,8 +253,7 @@ fn excuse(receipt: &Receipt) -> Option<String> {
 
 /// The verdict on a receipt against which nothing was found.
 fn confirmation(receipt: &Receipt, has_reply: bool) -> Verdict {
-    let is_scored = receipt.version > 1 && receipt.prompt_logprobs_sha256.is_some();
-    let scored = if is_scored { receipt.prompt_token_ids.len() - 1 } else { 0 };
+    let scored = if receipt.prompt_logprobs_sha256.is_some() { receipt.prompt_token_ids.len() - 1 } else { 0 };
     let checked = match (receipt.token_ids.len(), scored) {
         (0, 0) => return Verdict::Uncheckable("it has no tokens and no scores, so the model has said nothing".into()),
         (0, _) => format!("all {scored} scores of the prompt"),

@@ -1,7 +1,7 @@
 //! What `replay` says of one choice.
 
 use super::Account;
-use super::input::Place;
+use super::claim::Place;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {

@@ -1,18 +1,21 @@
 //! Checks recorded replies against the model.
 //!
-//! [`input`] reads files into claims: some receipts, with the reply that held them. The claims of one model are checked
+//! [`read`] makes claims of files: some receipts, with the reply that held them. The claims of one model are checked
 //! together. Each becomes a [`Case`], whose passes share the steps of one [`Prefill`], and which then gives a
 //! [`Finding`] for each choice.
 
 mod account;
 mod backend;
 mod case;
+mod claim;
 mod difference;
 mod finding;
-pub mod input;
+mod input;
+mod parse;
 mod prefill;
 mod reread;
 mod rerun;
+mod scan;
 mod subject;
 mod visible;
 
@@ -26,8 +29,10 @@ use verbatim_program::{Outcome, Pick, Picked};
 
 pub use self::account::Account;
 use self::case::Case;
+use self::claim::Claim;
+pub use self::claim::Entry;
 pub use self::finding::{Finding, Verdict};
-use self::input::{Claim, Entry};
+pub use self::input::read;
 use self::prefill::Prefill;
 use self::subject::Subject;
 use crate::DeviceOptions;
@@ -148,7 +153,7 @@ pub fn fuzz_receipts(text: &str, chat: &std::sync::Arc<Chat>, vocabulary: usize)
     let agree = |pick: Pick| -> Outcome {
         Ok(Picked { token: pick.score.unwrap_or(0), logprob: 0.0, top: Vec::new(), scored: pick.score.map(|_| 0.0) })
     };
-    for entry in input::parse("fuzz", text) {
+    for entry in parse::parse("fuzz", text) {
         let Entry::Claim(claim) = entry else { continue };
         let subject = Subject::as_claimed(&claim.receipts[0], chat.clone(), vocabulary);
         let mut case = Case::open(claim, &subject);

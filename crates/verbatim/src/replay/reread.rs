@@ -5,11 +5,22 @@ use serde_json::Value;
 use verbatim_core::{Job, Profile, Reply, Sent, Update};
 use verbatim_server::api::{Events, GENERATING, Wire};
 
-use super::input;
+use super::claim::Form;
+use super::scan::{Scanned, Scanner};
 use super::visible::Visible;
 
 /// Writes a reply as the request's API does.
-pub struct Writer(Box<dyn Wire>);
+pub struct Writer {
+    wire: Box<dyn Wire>,
+    is_streamed: bool,
+}
+
+/// What the server writes, in the form in which a reply was saved.
+pub struct Rewritten {
+    pub visible: Visible,
+    /// Whether that form leaves out events of the stream.
+    pub is_partial: bool,
+}
 
 /// The job of a request, and its writer unless it came through the library.
 pub fn reread(profile: &Profile, sent: Sent) -> Result<(Job, Option<Writer>)> {
@@ -19,22 +30,37 @@ pub fn reread(profile: &Profile, sent: Sent) -> Result<(Job, Option<Writer>)> {
     let route = GENERATING.iter().find(|route| route.path == sent.route);
     let route = route.with_context(|| format!("there is no route {:?}", sent.route))?;
     let (exchange, _) = route.read(profile, sent.body.as_bytes(), None)?;
-    Ok((exchange.job?, Some(Writer(exchange.wire))))
+    Ok((exchange.job?, Some(Writer { wire: exchange.wire, is_streamed: exchange.is_streamed })))
 }
 
 impl Writer {
-    pub fn whole(self, reply: &Reply) -> Visible {
-        Visible::of_whole(serde_json::from_slice(&self.0.whole(reply)).unwrap_or(Value::Null))
+    /// `updates` are all those of `reply`.
+    pub fn write(self, form: Form, reply: &Reply, mut updates: Vec<Update>) -> Rewritten {
+        match form {
+            Form::Stream => Rewritten { visible: Visible::of_stream(self.events(reply, updates)), is_partial: false },
+            Form::LastEvent(choice) if self.is_streamed => {
+                // Which choice ends last is a matter of timing.
+                updates.sort_by_key(|update| Some(update.choice) == choice);
+                let mut events = self.events(reply, updates);
+                Rewritten { visible: Visible::of_object(events.pop().into()), is_partial: !events.is_empty() }
+            }
+            Form::Whole | Form::LastEvent(_) => {
+                let whole = serde_json::from_slice(&self.wire.whole(reply)).unwrap_or(Value::Null);
+                Rewritten { visible: Visible::of_object(whole), is_partial: false }
+            }
+        }
     }
 
-    /// `updates` are all those of `reply`.
-    pub fn stream(mut self, reply: &Reply, updates: Vec<Update>) -> Visible {
+    fn events(mut self, reply: &Reply, updates: Vec<Update>) -> Vec<Value> {
         let (mut out, count) = (Events::default(), updates.len());
-        self.0.open(reply, &mut out);
+        self.wire.open(reply, &mut out);
         for (index, update) in updates.into_iter().enumerate() {
-            self.0.update(update, reply, index + 1 == count, &mut out);
+            self.wire.update(update, reply, index + 1 == count, &mut out);
         }
-        let text = String::from_utf8_lossy(&out.0);
-        Visible::of_stream(input::events(&text).filter_map(|(_, event)| event.ok()).collect())
+        let event = |(_, scanned)| match scanned {
+            Scanned::Value(event) => Some(event),
+            Scanned::Done | Scanned::Broken(_) => None,
+        };
+        Scanner::new(&String::from_utf8_lossy(&out.0)).filter_map(event).collect()
     }
 }

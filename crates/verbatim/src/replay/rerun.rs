@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use verbatim_core::{Pending, Profile, Receipt, RecordedFinish, RecordedReply, Reply, Sent, Service, logprobs_digest};
 
+use super::claim::Claim;
 use super::difference::{self, Blanks};
-use super::input::Claim;
 use super::reread::reread;
 use super::{Account, Batch, Finding, Options, Report, Verdict};
 use crate::{ChatOptions, Model};
@@ -71,7 +71,8 @@ impl Reruns<'_> {
         let (mut job, _) = reread(&profile, Sent::new(&request.route, request.body.as_bytes())?)?;
         job.first_choice = receipt.sampling.choice;
         (job.settings.choices, job.settings.seed, job.settings.receipt) = (None, Some(receipt.seed), false);
-        if was_interrupted(receipt) {
+        // The limit on a reply's size, which may have ended this one, is shared with the request's other choices.
+        if matches!(finish(receipt), Some(RecordedFinish::Interrupted | RecordedFinish::Limit)) {
             job.settings.max_tokens = Some(receipt.token_ids.len());
         }
         Ok(self.service.with_profile(profile).submit(job)?)
@@ -88,7 +89,7 @@ impl Reruns<'_> {
             Err(cause) => return claim.finding(index, Verdict::Changed(format!("it now fails: {cause:#}"))),
         };
         let mut now = RecordedReply::of(&reply.choices[0]);
-        if was_interrupted(receipt) && now.finish == RecordedFinish::Limit {
+        if before.finish == RecordedFinish::Interrupted && now.finish == RecordedFinish::Limit {
             now.finish = RecordedFinish::Interrupted;
         }
         let verdict = compare(receipt, before, &reply, &now);
@@ -104,8 +105,8 @@ impl Reruns<'_> {
     }
 }
 
-fn was_interrupted(receipt: &Receipt) -> bool {
-    receipt.reply.as_ref().is_some_and(|reply| reply.finish == RecordedFinish::Interrupted)
+fn finish(receipt: &Receipt) -> Option<RecordedFinish> {
+    receipt.reply.as_ref().map(|reply| reply.finish)
 }
 
 /// A reply has changed if it reads otherwise, or has other tokens, or if the prompt's scores were asked for and differ.

@@ -17,8 +17,6 @@ const TEXTS: [&str; 7] = ["text", "content", "reasoning_content", "arguments", "
 const REPEATED: [&str; 5] = ["object", "type", "index", "output_index", "content_index"];
 /// Lists whose items a stream gives in pieces, by their `index`.
 const INDEXED: [&str; 2] = ["choices", "tool_calls"];
-/// Events that only break a silence.
-const BEATS: [&str; 2] = ["ping", "response.in_progress"];
 /// Fields at the top that some API shows to its reader. Any other that the server did not write is the saver's own.
 const SHOWN_AT_THE_TOP: [&str; 9] =
     ["choices", "content", "output", "output_text", "usage", "error", "token_ids", "prompt_token_ids", "logprobs"];
@@ -37,19 +35,23 @@ pub struct Comparison {
 }
 
 impl Visible {
-    pub fn of_whole(mut reply: Value) -> Self {
-        settle(&mut reply);
-        Self(reply.to_string())
+    /// Of a whole reply, or of one event.
+    pub fn of_object(mut object: Value) -> Self {
+        settle_event(&mut object);
+        Self(object.to_string())
     }
 
     /// OpenAI's chunks become one object. Named events stay a list, in which each run of deltas is one event.
     pub fn of_stream(events: Vec<Value>) -> Self {
         let (mut chunks, mut named) = (json!({}), Vec::<Value>::new());
+        let mut beat = None;
         for mut event in events {
             settle_event(&mut event);
             match (event["type"].as_str(), named.last_mut()) {
                 (None, _) => merge(&mut chunks, event, ""),
-                (Some(kind), _) if BEATS.contains(&kind) => {}
+                // These two break a silence, any number of times, and say nothing new.
+                (Some("ping"), _) if event == json!({"type": "ping"}) => {}
+                (Some("response.in_progress"), _) if beat.replace(event.clone()).as_ref() == Some(&event) => {}
                 (Some(kind), Some(last)) if kind.ends_with("delta") && is_same_place(last, &event) => {
                     merge(last, event, "")
                 }
@@ -82,10 +84,10 @@ impl Visible {
             && ours.len() == theirs.len()
         {
             for (index, (ours, theirs)) in ours.drain(..).zip(theirs.drain(..)).enumerate() {
-                let difference = difference::first(&ours, &theirs, Blanks::Equal);
-                comparison
-                    .differences
-                    .extend(difference.map(|it| (Some(index), it.under(&format!("choices[{index}]")))));
+                if let Some(difference) = difference::first(&ours, &theirs, Blanks::Equal) {
+                    let choice = ours["index"].as_u64().map(|choice| choice as usize);
+                    comparison.differences.push((choice, difference.under(&format!("choices[{index}]"))));
+                }
             }
         }
         comparison.differences.extend(difference::first(&expected, &found, Blanks::Equal).map(|it| (None, it)));
@@ -111,8 +113,11 @@ fn settle(reply: &mut Value) {
         items.into_iter().flatten().for_each(|item| remove(item, &[name]));
     }
     let Some(usage) = reply.get_mut("usage") else { return };
-    for details in ["prompt_tokens_details", "input_tokens_details"] {
-        usage.get_mut(details).into_iter().for_each(|details| remove(details, &["cached_tokens"]));
+    for (total, details) in [("prompt_tokens", "prompt_tokens_details"), ("input_tokens", "input_tokens_details")] {
+        let is_possible = usage[details]["cached_tokens"].as_u64() <= usage[total].as_u64();
+        if let Some(details) = usage.get_mut(details).filter(|_| is_possible) {
+            remove(details, &["cached_tokens"]);
+        }
     }
     // Anthropic counts the cached tokens apart from the rest.
     if let (Some(uncached), Some(cached)) = (usage["input_tokens"].as_u64(), usage["cache_read_input_tokens"].as_u64())

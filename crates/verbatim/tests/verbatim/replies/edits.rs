@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::{CHAT, COMPLETIONS, ask, reasoning_model, replay, with};
+use super::{CHAT, COMPLETIONS, ask, events, reasoning_model, replay, with};
 use crate::support::Server;
 
 /// How many edits are tried of each kind of field in each reply.
@@ -66,9 +66,7 @@ fn saved(server: &Server, route: &str, body: &Value, is_stream: bool) -> Value {
     if !is_stream {
         return server.post(route, body);
     }
-    let text = server.post_for_text(route, &with(body.clone(), json!({"stream": true})));
-    let data = text.lines().filter_map(|line| line.strip_prefix("data: ")).filter(|&data| data != "[DONE]");
-    data.map(|data| serde_json::from_str::<Value>(data).unwrap()).collect()
+    events(&server.post_for_text(route, &with(body.clone(), json!({"stream": true})))).into()
 }
 
 /// SplitMix64.
@@ -119,13 +117,11 @@ fn edits(value: &Value, pointer: &str, kind: &str, found: &mut Vec<(String, Stri
 }
 
 /// Edits to the receipts themselves have tests of their own, since some rightly make them uncheckable.
-fn is_checked(saved: &Value, pointer: &str, kind: &str) -> bool {
-    let event = pointer.split('/').nth(1).and_then(|index| saved.get(index.parse::<usize>().ok()?));
+fn is_checked(kind: &str) -> bool {
     let path = kind.split(' ').next().unwrap();
     let path = ["/*/message", "/*/response", "/*"].iter().find_map(|holder| path.strip_prefix(holder)).unwrap_or(path);
     let is_under = |top: &str| path.strip_prefix(top).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-    let is_beat = event.is_some_and(|event| event["type"] == "response.in_progress");
-    !is_beat && !path.starts_with("/verbatim/receipt") && !NOT_CHECKED.into_iter().any(is_under)
+    !path.starts_with("/verbatim/receipt") && !NOT_CHECKED.into_iter().any(is_under)
 }
 
 #[test]
@@ -141,7 +137,7 @@ fn any_single_edit_is_refuted_and_the_reply_as_it_was_is_confirmed() {
         made.push(None);
         let mut possible = Vec::new();
         edits(&original, "", "", &mut possible);
-        possible.retain(|(pointer, kind, _)| is_checked(&original, pointer, kind));
+        possible.retain(|(_, kind, _)| is_checked(kind));
         let mut tried = HashMap::new();
         while !possible.is_empty() {
             let (pointer, kind, replacement) = possible.swap_remove(draw(&mut random, possible.len()));

@@ -1,6 +1,7 @@
 //! `replay` on whole replies and whole runs, of a tiny model whose tokens are bytes.
 
 mod edits;
+mod partial;
 mod runs;
 
 use std::fs;
@@ -14,6 +15,8 @@ use crate::support::{command, text_model};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+const CONFIRMED: &str = "confirmed";
+const JSON: [&str; 2] = ["-", "--json"];
 
 /// It opens reasoning on request, and prints the time so that a receipt must pin it.
 const TEMPLATE: &str = "{{ strftime_now('%s') }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n\
@@ -33,6 +36,15 @@ fn with(mut body: Value, more: Value) -> Value {
 fn ask(more: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Name three rivers."}]);
     with(json!({"messages": messages, "max_tokens": 12, "temperature": 1, "receipt": true}), more)
+}
+
+fn events(stream: &str) -> Vec<Value> {
+    let data = stream.lines().filter_map(|line| line.strip_prefix("data: ")).filter(|&data| data != "[DONE]");
+    data.map(|data| serde_json::from_str(data).unwrap()).collect()
+}
+
+fn lines(values: &[Value]) -> String {
+    values.iter().map(|value| format!("{value}\n")).collect()
 }
 
 struct Replayed {

@@ -6,11 +6,8 @@ use std::ops::ControlFlow;
 use serde_json::{Value, json};
 use verbatim::{BackendChoice, Conversation, Message, Model, Options, Settings};
 
-use super::{CHAT, COMPLETIONS, TEMPLATE, ask, reasoning_model, replay};
+use super::{CHAT, COMPLETIONS, CONFIRMED, JSON, TEMPLATE, ask, reasoning_model, replay};
 use crate::support::{Server, assert_mentions, copy_folder, testdata, text_model, tiny_model};
-
-const CONFIRMED: &str = "confirmed";
-const JSON: [&str; 2] = ["-", "--json"];
 
 #[test]
 fn a_run_may_be_saved_in_any_form() {
