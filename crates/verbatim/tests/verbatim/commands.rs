@@ -73,6 +73,42 @@ fn bench_times_only_the_parts_asked_for() {
 }
 
 #[test]
+fn bench_times_steps_of_sliding_and_folded_state() {
+    for name in ["gemma4", "qwen3_5"] {
+        let parts = ["--depth", "200", "--prefill", "300", "--streams", "3", "--widths", "4", "--deep", "400"];
+        let figures = json(&[&["bench", &tiny_model(name)], &parts[..]].concat());
+        for part in ["prefill", "decode", "verify", "deep"] {
+            assert!(figures[part][0]["tokens_per_second"].as_f64().unwrap() > 0.0, "{name}: {figures}");
+        }
+    }
+}
+
+#[test]
+fn bench_runs_the_chat_and_agents_loads() {
+    let llama = tiny_model("llama");
+    let bench = ["bench", &llama, "--context", "10000"];
+    let figures = json(&[&bench[..], &["--chat", "3", "--agents", "1", "--repeats", "2"]].concat());
+    assert_eq!(figures["decode"], json!([]));
+    for (load, requests, prompt, cached_share) in
+        [("chat", 6.0, 768.0..1281.0, 0.0..0.01), ("agents", 5.0, 5e3..9e3, 0.75..0.8)]
+    {
+        let [first, second] = figures[load].as_array().unwrap().as_slice() else { panic!("{figures}") };
+        assert_eq!(first["reply_tokens"], second["reply_tokens"]);
+        for run in [first, second] {
+            let number = |pointer: &str| run.pointer(pointer).unwrap().as_f64().unwrap();
+            assert_eq!(number("/requests"), requests);
+            assert!(prompt.contains(&(number("/prompt_tokens") / requests)), "{run}");
+            assert!((96.0..=160.0).contains(&(number("/reply_tokens") / requests)), "{run}");
+            assert!(cached_share.contains(&(number("/cached_tokens") / number("/prompt_tokens"))), "{run}");
+            let waits = ["median", "p99"].map(|rank| number(&format!("/first_token_milliseconds/{rank}")));
+            assert!(0.0 < waits[0] && waits[0] <= waits[1], "{run}");
+        }
+    }
+    assert_mentions(&verbatim(0, &[&bench[..], &["--chat", "1", "--repeats", "1"]].concat()), "first token");
+    assert_mentions(&verbatim(1, &["bench", &llama, "--context", "2000", "--agents", "1"]), "--context 9324");
+}
+
+#[test]
 fn the_benchmark_geometries_have_the_published_sizes() {
     let folder = |name: &str| testdata().join("../benchmarks").join(name).display().to_string();
     for (name, billions) in [("llama-8b", 8.03), ("llama-8b-mixed", 8.03), ("llama-8b-nvfp4", 8.03), ("qwen-27b", 26.9)]

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use verbatim_program::Ceilings;
 
+use super::loads::{Run, Waits};
 use super::timing::Timing;
 use crate::cli::say;
 
@@ -24,6 +25,8 @@ pub struct Figures {
     pub top_p: Vec<Figure>,
     pub logprobs: Vec<Figure>,
     pub round: Vec<Figure>,
+    pub chat: Vec<Run>,
+    pub agents: Vec<Run>,
 }
 
 #[derive(Serialize)]
@@ -79,11 +82,37 @@ impl Figures {
             (if self.random_weights { "random weights" } else { "weights" }, self.weight_bytes as f64 / 1e9);
         say!("{}: {gigabytes:.2} GB of {kind}, at a depth of {} tokens", self.model, self.depth)?;
         let (bandwidth, compute) = (self.limit_bytes_per_second / 1e9, self.limit_operations_per_second / 1e12);
-        say!("{}: measured limits of {bandwidth:.1} GB/s and {compute:.3} Tflop/s\n", self.device)?;
-        say!("{:8}{:>8}{:>12}{:>8}{:>12}{:>12}{:>10}", "", "size", "ms", "cost", "tokens/s", "bandwidth", "compute")?;
+        say!("{}: measured limits of {bandwidth:.1} GB/s and {compute:.3} Tflop/s", self.device)?;
+        self.print_steps()?;
+        self.print_loads()
+    }
+
+    fn print_loads(&self) -> Result<()> {
+        if self.chat.is_empty() && self.agents.is_empty() {
+            return Ok(());
+        }
+        say!("\n{:36}{:>20}{:>20}", "", "first token, ms", "later tokens, ms")?;
+        let ranks = format!("{:>11}{:>9}", "median", "p99");
+        say!("{:8}{:>8}{:>8}{:>12}{ranks}{ranks}", "", "clients", "run", "tokens/s")?;
+        for (name, runs) in [("chat", &self.chat), ("agents", &self.agents)] {
+            for Run { clients, run, tokens_per_second, first_token_milliseconds, token_milliseconds, .. } in runs {
+                let [first, later] = [first_token_milliseconds, token_milliseconds]
+                    .map(|Waits { median, p99 }| format!("{median:11.1} {p99:8.1}"));
+                say!("{name:8}{clients:8}{run:8}{tokens_per_second:12.1}{first}{later}")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn print_steps(&self) -> Result<()> {
         let Self { prefill, decode, verify, deep, top_p, logprobs, round, .. } = self;
+        let lists = [prefill, decode, verify, deep, top_p, logprobs, round];
+        if lists.iter().all(|figures| figures.is_empty()) {
+            return Ok(());
+        }
+        say!("\n{:8}{:>8}{:>12}{:>8}{:>12}{:>12}{:>10}", "", "size", "ms", "cost", "tokens/s", "bandwidth", "compute")?;
         let names = ["prefill", "decode", "verify", "deep", "top-p", "logprobs", "round"];
-        for (name, figures) in names.into_iter().zip([prefill, decode, verify, deep, top_p, logprobs, round]) {
+        for (name, figures) in names.into_iter().zip(lists) {
             for Figure { size, milliseconds, relative_cost, speed } in figures {
                 let speed = speed.as_ref().map(|Speed { tokens_per_second, bandwidth_share, compute_share }| {
                     format!("{tokens_per_second:12.1}{:11.0}%{:9.0}%", 100.0 * bandwidth_share, 100.0 * compute_share)

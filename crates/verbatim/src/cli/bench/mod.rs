@@ -1,7 +1,10 @@
 //! `verbatim bench`.
 
 mod figures;
+mod loads;
+mod parts;
 mod rounds;
+mod streams;
 mod timing;
 mod work;
 
@@ -12,10 +15,12 @@ use verbatim_program::{Pick, Sampler};
 
 use super::say;
 use crate::device::Device;
-use crate::options::{count, positive};
+use crate::options::positive;
 use crate::source::Sources;
 use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
 use figures::{Figure, Figures};
+use loads::Load;
+use parts::Parts;
 use timing::{Bench, Method};
 
 /// What the `logprobs` figures ask for with each pick.
@@ -33,7 +38,7 @@ pub struct Command {
     /// Steps in one timing [default: 4, or 16 on a GPU]
     #[arg(long, value_name = "N", value_parser = positive)]
     steps: Option<usize>,
-    /// Timings, of which the median is given
+    /// Timings, of which the median is given, and runs of a load
     #[arg(long, value_name = "N", value_parser = positive, default_value_t = 3)]
     repeats: usize,
     #[command(flatten)]
@@ -44,46 +49,6 @@ pub struct Command {
     weights: WeightOptions,
     #[command(flatten)]
     engine: EngineOptions,
-}
-
-/// The sizes to time.
-#[derive(Debug, Clone, Default, PartialEq, Args)]
-#[command(next_help_heading = "Parts (if any is named, only those run)")]
-struct Parts {
-    /// Prompts of these lengths [default: 512, or 512,2048 on a GPU]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    prefill: Vec<usize>,
-    /// Decoding this many streams [default: 1,4,8, or 1,8,32,128 on a GPU]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    streams: Vec<usize>,
-    /// Verifying this many rows of one stream in a step [default: 1,2,4,8,16]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    widths: Vec<usize>,
-    /// Decoding one stream this many tokens in
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    deep: Vec<usize>,
-    /// Decoding this many streams with top-p, and with logprobs
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    sampling: Vec<usize>,
-    /// Whole rounds of the drafter for this many streams [default: 1,8 if there is a drafter]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
-    rounds: Vec<usize>,
-}
-
-impl Parts {
-    fn or_usual(mut self, device: &Device, has_drafter: bool) -> Self {
-        if self == Self::default() {
-            (self.prefill, self.streams) =
-                if device.is_gpu() { (vec![512, 2048], vec![1, 8, 32, 128]) } else { (vec![512], vec![1, 4, 8]) };
-            self.widths = vec![1, 2, 4, 8, 16];
-            self.rounds = if has_drafter { vec![1, 8] } else { Vec::new() };
-        }
-        let Self { prefill, streams, widths, deep, sampling, rounds } = &mut self;
-        for sizes in [prefill, streams, widths, deep, sampling, rounds] {
-            sizes.retain(|&size| size > 0);
-        }
-        self
-    }
 }
 
 impl Command {
@@ -109,13 +74,23 @@ impl Command {
             ..Figures::default()
         };
         tracing::info!("timing {}", figures.model);
-        let plain = time_steps(Bench::load(backend, &model.program, &parts, method)?, &parts, &mut figures)?;
+        let mut plain = Vec::new();
+        if parts.has_steps() {
+            plain = time_steps(Bench::load(backend, &model.program, &parts, method)?, &parts, &mut figures)?;
+        }
         if !parts.rounds.is_empty() {
             tracing::info!("timing its drafter");
-            let seconds = rounds::time(backend, sources.programs(), options, &parts.rounds, method)?;
+            let seconds = rounds::time(backend, sources.programs(), options.clone(), &parts.rounds, method)?;
             let each = parts.rounds.iter().zip(seconds).zip(plain);
             figures.round =
                 each.map(|((&streams, seconds), plain)| Figure::of_round(streams, seconds, plain)).collect();
+        }
+        for (load, sizes, runs) in
+            [(Load::CHAT, &parts.chat, &mut figures.chat), (Load::AGENTS, &parts.agents, &mut figures.agents)]
+        {
+            for &clients in sizes {
+                runs.extend(load.time(backend, sources.programs(), &options, clients, self.repeats)?);
+            }
         }
         if self.json { say!("{}", serde_json::to_string_pretty(&figures)?) } else { figures.print() }
     }

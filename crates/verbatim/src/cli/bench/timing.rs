@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use verbatim_contract::{Rig, Stream, random_tokens};
-use verbatim_program::{Backend, Limits, PAGE_TOKENS, Pick, Program, Result, Segment, Step};
+use verbatim_contract::random_tokens;
+use verbatim_program::{Backend, Executor, Limits, PAGE_TOKENS, Pick, Pools, Program, Result, Segment, Step};
 
-use super::Parts;
+use super::parts::Parts;
+use super::streams::Stream;
 use super::work::Work;
 
 /// Untimed steps first, in which kernels are compiled and graphs captured.
@@ -28,13 +29,15 @@ pub struct Timing {
     pub work: Work,
 }
 
+/// The template has the first pages and slot. The streams of one timing share out the rest.
 pub struct Bench<'a> {
-    rig: Rig,
+    executor: Box<dyn Executor>,
     program: &'a Program,
     method: Method,
     slot_bytes: usize,
     /// A stream of `depth` tokens, of which timed streams are copies.
-    template: Stream,
+    template: Stream<'a>,
+    pages_of_a_copy: usize,
     seed: u64,
 }
 
@@ -52,20 +55,23 @@ impl<'a> Bench<'a> {
             tentative: width - 1,
             context: longest.max(each),
         };
-        let pages = |tokens: usize| tokens.div_ceil(PAGE_TOKENS);
-        let pages = pages(method.depth) + pages(longest).max(streams * pages(each));
-        let mut rig = Rig::load(backend, program, limits, pages)?;
-        let (slot_bytes, template) = (backend.footprint(program, &limits)?.slot, rig.open(0));
-        let mut bench = Self { rig, program, method, slot_bytes, template, seed: 0 };
-        let filled = bench.fill(method.depth)?;
-        bench.rig.close(std::mem::replace(&mut bench.template, filled));
+        let pages_of_a_copy = each.div_ceil(PAGE_TOKENS);
+        let timed_pages = longest.div_ceil(PAGE_TOKENS).max(streams * pages_of_a_copy);
+        let pools = Pools {
+            pages: vec![method.depth.div_ceil(PAGE_TOKENS) + timed_pages; program.page_groups().len()],
+            slots: if program.folds().is_empty() { 0 } else { 1 + streams },
+        };
+        let executor = backend.load(program, &limits, &pools, &|_| {})?;
+        let (slot_bytes, empty) = (backend.footprint(program, &limits)?.slot, || Stream::new(program, 0, 0));
+        let mut bench = Self { executor, program, method, slot_bytes, template: empty(), pages_of_a_copy, seed: 0 };
+        bench.template = bench.fill(empty(), method.depth)?;
         Ok(bench)
     }
 
     /// A whole prompt, to its first pick.
     pub fn prefill(&mut self, length: usize) -> Result<Timing> {
-        let run = |bench: &mut Self, length| bench.fill(length).map(|stream| bench.rig.close(stream));
-        if self.rig.executor.runs_ahead() {
+        let run = |bench: &mut Self, length| bench.fill(bench.stream(0), length).map(drop);
+        if self.executor.runs_ahead() {
             run(self, length.min(self.method.chunk))?;
         }
         let seconds = self.median(|bench| run(bench, length))?;
@@ -76,13 +82,13 @@ impl<'a> Bench<'a> {
 
     /// One step of one row for each stream, with the next step queued behind it, as plain decoding runs.
     pub fn decode(&mut self, streams: usize, pick: &Pick) -> Result<Timing> {
-        let copies = (0..streams).map(|_| self.copy()).collect::<Result<_>>()?;
+        let copies = (0..streams).map(|index| self.copy(index)).collect::<Result<_>>()?;
         self.decode_streams(copies, pick)
     }
 
     /// The same for one greedy stream of `depth` tokens.
     pub fn decode_at(&mut self, depth: usize) -> Result<Timing> {
-        let stream = self.fill(depth)?;
+        let stream = self.fill(self.stream(0), depth)?;
         self.decode_streams(vec![stream], &Pick::default())
     }
 
@@ -90,30 +96,27 @@ impl<'a> Bench<'a> {
         let work = self.work(streams[0].position, streams.len(), 1);
         let seconds = self.per_step(|bench, steps| {
             for step in 0..steps {
-                let segment = |stream| Segment { picks: vec![pick.clone()], ..bench.segment(stream, 1, 0) };
+                let segment = |stream: &mut Stream| stream.segment(bench.tokens(1), 0, vec![pick.clone()]);
                 let segments = streams.iter_mut().map(segment).collect();
-                bench.rig.executor.submit(&Step { transfers: Vec::new(), segments })?;
+                bench.executor.submit(&Step { transfers: Vec::new(), segments })?;
                 if step > 0 {
-                    bench.rig.executor.collect()?;
+                    bench.executor.collect()?;
                 }
             }
-            bench.rig.executor.collect().map(drop)
+            bench.executor.collect().map(drop)
         })?;
-        streams.into_iter().for_each(|stream| self.rig.close(stream));
         Ok(Timing { seconds, work })
     }
 
     /// One step of `width` picked rows of one stream, waited for, as checking drafts is.
     pub fn verify(&mut self, width: usize) -> Result<Timing> {
-        let mut stream = self.copy()?;
+        let mut stream = self.copy(0)?;
         let seconds = self.per_step(|bench, steps| {
             (0..steps).try_for_each(|_| {
-                let segment = Segment { tentative: width - 1, ..bench.segment(&mut stream, width, width) };
-                stream.keep(0, width - 1);
+                let segment = stream.segment(bench.tokens(width), width - 1, vec![Pick::default(); width]);
                 bench.run(segment)
             })
         })?;
-        self.rig.close(stream);
         Ok(Timing { seconds, work: self.work(self.method.depth, 1, width) })
     }
 
@@ -122,30 +125,35 @@ impl<'a> Bench<'a> {
         Work::of_step(self.program, self.slot_bytes, streams, middle..middle + rows, rows)
     }
 
-    fn fill(&mut self, length: usize) -> Result<Stream> {
-        let mut stream = self.rig.open(0);
+    /// Timed stream `index`, with no rows yet. One that runs alone may be longer than a copy.
+    fn stream(&self, index: usize) -> Stream<'a> {
+        let first_page = self.method.depth.div_ceil(PAGE_TOKENS) + index * self.pages_of_a_copy;
+        Stream::new(self.program, first_page, 1 + index)
+    }
+
+    fn fill(&mut self, mut stream: Stream<'a>, length: usize) -> Result<Stream<'a>> {
         for rows in chunks(length, self.method.chunk) {
-            let segment = self.segment(&mut stream, rows.len(), usize::from(rows.end == length));
+            let picks = vec![Pick::default(); usize::from(rows.end == length)];
+            let segment = stream.segment(self.tokens(rows.len()), 0, picks);
             self.run(segment)?;
         }
         Ok(stream)
     }
 
-    fn copy(&mut self) -> Result<Stream> {
-        let (copy, transfers) = self.rig.copy(&self.template);
-        self.rig.executor.run(&Step { transfers, segments: Vec::new() })?;
+    fn copy(&mut self, index: usize) -> Result<Stream<'a>> {
+        let mut copy = self.stream(index);
+        self.executor.run(&Step { transfers: copy.copy_of(&self.template), segments: Vec::new() })?;
         Ok(copy)
     }
 
-    /// Fresh random tokens each time, so that a mixture's streams spread over its experts.
-    fn segment(&mut self, stream: &mut Stream, rows: usize, picks: usize) -> Segment {
+    /// Fresh ones each time, so that a mixture's streams spread over its experts.
+    fn tokens(&mut self, count: usize) -> Vec<u32> {
         self.seed += 1;
-        let tokens = random_tokens(self.seed, rows, self.program.embedded_tokens());
-        self.rig.segment(stream, &tokens, picks)
+        random_tokens(self.seed, count, self.program.embedded_tokens())
     }
 
     fn run(&mut self, segment: Segment) -> Result<()> {
-        self.rig.executor.run(&Step { transfers: Vec::new(), segments: vec![segment] }).map(drop)
+        self.executor.run(&Step { transfers: Vec::new(), segments: vec![segment] }).map(drop)
     }
 
     fn per_step(&mut self, mut run_steps: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<f64> {

@@ -1,0 +1,65 @@
+//! The flags that choose what `bench` times.
+
+use clap::Args;
+
+use crate::device::Device;
+use crate::options::count;
+
+/// Each client of a load is a thread.
+const MAX_CLIENTS: usize = 1024;
+
+/// The sizes to time.
+#[derive(Debug, Clone, Default, PartialEq, Args)]
+#[command(next_help_heading = "Parts (if any is named, only those run)")]
+pub struct Parts {
+    /// Prompts of these lengths [default: 512, or 512,2048 on a GPU]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub prefill: Vec<usize>,
+    /// Decoding this many streams [default: 1,4,8, or 1,8,32,128 on a GPU]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub streams: Vec<usize>,
+    /// Verifying this many rows of one stream in a step [default: 1,2,4,8,16]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub widths: Vec<usize>,
+    /// Decoding one stream this many tokens in
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub deep: Vec<usize>,
+    /// Decoding this many streams with top-p, and with logprobs
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub sampling: Vec<usize>,
+    /// Whole rounds of the drafter for this many streams [default: 1,8 if there is a drafter]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
+    pub rounds: Vec<usize>,
+    /// The Chat load, with this many clients (64 in the published figures)
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = clients)]
+    pub chat: Vec<usize>,
+    /// The Agents load, with this many clients (8 in the published figures)
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = clients)]
+    pub agents: Vec<usize>,
+}
+
+impl Parts {
+    pub fn or_usual(mut self, device: &Device, has_drafter: bool) -> Self {
+        if self == Self::default() {
+            (self.prefill, self.streams) =
+                if device.is_gpu() { (vec![512, 2048], vec![1, 8, 32, 128]) } else { (vec![512], vec![1, 4, 8]) };
+            self.widths = vec![1, 2, 4, 8, 16];
+            self.rounds = if has_drafter { vec![1, 8] } else { Vec::new() };
+        }
+        let Self { prefill, streams, widths, deep, sampling, rounds, chat, agents } = &mut self;
+        for sizes in [prefill, streams, widths, deep, sampling, rounds, chat, agents] {
+            sizes.retain(|&size| size > 0);
+        }
+        self
+    }
+
+    /// Whether any part times steps of the bare back end. Rounds are measured in those.
+    pub fn has_steps(&self) -> bool {
+        Self { chat: Vec::new(), agents: Vec::new(), ..self.clone() } != Self::default()
+    }
+}
+
+fn clients(text: &str) -> Result<usize, String> {
+    let clients = text.parse().ok().filter(|&clients| clients <= MAX_CLIENTS);
+    clients.ok_or_else(|| format!("expected a whole number up to {MAX_CLIENTS}"))
+}
