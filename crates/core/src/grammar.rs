@@ -38,10 +38,6 @@ impl Constraint for Guided {
         self.guide().consume(token)
     }
 
-    fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
-        self.guide().roll_back(tokens)
-    }
-
     fn forced(&mut self) -> Vec<u32> {
         self.guide().forced()
     }

@@ -8,11 +8,16 @@ use std::time::{Duration, Instant};
 
 use verbatim_program::{Backend, Progress};
 
-use crate::scheduler::{Scheduler, wall_clock};
-use crate::stream::RequestId;
-use crate::validate::validate;
-use crate::worker::{Command, Shared, Worker, lock};
-use crate::{Facts, Health, Options, Programs, Refusal, Reply, Request, Sink, StartError, Statistics};
+use crate::clock::wall_clock;
+use crate::event::Sink;
+use crate::options::{Options, Programs, StartError};
+use crate::reply::Reply;
+use crate::request::{Refusal, Request};
+use crate::scheduler::Scheduler;
+use crate::status::{Facts, Health, Statistics};
+use crate::stream::{RequestId, SubmissionId};
+use crate::terms::{Terms, Validator};
+use crate::worker::{ALL_CHOICES, Command, OpenChoices, Shared, Submission, Worker, lock};
 
 /// A loaded model and the thread that runs it. The thread ends when the last clone and the last [`Ticket`] are dropped.
 #[derive(Debug, Clone)]
@@ -21,7 +26,7 @@ pub struct Engine(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     facts: Facts,
-    /// Most requests that are open at once: those that could run, and the queue.
+    /// Most choices that are open at once: those that could run, and the queue.
     capacity: usize,
     commands: Sender<Command>,
     shared: Arc<Mutex<Shared>>,
@@ -38,8 +43,14 @@ impl Engine {
         progress: Progress,
     ) -> Result<Self, StartError> {
         let (scheduler, facts) = Scheduler::load(backend, programs, options, progress, wall_clock())?;
-        let shared = Shared { health: Health::Serving, statistics: scheduler.statistics(), open: 0, next_request: 0 };
-        let (shared, (commands, inbox)) = (Arc::new(Mutex::new(shared)), mpsc::channel());
+        let shared = Shared {
+            health: Health::Serving,
+            statistics: scheduler.statistics(),
+            open: OpenChoices::default(),
+            next_submission: 0,
+        };
+        let shared = Arc::new(Mutex::new(shared));
+        let (commands, inbox) = mpsc::channel();
         let worker = Worker::new(scheduler, inbox, shared.clone());
         let thread = thread::Builder::new().name("engine".to_owned()).spawn(move || worker.run());
         let thread = thread.map_err(|error| StartError::Thread(error.to_string()))?;
@@ -58,29 +69,20 @@ impl Engine {
         self.submit_all(vec![(request, sink)]).map(|mut tickets| tickets.remove(0))
     }
 
-    /// Queues all of the requests, or none.
+    /// Queues all of the requests, or none. They count as one client when the seats are shared out.
+    ///
+    /// The queue holds [`Options::max_queue`] choices beyond those that can run. So that large submissions cannot lock
+    /// others out, one of a single choice counts only against its like. One of any size is taken if nothing is open.
     pub fn submit_all(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<Ticket>, Refusal> {
-        let Inner { facts, capacity, commands, shared, .. } = &*self.0;
-        requests.iter().try_for_each(|(request, _)| validate(request, facts.vocabulary, facts.plan.context))?;
-        if requests.len() > *capacity {
-            let problem = format!("lists {} prompts, and the queue holds {capacity}", requests.len());
-            return Err(Refusal::Invalid { field: "prompt", problem });
+        let facts = &self.0.facts;
+        let mut validator = Validator::new(facts.vocabulary, facts.plan.context);
+        let mut accepted = Vec::with_capacity(requests.len());
+        for (request, sink) in requests {
+            accepted.push((validator.accept(request)?, sink));
         }
-        let mut shared = lock(shared);
-        match &shared.health {
-            Health::Serving if shared.open + requests.len() <= *capacity => {}
-            Health::Serving => {
-                return Err(Refusal::QueueFull { waiting: shared.open.saturating_sub(shared.statistics.running) });
-            }
-            Health::Draining | Health::Stopped => return Err(Refusal::ShuttingDown),
-            Health::Dead(cause) => return Err(Refusal::Dead(cause.clone())),
-        }
-        let ids = shared.next_request..shared.next_request + requests.len() as RequestId;
-        shared.next_request = ids.end;
-        shared.open += requests.len();
-        let requests = ids.clone().zip(requests).map(|(id, (request, sink))| (id, request, sink));
-        commands.send(Command::Add(requests.collect())).map_err(|_| Refusal::ShuttingDown)?;
-        Ok(ids.map(|request| Ticket { engine: self.clone(), request }).collect())
+        let count = accepted.len();
+        let submission = self.0.enqueue(accepted)?;
+        Ok((0..count).map(|index| Ticket { engine: self.clone(), request: RequestId { submission, index } }).collect())
     }
 
     /// Runs a request and waits for all of its reply.
@@ -88,7 +90,9 @@ impl Engine {
         let (sender, events) = mpsc::channel();
         let _ticket = self.submit(request, Box::new(move |event| drop(sender.send(event))))?;
         let mut reply = Reply::default();
-        events.into_iter().for_each(|event| reply.record(event));
+        for event in events {
+            reply.record(event);
+        }
         Ok(reply)
     }
 
@@ -116,6 +120,29 @@ impl Engine {
 }
 
 impl Inner {
+    /// Hands requests to the engine thread, if it is serving and has room for them.
+    fn enqueue(&self, requests: Vec<(Terms, Sink)>) -> Result<SubmissionId, Refusal> {
+        let choices: usize = requests.iter().map(|(terms, _)| terms.choices).sum();
+        let is_single = choices == 1;
+        let mut shared = lock(&self.shared);
+        match &shared.health {
+            Health::Serving => {}
+            Health::Draining | Health::Stopped => return Err(Refusal::ShuttingDown),
+            Health::Dead(cause) => return Err(Refusal::Dead(cause.clone())),
+        }
+        let rivals = if is_single { shared.open.singles } else { shared.open.all };
+        if rivals > 0 && rivals + choices > self.capacity {
+            return Err(Refusal::QueueFull { waiting: shared.open.all.saturating_sub(shared.statistics.running) });
+        }
+        let id = shared.next_submission;
+        shared.next_submission += 1;
+        shared.open.all += choices;
+        shared.open.singles += usize::from(is_single);
+        let submission = Submission { id, requests, is_single };
+        self.commands.send(Command::Add(submission)).map_err(|_| Refusal::ShuttingDown)?;
+        Ok(id)
+    }
+
     fn drain(&self, deadline: Option<Instant>) {
         let mut shared = lock(&self.shared);
         if shared.health == Health::Serving {
@@ -134,7 +161,7 @@ impl Inner {
         }
     }
 
-    /// A thread that has ended has nothing left to be told about.
+    /// Sends a command. A thread that has ended has nothing left to be told about.
     fn tell(&self, command: Command) {
         drop(self.commands.send(command));
     }
@@ -168,6 +195,6 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.stop_all(0..usize::MAX);
+        self.stop_all(ALL_CHOICES);
     }
 }

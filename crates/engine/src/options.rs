@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use verbatim_program::Program;
 
+/// The models to run.
 #[derive(Debug, Clone, Copy)]
 pub struct Programs<'a> {
     pub target: &'a Program,
@@ -28,18 +29,23 @@ pub struct Options {
     /// Most state kept only for later requests; 0 is off. `None` is whatever running streams leave unused.
     pub prompt_cache_bytes: Option<usize>,
     pub disk_cache: Option<DiskCache>,
-    /// Most requests that are open at once, beyond `parallel`.
+    /// Most choices that are open at once, beyond `parallel`. See [`Engine::submit_all`](crate::Engine::submit_all).
     pub max_queue: usize,
     /// Most prompt rows in a step while some stream decodes. Fewer are taken if they would hold it up for long.
     pub prefill_chunk: usize,
     /// Prompt rows in a step while none does.
     pub prefill_chunk_solo: usize,
+    /// Prompt rows that a step may have however long they hold streams up, during a *rush*: a burst of requests, or
+    /// many clients at once. `prefill_chunk` limits it.
+    pub rush_chunk: usize,
     /// Most drafts for one stream in one step; 0 is plain decoding.
     pub max_drafts: usize,
     pub policy: DraftPolicy,
-    /// About how many rows make a step take twice as long as one row. The draft policy starts from this guess, and
-    /// then measures.
+    /// About how many rows make a step take twice as long as one row. Pacing and the draft policy start from this
+    /// guess, and then measure.
     pub doubling_rows: usize,
+    /// The device computes rows in tiles of this many, so steps with streams and prompts are filled to a multiple of it.
+    pub tile_rows: usize,
     /// The remembered result of the row check for these weights, this arithmetic and this device. `None` runs it.
     pub row_check: Option<RowCheck>,
 }
@@ -54,11 +60,13 @@ impl Options {
             prompt_cache_bytes: Some(2 << 30),
             disk_cache: None,
             max_queue: 1024,
-            prefill_chunk: 32,
+            prefill_chunk: 256,
             prefill_chunk_solo: 256,
+            rush_chunk: 32,
             max_drafts: 15,
             policy: DraftPolicy::Measured,
             doubling_rows: 10,
+            tile_rows: 1,
             row_check: None,
         }
     }
@@ -68,9 +76,11 @@ impl Options {
         Self {
             parallel: 256,
             prompt_cache_bytes: None,
-            prefill_chunk: 1024,
-            prefill_chunk_solo: 4096,
+            prefill_chunk: 8192,
+            prefill_chunk_solo: 8192,
+            rush_chunk: usize::MAX,
             doubling_rows: 80,
+            tile_rows: 128,
             ..Self::for_cpu(context)
         }
     }

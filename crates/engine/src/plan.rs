@@ -1,28 +1,51 @@
 //! Divides one memory budget among weights, scratch and the pools of the target and the drafter.
+//!
+//! The pools first get what one stream needs to reach the end of the context, which is lowered until that fits. They
+//! then grow together, in the proportions in which a typical stream uses them.
 
-use verbatim_program::{Backend, Error, Footprint, Limits, PAGE_TOKENS, Pools, Program};
+use verbatim_program::{Backend, Error, Footprint, Limits, PAGE_TOKENS, PageGroup, Pools, Program};
 
-use crate::row_check::PROBED_ROWS;
-use crate::{Options, Programs, StartError};
+use crate::options::{Options, Programs, StartError};
 
-/// A model that cannot hold this many tokens does not fit.
-const SMALLEST_CONTEXT: usize = 256;
+/// The row check takes back this many rows of a step, which the limits must allow.
+pub const ROW_CHECK_ROWS: usize = 2;
+/// The share of the free memory that is the budget, unless one is given.
+const DEFAULT_BUDGET_TENTHS: usize = 9;
 /// Scarce memory is divided among the pools as streams of this length would use it.
 const TYPICAL_TOKENS: usize = 4096;
 /// Slots for each such stream: its own, and two snapshots.
 const TYPICAL_SLOTS: usize = 3;
-/// Recurrent or sliding states worth shortening a long context for: a few streams and a conversation's snapshots.
-const COMFORTABLE_STATES: usize = 8;
+/// Windows of sliding state for each such stream: its own, and a snapshot.
+const TYPICAL_WINDOWS: usize = 2;
+/// Pools grow in units of a typical stream divided by this.
+const GROWTH_PER_STREAM: usize = 16;
 /// However much memory there is, the prompt cache gets no more pages in a group, or slots, than this.
-const MOST_CACHED: [usize; 2] = [1 << 16, 1 << 10];
+const MOST_CACHED_PAGES: usize = 1 << 16;
+const MOST_CACHED_SLOTS: usize = 1 << 10;
 /// Scoring takes a pick for each row, so this is its chunk when few streams are allowed.
 const SCORED_ROWS: usize = 128;
+/// Wider steps take scratch and sliding pages and gain a few percent at most, so they are given up before any context is.
+const CHUNK_WHEN_SCARCE: usize = 4096;
+
+/// A trade between the context and the recurrent or sliding states that are sure of room.
+struct Trade {
+    states: usize,
+    shortest_context: usize,
+}
+
+/// In order of preference. A few streams and a conversation's snapshots are worth shortening a long context for. A
+/// model that cannot hold one short stream does not fit.
+const TRADES: [Trade; 2] =
+    [Trade { states: 8, shortest_context: TYPICAL_TOKENS }, Trade { states: 1, shortest_context: 256 }];
 
 /// How the memory budget is spent. Sizes count the drafter too.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Plan {
+pub struct MemoryPlan {
+    /// These four are the [`Options`] of the same names, lowered to what fits.
     pub parallel: usize,
     pub context: usize,
+    pub prefill_chunk: usize,
+    pub prefill_chunk_solo: usize,
     pub budget_bytes: usize,
     pub weight_bytes: usize,
     pub scratch_bytes: usize,
@@ -36,6 +59,7 @@ pub struct Plan {
     pub(crate) models: Vec<ModelPlan>,
 }
 
+/// One model's part of the plan.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct ModelPlan {
     pub limits: Limits,
@@ -44,58 +68,76 @@ pub(crate) struct ModelPlan {
     pub cache_bytes: usize,
 }
 
-impl Plan {
+impl MemoryPlan {
     pub fn total_bytes(&self) -> usize {
         self.weight_bytes + self.scratch_bytes + self.pool_bytes
     }
 }
 
 /// What [`Engine::start`](crate::Engine::start) would allocate. It reads no weights.
-pub fn plan(backend: &dyn Backend, programs: Programs, options: &Options) -> Result<Plan, StartError> {
-    check(programs, options)?;
+pub fn plan(backend: &dyn Backend, programs: Programs, options: &Options) -> Result<MemoryPlan, StartError> {
+    check_options(options)?;
+    check_vocabularies(programs.target, programs.drafter_in_use(options))?;
     let programs: Vec<_> = [programs.target].into_iter().chain(programs.drafter_in_use(options)).collect();
     let budget = match options.memory_bytes {
         Some(bytes) => bytes,
-        None => backend.free_memory()? / 10 * 9,
+        None => backend.free_memory()? / 10 * DEFAULT_BUDGET_TENTHS,
     };
-    let size = |context, states| Sizing::new(backend, &programs, options, context, states);
+    let ample = Sizing::new(backend, &programs, options, options.context, TRADES[0].states)?;
+    if ample.bytes(0) <= budget {
+        return Ok(ample.spend(options, budget));
+    }
+    let options = &Options {
+        prefill_chunk: options.prefill_chunk.min(CHUNK_WHEN_SCARCE),
+        prefill_chunk_solo: options.prefill_chunk_solo.min(CHUNK_WHEN_SCARCE),
+        ..options.clone()
+    };
     let mut needed = 0;
-    for (states, shortest) in [(COMFORTABLE_STATES, TYPICAL_TOKENS), (1, SMALLEST_CONTEXT)] {
-        let whole = size(options.context, states)?;
+    for Trade { states, shortest_context } in TRADES {
+        let sizing_at = |context| Sizing::new(backend, &programs, options, context, states);
+        let whole = sizing_at(options.context)?;
         if whole.bytes(0) <= budget {
-            return Ok(whole.fill(&programs, options, budget));
+            return Ok(whole.spend(options, budget));
         }
-        let shortest = shortest.min(options.context);
-        needed = size(shortest, states)?.bytes(0);
+        let shortest = shortest_context.min(options.context);
+        needed = sizing_at(shortest)?.bytes(0);
         if needed <= budget {
-            let fits = |context| size(context, states).is_ok_and(|sizing| sizing.bytes(0) <= budget);
-            return Ok(size(largest(shortest, options.context, fits), states)?.fill(&programs, options, budget));
+            let fits = |context| sizing_at(context).is_ok_and(|sizing| sizing.bytes(0) <= budget);
+            return Ok(sizing_at(largest(shortest, options.context, fits))?.spend(options, budget));
         }
     }
     Err(StartError::DoesNotFit { needed, budget })
 }
 
-fn check(programs: Programs, options: &Options) -> Result<(), StartError> {
+fn check_options(options: &Options) -> Result<(), StartError> {
     let ranges = [
-        ("parallel", options.parallel, 1, 1 << 16),
-        ("context", options.context, 2, 1 << 30),
-        ("prefill-chunk", options.prefill_chunk, 1, 1 << 20),
-        ("prefill-chunk-solo", options.prefill_chunk_solo, 1, 1 << 20),
-        ("max-drafts", options.max_drafts, 0, 255),
-        ("doubling-rows", options.doubling_rows, 1, 1 << 16),
+        ("parallel", options.parallel, 1..=1 << 16),
+        ("context", options.context, 2..=1 << 30),
+        ("prefill-chunk", options.prefill_chunk, 1..=1 << 20),
+        ("prefill-chunk-solo", options.prefill_chunk_solo, 1..=1 << 20),
+        ("max-drafts", options.max_drafts, 0..=255),
+        ("doubling-rows", options.doubling_rows, 1..=1 << 16),
+        ("tile-rows", options.tile_rows, 1..=1 << 16),
     ];
-    if let Some((name, value, low, high)) = ranges.into_iter().find(|(_, n, low, high)| !(low..=high).contains(&n)) {
-        return Err(StartError::InvalidOption(format!("{name} must be from {low} to {high}, not {value}")));
+    for (name, value, range) in ranges {
+        if !range.contains(&value) {
+            let (low, high) = range.into_inner();
+            return Err(StartError::InvalidOption(format!("{name} must be from {low} to {high}, not {value}")));
+        }
     }
     if options.disk_cache.is_some() && options.prompt_cache_bytes == Some(0) {
         return Err(StartError::InvalidOption("prompt-cache-disk copies the prompt cache, which is off".to_owned()));
     }
-    let (vocabulary, embedded) = (programs.target.vocabulary(), programs.target.embedded_tokens());
+    Ok(())
+}
+
+fn check_vocabularies(target: &Program, drafter: Option<&Program>) -> Result<(), StartError> {
+    let (vocabulary, embedded) = (target.vocabulary(), target.embedded_tokens());
     if vocabulary > embedded {
         return Err(Error::Unsupported(format!("the model picks from {vocabulary} tokens and reads {embedded}")).into());
     }
     // Models with one tokenizer often pad their tables differently, but never by much.
-    match programs.drafter_in_use(options).map(Program::vocabulary) {
+    match drafter.map(Program::vocabulary) {
         Some(other) if other.abs_diff(vocabulary) > vocabulary / 16 => {
             Err(StartError::Drafter(format!("it has {other} tokens, and the model has {vocabulary}")))
         }
@@ -112,131 +154,159 @@ fn largest(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usi
     low
 }
 
+/// The largest step that the scheduler will build.
 fn limits(options: &Options, context: usize) -> Limits {
-    let drafts = (options.parallel * options.max_drafts).min(options.max_drafts.max(4 * options.doubling_rows));
-    let picks = (options.parallel + drafts).max(SCORED_ROWS.min(options.prefill_chunk_solo)).max(2 * PROBED_ROWS);
+    // Drafts that would make a step five times as long never pay.
+    let useful_drafts = options.max_drafts.max(4 * options.doubling_rows);
+    let decode_rows = options.parallel + (options.parallel * options.max_drafts).min(useful_drafts);
+    let picks = decode_rows.max(SCORED_ROWS.min(options.prefill_chunk_solo)).max(2 * ROW_CHECK_ROWS);
     Limits {
-        rows: options.prefill_chunk_solo.max(options.parallel + drafts + options.prefill_chunk).max(picks),
+        rows: options.prefill_chunk_solo.max(decode_rows + options.prefill_chunk).max(picks),
         picks,
         segments: options.parallel,
-        tentative: options.max_drafts.max(PROBED_ROWS),
+        tentative: options.max_drafts.max(ROW_CHECK_ROWS),
         context,
     }
 }
 
 /// How many pages or slots a pool wants.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 struct Demand {
     unit_bytes: usize,
     /// Enough for one stream to reach the end of the context.
     least: usize,
+    /// What one typical stream uses.
     typical: usize,
-    /// Enough for all streams to, with a full prompt cache.
+    /// Enough for all streams to reach the end of the context, with a full prompt cache.
     most: usize,
 }
 
 impl Demand {
-    /// With memory for `sixteenths` of a typical stream.
-    fn count(&self, sixteenths: usize) -> usize {
-        (self.typical * sixteenths / 16).min(self.most).max(self.least)
+    /// The demand of a page group that is sure of room for `states` windows, if it slides.
+    fn for_pages(group: PageGroup, unit_bytes: usize, options: &Options, limits: &Limits, states: usize) -> Self {
+        // One page more than the rows cover: a shared page is copied before it is released.
+        let pages = |tokens: usize| tokens.min(limits.context).div_ceil(PAGE_TOKENS) + 1;
+        let most = |per_stream| most_units(per_stream, unit_bytes, MOST_CACHED_PAGES, options);
+        let Some(window) = group.window.filter(|&window| window < limits.context) else {
+            let longest = pages(limits.context);
+            return Self { unit_bytes, least: longest, typical: pages(TYPICAL_TOKENS), most: most(longest) };
+        };
+        let at_rest = pages(window);
+        let while_filling = pages(window + limits.rows) + 1;
+        Self {
+            unit_bytes,
+            least: while_filling + (states - 1) * at_rest,
+            typical: TYPICAL_WINDOWS * at_rest.min(pages(TYPICAL_TOKENS)),
+            most: most(while_filling),
+        }
+    }
+
+    fn for_slots(unit_bytes: usize, options: &Options, states: usize) -> Self {
+        let most = most_units(1, unit_bytes, MOST_CACHED_SLOTS, options);
+        Self { unit_bytes, least: states, typical: TYPICAL_SLOTS, most }
+    }
+
+    /// The size of the pool when all pools have grown by this much; see [`GROWTH_PER_STREAM`].
+    fn units(&self, growth: usize) -> usize {
+        (self.typical * growth / GROWTH_PER_STREAM).max(self.least).min(self.most)
     }
 }
 
-/// The demands of each model's page groups and then its slots, at one context.
-struct Sizing {
-    limits: Limits,
-    models: Vec<(Footprint, Vec<Demand>)>,
+/// The units that all streams and the prompt cache could use between them.
+fn most_units(per_stream: usize, unit_bytes: usize, most_cached: usize, options: &Options) -> usize {
+    let cached = options.prompt_cache_bytes.unwrap_or(usize::MAX) / unit_bytes.max(1);
+    per_stream * options.parallel + cached.min(most_cached)
 }
 
-impl Sizing {
+/// What one model wants, at one context.
+struct ModelSizing<'a> {
+    program: &'a Program,
+    footprint: Footprint,
+    /// For each page group.
+    pages: Vec<Demand>,
+    slots: Demand,
+}
+
+impl ModelSizing<'_> {
+    fn pools(&self, growth: usize) -> Pools {
+        Pools { pages: self.pages.iter().map(|demand| demand.units(growth)).collect(), slots: self.slots.units(growth) }
+    }
+
+    fn pool_bytes(&self, growth: usize) -> usize {
+        let demands = self.pages.iter().chain([&self.slots]);
+        demands.map(|demand| demand.units(growth).saturating_mul(demand.unit_bytes)).fold(0, usize::saturating_add)
+    }
+}
+
+/// What all the models want, at one context.
+struct Sizing<'a> {
+    limits: Limits,
+    models: Vec<ModelSizing<'a>>,
+}
+
+impl<'a> Sizing<'a> {
     fn new(
         backend: &dyn Backend,
-        programs: &[&Program],
+        programs: &[&'a Program],
         options: &Options,
         context: usize,
         states: usize,
     ) -> Result<Self, Error> {
         let limits = limits(options, context);
-        let cache_bytes = options.prompt_cache_bytes.unwrap_or(usize::MAX);
-        let demand = |unit_bytes: usize, [least, typical, longest]: [usize; 3], most_cached: usize| {
-            let most = longest * options.parallel + (cache_bytes / unit_bytes.max(1)).min(most_cached);
-            Demand { unit_bytes, least: least.min(most), typical, most }
-        };
-        // One page more than the rows cover: a shared page is copied before it is released.
-        let pages = |tokens: usize| tokens.min(context).div_ceil(PAGE_TOKENS) + 1;
         let mut models = Vec::new();
-        for program in programs {
+        for &program in programs {
             let footprint = backend.footprint(program, &limits)?;
-            let groups = program.page_groups().iter().zip(&footprint.page).map(|(group, &bytes)| {
-                let counts = match group.window.filter(|&window| window < context) {
-                    None => [pages(context), pages(TYPICAL_TOKENS), pages(context)],
-                    Some(window) => {
-                        let (resting, filling) = (pages(window), pages(window + limits.rows) + 1);
-                        [filling + (states - 1) * resting, 2 * resting.min(pages(TYPICAL_TOKENS)), filling]
-                    }
-                };
-                demand(bytes, counts, MOST_CACHED[0])
-            });
+            let groups = program.page_groups().iter().zip(&footprint.page);
+            let pages =
+                groups.map(|(&group, &bytes)| Demand::for_pages(group, bytes, options, &limits, states)).collect();
             let slots = match program.folds() {
-                [] => Demand { unit_bytes: 0, least: 0, typical: 0, most: 0 },
-                _ => demand(footprint.slot, [states, TYPICAL_SLOTS, 1], MOST_CACHED[1]),
+                [] => Demand::default(),
+                _ => Demand::for_slots(footprint.slot, options, states),
             };
-            let demands = groups.chain([slots]).collect();
-            models.push((footprint, demands));
+            models.push(ModelSizing { program, footprint, pages, slots });
         }
         Ok(Self { limits, models })
     }
 
-    fn pools(demands: &[Demand], sixteenths: usize) -> Pools {
-        let mut pages: Vec<_> = demands.iter().map(|demand| demand.count(sixteenths)).collect();
-        Pools { slots: pages.pop().unwrap_or(0), pages }
-    }
-
-    fn pool_bytes(demands: &[Demand], sixteenths: usize) -> usize {
-        demands.iter().map(|demand| demand.count(sixteenths).saturating_mul(demand.unit_bytes)).fold(0, saturating_sum)
-    }
-
-    fn bytes(&self, sixteenths: usize) -> usize {
-        let of_model = |(footprint, demands): &(Footprint, Vec<Demand>)| {
-            [footprint.weights, footprint.scratch, Self::pool_bytes(demands, sixteenths)]
-        };
-        self.models.iter().flat_map(of_model).fold(0, saturating_sum)
+    fn bytes(&self, growth: usize) -> usize {
+        let of_model =
+            |model: &ModelSizing| [model.footprint.weights, model.footprint.scratch, model.pool_bytes(growth)];
+        self.models.iter().flat_map(of_model).fold(0, usize::saturating_add)
     }
 
     /// Grows all pools together until the budget is spent or none wants more.
-    fn fill(self, programs: &[&Program], options: &Options, budget: usize) -> Plan {
-        let sixteenths = largest(0, 1 << 32, |sixteenths| self.bytes(sixteenths) <= budget);
-        let mut plan = Plan {
+    fn spend(self, options: &Options, budget: usize) -> MemoryPlan {
+        let growth = largest(0, 1 << 32, |growth| self.bytes(growth) <= budget);
+        let mut plan = MemoryPlan {
             parallel: options.parallel,
             context: self.limits.context,
+            prefill_chunk: options.prefill_chunk,
+            prefill_chunk_solo: options.prefill_chunk_solo,
             budget_bytes: budget,
-            weight_bytes: self.models.iter().map(|(footprint, _)| footprint.weights).sum(),
-            scratch_bytes: self.models.iter().map(|(footprint, _)| footprint.scratch).sum(),
-            pool_bytes: self.models.iter().map(|(_, demands)| Self::pool_bytes(demands, sixteenths)).sum(),
+            weight_bytes: self.models.iter().map(|model| model.footprint.weights).sum(),
+            scratch_bytes: self.models.iter().map(|model| model.footprint.scratch).sum(),
+            pool_bytes: self.models.iter().map(|model| model.pool_bytes(growth)).sum(),
             bytes_per_token: 0,
             bytes_per_stream: 0,
             models: Vec::new(),
         };
-        for (program, (footprint, demands)) in programs.iter().zip(self.models) {
-            let pools = Self::pools(&demands, sixteenths);
-            if !program.folds().is_empty() {
+        for model in self.models {
+            let pools = model.pools(growth);
+            if !model.program.folds().is_empty() {
                 plan.parallel = plan.parallel.min(pools.slots);
-                plan.bytes_per_stream += footprint.slot;
+                plan.bytes_per_stream += model.footprint.slot;
             }
-            for (group, &page) in program.page_groups().iter().zip(&footprint.page) {
+            for (group, &page_bytes) in model.program.page_groups().iter().zip(&model.footprint.page) {
                 match group.window {
-                    None => plan.bytes_per_token += page / PAGE_TOKENS,
-                    Some(window) => plan.bytes_per_stream += page * (window.min(plan.context) / PAGE_TOKENS + 1),
+                    None => plan.bytes_per_token += page_bytes / PAGE_TOKENS,
+                    Some(window) => plan.bytes_per_stream += page_bytes * (window.min(plan.context) / PAGE_TOKENS + 1),
                 }
             }
-            let share = Self::pool_bytes(&demands, sixteenths) as f64 / plan.pool_bytes.max(1) as f64;
+            // The models divide the prompt cache as they do the pools.
+            let share = model.pool_bytes(growth) as f64 / plan.pool_bytes.max(1) as f64;
             let cache_bytes = options.prompt_cache_bytes.map_or(usize::MAX, |bytes| (bytes as f64 * share) as usize);
-            plan.models.push(ModelPlan { limits: self.limits, pools, footprint, cache_bytes });
+            plan.models.push(ModelPlan { limits: self.limits, pools, footprint: model.footprint, cache_bytes });
         }
         plan
     }
-}
-
-fn saturating_sum(sum: usize, bytes: usize) -> usize {
-    sum.saturating_add(bytes)
 }

@@ -72,6 +72,11 @@ impl Prefix<'_> {
         Self { tokens: &self.tokens[..length], ..self }
     }
 
+    /// How many leading tokens the two have in common. Different identities have none.
+    pub fn shared_with(self, other: Prefix) -> usize {
+        if self.identity == other.identity { common_length(self.tokens, other.tokens) } else { 0 }
+    }
+
     pub fn to_prompt(self) -> Prompt {
         Prompt { tokens: self.tokens.into(), identity: self.identity }
     }

@@ -1,6 +1,6 @@
 //! A request's events, gathered.
 
-use crate::{DraftCounts, Event, Finish, Scored};
+use crate::event::{DraftCounts, Event, Finish, Scored};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Reply {
@@ -32,7 +32,8 @@ impl Reply {
             Event::Tokens { choice, tokens } => self.choice(choice).tokens.extend(tokens),
             Event::Finished { choice, reason, drafts } => {
                 let choice = self.choice(choice);
-                (choice.reason, choice.drafts) = (reason, drafts);
+                choice.reason = reason;
+                choice.drafts = drafts;
             }
         }
     }

@@ -1,11 +1,13 @@
 //! What the engine says about itself.
 
-use crate::{DraftCounts, Plan, RowCheck};
+use crate::event::DraftCounts;
+use crate::options::RowCheck;
+use crate::plan::MemoryPlan;
 
 /// Fixed at start.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Facts {
-    pub plan: Plan,
+    pub plan: MemoryPlan,
     /// Prompt, bias and end tokens are below this.
     pub vocabulary: usize,
     pub row_check: RowCheck,
@@ -26,7 +28,7 @@ pub enum Health {
 pub struct Statistics {
     /// Streams that hold state.
     pub running: usize,
-    /// Streams that wait for their first step, or are paused.
+    /// Choices that wait for their first step, or are paused.
     pub waiting: usize,
     /// Of the pools: their size, what running streams hold, and what only the prompt cache holds.
     pub pool_bytes: usize,
@@ -39,10 +41,10 @@ pub struct Statistics {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub drafts: DraftCounts,
-    /// Times that a stream gave up its state, to be recomputed later.
+    /// Times that a stream gave up its seat and its state, to go on later.
     pub pauses: u64,
     pub evictions: u64,
-    /// Choices.
+    /// Choices that have ended, and those of them that failed.
     pub finished: u64,
     pub failed: u64,
 }

@@ -1,55 +1,55 @@
-//! One choice of one request.
+//! A stream: one choice of one request, from when it is first given a seat.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use verbatim_program::{Pick, Sampler};
+use verbatim_program::{Pick, Sampler, Token};
 
-use crate::draft::Notes;
-use crate::guide::{Guide, Mask, allows};
+use crate::event::{DraftCounts, Finish};
+use crate::guide::{Guide, Mask};
+use crate::history::DraftHistory;
 use crate::penalties::Adjuster;
-use crate::prompt::{Identity, Prefix};
-use crate::store::StreamState;
-use crate::validate::validate;
-use crate::{DraftCounts, Failure, Finish, Refusal, Request};
+use crate::prompt::Prefix;
+use crate::store::{Store, StreamState};
+use crate::terms::Terms;
 
-/// Most snapshot positions taken from a request: each can cost a step.
-const MAX_SNAPSHOTS: usize = 8;
-/// A snapshot this near the end of the prompt serves a repeat of it well enough.
+/// Most marks taken from a request: each can cost a step.
+const MAX_MARKS: usize = 8;
+/// A snapshot of folded state this near the end of the prompt serves a repeat of the prompt well enough.
 const NEAR_THE_END: usize = 16;
+/// The first token of a reply comes with the prompt and the last needs no row, so a shorter one has no use for drafts.
+const SHORTEST_DRAFTED_REPLY: usize = 3;
 
-pub type RequestId = u64;
+/// Names the requests that were submitted together, which count as one client. A later submission has a larger id.
+pub type SubmissionId = u64;
 
-/// In order of arrival, which is also the order of priority.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId {
+    pub submission: SubmissionId,
+    pub index: usize,
+}
+
+impl RequestId {
+    pub fn choice(self, choice: usize) -> StreamId {
+        StreamId { request: self, choice }
+    }
+
+    pub fn all_choices(self) -> RangeInclusive<StreamId> {
+        self.choice(0)..=self.choice(usize::MAX)
+    }
+}
+
+/// Sorts in order of arrival, so the streams of a request or a submission are neighbours.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId {
     pub request: RequestId,
     pub choice: usize,
 }
 
-/// What all choices of a request share.
-#[derive(Debug)]
-pub struct Terms {
-    pub identity: Identity,
-    pub prompt_length: usize,
-    /// Most tokens, prompt and reply together.
-    pub limit: usize,
-    pub sampler: Sampler,
-    pub end_tokens: Vec<u32>,
-    pub top_logprobs: usize,
-    pub prompt_logprobs: Option<usize>,
-    pub read_cache: bool,
-}
-
-/// How far the prompt has come.
-#[derive(Debug, Clone, Default)]
-pub struct Filling {
-    /// Ascending lengths at which the state is cached.
-    pub marks: Vec<usize>,
-    /// Rows whose scores are on their way to the caller.
-    pub scored: usize,
-    /// What the cache had when the stream began to wait. It only orders the queue.
-    pub expected_hit: usize,
-    pub announced: bool,
+impl StreamId {
+    pub fn submission(self) -> SubmissionId {
+        self.request.submission
+    }
 }
 
 pub struct Stream {
@@ -57,122 +57,130 @@ pub struct Stream {
     pub terms: Arc<Terms>,
     /// The prompt, and the picks that the host has seen.
     pub tokens: Vec<u32>,
-    /// Empty while the stream waits.
+    /// Empty while the stream is paused.
     pub state: StreamState,
-    pub filling: Filling,
-    /// Choices that will fork from this one, one token short of the prompt's end.
-    pub followers: Vec<usize>,
-    /// Submitted steps that will add to `tokens`.
-    pub unseen: usize,
+    /// The lengths at which its state is cached while the prompt fills, in ascending order.
+    marks: Vec<usize>,
+    /// How many seats had been given out before it got its own. Prompts fill in this order.
+    pub seat_number: u64,
+    /// The newest submission at the time of its first token.
+    pub newest_at_first_token: Option<SubmissionId>,
+    /// How many submitted steps will add to `tokens`.
+    pub steps_in_flight: usize,
     /// The index of the newest token among the picks of the target's last step, if that step picks it.
     pub last_pick: Option<usize>,
-    pub adjuster: Adjuster,
+    adjuster: Adjuster,
     pub guide: Option<Guide>,
-    /// Present if the stream takes drafts.
-    pub notes: Option<Notes>,
-    pub counts: DraftCounts,
+    /// Present if the stream may take drafts.
+    pub history: Option<DraftHistory>,
+    pub draft_counts: DraftCounts,
 }
 
 impl Stream {
-    /// The first choice, with the others as its followers. The prompt must fit in the context.
-    pub fn new(id: RequestId, request: Request, context: usize, drafts: bool, folds: bool) -> Self {
-        let prompt_length = request.prompt.tokens.len();
-        let limit = prompt_length.saturating_add(request.max_tokens.unwrap_or(context)).min(context);
-        let terms = Terms {
-            identity: request.prompt.identity,
-            prompt_length,
-            limit,
-            sampler: request.sampler,
-            end_tokens: request.end_tokens,
-            top_logprobs: request.top_logprobs,
-            prompt_logprobs: request.prompt_logprobs,
-            read_cache: request.read_cache,
-        };
-        let takes_drafts = drafts && request.drafts && limit > prompt_length + 2;
+    /// A stream with no state yet, for the model that has this `store`. It starts on the first mask at once.
+    pub fn new(id: StreamId, terms: Arc<Terms>, store: &Store, drafts_are_on: bool) -> Self {
+        let takes_drafts =
+            drafts_are_on && terms.drafts && terms.limit >= terms.prompt_length() + SHORTEST_DRAFTED_REPLY;
         Self {
-            id: StreamId { request: id, choice: 0 },
+            id,
+            tokens: terms.prompt.tokens.to_vec(),
             state: StreamState::default(),
-            filling: Filling { marks: marks(request.snapshots, prompt_length, folds), ..Filling::default() },
-            followers: (1..request.choices).collect(),
-            unseen: 0,
+            marks: marks(&terms, store.has_folded_state()),
+            seat_number: 0,
+            newest_at_first_token: None,
+            steps_in_flight: 0,
             last_pick: None,
-            adjuster: Adjuster::new(request.penalties, &request.logit_bias, &request.prompt.tokens),
-            guide: request.constraint.filter(|_| limit > prompt_length).map(Guide::new),
-            notes: takes_drafts.then(|| Notes::new(&terms)),
-            counts: DraftCounts::default(),
-            terms: Arc::new(terms),
-            tokens: request.prompt.tokens.to_vec(),
+            adjuster: Adjuster::new(&terms),
+            guide: terms.constraint.clone().map(|constraint| Guide::start(constraint, takes_drafts)),
+            history: takes_drafts.then(|| DraftHistory::new(&terms)),
+            draft_counts: DraftCounts::default(),
+            terms,
         }
     }
 
-    /// Another choice of the same request. This one must have no reply yet.
-    pub fn sibling(&self, choice: usize) -> Result<Self, Failure> {
-        Ok(Self {
-            id: StreamId { choice, ..self.id },
-            terms: self.terms.clone(),
-            tokens: self.tokens.clone(),
-            state: StreamState::default(),
-            filling: self.filling.clone(),
-            followers: Vec::new(),
-            unseen: 0,
-            last_pick: None,
-            adjuster: self.adjuster.clone(),
-            guide: self.guide.as_ref().map(Guide::sibling).transpose()?,
-            notes: self.notes.as_ref().map(|_| Notes::new(&self.terms)),
-            counts: DraftCounts::default(),
-        })
+    /// The tokens, as the prompt cache knows them.
+    pub fn text(&self) -> Prefix<'_> {
+        Prefix { tokens: &self.tokens, identity: self.terms.prompt.identity }
     }
 
-    /// Known tokens that have no row yet.
+    /// Whether the host has seen a token of the reply.
+    pub fn has_replied(&self) -> bool {
+        self.tokens.len() > self.terms.prompt_length()
+    }
+
+    /// The number of known tokens that have no row yet.
     pub fn unread(&self) -> usize {
         self.tokens.len() - self.state.length()
     }
 
-    /// Tokens that the reply may still get, beyond those in flight.
+    /// The number of tokens that the reply may still get, beyond one from each step in flight.
     pub fn remaining(&self) -> usize {
-        self.terms.limit.saturating_sub(self.tokens.len() + self.unseen)
+        self.terms.limit.saturating_sub(self.tokens.len() + self.steps_in_flight)
+    }
+
+    /// Whether its next segment is a chunk of its prompt, or of its reply too after a pause.
+    pub fn is_filling(&self) -> bool {
+        self.unread() > 1
     }
 
     /// Whether its next segment is one row that wants a pick, with any drafts after it.
-    pub fn decodes(&self) -> bool {
-        if self.unseen > 0 { self.remaining() > 0 } else { self.unread() == 1 }
+    pub fn is_decoding(&self) -> bool {
+        if self.steps_in_flight > 0 { self.remaining() > 0 } else { self.unread() == 1 }
     }
 
     /// Whether its next segment cannot be built until the step in flight is collected.
-    pub fn needs_host(&self) -> bool {
-        self.unseen > 0 && (self.state.tentative() > 0 || self.picks_follow_tokens())
+    pub fn waits_for_host(&self) -> bool {
+        self.steps_in_flight > 0 && (self.state.tentative() > 0 || self.picks_depend_on_reply())
     }
 
     /// Whether the host must know the tokens before a row to say how it picks.
-    pub fn picks_follow_tokens(&self) -> bool {
-        self.guide.is_some() || self.adjuster.follows_reply()
+    pub fn picks_depend_on_reply(&self) -> bool {
+        self.guide.is_some() || self.adjuster.depends_on_reply()
     }
 
-    /// The tokens whose rows may come from the cache: not the last, and none that is still to be scored.
-    pub fn restorable(&self) -> Prefix<'_> {
-        let scoring = self.terms.prompt_logprobs.is_some() && self.filling.scored + 1 < self.terms.prompt_length;
-        self.text().first(match (self.terms.read_cache, scoring) {
-            (false, _) => 0,
-            (true, true) => self.filling.scored,
-            (true, false) => self.tokens.len() - 1,
-        })
+    /// Gets pages for `rows` more rows. False if running streams hold too many.
+    pub fn reserve(&mut self, store: &mut Store, rows: usize) -> bool {
+        let end = self.state.length() + rows;
+        store.reserve(&mut self.state, end)
     }
 
-    pub fn text(&self) -> Prefix<'_> {
-        Prefix { tokens: &self.tokens, identity: self.terms.identity }
+    pub fn marks(&self) -> &[usize] {
+        &self.marks
     }
 
-    pub fn forced(&mut self) -> Vec<u32> {
-        let reply = &self.tokens[self.terms.prompt_length..];
-        self.guide.as_mut().map(|guide| guide.forced(reply)).unwrap_or_default()
+    pub fn add_mark(&mut self, length: usize) {
+        if let Err(index) = self.marks.binary_search(&length) {
+            self.marks.insert(index, length);
+        }
+    }
+
+    /// Caches the state at each mark that has been passed by the submitted rows from `start` on.
+    pub fn cache_at_marks(&mut self, store: &mut Store, start: usize) {
+        let text = Prefix { tokens: &self.tokens, identity: self.terms.prompt.identity };
+        let rows = start..self.state.length();
+        store.cache_at_marks(&mut self.state, text, rows, &self.marks);
+    }
+
+    /// The token of a decoding stream's next row, which may still be on the device.
+    pub fn newest_token(&self) -> Token {
+        match self.last_pick {
+            Some(pick) if self.steps_in_flight > 0 => Token::Picked(pick),
+            _ => Token::Known(self.tokens[self.tokens.len() - 1]),
+        }
     }
 
     pub fn sampler(&self) -> Sampler {
-        Sampler { choice: self.terms.sampler.choice.wrapping_add(self.id.choice as u32), ..self.terms.sampler }
+        self.terms.sampler_of(self.id.choice)
     }
 
-    /// The pick of the row after `drafts`, as if they were all kept.
-    pub fn pick(&self, drafts: &[u32], allowed: Mask) -> Pick {
+    /// The pick of the newest token's row. The guide, if there is one, must have its mask.
+    pub fn next_pick(&self) -> Pick {
+        let outlook = self.guide.as_ref().map(|guide| guide.outlook().expect("the mask was waited for"));
+        self.pick_after(&[], outlook.and_then(|outlook| outlook.mask.clone()))
+    }
+
+    /// The pick of the last of `drafts`' rows, as if they were all kept.
+    pub fn pick_after(&self, drafts: &[u32], allowed: Mask) -> Pick {
         Pick {
             sampler: self.sampler(),
             adjustments: self.adjuster.after(drafts),
@@ -182,16 +190,7 @@ impl Stream {
         }
     }
 
-    /// The picks of the last known row and of each draft's. Cuts `drafts` at the first that the constraint forbids.
-    pub fn picks(&mut self, drafts: &mut Vec<u32>) -> Result<Vec<Pick>, Failure> {
-        let Some(guide) = &mut self.guide else {
-            return Ok((0..=drafts.len()).map(|kept| self.pick(&drafts[..kept], None)).collect());
-        };
-        let masks = guide.masks(&self.tokens[self.terms.prompt_length..], drafts)?;
-        Ok(masks.into_iter().enumerate().map(|(kept, mask)| self.pick(&drafts[..kept], mask)).collect())
-    }
-
-    /// Adds a pick to the reply, and says if that ends it.
+    /// Adds a token to the reply, and says if that ends it.
     pub fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
         self.adjuster.record(token);
@@ -202,33 +201,18 @@ impl Stream {
     }
 }
 
-/// The pick that the first choice of `request` would have for each token of `reply`, had it generated those before.
-///
-/// It is for auditing a reply in one pass. The list ends early, at a token that the constraint forbids or fails on, or
-/// at which the reply would have ended.
-pub fn picks_along(request: Request, reply: &[u32], vocabulary: usize) -> Result<Vec<Pick>, Refusal> {
-    validate(&request, vocabulary, usize::MAX)?;
-    let mut stream = Stream::new(0, request, usize::MAX, false, false);
-    let mut picks = Vec::new();
-    for &token in reply.iter().take(stream.remaining()) {
-        let Some(pick) = stream.picks(&mut Vec::new()).ok().and_then(|mut picks| picks.pop()) else { break };
-        let goes_on = (token as usize) < vocabulary && allows(&pick.allowed, token);
-        picks.push(pick);
-        if !goes_on || stream.push(token).is_some() {
-            break;
-        }
-    }
-    Ok(picks)
-}
-
-/// The caller's snapshot positions, and one token short of the end, from which a repeated prompt has a row to run.
-fn marks(mut marks: Vec<usize>, prompt_length: usize, folds: bool) -> Vec<usize> {
-    marks.retain(|mark| (1..prompt_length).contains(mark));
-    if !folds || marks.iter().all(|mark| mark + NEAR_THE_END < prompt_length) {
+/// The caller's snapshot positions, and one token short of the end, from which a repeated prompt has a row to run. Of
+/// too many, the first and the last few stay.
+fn marks(terms: &Terms, has_folded_state: bool) -> Vec<usize> {
+    let prompt_length = terms.prompt_length();
+    let mut marks: Vec<_> = terms.snapshots.iter().copied().filter(|mark| (1..prompt_length).contains(mark)).collect();
+    let has_near_snapshot = has_folded_state && marks.iter().any(|mark| mark + NEAR_THE_END >= prompt_length);
+    if !has_near_snapshot {
         marks.push(prompt_length - 1);
     }
     marks.sort_unstable();
     marks.dedup();
-    marks.drain(1..marks.len().saturating_sub(MAX_SNAPSHOTS) + 1);
+    let excess = marks.len().saturating_sub(MAX_MARKS);
+    marks.drain(1..1 + excess);
     marks
 }

@@ -1,22 +1,27 @@
 //! The engine thread: it feeds commands to the scheduler and events to the sinks, and sleeps when there is no work.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::disk::IfBusy;
+use crate::event::{DraftCounts, Event, Failure, Finish, Sink};
 use crate::scheduler::Scheduler;
-use crate::stream::RequestId;
-use crate::{DraftCounts, Event, Failure, Finish, Health, Request, Sink, Statistics};
+use crate::status::{Health, Statistics};
+use crate::stream::{RequestId, SubmissionId};
+use crate::terms::Terms;
 
 /// How long an idle engine waits for a request before it saves the prompt cache, and then between batches.
-const SAVING_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(2)];
+const PAUSE_BEFORE_SAVING: Duration = Duration::from_millis(100);
+const PAUSE_BETWEEN_BATCHES: Duration = Duration::from_millis(2);
+
+pub const ALL_CHOICES: Range<usize> = 0..usize::MAX;
 
 pub enum Command {
-    /// Requests that arrive together.
-    Add(Vec<(RequestId, Request, Sink)>),
+    Add(Submission),
     Stop {
         request: RequestId,
         choices: Range<usize>,
@@ -27,15 +32,30 @@ pub enum Command {
     },
 }
 
+/// Requests that arrive together.
+pub struct Submission {
+    pub id: SubmissionId,
+    pub requests: Vec<(Terms, Sink)>,
+    /// Whether it has just one choice in all.
+    pub is_single: bool,
+}
+
+/// The choices that have been taken and have not ended.
+#[derive(Debug, Default)]
+pub struct OpenChoices {
+    pub all: usize,
+    /// Those that are the only one of their submission.
+    pub singles: usize,
+}
+
 /// What handles and the thread share. Requests are sent while it is locked and `health` is `Serving`, so none can
 /// arrive after the thread has emptied its channel for the last time.
 #[derive(Debug)]
 pub struct Shared {
     pub health: Health,
     pub statistics: Statistics,
-    /// Requests that were taken and have not ended.
-    pub open: usize,
-    pub next_request: RequestId,
+    pub open: OpenChoices,
+    pub next_submission: SubmissionId,
 }
 
 /// Every critical section leaves its data whole, so a poisoned lock is still good.
@@ -43,12 +63,18 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-struct Client {
+/// Who listens to one request.
+struct Listener {
     sink: Sink,
-    unfinished: Vec<usize>,
+    unfinished: BTreeSet<usize>,
+    is_single: bool,
 }
 
-impl Client {
+impl Listener {
+    fn new(terms: &Terms, sink: Sink, is_single: bool) -> Self {
+        Self { sink, unfinished: (0..terms.choices).collect(), is_single }
+    }
+
     /// False if the sink panicked.
     fn send(&mut self, event: Event) -> bool {
         catch_unwind(AssertUnwindSafe(|| (self.sink)(event))).is_ok()
@@ -59,131 +85,145 @@ pub struct Worker {
     scheduler: Scheduler,
     commands: Receiver<Command>,
     shared: Arc<Mutex<Shared>>,
-    clients: HashMap<RequestId, Client>,
-    draining: bool,
+    listeners: HashMap<RequestId, Listener>,
+    is_draining: bool,
     deadline: Option<Instant>,
 }
 
 impl Worker {
     pub fn new(scheduler: Scheduler, commands: Receiver<Command>, shared: Arc<Mutex<Shared>>) -> Self {
-        Self { scheduler, commands, shared, clients: HashMap::new(), draining: false, deadline: None }
+        Self { scheduler, commands, shared, listeners: HashMap::new(), is_draining: false, deadline: None }
     }
 
+    /// The whole life of the thread.
     pub fn run(mut self) {
-        let death = match catch_unwind(AssertUnwindSafe(|| self.serve())) {
-            Ok(served) => served.err().map(|error| error.to_string()),
-            Err(_) => Some("the engine thread panicked".to_owned()),
-        };
-        if let Some(cause) = &death {
-            tracing::error!("the engine stopped: {cause}");
+        match catch_unwind(AssertUnwindSafe(|| self.serve())) {
+            Ok(Ok(())) => self.stop(),
+            Ok(Err(error)) => self.die(error.to_string()),
+            Err(_) => self.die("the engine thread panicked".to_owned()),
         }
-        lock(&self.shared).health = death.clone().map_or(Health::Stopped, Health::Dead);
-        self.fail_everyone(&death.clone().map_or(Failure::ShutDown, Failure::Engine));
-        if death.is_none()
-            && let Err(error) = self.scheduler.save_all()
-        {
+    }
+
+    fn stop(&mut self) {
+        lock(&self.shared).health = Health::Stopped;
+        self.fail_everyone(&Failure::ShutDown);
+        if let Err(error) = self.scheduler.save_all() {
             tracing::warn!("the prompt cache was not saved: {error}");
         }
     }
 
+    fn die(&mut self, cause: String) {
+        tracing::error!("the engine stopped: {cause}");
+        lock(&self.shared).health = Health::Dead(cause.clone());
+        self.fail_everyone(&Failure::Engine(cause));
+    }
+
+    /// Runs turns until it has drained, or its deadline has passed.
     fn serve(&mut self) -> verbatim_program::Result<()> {
         loop {
             if self.scheduler.is_idle() {
-                let Some(command) = self.wait()? else { return Ok(()) };
+                let Some(command) = self.wait_for_command()? else { return Ok(()) };
                 self.obey(command);
             }
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command);
             }
-            self.deliver();
+            self.deliver_events();
             if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(());
             }
+            // What a turn had committed before it failed is still delivered.
             let turned = self.scheduler.turn();
-            self.deliver();
+            self.deliver_events();
             turned?;
         }
     }
 
     /// Saves the prompt cache and then sleeps, until a command comes. `None` if the thread should end.
-    fn wait(&mut self) -> verbatim_program::Result<Option<Command>> {
-        if self.draining {
+    fn wait_for_command(&mut self) -> verbatim_program::Result<Option<Command>> {
+        if self.is_draining {
             return Ok(None);
         }
-        let [first, later] = SAVING_PAUSES;
-        let mut pause = self.scheduler.has_disk().then_some(first);
-        while let Some(duration) = pause {
-            match self.commands.recv_timeout(duration) {
-                Err(RecvTimeoutError::Timeout) => pause = self.scheduler.save_some(false)?.then_some(later),
+        let mut has_more_to_save = self.scheduler.has_disk();
+        let mut pause = PAUSE_BEFORE_SAVING;
+        while has_more_to_save {
+            match self.commands.recv_timeout(pause) {
+                Err(RecvTimeoutError::Timeout) => has_more_to_save = self.scheduler.save_batch(IfBusy::Skip)?,
                 received => return Ok(received.ok()),
             }
+            pause = PAUSE_BETWEEN_BATCHES;
         }
         Ok(self.commands.recv().ok())
     }
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Add(requests) => {
-                for (id, request, sink) in requests {
-                    self.clients.insert(id, Client { sink, unfinished: (0..request.choices).collect() });
-                    self.scheduler.add(id, request);
+            Command::Add(Submission { id: submission, requests, is_single }) => {
+                for (index, (terms, sink)) in requests.into_iter().enumerate() {
+                    let id = RequestId { submission, index };
+                    self.listeners.insert(id, Listener::new(&terms, sink, is_single));
+                    self.scheduler.add(id, terms);
                 }
             }
-            Command::Stop { request, choices } => self.scheduler.end(request, choices, &Finish::Stopped),
+            Command::Stop { request, choices } => self.scheduler.end_choices(request, choices, &Finish::Stopped),
             Command::Drain { deadline } => {
-                self.draining = true;
+                self.is_draining = true;
                 self.deadline = self.deadline.into_iter().chain(deadline).min();
             }
         }
     }
 
     /// Statistics and the queue's count come first, so that whoever hears of an event finds them up to date.
-    fn deliver(&mut self) {
+    fn deliver_events(&mut self) {
+        // Delivering can make more events, by stopping a request whose sink has panicked.
         loop {
             lock(&self.shared).statistics = self.scheduler.statistics();
             let events = self.scheduler.take_events();
             if events.is_empty() {
                 return;
             }
-            events.into_iter().for_each(|(id, event)| self.deliver_one(id, event));
-        }
-    }
-
-    fn deliver_one(&mut self, id: RequestId, event: Event) {
-        let Some(client) = self.clients.get_mut(&id) else { return };
-        if let Event::Finished { choice, .. } = &event {
-            client.unfinished.retain(|other| other != choice);
-        }
-        if client.unfinished.is_empty() {
-            lock(&self.shared).open -= 1;
-            client.send(event);
-            self.clients.remove(&id);
-        } else if !client.send(event) {
-            self.scheduler.end(id, 0..usize::MAX, &Finish::Stopped);
-        }
-    }
-
-    /// Does not touch the scheduler, which may be broken.
-    fn fail_everyone(&mut self, failure: &Failure) {
-        let mut clients: Vec<_> = self.clients.drain().map(|(_, client)| client).collect();
-        for command in self.commands.try_iter() {
-            if let Command::Add(requests) = command {
-                let client =
-                    |(_, request, sink): (_, Request, _)| Client { sink, unfinished: (0..request.choices).collect() };
-                clients.extend(requests.into_iter().map(client));
+            for (id, event) in events {
+                self.deliver(id, event);
             }
         }
-        let failed = clients.iter().map(|client| client.unfinished.len() as u64).sum::<u64>();
+    }
+
+    fn deliver(&mut self, id: RequestId, event: Event) {
+        let Some(listener) = self.listeners.get_mut(&id) else { return };
+        if let Event::Finished { choice, .. } = &event {
+            listener.unfinished.remove(choice);
+            let open = &mut lock(&self.shared).open;
+            open.all -= 1;
+            open.singles -= usize::from(listener.is_single);
+        }
+        let was_heard = listener.send(event);
+        if listener.unfinished.is_empty() {
+            self.listeners.remove(&id);
+        } else if !was_heard {
+            self.scheduler.end_choices(id, ALL_CHOICES, &Finish::Stopped);
+        }
+    }
+
+    /// Fails every open choice, those still in the channel too. It does not touch the scheduler, which may be broken.
+    fn fail_everyone(&mut self, failure: &Failure) {
+        let mut listeners: Vec<_> = self.listeners.drain().map(|(_, listener)| listener).collect();
+        for command in self.commands.try_iter() {
+            if let Command::Add(Submission { requests, is_single, .. }) = command {
+                listeners.extend(requests.into_iter().map(|(terms, sink)| Listener::new(&terms, sink, is_single)));
+            }
+        }
+        let failed: u64 = listeners.iter().map(|listener| listener.unfinished.len() as u64).sum();
         {
             let statistics = &mut lock(&self.shared).statistics;
-            (statistics.running, statistics.waiting) = (0, 0);
+            statistics.running = 0;
+            statistics.waiting = 0;
             statistics.finished += failed;
             statistics.failed += failed;
         }
-        for mut client in clients {
-            for choice in std::mem::take(&mut client.unfinished) {
+        for mut listener in listeners {
+            for choice in std::mem::take(&mut listener.unfinished) {
                 let reason = Finish::Failed(failure.clone());
-                client.send(Event::Finished { choice, reason, drafts: DraftCounts::default() });
+                listener.send(Event::Finished { choice, reason, drafts: DraftCounts::default() });
             }
         }
     }

@@ -167,6 +167,7 @@ fn split_header(file: &[u8]) -> Result<([u8; blake3::OUT_LEN], &[u8]), String> {
 }
 
 /// Parses an entry file of the disk cache, whatever its checksum. It is for fuzzing.
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn check_cache_file(file: &[u8]) -> Result<(), String> {
     let (_checksum, payload) = split_header(file)?;
     SavedEntry::parse(payload).map(drop)

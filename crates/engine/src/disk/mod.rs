@@ -15,6 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use crate::model::Model;
 use crate::options::{DiskCache, StartError};
 use folder::{Folder, NewFile};
+#[cfg(feature = "fuzzing")]
 pub use format::check_cache_file;
 use format::{FileName, HEADER_BYTES, Owner, SavedEntry};
 

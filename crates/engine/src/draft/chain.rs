@@ -1,213 +1,196 @@
-//! One stream's drafts for one step, and what the stream remembers between steps.
+//! One stream's drafts for one step.
+//!
+//! A chain starts at the stream's newest token, its *anchor*. First come the drafts that the host knows, and then any
+//! *unseen* guesses, which a network has been asked for and which are still on the device.
 
 use std::ops::Range;
 
-use super::drafter::Guess;
-use super::lookup::{Lookup, Match, Text};
-use super::odds::{Kind, Odds, Record};
-use crate::stream::{Stream, Terms};
+use verbatim_program::Pick;
+
+use super::guess::{Guess, RIVALS};
+use crate::history::{DraftHistory, DraftKind, Match, Origin, SharedOdds, Text};
+use crate::stream::Stream;
 
 /// A draft less likely than this to be kept is not worth a row on any device.
 const LEAST_SURVIVAL: f32 = 0.04;
-/// The index is sized for a reply of at most this many tokens. A longer one overwrites old suffixes.
-const EXPECTED_REPLY: usize = 4096;
 
-#[derive(Debug, Clone, Copy)]
-pub enum Source {
-    Forced,
-    Lookup,
-    /// With its kind, if the host saw it before it was verified.
-    Drafter(Option<Kind>),
-}
-
-#[derive(Debug)]
-pub struct Notes {
-    pub lookup: Lookup,
-    /// Of all the stream's tokens, once the prompt is indexed.
-    matched: Option<Match>,
-    pub record: Record,
-    /// The last step's drafts, verified or not: the tokens that come show which were right.
-    pub unjudged: Vec<(u32, Source)>,
-}
-
-impl Notes {
-    pub fn new(terms: &Terms) -> Self {
-        Self {
-            lookup: Lookup::new(terms.limit.min(terms.prompt_length + EXPECTED_REPLY)),
-            matched: None,
-            record: Record::new(terms.sampler.temperature > 0.0),
-            unjudged: Vec::new(),
-        }
-    }
-
-    pub fn read_prompt(&mut self, prompt: &[u32]) {
-        if self.lookup.len() < prompt.len() {
-            self.lookup.index(prompt);
-            self.matched = self.lookup.find(Text { known: prompt, drafts: &[] }, None);
-        }
-    }
-
-    /// Judges every source by the `new` last of `tokens`.
-    pub fn learn(&mut self, tokens: &[u32], new: usize, odds: &mut Odds) {
-        let start = tokens.len() - new;
-        self.read_prompt(&tokens[..start]);
-        if self.unjudged.is_empty() {
-            self.record.forget_a_little();
-        }
-        for (place, ((draft, source), &token)) in self.unjudged.drain(..).zip(&tokens[start..]).enumerate() {
-            let kinds = match source {
-                Source::Forced => [Some(Kind::FORCED), None],
-                // Lookup is judged at every token, below.
-                Source::Lookup => [None, None],
-                Source::Drafter(seen) => [seen, Some(Kind::model(place))],
-            };
-            kinds.into_iter().flatten().for_each(|kind| odds.add(&mut self.record, kind, draft == token));
-            if draft != token {
-                break;
-            }
-        }
-        for end in start + 1..=tokens.len() {
-            if let Some(Match { next, length }) = self.matched {
-                odds.add(&mut self.record, Kind::lookup(length), tokens[next] == tokens[end - 1]);
-            }
-            self.lookup.index(&tokens[..end]);
-            self.matched = self.lookup.find(Text { known: &tokens[..end], drafts: &[] }, self.matched);
-        }
-    }
+/// What one more pass of the drafter would do for a chain.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reach {
+    /// The drafts that it would add.
+    pub drafts: usize,
+    /// The rows that it would take in every round.
+    pub rows: usize,
+    /// More rows, which catch up with the stream once and for all.
+    pub backlog: usize,
 }
 
 /// Drafts in a row, each from whichever source is likeliest to be right there.
 pub struct Chain<'a> {
     pub stream: &'a Stream,
-    notes: &'a Notes,
-    odds: &'a Odds,
+    history: &'a DraftHistory,
+    odds: &'a SharedOdds,
     vocabulary: usize,
-    /// Most drafts.
-    depth: usize,
-    /// Of the stream's tokens and the drafts.
+    most_drafts: usize,
+    /// The longest match of the stream's tokens and the known drafts.
     matched: Option<Match>,
+    /// The known drafts, and the origin of each.
     pub drafts: Vec<u32>,
-    pub sources: Vec<Source>,
-    /// For each draft, the chance that it and all before it are kept. After those of `drafts` come those of the
-    /// network's unseen guesses.
+    pub origins: Vec<Origin>,
+    /// For each draft, known or unseen, the chance that it and all before it are kept.
     pub survival: Vec<f32>,
-    /// Cleared when the drafter has been left out of a pass for this stream.
-    pub asks_model: bool,
-    /// How many guesses the network has been asked for.
+    /// Cleared when the drafter has been left out of a pass for this stream, or its guess was not taken.
+    pub wants_guesses: bool,
+    /// How many guesses a network has been asked for.
     pub guessed: usize,
     /// The stream's picks in the newest step: the anchor, if that step made it, and then the network's last guesses.
-    pub picks: Range<usize>,
+    pub newest_picks: Range<usize>,
 }
 
 impl<'a> Chain<'a> {
-    /// `None` if the stream takes no drafts.
-    pub fn new(stream: &'a Stream, odds: &'a Odds, vocabulary: usize, depth: usize) -> Option<Self> {
-        let notes = stream.notes.as_ref()?;
+    /// An empty chain, or `None` if the stream takes no drafts now.
+    pub fn new(stream: &'a Stream, odds: &'a SharedOdds, vocabulary: usize, most_drafts: usize) -> Option<Self> {
+        let history = stream.history.as_ref()?;
+        if stream.guide.as_ref().is_some_and(|guide| !guide.takes_drafts()) {
+            return None;
+        }
         Some(Self {
             stream,
-            notes,
+            history,
             odds,
             vocabulary,
             // The last token of a reply needs no row.
-            depth: depth.min(stream.remaining().saturating_sub(1)),
-            matched: notes.matched,
+            most_drafts: most_drafts.min(stream.remaining().saturating_sub(1)),
+            matched: history.matched,
             drafts: Vec::new(),
-            sources: Vec::new(),
+            origins: Vec::new(),
             survival: Vec::new(),
-            asks_model: true,
+            wants_guesses: true,
             guessed: 0,
-            picks: stream.last_pick.map_or(0..0, |pick| pick..pick + 1),
+            newest_picks: stream.last_pick.map_or(0..0, |pick| pick..pick + 1),
         })
     }
 
-    /// Drafts, seen and unseen.
+    /// The number of drafts, known and unseen.
     pub fn len(&self) -> usize {
         self.survival.len()
     }
 
+    /// How many more drafts it may have.
     pub fn room(&self) -> usize {
-        self.depth - self.len()
+        self.most_drafts - self.len()
     }
 
-    /// The picks of the pass in flight that follow `drafts`.
+    /// The unseen guesses, as picks of the pass in flight.
     pub fn unseen(&self) -> Range<usize> {
-        self.picks.start..self.picks.start + self.len() - self.drafts.len()
+        let count = self.len() - self.drafts.len();
+        self.newest_picks.start..self.newest_picks.start + count
     }
 
-    fn text(&self) -> Text<'_> {
-        Text { known: &self.stream.tokens, drafts: &self.drafts }
+    pub fn chance(&self, kind: DraftKind) -> f32 {
+        self.odds.chance(&self.history.odds, kind)
     }
 
-    pub fn chance(&self, kind: Kind) -> f32 {
-        self.odds.chance(&self.notes.record, kind)
-    }
-
-    /// The chance that one more draft of this kind would be kept, or `None` if there is no room for it.
-    fn survival_of(&self, kind: Kind) -> Option<f32> {
-        (self.room() > 0).then(|| self.survival.last().unwrap_or(&1.0) * self.chance(kind))
-    }
-
-    /// The chances of the drafter's next guesses, for as many as there is room.
+    /// The survival of each of the drafter's next guesses, for as many as there is room.
     pub fn prospects(&self) -> impl Iterator<Item = f32> {
-        (self.len()..self.depth).scan(*self.survival.last().unwrap_or(&1.0), |survival, place| {
-            *survival *= self.chance(Kind::model(place));
+        (self.len()..self.most_drafts).scan(self.last_survival(), |survival, place| {
+            *survival *= self.chance(DraftKind::unseen_guess(place));
             Some(*survival)
         })
     }
 
-    fn push(&mut self, token: u32, kind: Kind, source: Source) -> bool {
-        let Some(survival) = self.survival_of(kind) else { return false };
-        if token as usize >= self.vocabulary || self.stream.terms.end_tokens.contains(&token) {
-            self.depth = self.len();
-            return false;
-        }
-        self.drafts.push(token);
-        self.sources.push(source);
-        self.survival.push(survival);
-        self.matched = self.notes.lookup.find(self.text(), self.matched);
-        true
+    /// The drafter's pick after the known drafts: the target's own, keyed noise included, but with no mask.
+    pub fn guessing_pick(&self, with_rivals: bool) -> Pick {
+        let is_sampled = self.stream.terms.sampler.temperature > 0.0;
+        let top_logprobs = if is_sampled && with_rivals { RIVALS } else { 0 };
+        Pick { top_logprobs, ..self.stream.pick_after(&self.drafts, None) }
     }
 
-    pub fn add_forced(&mut self, tokens: &[u32]) {
-        tokens.iter().all(|&token| self.push(token, Kind::FORCED, Source::Forced));
+    /// Adds the tokens that the stream's constraint forces.
+    pub fn add_forced(&mut self) {
+        let Some(outlook) = self.stream.guide.as_ref().and_then(|guide| guide.outlook()) else { return };
+        for &token in &outlook.forced {
+            if !self.push(token, DraftKind::FORCED, Origin::Forced) {
+                break;
+            }
+        }
     }
 
     /// Follows lookup for as long as each token has at least this chance.
     pub fn add_lookups(&mut self, least_chance: f32) {
-        while let Some(Match { next, length }) = self.matched.filter(|_| self.unseen().is_empty()) {
-            let kind = Kind::lookup(length);
-            let likely = self.survival_of(kind).is_some_and(|survival| survival >= LEAST_SURVIVAL);
-            if !likely || self.chance(kind) < least_chance || !self.push(self.text().at(next), kind, Source::Lookup) {
+        if !self.unseen().is_empty() {
+            return;
+        }
+        while let Some(Match { next, length }) = self.matched {
+            let kind = DraftKind::lookup(length);
+            let chance = self.chance(kind);
+            let is_likely = chance >= least_chance && self.last_survival() * chance >= LEAST_SURVIVAL;
+            if !is_likely || !self.push(self.text().at(next), kind, Origin::Lookup) {
                 break;
             }
         }
     }
 
     /// Counts on these picks of the network's next pass.
-    pub fn expect(&mut self, picks: Range<usize>) {
-        (self.guessed, self.picks, self.asks_model) = (self.guessed + picks.len(), picks, true);
+    pub fn expect_guesses(&mut self, picks: Range<usize>) {
+        self.guessed += picks.len();
+        self.newest_picks = picks;
+        self.wants_guesses = true;
         self.add_unseen();
     }
 
+    /// Takes guesses from `first_place` on, if they agree with the drafts that are there. False unless it takes all.
+    pub fn add_guesses(&mut self, first_place: usize, guesses: &[Guess]) -> bool {
+        self.survival.truncate(self.drafts.len());
+        if first_place > self.drafts.len() {
+            return false;
+        }
+        for (&guess, place) in guesses.iter().zip(first_place..) {
+            let is_taken = match self.drafts.get(place) {
+                Some(&draft) => draft == guess.token,
+                None => self.push_guess(guess),
+            };
+            if !is_taken {
+                return false;
+            }
+        }
+        self.add_unseen();
+        true
+    }
+
+    /// Gives a survival to each guess that has been asked for and has none.
     fn add_unseen(&mut self) {
         let unseen: Vec<_> = self.prospects().take(self.guessed.saturating_sub(self.len())).collect();
         self.survival.extend(unseen);
     }
 
-    /// Takes guesses from place `from` on, if they agree with the drafts that are there. False unless it takes all.
-    pub fn add_guesses(&mut self, from: usize, guesses: &[Guess]) -> bool {
-        self.survival.truncate(self.drafts.len());
-        let takes_all = from <= self.drafts.len()
-            && guesses.iter().zip(from..).all(|(&Guess { token, confidence }, place)| match self.drafts.get(place) {
-                Some(&draft) => draft == token,
-                None => {
-                    let kind = Kind::guess(confidence, self.matched.map(|found| self.text().at(found.next) == token));
-                    self.push(token, kind, Source::Drafter(Some(kind)))
-                }
-            });
-        if takes_all {
-            self.add_unseen();
+    fn push_guess(&mut self, Guess { token, confidence }: Guess) -> bool {
+        let lookup_agrees = self.matched.map(|matched| self.text().at(matched.next) == token);
+        let kind = DraftKind::guess(confidence, lookup_agrees);
+        self.push(token, kind, Origin::Guess(kind))
+    }
+
+    /// Adds a known draft. False if there is no room for it, or if no row could follow it, which ends the chain.
+    fn push(&mut self, token: u32, kind: DraftKind, origin: Origin) -> bool {
+        if self.room() == 0 {
+            return false;
         }
-        takes_all
+        if token as usize >= self.vocabulary || self.stream.terms.end_tokens.contains(&token) {
+            self.most_drafts = self.len();
+            return false;
+        }
+        self.survival.push(self.last_survival() * self.chance(kind));
+        self.drafts.push(token);
+        self.origins.push(origin);
+        self.matched = self.history.lookup.find(self.text(), self.matched);
+        true
+    }
+
+    fn last_survival(&self) -> f32 {
+        self.survival.last().copied().unwrap_or(1.0)
+    }
+
+    fn text(&self) -> Text<'_> {
+        Text { known: &self.stream.tokens, drafts: &self.drafts }
     }
 }

@@ -5,11 +5,11 @@
 //! pay, which may be none. Nothing here can change a token.
 
 mod chain;
-mod cost;
+mod costs;
+mod curve;
 mod drafter;
-mod lookup;
+mod guess;
 mod network;
-mod odds;
 mod policy;
 mod round;
 mod small_model;
@@ -19,42 +19,65 @@ use std::ops::Range;
 
 use verbatim_program::Result;
 
+use crate::clock::Clock;
+use crate::history::{Draft, DraftHistory, DraftKind, Origin, SharedOdds};
 use crate::model::Model;
-use crate::scheduler::Clock;
+use crate::options::{DraftPolicy, Options};
 use crate::stream::{Stream, StreamId};
-use crate::{DraftPolicy, Options};
-pub use chain::Notes;
-use chain::{Chain, Source};
+use chain::Chain;
+use costs::Costs;
 pub use drafter::Drafter;
+use guess::token_on_device;
 pub use network::Network;
-use odds::{Kind, Odds};
-pub use policy::Space;
-use policy::{Costs, Stalls, made};
-use round::{Pass, Round, token_of};
-use small_model::Ask;
+pub use policy::DraftRoom;
+use policy::{Judge, Stalls, break_even_chance, chain_to_probe, drafts_that_fit};
+use round::{PassInFlight, Round};
+use small_model::Question;
 pub use small_model::SmallModel;
 
-/// Older tokens of long prompts that are indexed after each step, among all streams.
-const BACKLOG_PER_STEP: usize = 1024;
+/// Older tokens of long prompts that are indexed for lookup after each step, among all streams.
+const INDEXING_PER_STEP: usize = 1024;
 
 /// The drafts to verify for one stream.
 #[derive(Debug, Clone, Default)]
 pub struct Proposal {
     pub known: Vec<u32>,
-    /// More, which are these picks of the pass in flight.
+    /// More, which are these picks of the drafter's pass in flight.
     pub unseen: Range<usize>,
 }
 
+impl Proposal {
+    pub fn len(&self) -> usize {
+        self.known.len() + self.unseen.len()
+    }
+
+    /// Makes the unseen drafts known, from the tokens of the pass's picks.
+    pub fn reveal(&mut self, guesses: &[u32]) {
+        self.known.extend(std::mem::take(&mut self.unseen).map(|pick| guesses[pick]));
+    }
+}
+
+/// What is left of a chain once it no longer borrows its stream.
+struct FinishedChain {
+    stream: StreamId,
+    /// All of its drafts, of which the first `verified` go into the step.
+    drafts: Proposal,
+    origins: Vec<Origin>,
+    verified: usize,
+}
+
+/// Everything about drafts that outlasts a round and belongs to no one stream.
 pub struct Drafting {
     policy: DraftPolicy,
-    odds: Odds,
-    vocabulary: usize,
-    /// What is left of [`BACKLOG_PER_STEP`].
-    backlog_allowed: usize,
-    costs: Costs,
     drafter: Option<Drafter>,
-    /// From [`propose`](Self::propose) to [`land`](Self::land): the round's last pass, and each stream's picks in it.
-    flying: Option<Pass>,
+    odds: SharedOdds,
+    costs: Costs,
+    vocabulary: usize,
+    /// What is left of [`INDEXING_PER_STEP`].
+    indexing_left: usize,
+    /// From [`propose`](Self::propose) to [`collect_pass`](Self::collect_pass): the round's last pass, and each
+    /// stream's picks in it.
+    pass_in_flight: Option<PassInFlight>,
     unseen: Vec<(StreamId, Range<usize>)>,
     clock: Clock,
 }
@@ -63,146 +86,180 @@ impl Drafting {
     pub fn new(drafter: Option<Drafter>, vocabulary: usize, options: &Options, clock: Clock) -> Self {
         Self {
             policy: options.policy,
-            odds: Odds::default(),
-            vocabulary,
-            backlog_allowed: 0,
-            costs: Costs::new(options.doubling_rows),
             drafter,
-            flying: None,
+            odds: SharedOdds::default(),
+            costs: Costs::new(options.doubling_rows),
+            vocabulary,
+            indexing_left: 0,
+            pass_in_flight: None,
             unseen: Vec::new(),
             clock,
         }
     }
 
-    /// The drafts for each of `streams`, whose tokens must all be known. No step may be in flight, and the next must be
-    /// followed by [`land`](Self::land).
-    pub fn propose(&mut self, target: &mut Model, streams: &mut [&mut Stream], space: Space) -> Result<Vec<Proposal>> {
-        self.costs.start_round();
-        let (policy, mut forced) = (self.policy, Vec::new());
-        for stream in streams.iter_mut().filter(|stream| stream.notes.is_some()) {
-            forced.push(if policy == DraftPolicy::DrafterOnly { Vec::new() } else { stream.forced() });
-            if let Some(Drafter::Network(network)) = &self.drafter {
-                let end = network.end(stream);
-                target.store.reserve(&mut stream.state, end);
+    /// Runs a round, and returns the drafts for each of `streams`, whose tokens must all be known.
+    ///
+    /// No step may be in flight. Once the next is submitted, [`collect_pass`](Self::collect_pass) must be called.
+    pub fn propose(
+        &mut self,
+        target: &mut Model,
+        streams: &mut [&mut Stream],
+        room: DraftRoom,
+    ) -> Result<Vec<Proposal>> {
+        if let Some(Drafter::Network(network)) = &self.drafter {
+            // A stream that gets no pages is left out of the passes.
+            for stream in streams.iter_mut().filter(|stream| stream.history.is_some()) {
+                stream.reserve(&mut target.store, network.rows_written(stream));
             }
         }
-        let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, space.depth);
-        let mut chains: Vec<_> = streams.iter().filter_map(|stream| new_chain(stream)).collect();
-        chains.iter_mut().zip(&forced).for_each(|(chain, forced)| chain.add_forced(forced));
-        if let Some(drafter) = &mut self.drafter {
-            let (costs, clock, flying) = (&mut self.costs, &self.clock, &mut self.flying);
-            Round { target, costs, clock, policy, flying }.run(drafter, &mut chains, space)?;
+        let mut chains = self.fill_chains(target, streams, room)?.into_iter().peekable();
+        let mut proposals = Vec::with_capacity(streams.len());
+        for stream in streams {
+            proposals.push(match chains.next_if(|chain| chain.stream == stream.id) {
+                Some(chain) => self.proposal_of(chain, stream),
+                None => Proposal::default(),
+            });
         }
-        if policy != DraftPolicy::DrafterOnly {
+        Ok(proposals)
+    }
+
+    /// The chains of those streams that take drafts, in the same order.
+    fn fill_chains(
+        &mut self,
+        target: &mut Model,
+        streams: &[&mut Stream],
+        room: DraftRoom,
+    ) -> Result<Vec<FinishedChain>> {
+        self.costs.start_round();
+        let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, room.most_per_stream);
+        let mut chains: Vec<_> = streams.iter().filter_map(|stream| new_chain(stream)).collect();
+        let uses_all_sources = self.policy != DraftPolicy::DrafterOnly;
+        if uses_all_sources {
+            chains.iter_mut().for_each(Chain::add_forced);
+        }
+        if let Some(drafter) = &mut self.drafter {
+            let (costs, clock, policy) = (&mut self.costs, &self.clock, self.policy);
+            let round = Round { target, costs, clock, policy, room, in_flight: None };
+            self.pass_in_flight = round.run(drafter, &mut chains)?;
+        }
+        if uses_all_sources {
             chains.iter_mut().for_each(|chain| chain.add_lookups(0.0));
         }
-
-        let mut offers = made(&chains);
-        if policy == DraftPolicy::Measured {
-            self.costs.keep_what_pays(&mut offers, space, Stalls::One);
-        }
-        let mut depths = vec![0; chains.len()];
-        offers.iter().take(space.spare_rows).for_each(|offer| depths[offer.chain] += 1);
-
-        let chains: Vec<_> = chains.into_iter().map(|chain| (chain.unseen(), chain.drafts, chain.sources)).collect();
-        let mut chains = chains.into_iter().zip(depths);
-        let proposal = |stream: &mut &mut Stream| {
-            let notes = stream.notes.as_mut()?;
-            let ((unseen, mut known, sources), depth) = chains.next()?;
-            notes.unjudged.extend(known.iter().copied().zip(sources));
-            self.unseen.extend((!unseen.is_empty()).then(|| (stream.id, unseen.clone())));
-            known.truncate(depth);
-            Some(Proposal { unseen: unseen.start..unseen.start + depth - known.len(), known })
+        let verified = match self.policy {
+            DraftPolicy::Measured => Judge { costs: &self.costs, room, stalls: Stalls::One }.drafts_that_pay(&chains),
+            DraftPolicy::Everything | DraftPolicy::DrafterOnly => drafts_that_fit(&chains, room),
         };
-        Ok(streams.iter_mut().map(proposal).map(Option::unwrap_or_default).collect())
+        let finish = |(chain, verified): (Chain, usize)| FinishedChain {
+            stream: chain.stream.id,
+            drafts: Proposal { unseen: chain.unseen(), known: chain.drafts },
+            origins: chain.origins,
+            verified,
+        };
+        Ok(chains.into_iter().zip(verified).map(finish).collect())
+    }
+
+    /// Notes all of a chain's drafts to be judged, and returns those that are to be verified.
+    fn proposal_of(&mut self, chain: FinishedChain, stream: &mut Stream) -> Proposal {
+        let Proposal { mut known, unseen } = chain.drafts;
+        if let Some(history) = &mut stream.history {
+            history.unjudged.extend(known.iter().zip(chain.origins).map(|(&token, origin)| Draft { token, origin }));
+        }
+        if !unseen.is_empty() {
+            self.unseen.push((stream.id, unseen.clone()));
+        }
+        known.truncate(chain.verified);
+        let verified_unseen = chain.verified - known.len();
+        Proposal { known, unseen: unseen.start..unseen.start + verified_unseen }
     }
 
     /// Waits for the pass that is in flight, if one is, and returns the tokens of its picks.
-    pub fn land(&mut self, target: &mut Model, streams: &mut BTreeMap<StreamId, Stream>) -> Result<Option<Vec<u32>>> {
-        let Some(pass) = self.flying.take() else { return Ok(None) };
-        let tokens: Vec<_> = pass.collect(target, &mut self.costs, &self.clock)?.iter().map(token_of).collect();
+    pub fn collect_pass(
+        &mut self,
+        target: &mut Model,
+        streams: &mut BTreeMap<StreamId, Stream>,
+    ) -> Result<Option<Vec<u32>>> {
+        let Some(pass) = self.pass_in_flight.take() else { return Ok(None) };
+        let outcomes = pass.collect(target, &mut self.costs, &self.clock)?.into_picks();
+        let guesses: Vec<_> = outcomes.iter().map(token_on_device).collect();
         for (id, picks) in self.unseen.drain(..) {
-            if let Some(notes) = streams.get_mut(&id).and_then(|stream| stream.notes.as_mut()) {
-                notes.unjudged.extend(tokens[picks].iter().map(|&token| (token, Source::Drafter(None))));
+            if let Some(history) = streams.get_mut(&id).and_then(|stream| stream.history.as_mut()) {
+                history
+                    .unjudged
+                    .extend(guesses[picks].iter().map(|&token| Draft { token, origin: Origin::UnseenGuess }));
             }
         }
-        Ok(Some(tokens))
+        Ok(Some(guesses))
     }
 
-    /// Whether drafts are likely to gain more than running ahead does. The last token of each stream may be unseen.
-    pub fn is_worth_a_stall(&mut self, streams: &[&Stream], space: Space) -> bool {
+    /// Whether drafts are likely to gain more than running ahead does. Each stream's last token may still be in flight.
+    pub fn is_worth_a_stall(&mut self, streams: &[&Stream], room: DraftRoom) -> bool {
         self.costs.start_round();
-        let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, space.depth);
+        let new_chain = |stream| Chain::new(stream, &self.odds, self.vocabulary, room.most_per_stream);
         let mut chains: Vec<_> = streams.iter().filter_map(|stream| new_chain(stream)).collect();
-        if chains.is_empty() || self.policy != DraftPolicy::Measured {
-            return !chains.is_empty();
+        if chains.is_empty() {
+            return false;
         }
-        if let Some(drafter) = &self.drafter
-            && (!self.costs.worth_a_pass(&chains, drafter, space, Stalls::Two).is_empty()
-                || self.costs.probe(&chains, drafter).is_some())
-        {
+        if self.policy != DraftPolicy::Measured {
             return true;
+        }
+        let judge = Judge { costs: &self.costs, room, stalls: Stalls::Two };
+        if let Some(drafter) = &self.drafter {
+            let pass_pays = !judge.chains_worth_a_pass(&chains, drafter).is_empty();
+            if pass_pays || chain_to_probe(&self.costs, &chains, drafter).is_some() {
+                return true;
+            }
         }
         for chain in &mut chains {
             chain.add_lookups(0.0);
-            // The first draft stands for the pick in flight.
-            chain.survival.drain(..chain.stream.unseen.min(chain.survival.len()));
+            // The first draft stands for the pick in flight, and so gains nothing.
+            chain.survival.drain(..chain.stream.steps_in_flight.min(chain.survival.len()));
         }
-        let mut offers = made(&chains);
-        self.costs.keep_what_pays(&mut offers, space, Stalls::Two);
-        !offers.is_empty()
+        judge.drafts_that_pay(&chains).into_iter().any(|drafts| drafts > 0)
     }
 
-    /// Lets a small model read the prompts as far as the target has, if it is likely to pay among `running` streams.
-    pub fn follow(&mut self, streams: &[&Stream], running: usize) -> Result<()> {
+    /// Lets a small model read these streams' prompts as far as the target has, if it is likely to pay among `running`.
+    pub fn read_prompts(&mut self, streams: &[&Stream], running: usize) -> Result<()> {
         let Some(Drafter::Small(drafter)) = &mut self.drafter else { return Ok(()) };
-        let (insists, break_even) = (self.policy != DraftPolicy::Measured, self.costs.break_even(running));
-        let pays = |notes: &Notes| insists || self.odds.chance(&notes.record, Kind::model(0)) > break_even;
-        let asks = streams.iter().filter(|stream| stream.notes.as_ref().is_some_and(pays)).map(|stream| Ask {
-            stream: stream.id,
-            known: stream.text().first(stream.state.length()),
-            drafts: &[],
-            pick: None,
-            marks: &stream.filling.marks,
-        });
-        drafter.pass(asks.collect()).map(drop)
-    }
-
-    /// Indexes the prompt up to `end`, so that a long one is not indexed all at once.
-    pub fn read(&self, stream: &mut Stream, end: usize) {
-        if let Some(notes) = &mut stream.notes {
-            notes.read_prompt(&stream.tokens[..end]);
-        }
+        let break_even = break_even_chance(&self.costs, running);
+        let pays = |history: &DraftHistory| {
+            self.policy != DraftPolicy::Measured
+                || self.odds.chance(&history.odds, DraftKind::unseen_guess(0)) > break_even
+        };
+        let questions =
+            streams.iter().filter(|stream| stream.history.as_ref().is_some_and(pays)).map(|stream| Question {
+                stream: stream.id,
+                known: stream.text().first(stream.state.length()),
+                drafts: &[],
+                pick: None,
+                marks: stream.marks(),
+            });
+        drafter.pass(questions.collect()).map(drop)
     }
 
     /// Learns from the `new` tokens that a step has added to a stream.
     pub fn learn(&mut self, stream: &mut Stream, new: usize) {
-        if let Some(notes) = &mut stream.notes {
-            notes.learn(&stream.tokens, new, &mut self.odds);
-            self.backlog_allowed -= notes.lookup.index_older(&stream.tokens, self.backlog_allowed);
+        if let Some(history) = &mut stream.history {
+            history.learn(&stream.tokens, new, &mut self.odds);
+            self.indexing_left -= history.lookup.index_older(&stream.tokens, self.indexing_left);
         }
     }
 
+    /// Lets go of whatever the drafter holds for a stream that has ended or is paused.
     pub fn release(&mut self, stream: &Stream) {
         if let Some(Drafter::Small(drafter)) = &mut self.drafter {
             drafter.release(stream.id, stream.text());
         }
     }
 
-    /// Of a step with no prompt rows.
+    /// Learns from a step with no prompt rows.
     pub fn observe_step(&mut self, rows: usize, seconds: f64) {
         self.costs.observe_step(rows, seconds);
-        self.backlog_allowed = BACKLOG_PER_STEP;
+        self.indexing_left = INDEXING_PER_STEP;
     }
 
-    /// The time from collecting a step to having submitted the next, with none in flight.
+    /// Learns from the time between collecting a step and having submitted the next, with none in flight.
     pub fn observe_stall(&mut self, seconds: f64) {
         self.costs.observe_stall(seconds);
-    }
-
-    /// What a step with this many decoding streams and no drafts takes, once any has been measured.
-    pub fn plain_seconds(&self, streams: usize) -> Option<f64> {
-        self.costs.plain_seconds(streams)
     }
 
     /// The drafter, if it has pools of its own.
@@ -216,7 +273,7 @@ impl Drafting {
 
     #[cfg(test)]
     pub fn audit(&self) {
-        assert!(self.flying.is_none() && self.unseen.is_empty());
+        assert!(self.pass_in_flight.is_none() && self.unseen.is_empty());
         if let Some(Drafter::Small(drafter)) = &self.drafter {
             drafter.audit();
         }

@@ -1,42 +1,49 @@
 //! Chooses the drafts that give the most kept tokens a second.
+//!
+//! Tokens and times here are multiples of those of a *plain* step: the same step with no drafts.
 
-use super::chain::Chain;
-use super::cost::CostCurve;
-use super::drafter::{Drafter, Reach};
-use super::odds::Kind;
+use super::chain::{Chain, Reach};
+use super::costs::Costs;
+use super::drafter::Drafter;
+use crate::history::DraftKind;
 
 /// Forecasts are noisy, so drafts must promise at least this gain.
 const MARGIN: f32 = 0.02;
-/// The share of decoding time spent on trying a drafter that seems not to pay.
-const PROBING: f64 = 0.005;
-/// That share shrinks with the drafter's chance of being right, from the second of these down to the first.
-const HOPELESS: [f32; 2] = [0.05, 0.25];
-/// A drafter's step over the target's, until it is measured.
-const ASSUMED_DRAFTER_COST: f64 = 0.1;
-/// Catching up on a stream is paid off over at most this many rounds.
-const HORIZON: usize = 32;
+/// A drafter is probed less often when its chance of being right is below the second of these, down to the first.
+const HOPELESS: f32 = 0.05;
+const HOPEFUL: f32 = 0.25;
+/// Catching up on a stream is paid off over its remaining rounds, of about this many tokens each, and at most this many.
+const TOKENS_PER_ROUND: usize = 4;
+const MOST_PAYING_ROUNDS: usize = 32;
 
 /// The room for drafts in a step.
 #[derive(Debug, Clone, Copy)]
-pub struct Space {
-    /// Rows that the step has without drafts. Each is worth one token.
-    pub rows: usize,
+pub struct DraftRoom {
+    /// The rows that the step has without drafts. Each is worth one token.
+    pub plain_rows: usize,
     pub spare_rows: usize,
-    /// Most drafts for one stream.
-    pub depth: usize,
+    pub most_per_stream: usize,
+}
+
+/// How often drafting makes a device that runs ahead wait for the host. The next step cannot be submitted until the
+/// drafts are verified, and if a step is in flight now, the drafts must wait for that too.
+#[derive(Debug, Clone, Copy)]
+pub enum Stalls {
+    One = 1,
+    Two = 2,
 }
 
 /// A row that the step could add.
 #[derive(Debug, Clone, Copy)]
-pub struct Offer {
+struct Offer {
     /// The tokens that it adds, on average. It never rises along a chain.
     survival: f32,
-    pub chain: usize,
+    chain: usize,
     /// The drafter has yet to make this draft.
-    unmade: bool,
+    needs_a_pass: bool,
 }
 
-/// The expected tokens and time of a round, each as a multiple of a plain step's.
+/// The expected tokens and time of a round.
 #[derive(Debug, Clone, Copy)]
 struct Forecast {
     tokens: f32,
@@ -49,156 +56,154 @@ impl Forecast {
     }
 }
 
-/// Cuts `offers` to the best ones to verify, which is a prefix of each chain. `overhead` is what the round takes
-/// besides the step, in plain steps.
-fn choose(offers: &mut Vec<Offer>, cost: &CostCurve, space: Space, overhead: f32) -> Forecast {
-    offers.sort_by(|a, b| b.survival.total_cmp(&a.survival));
-    let (mut best, mut count, mut tokens) = (Forecast { tokens: 1.0, time: 1.0 + overhead }, 0, 1.0);
-    for (taken, offer) in (1..=space.spare_rows).zip(offers.iter()) {
-        tokens += offer.survival / space.rows as f32;
-        let forecast = Forecast { tokens, time: cost.ratio(space.rows + taken, space.rows) + overhead };
-        if forecast.speedup() > best.speedup() {
-            (best, count) = (forecast, taken);
-        }
-    }
-    offers.truncate(count);
-    best
+/// Answers the questions about one step, from what has been measured.
+pub struct Judge<'a> {
+    pub costs: &'a Costs,
+    pub room: DraftRoom,
+    pub stalls: Stalls,
 }
 
-/// What drafting costs a device that runs ahead: the next step cannot be submitted until the drafts are verified, and
-/// if a step is in flight now, the drafts must wait for it.
-#[derive(Debug, Clone, Copy)]
-pub enum Stalls {
-    One = 1,
-    Two = 2,
-}
-
-/// Everything that is measured in seconds.
-#[derive(Debug)]
-pub struct Costs {
-    target: CostCurve,
-    drafter: CostCurve,
-    /// How long the device idles when the host must see a step before it submits the next.
-    stall_seconds: f64,
-    /// What the drafter took in the round being built.
-    round_seconds: f64,
-    /// Saved up for a probe.
-    probe_seconds: f64,
-}
-
-impl Costs {
-    pub fn new(doubling_rows: usize) -> Self {
-        let (target, drafter) = (CostCurve::new(doubling_rows), CostCurve::new(doubling_rows));
-        Self { target, drafter, stall_seconds: 0.0, round_seconds: 0.0, probe_seconds: 0.0 }
-    }
-
-    pub fn start_round(&mut self) {
-        self.round_seconds = 0.0;
-    }
-
-    pub fn observe_step(&mut self, rows: usize, seconds: f64) {
-        self.target.observe(rows, seconds);
-        self.drafter.assume(ASSUMED_DRAFTER_COST * self.target.seconds(1).unwrap_or(seconds));
-        self.probe_seconds += PROBING * seconds;
-        // Stalls that look dear are avoided, and so not measured.
-        self.stall_seconds *= 0.999;
-    }
-
-    /// Charges the round for a pass that is still running, and returns the forecast of its seconds.
-    pub fn expect_pass(&mut self, rows: usize) -> f64 {
-        self.round_seconds += self.pass_seconds(rows);
-        self.pass_seconds(rows)
-    }
-
-    /// `rows` is `None` if the drafter did only part of what it was asked.
-    pub fn observe_pass(&mut self, rows: Option<usize>, seconds: f64, forecast: f64) {
-        tracing::trace!(rows, seconds, "drafter pass");
-        rows.into_iter().for_each(|rows| self.drafter.observe(rows, seconds));
-        self.round_seconds += seconds - forecast;
-        // A probe that took longer than was saved up for it delays the next.
-        self.probe_seconds = (self.probe_seconds.max(0.0) - seconds).min(0.0);
-    }
-
-    pub fn observe_stall(&mut self, seconds: f64) {
-        // One hiccup must not look like a reason never to stall.
-        let most = 2.0 * self.stall_seconds + 0.05 * self.target.seconds(1).unwrap_or(0.0);
-        self.stall_seconds += 0.1 * ((seconds - self.round_seconds).clamp(0.0, most) - self.stall_seconds);
-    }
-
-    pub fn plain_seconds(&self, rows: usize) -> Option<f64> {
-        self.target.seconds(rows)
-    }
-
-    fn in_plain_steps(&self, seconds: f64, space: Space) -> f32 {
-        self.target.seconds(space.rows).map_or(0.0, |plain| (seconds / plain) as f32)
-    }
-
-    fn pass_seconds(&self, rows: usize) -> f64 {
-        self.drafter.seconds(rows).unwrap_or(0.0)
-    }
-
-    /// The least speed-up that is worth this many stalls.
-    fn bar(&self, stalls: Stalls, space: Space) -> f32 {
-        1.0 + MARGIN + f32::from(stalls as u8) * self.in_plain_steps(self.stall_seconds, space)
-    }
-
-    /// How often the drafter must be right for one draft on each of `streams` to pay.
-    pub fn break_even(&self, streams: usize) -> f32 {
-        let pass = self.in_plain_steps(self.pass_seconds(streams), Space { rows: streams, spare_rows: 0, depth: 0 });
-        self.target.ratio(2 * streams, streams) + pass - 1.0 + MARGIN
-    }
-
-    /// The share of its chance that a guess must be better by, to be worth its part of a pass. About half of a round's
-    /// tokens depend on any one draft.
-    pub fn price_of_a_guess(&self, reach: Reach) -> f32 {
-        let pass = self.target.seconds(1).map_or(0.0, |plain| self.pass_seconds(reach.rows.max(1)) / plain) as f32;
-        2.0 * pass / (1.0 + pass) / reach.drafts.max(1) as f32
-    }
-
-    /// Cuts `offers` to the drafts to verify, which may be none.
-    pub fn keep_what_pays(&self, offers: &mut Vec<Offer>, space: Space, stalls: Stalls) {
-        let overhead = self.in_plain_steps(self.round_seconds, space);
-        if choose(offers, &self.target, space, overhead).speedup() * (1.0 + overhead) < self.bar(stalls, space) {
+impl Judge<'_> {
+    /// How many of each chain's drafts are worth verifying, which may be none at all.
+    pub fn drafts_that_pay(&self, chains: &[Chain]) -> Vec<usize> {
+        let mut offers = offers_of(chains);
+        let forecast = self.keep_best(&mut offers);
+        // The passes have run whatever is verified, so the step to beat is one that comes after them too.
+        let speedup = forecast.speedup() * (1.0 + self.time_spent());
+        if speedup < self.least_speedup() {
             offers.clear();
         }
+        count_by_chain(&offers, chains.len())
     }
 
-    /// The chains for which another pass of the drafter pays.
-    pub fn worth_a_pass(&self, chains: &[Chain], drafter: &Drafter, space: Space, stalls: Stalls) -> Vec<usize> {
-        let overhead = self.in_plain_steps(self.round_seconds, space);
-        let mut offers = made(chains);
-        let without = choose(&mut offers.clone(), &self.target, space, overhead);
+    /// The indices of the chains for which another pass of the drafter pays. The likeliest come first, in case the pass
+    /// has no room for all.
+    pub fn chains_worth_a_pass(&self, chains: &[Chain], drafter: &Drafter) -> Vec<usize> {
+        let mut offers = offers_of(chains);
+        let without_pass = self.keep_best(&mut offers.clone());
+
         let reaches: Vec<_> = chains.iter().map(|chain| drafter.reach(chain)).collect();
-        for (chain, reach) in reaches.iter().enumerate() {
-            let prospects = chains[chain].prospects().take(reach.drafts);
-            offers.extend(prospects.map(|survival| Offer { survival, chain, unmade: true }));
+        for (index, (chain, reach)) in chains.iter().zip(&reaches).enumerate() {
+            let prospects = chain.prospects().take(reach.drafts);
+            offers.extend(prospects.map(|survival| Offer { survival, chain: index, needs_a_pass: true }));
         }
-        let mut with = choose(&mut offers, &self.target, space, overhead);
-        // The likeliest come first, in case the pass has no room for all.
+        let mut with_pass = self.keep_best(&mut offers);
+
+        let mut asked = Vec::new();
         let mut is_asked = vec![false; chains.len()];
-        let unmade = offers.iter().filter(|offer| offer.unmade).map(|offer| offer.chain);
-        let asked: Vec<_> = unmade.filter(|&chain| !std::mem::replace(&mut is_asked[chain], true)).collect();
-        let rows = asked.iter().map(|&chain| {
-            reaches[chain].rows + reaches[chain].backlog / (chains[chain].stream.remaining() / 4).clamp(1, HORIZON)
-        });
-        with.time += self.in_plain_steps(self.pass_seconds(rows.sum()), space);
-        let first = self.round_seconds == 0.0;
-        let to_beat = if first { without.speedup().max(self.bar(stalls, space)) } else { without.speedup() };
-        if with.speedup() > to_beat { asked } else { Vec::new() }
+        let mut pass_rows = 0;
+        for offer in offers {
+            if offer.needs_a_pass && !is_asked[offer.chain] {
+                is_asked[offer.chain] = true;
+                asked.push(offer.chain);
+                pass_rows += rows_per_round(&chains[offer.chain], reaches[offer.chain]);
+            }
+        }
+        with_pass.time += self.in_plain_steps(self.costs.pass_seconds(pass_rows));
+
+        // Only the round's first pass brings the stalls with it.
+        let is_first_pass = self.costs.round_seconds() == 0.0;
+        let to_beat =
+            if is_first_pass { without_pass.speedup().max(self.least_speedup()) } else { without_pass.speedup() };
+        if with_pass.speedup() > to_beat { asked } else { Vec::new() }
     }
 
-    /// The chain on which trying the drafter costs the least, if enough time has been saved up for it.
-    pub fn probe(&self, chains: &[Chain], drafter: &Drafter) -> Option<usize> {
-        let empty = chains.iter().enumerate().filter(|(_, chain)| chain.drafts.is_empty());
-        let open = empty.map(|(index, chain)| (drafter.reach(chain), index)).filter(|(reach, _)| reach.drafts > 0);
-        let (rows, index) = open.map(|(reach, index)| (reach.rows + reach.backlog, index)).min()?;
-        let hope = chains[index].chance(Kind::model(0)).clamp(HOPELESS[0], HOPELESS[1]) / HOPELESS[1];
-        (self.pass_seconds(rows) + 2.0 * self.stall_seconds < f64::from(hope) * self.probe_seconds).then_some(index)
+    /// Cuts `offers` to the best ones to verify, which are a prefix of each chain.
+    fn keep_best(&self, offers: &mut Vec<Offer>) -> Forecast {
+        let DraftRoom { plain_rows, spare_rows, .. } = self.room;
+        let time_spent = self.time_spent();
+        sort_likeliest_first(offers);
+        let mut best = Forecast { tokens: 1.0, time: 1.0 + time_spent };
+        let mut best_count = 0;
+        let mut tokens = 1.0;
+        for (count, offer) in (1..=spare_rows).zip(offers.iter()) {
+            tokens += offer.survival / plain_rows as f32;
+            let forecast =
+                Forecast { tokens, time: self.costs.target.ratio(plain_rows + count, plain_rows) + time_spent };
+            if forecast.speedup() > best.speedup() {
+                best = forecast;
+                best_count = count;
+            }
+        }
+        offers.truncate(best_count);
+        best
     }
+
+    /// What the round's passes have taken so far.
+    fn time_spent(&self) -> f32 {
+        self.in_plain_steps(self.costs.round_seconds())
+    }
+
+    /// The least speed-up that is worth the stalls.
+    fn least_speedup(&self) -> f32 {
+        1.0 + MARGIN + f32::from(self.stalls as u8) * self.in_plain_steps(self.costs.stall_seconds())
+    }
+
+    fn in_plain_steps(&self, seconds: f64) -> f32 {
+        self.costs.in_steps_of(self.room.plain_rows, seconds)
+    }
+}
+
+/// How many of each chain's drafts there is room for, whatever they cost.
+pub fn drafts_that_fit(chains: &[Chain], room: DraftRoom) -> Vec<usize> {
+    let mut offers = offers_of(chains);
+    offers.truncate(room.spare_rows);
+    count_by_chain(&offers, chains.len())
+}
+
+/// The index of the chain on which trying the drafter costs the least, if enough time has been saved up for that.
+pub fn chain_to_probe(costs: &Costs, chains: &[Chain], drafter: &Drafter) -> Option<usize> {
+    let rows_to_probe = |(index, chain): (usize, &Chain)| {
+        let reach = drafter.reach(chain);
+        (chain.drafts.is_empty() && reach.drafts > 0).then_some((reach.rows + reach.backlog, index))
+    };
+    let (rows, index) = chains.iter().enumerate().filter_map(rows_to_probe).min()?;
+    let hope = chains[index].chance(DraftKind::unseen_guess(0)).clamp(HOPELESS, HOPEFUL) / HOPEFUL;
+    let seconds = costs.pass_seconds(rows) + f64::from(Stalls::Two as u8) * costs.stall_seconds();
+    (seconds < f64::from(hope) * costs.probe_savings()).then_some(index)
+}
+
+/// How often the drafter must be right for one guess on each of `streams` to pay.
+pub fn break_even_chance(costs: &Costs, streams: usize) -> f32 {
+    let verifying = costs.target.ratio(2 * streams, streams) - 1.0;
+    let guessing = costs.in_steps_of(streams, costs.pass_seconds(streams));
+    verifying + guessing + MARGIN
+}
+
+/// The chance from which lookup's next token goes into a chain instead of the drafter's.
+pub fn lookup_threshold(costs: &Costs, chain: &Chain, reach: Reach) -> f32 {
+    // Where lookup is often right, the drafter too beats its own average.
+    let drafter_chance = chain.chance(DraftKind::unseen_guess(chain.len())).sqrt();
+    // A guess must pay for its part of a pass. About half of a round's tokens depend on any one draft.
+    let pass = costs.in_steps_of(1, costs.pass_seconds(reach.rows.max(1)));
+    let price = 2.0 * pass / (1.0 + pass) / reach.drafts.max(1) as f32;
+    drafter_chance * (1.0 - price)
+}
+
+/// A chain's rows in a pass, with its backlog spread over the rounds that will gain from it.
+fn rows_per_round(chain: &Chain, reach: Reach) -> usize {
+    let paying_rounds = (chain.stream.remaining() / TOKENS_PER_ROUND).clamp(1, MOST_PAYING_ROUNDS);
+    reach.rows + reach.backlog / paying_rounds
 }
 
 /// The drafts that the chains hold.
-pub fn made(chains: &[Chain]) -> Vec<Offer> {
-    let of_chain = |chain| move |&survival: &f32| Offer { survival, chain, unmade: false };
-    chains.iter().enumerate().flat_map(|(index, chain)| chain.survival.iter().map(of_chain(index))).collect()
+fn offers_of(chains: &[Chain]) -> Vec<Offer> {
+    let mut offers = Vec::new();
+    for (index, chain) in chains.iter().enumerate() {
+        offers.extend(chain.survival.iter().map(|&survival| Offer { survival, chain: index, needs_a_pass: false }));
+    }
+    offers
+}
+
+/// The sort is stable, so each chain's offers stay in order.
+fn sort_likeliest_first(offers: &mut [Offer]) {
+    offers.sort_by(|left, right| right.survival.total_cmp(&left.survival));
+}
+
+fn count_by_chain(offers: &[Offer], chains: usize) -> Vec<usize> {
+    let mut counts = vec![0; chains];
+    for offer in offers {
+        counts[offer.chain] += 1;
+    }
+    counts
 }

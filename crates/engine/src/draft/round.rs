@@ -1,39 +1,51 @@
-//! The drafter's passes in one round.
+//! The drafter's passes in one round, which is all the drafting for one step of the target.
 //!
 //! On a device that runs ahead, a network's pass is read only once the next step, another pass or the target's, has
-//! been submitted behind it. Until then its guesses are *unseen*: steps name them by their place among its picks.
+//! been submitted behind it. Until then its guesses are unseen: steps name them by their index among its picks.
 
-use verbatim_program::{Outcome, Result, Sampler};
+use verbatim_program::{Result, StepOutput};
 
 use super::chain::Chain;
-use super::drafter::{Drafter, Guess};
+use super::costs::Costs;
+use super::drafter::Drafter;
+use super::guess::Guess;
 use super::network::Network;
-use super::odds::Kind;
-use super::policy::{Costs, Space, Stalls};
-use super::small_model::{Ask, SmallModel};
-use crate::DraftPolicy;
+use super::policy::{DraftRoom, Judge, Stalls, chain_to_probe, lookup_threshold};
+use super::small_model::{Question, SmallModel};
+use crate::clock::Clock;
 use crate::model::Model;
-use crate::scheduler::Clock;
+use crate::options::DraftPolicy;
 
-/// The passes in a round when the policy is off.
-const INSISTED_PASSES: usize = 3;
+/// The passes in a round when the policy does not measure.
+const FIXED_PASSES: usize = 3;
+
+/// What one segment of a network's pass is for.
+#[derive(Debug, Clone, Copy)]
+struct PassPart {
+    chain: usize,
+    /// The place in that chain of the segment's first guess.
+    first_place: usize,
+}
 
 /// A network's pass that has been submitted and not collected.
 #[derive(Debug)]
-pub struct Pass {
-    /// For each segment, its chain, the place in that chain of its first guess, and how many it makes.
-    parts: Vec<(usize, usize, usize)>,
+pub struct PassInFlight {
+    /// One of each for each segment.
+    parts: Vec<PassPart>,
+    pick_counts: Vec<usize>,
     rows: usize,
     started: f64,
-    /// What the round has been charged for it so far.
-    forecast: f64,
+    /// The seconds that the round has been charged for it so far.
+    charged: f64,
 }
 
-impl Pass {
-    pub fn collect(&self, target: &mut Model, costs: &mut Costs, clock: &Clock) -> Result<Vec<Outcome>> {
-        let outcomes = target.collect(self.parts.iter().map(|(.., guesses)| guesses).sum())?;
-        costs.observe_pass(Some(self.rows), clock() - self.started, self.forecast);
-        Ok(outcomes)
+impl PassInFlight {
+    pub fn collect(&self, target: &mut Model, costs: &mut Costs, clock: &Clock) -> Result<StepOutput> {
+        let output = target.collect(&self.pick_counts)?;
+        let seconds = clock() - self.started;
+        costs.observe_pass(self.rows, seconds);
+        costs.settle_pass(seconds, self.charged);
+        Ok(output)
     }
 }
 
@@ -42,115 +54,135 @@ pub struct Round<'a> {
     pub costs: &'a mut Costs,
     pub clock: &'a Clock,
     pub policy: DraftPolicy,
-    pub flying: &'a mut Option<Pass>,
+    pub room: DraftRoom,
+    pub in_flight: Option<PassInFlight>,
 }
 
 impl Round<'_> {
-    pub fn run(&mut self, drafter: &mut Drafter, chains: &mut [Chain], space: Space) -> Result<()> {
-        for passes in 0..space.depth {
+    /// Runs passes for as long as they pay, and returns the last one if it is still in flight.
+    pub fn run(mut self, drafter: &mut Drafter, chains: &mut [Chain]) -> Result<Option<PassInFlight>> {
+        for earlier_passes in 0..self.room.most_per_stream {
             if self.policy != DraftPolicy::DrafterOnly {
                 for chain in chains.iter_mut() {
-                    // Where lookup is often right the drafter beats its own average, so lookup must too, less its price.
-                    let price = self.costs.price_of_a_guess(drafter.reach(chain));
-                    chain.add_lookups(chain.chance(Kind::model(chain.len())).sqrt() * (1.0 - price));
+                    chain.add_lookups(lookup_threshold(self.costs, chain, drafter.reach(chain)));
                 }
             }
-            let asked = self.choose(drafter, chains, space, passes);
+            let asked = self.chains_to_ask(drafter, chains, earlier_passes);
             if asked.is_empty() {
                 break;
             }
-            chains.iter_mut().for_each(|chain| chain.asks_model = false);
+            // The pass sets this again for the chains that it serves.
+            for chain in chains.iter_mut() {
+                chain.wants_guesses = false;
+            }
             match drafter {
-                Drafter::Small(model) => self.ask_small(model, chains, &asked)?,
-                Drafter::Network(network) => self.ask_network(network, chains, &asked, passes)?,
+                Drafter::Small(model) => self.ask_small_model(model, chains, &asked)?,
+                Drafter::Network(network) => self.ask_network(network, chains, &asked, earlier_passes)?,
             }
         }
-        Ok(())
+        Ok(self.in_flight)
     }
 
-    fn choose(&self, drafter: &Drafter, chains: &[Chain], space: Space, passes: usize) -> Vec<usize> {
+    /// The indices of the chains that the next pass is for.
+    fn chains_to_ask(&self, drafter: &Drafter, chains: &[Chain], earlier_passes: usize) -> Vec<usize> {
         if self.policy != DraftPolicy::Measured {
-            let is_open = |&index: &usize| passes < INSISTED_PASSES && drafter.reach(&chains[index]).drafts > 0;
-            return (0..chains.len()).filter(is_open).collect();
+            let can_grow = |&index: &usize| earlier_passes < FIXED_PASSES && drafter.reach(&chains[index]).drafts > 0;
+            return (0..chains.len()).filter(can_grow).collect();
         }
-        let mut asked = self.costs.worth_a_pass(chains, drafter, space, Stalls::One);
-        if asked.is_empty() && passes == 0 {
-            asked.extend(self.costs.probe(chains, drafter));
+        let judge = Judge { costs: self.costs, room: self.room, stalls: Stalls::One };
+        let mut asked = judge.chains_worth_a_pass(chains, drafter);
+        if asked.is_empty() && earlier_passes == 0 {
+            asked.extend(chain_to_probe(self.costs, chains, drafter));
         }
         asked
     }
 
-    fn ask_small(&mut self, model: &mut SmallModel, chains: &mut [Chain], asked: &[usize]) -> Result<()> {
-        let asks = asked.iter().map(|&index| {
-            let (Chain { stream, drafts, .. }, pick) = (&chains[index], Some(Guess::pick(&chains[index], true)));
-            Ask { stream: stream.id, known: stream.text(), drafts, pick, marks: &stream.filling.marks }
-        });
-        let asks: Vec<_> = asks.collect();
-        let rows = asks.iter().map(|ask| model.lag(ask.stream, ask.known.len() + ask.drafts.len())).sum();
+    fn ask_small_model(&mut self, model: &mut SmallModel, chains: &mut [Chain], asked: &[usize]) -> Result<()> {
+        let mut questions = Vec::with_capacity(asked.len());
+        let mut rows = 0;
+        for &index in asked {
+            let chain = &chains[index];
+            let Chain { stream, drafts, .. } = chain;
+            let pick = Some(chain.guessing_pick(true));
+            rows += model.lag(stream.id, stream.tokens.len() + drafts.len());
+            questions.push(Question { stream: stream.id, known: stream.text(), drafts, pick, marks: stream.marks() });
+        }
         let started = (self.clock)();
-        let guesses = model.pass(asks)?;
-        let whole = guesses.iter().all(Option::is_some);
-        self.costs.observe_pass(whole.then_some(rows), (self.clock)() - started, 0.0);
+        let guesses = model.pass(questions)?;
+        let seconds = (self.clock)() - started;
+        if guesses.iter().all(Option::is_some) {
+            self.costs.observe_pass(rows, seconds);
+        }
+        self.costs.settle_pass(seconds, 0.0);
         for (&index, guess) in asked.iter().zip(guesses) {
-            let chain = &mut chains[index];
-            chain.asks_model = guess.is_some() && chain.add_guesses(chain.len(), guess.as_slice());
+            if let Some(guess) = guess {
+                let chain = &mut chains[index];
+                chain.wants_guesses = chain.add_guesses(chain.len(), &[guess]);
+            }
         }
         Ok(())
     }
 
-    fn ask_network(&mut self, network: &Network, chains: &mut [Chain], asked: &[usize], passes: usize) -> Result<()> {
-        // Guesses must be seen to be compared with drafts from other sources.
-        let needs_host = |chain: &Chain| chain.stream.picks_follow_tokens() || chain.guessed < chain.len();
-        let reads_back = !self.target.executor.runs_ahead() || asked.iter().any(|&index| needs_host(&chains[index]));
-        let (started, limits) = ((self.clock)(), self.target.limits);
-        let (mut segments, mut parts, mut rows, mut picks) = (Vec::new(), Vec::new(), 0, 0);
+    fn ask_network(
+        &mut self,
+        network: &Network,
+        chains: &mut [Chain],
+        asked: &[usize],
+        earlier_passes: usize,
+    ) -> Result<()> {
+        // The host must see guesses to make masks or penalties after them, or to compare them with other drafts.
+        let needs_host = |chain: &Chain| chain.stream.picks_depend_on_reply() || chain.guessed < chain.len();
+        let is_read_back = !self.target.executor.runs_ahead() || asked.iter().any(|&index| needs_host(&chains[index]));
+        let limits = self.target.limits;
+        let mut started = (self.clock)();
+        let (mut segments, mut parts) = (Vec::new(), Vec::new());
+        let (mut rows, mut picks) = (0, 0);
         for &index in asked {
             let chain = &mut chains[index];
-            let Some(segment) = network.segment(chain, reads_back) else { continue };
-            let guesses = segment.picks.len();
-            if rows + segment.tokens.len() > limits.rows || picks + guesses > limits.picks {
+            let Some(segment) = network.segment(chain, is_read_back) else { continue };
+            if rows + segment.tokens.len() > limits.rows || picks + segment.picks.len() > limits.picks {
                 break;
             }
-            parts.push((index, chain.guessed, guesses));
-            chain.expect(picks..picks + guesses);
-            (rows, picks) = (rows + segment.tokens.len(), picks + guesses);
+            parts.push(PassPart { chain: index, first_place: chain.guessed });
+            chain.expect_guesses(picks..picks + segment.picks.len());
+            rows += segment.tokens.len();
+            picks += segment.picks.len();
             segments.push(segment);
         }
         if segments.is_empty() {
-            self.costs.observe_pass(None, 0.0, 0.0);
+            // This spends the savings, or a probe that cannot run would stall every step.
+            self.costs.settle_pass(0.0, 0.0);
             return Ok(());
         }
-        self.target.executor.submit_draft(&self.target.store.step(segments), network.ahead(passes))?;
-        let started = if self.read(chains)? { (self.clock)() } else { started };
-        *self.flying = Some(Pass { parts, rows, started, forecast: self.costs.expect_pass(rows) });
-        if reads_back {
-            self.read(chains)?;
+        let step = self.target.store.step(segments);
+        self.target.executor.submit_draft(&step, network.guesses_ahead(earlier_passes))?;
+        if self.in_flight.is_some() {
+            // The new pass starts when the one before it ends.
+            self.read_guesses(chains)?;
+            started = (self.clock)();
+        }
+        let charged = self.costs.charge_pass(rows);
+        self.in_flight = Some(PassInFlight { parts, pick_counts: step.pick_counts(), rows, started, charged });
+        if is_read_back {
+            self.read_guesses(chains)?;
         }
         Ok(())
     }
 
-    /// Waits for the pass in flight and puts its guesses in their chains. False if there is none.
-    fn read(&mut self, chains: &mut [Chain]) -> Result<bool> {
-        let Some(pass) = self.flying.take() else { return Ok(false) };
-        let outcomes = pass.collect(self.target, self.costs, self.clock)?;
-        let mut outcomes = &outcomes[..];
-        for (index, from, count) in pass.parts {
-            let chain = &mut chains[index];
-            let (sampler, first_position) = (chain.stream.sampler(), chain.stream.tokens.len() + from);
-            let own = outcomes.split_off(..count).expect("the picks were counted");
-            let guesses: Vec<_> = own.iter().zip(first_position..).map(|own| guess(own, sampler)).collect();
-            chain.asks_model &= chain.add_guesses(from, &guesses);
+    /// Waits for the pass in flight, and puts its guesses in their chains.
+    fn read_guesses(&mut self, chains: &mut [Chain]) -> Result<()> {
+        let Some(pass) = self.in_flight.take() else { return Ok(()) };
+        let output = pass.collect(self.target, self.costs, self.clock)?;
+        for (part, segment) in pass.parts.iter().zip(output.segments) {
+            let chain = &mut chains[part.chain];
+            let sampler = chain.stream.sampler();
+            let positions = chain.stream.tokens.len() + part.first_place..;
+            let outcomes = segment.picks.iter().zip(positions);
+            let guesses: Vec<_> = outcomes.map(|(outcome, at)| Guess::from_outcome(outcome, sampler, at)).collect();
+            if !chain.add_guesses(part.first_place, &guesses) {
+                chain.wants_guesses = false;
+            }
         }
-        Ok(true)
+        Ok(())
     }
-}
-
-fn guess((outcome, position): (&Outcome, usize), sampler: Sampler) -> Guess {
-    let unsure = Guess { token: token_of(outcome), confidence: 0.0 };
-    outcome.as_ref().map_or(unsure, |picked| Guess::new(picked, sampler, position))
-}
-
-/// The token that a later step reads for this pick.
-pub fn token_of(outcome: &Outcome) -> u32 {
-    outcome.as_ref().map_or(0, |picked| picked.token)
 }

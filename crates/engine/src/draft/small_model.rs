@@ -5,37 +5,50 @@ use std::collections::btree_map::Entry;
 
 use verbatim_program::{Pick, Result, Segment, Token};
 
-use super::drafter::Guess;
+use super::guess::Guess;
 use crate::model::Model;
 use crate::prompt::{Prefix, common_length};
 use crate::store::{Room, StreamState};
 use crate::stream::StreamId;
 
-/// One stream's part in a pass.
+/// What a pass is asked about one stream.
 #[derive(Debug)]
-pub struct Ask<'a> {
+pub struct Question<'a> {
     pub stream: StreamId,
     /// Tokens that are certain. Each pass sees at least as many as the one before.
     pub known: Prefix<'a>,
     /// Drafts that follow them, from any source.
     pub drafts: &'a [u32],
-    /// `None` only reads `known`.
+    /// How to guess the token after those. `None` only reads `known`.
     pub pick: Option<Pick>,
-    /// Lengths at which the target's state is cached.
+    /// Lengths at which the target's state is cached, and so the drafter's.
     pub marks: &'a [usize],
 }
 
+/// How far the small model has read one stream.
 struct Reader {
     state: StreamState,
     /// The tokens of the state's tentative rows.
-    ahead: Vec<u32>,
+    drafts: Vec<u32>,
 }
 
 impl Reader {
-    /// Keeps the tentative rows that have turned out to be in `known`.
+    fn rows(&self) -> usize {
+        self.state.length() + self.drafts.len()
+    }
+
+    /// Keeps the tentative rows that have turned out to be in `known`, and forgets the others.
     fn settle(&mut self, known: &[u32]) {
-        self.state.keep(common_length(&self.ahead, known.get(self.state.length()..).unwrap_or_default()));
-        self.ahead.clear();
+        let new_tokens = known.get(self.state.length()..).unwrap_or_default();
+        self.state.keep(common_length(&self.drafts, new_tokens));
+        self.drafts.clear();
+    }
+
+    /// Whether the question only adds drafts to those that have been read.
+    fn is_extended_by(&self, question: &Question) -> bool {
+        self.state.length() >= question.known.len()
+            && question.drafts.len() > self.drafts.len()
+            && question.drafts.starts_with(&self.drafts)
     }
 }
 
@@ -49,76 +62,87 @@ impl SmallModel {
         Self { model, readers: BTreeMap::new() }
     }
 
-    /// The rows that the stream lacks, as far as `most_rows` and the memory allow.
-    fn segment(&mut self, ask: &mut Ask, most_rows: usize) -> Option<Segment> {
-        let (store, vocabulary) = (&mut self.model.store, self.model.vocabulary as u32);
-        // A pick needs a row to run.
-        let settled = ask.known.first(ask.known.len() - usize::from(ask.pick.is_some() && ask.drafts.is_empty()));
-        let reader = match self.readers.entry(ask.stream) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(Reader { state: store.open(&store.find(settled), Room::default())?, ahead: Vec::new() })
-            }
-        };
-        // A journal holds one segment, so with folded state the earlier drafts run again.
-        let extends = ask.drafts.len() > reader.ahead.len() && ask.drafts.starts_with(&reader.ahead);
-        if store.has_folded_state() || reader.state.length() < ask.known.len() || !extends {
-            reader.settle(settled.tokens);
-        }
-        let unread = ask.known.tokens.get(reader.state.length()..)?;
-        let cut = store.next_cut(&reader.state, ask.marks).filter(|&cut| cut < ask.known.len());
-        let most_rows = most_rows.min(cut.map_or(usize::MAX, |cut| cut - reader.state.length()));
-        let mut drafts = &ask.drafts[reader.ahead.len()..];
-        if unread.len() + drafts.len() > most_rows {
-            (drafts, ask.pick) = (&[], None);
-        }
-        let tokens = unread.iter().take(most_rows).chain(drafts);
-        let tokens: Vec<_> = tokens.map(|&token| Token::Known(if token < vocabulary { token } else { 0 })).collect();
-        let end = reader.state.length() + reader.ahead.len() + tokens.len();
-        if tokens.is_empty() || !store.reserve(&mut reader.state, end) {
-            return None;
-        }
-        let mut picks = Vec::from_iter(ask.pick.take());
-        picks.iter_mut().for_each(|pick| pick.adjustments.retain(|adjustment| adjustment.token < vocabulary));
-        reader.ahead.extend(drafts);
-        Some(reader.state.advance(tokens, drafts.len(), picks))
-    }
-
-    /// About how many rows it must run before it can guess what follows `tokens` of this stream.
+    /// About how many rows it must run before it can guess what follows `tokens` tokens of this stream.
     pub fn lag(&self, stream: StreamId, tokens: usize) -> usize {
-        let read = self.readers.get(&stream).map_or(0, |reader| reader.state.length() + reader.ahead.len());
-        tokens.saturating_sub(read).max(1)
+        tokens.saturating_sub(self.readers.get(&stream).map_or(0, Reader::rows)).max(1)
     }
 
-    /// Guesses the token after each ask's drafts, unless it is still catching up or lacks memory.
-    pub fn pass(&mut self, mut asks: Vec<Ask>) -> Result<Vec<Option<Guess>>> {
-        let mut guesses = vec![None; asks.len()];
-        let (mut segments, mut askers, mut rows_left) = (Vec::new(), Vec::new(), self.model.limits.rows);
-        for (index, ask) in asks.iter_mut().enumerate() {
-            if let Some(segment) = self.segment(ask, rows_left) {
+    /// Guesses the token after each question's drafts, unless it is still catching up there or lacks memory.
+    pub fn pass(&mut self, mut questions: Vec<Question>) -> Result<Vec<Option<Guess>>> {
+        let mut guesses = vec![None; questions.len()];
+        let mut segments = Vec::new();
+        let mut question_of_segment = Vec::new();
+        let mut rows_left = self.model.limits.rows;
+        for (index, question) in questions.iter_mut().enumerate() {
+            if let Some(segment) = self.segment(question, rows_left) {
                 rows_left -= segment.tokens.len();
                 segments.push(segment);
-                askers.push(index);
+                question_of_segment.push(index);
             }
         }
         if segments.is_empty() {
             return Ok(guesses);
         }
         let step = self.model.store.step(segments);
-        let mut outcomes = self.model.executor.run(&step)?.into_iter();
-        for (segment, index) in step.segments.iter().zip(askers) {
-            let Ask { stream, known, marks, .. } = asks[index];
+        let outputs = self.model.run(&step)?.segments;
+        for ((segment, output), index) in step.segments.iter().zip(outputs).zip(question_of_segment) {
+            let Question { stream, known, marks, .. } = questions[index];
             let state = &mut self.readers.get_mut(&stream).expect("it has a segment").state;
             self.model.store.cache_at_marks(state, known, segment.start..state.length(), marks);
-            for (pick, outcome) in segment.picks.iter().zip(outcomes.by_ref()) {
-                let guess = |picked| Guess::new(&picked, pick.sampler, segment.positions().end);
-                guesses[index] = outcome.ok().map(guess);
+            if let ([pick], [Ok(picked)]) = (&segment.picks[..], &output.picks[..]) {
+                guesses[index] = Some(Guess::new(picked, pick.sampler, segment.positions().end));
             }
         }
         Ok(guesses)
     }
 
-    /// Hands a stream's state to the drafter's prompt cache.
+    /// The rows that the stream lacks, as far as `most_rows` and the memory allow. Only all of them get the pick.
+    fn segment(&mut self, question: &mut Question, most_rows: usize) -> Option<Segment> {
+        let Model { store, vocabulary, .. } = &mut self.model;
+        let known = question.known;
+        // A pick needs a row to run, so its row must be neither restored nor kept.
+        let picks_last_known = question.pick.is_some() && question.drafts.is_empty();
+        let reusable = known.first(known.len() - usize::from(picks_last_known));
+        let reader = match self.readers.entry(question.stream) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let state = store.open(&store.find(reusable), Room::default())?;
+                entry.insert(Reader { state, drafts: Vec::new() })
+            }
+        };
+        // A journal holds one segment, so with folded state the earlier drafts run again.
+        if store.has_folded_state() || !reader.is_extended_by(question) {
+            reader.settle(reusable.tokens);
+        }
+
+        let unread = known.tokens.get(reader.state.length()..)?;
+        let most_rows = match store.next_cut(&reader.state, question.marks) {
+            Some(cut) if cut < known.len() => most_rows.min(cut - reader.state.length()),
+            _ => most_rows,
+        };
+        let mut drafts = &question.drafts[reader.drafts.len()..];
+        let mut pick = question.pick.take();
+        if unread.len() + drafts.len() > most_rows {
+            drafts = &[];
+            pick = None;
+        }
+
+        // The target's table may be padded further than the drafter's.
+        let is_readable = |token: u32| (token as usize) < *vocabulary;
+        let tokens = unread.iter().take(most_rows).chain(drafts);
+        let tokens: Vec<_> = tokens.map(|&token| Token::Known(if is_readable(token) { token } else { 0 })).collect();
+        if let Some(pick) = &mut pick {
+            pick.adjustments.retain(|adjustment| is_readable(adjustment.token));
+        }
+        let end = reader.rows() + tokens.len();
+        if tokens.is_empty() || !store.reserve(&mut reader.state, end) {
+            return None;
+        }
+        reader.drafts.extend(drafts);
+        Some(reader.state.advance(tokens, drafts.len(), Vec::from_iter(pick)))
+    }
+
+    /// Hands the state of a stream whose tokens are `text` to the drafter's prompt cache.
     pub fn release(&mut self, stream: StreamId, text: Prefix) {
         if let Some(mut reader) = self.readers.remove(&stream) {
             reader.settle(text.tokens);
@@ -138,9 +162,10 @@ mod tests {
 
     use verbatim_program::Pick;
 
-    use super::{Ask, Model, Prefix, SmallModel, StreamId};
+    use super::{Model, Prefix, Question, SmallModel};
     use crate::random::{mix, tokens};
-    use crate::scripted::backend::{Layout, Scripted, TARGET, digest};
+    use crate::scripted::script::{Layout, Scripted, TARGET, digest};
+    use crate::stream::RequestId;
     use crate::{Identity, Options, Programs};
 
     fn text(tokens: &[u32]) -> Prefix<'_> {
@@ -160,14 +185,19 @@ mod tests {
             let plan = crate::plan(&backend, Programs { target: &target, drafter: None }, &Options::for_cpu(4096));
             let mut drafter =
                 SmallModel::new(Model::load(&backend, &target, &plan.unwrap().models[0], &|_| {}).unwrap());
-            let (mut stream, mut known) = (StreamId { request: 0, choice: 0 }, tokens(0, 10, 1000));
+            let (mut stream, mut known) = (RequestId { submission: 0, index: 0 }.choice(0), tokens(0, 10, 1000));
             for round in 0..300 {
                 let below = |salt, bound: usize| mix(mix(0, round), salt) as usize % bound;
                 let mut drafts = tokens(round, below(1, 2), 1000);
                 for _ in 0..=below(2, 4) {
-                    let ask =
-                        Ask { stream, known: text(&known), drafts: &drafts, pick: Some(Pick::default()), marks: &[] };
-                    let guess = drafter.pass(vec![ask]).unwrap()[0].unwrap().token;
+                    let question = Question {
+                        stream,
+                        known: text(&known),
+                        drafts: &drafts,
+                        pick: Some(Pick::default()),
+                        marks: &[],
+                    };
+                    let guess = drafter.pass(vec![question]).unwrap()[0].unwrap().token;
                     assert_eq!(guess, script(&[&known[..], &drafts].concat()), "round {round}");
                     drafts.push(guess);
                 }
@@ -175,7 +205,7 @@ mod tests {
                 known.extend(tokens(1000 + round, 1 + below(4, 3), 1000));
                 if below(5, 10) == 0 {
                     drafter.release(stream, text(&known));
-                    stream.request += 1;
+                    stream.request.submission += 1;
                     known.push(7);
                 }
                 drafter.audit();

@@ -1,96 +1,137 @@
-//! Turns a step's picks into tokens, and keeps each draft that equals the pick before it.
+//! The way back from the device: each segment's picks become scores or tokens, and those become events.
+
+use std::ops::Range;
 
 use verbatim_program::{NoPick, Outcome, Picked, Result};
 
-use super::{Flight, Scheduler};
-use crate::stream::StreamId;
-use crate::{DraftCounts, Event, Finish, Scored};
+use super::Scheduler;
+use super::batch::{Purpose, SegmentNote, StepInFlight};
+use crate::event::{DraftCounts, Event, Finish, Scored};
+use crate::stream::{RequestId, Stream, StreamId};
+
+/// What one step added to a reply.
+struct Growth {
+    tokens: Vec<Scored>,
+    finish: Option<Finish>,
+}
 
 impl Scheduler {
-    /// Waits for the oldest step in flight, if there is one.
+    /// Waits for the oldest step in flight, if there is one, and commits its picks.
     pub(super) fn collect(&mut self) -> Result<()> {
-        let Some(flight) = self.flights.pop_front() else { return Ok(()) };
-        let outcomes = self.target.collect(flight.picks)?;
-        self.observe(&flight);
-        let mut outcomes = outcomes.into_iter();
-        for part in flight.parts {
-            let picks = part.scored.len() + part.drafts.as_ref().map_or(0, |drafts| drafts.known.len() + 1);
-            let mut own = outcomes.by_ref().take(picks);
-            if !part.scored.is_empty() {
-                self.commit_scores(part.stream, &part.scored, own.by_ref().take(part.scored.len()).collect());
+        let Some(step) = self.in_flight.pop_front() else { return Ok(()) };
+        let output = self.target.collect(&step.pick_counts)?;
+        self.observe_time(&step);
+        for (SegmentNote { stream, purpose }, segment) in step.notes.into_iter().zip(output.segments) {
+            let mut picks = segment.picks;
+            match purpose {
+                Purpose::Chunk { scored, replies, .. } => {
+                    let reply_picks = picks.split_off(scored.len());
+                    if !scored.is_empty() {
+                        self.commit_scores(stream.request, scored, picks);
+                    }
+                    if replies {
+                        self.commit_tokens(stream, &[], reply_picks);
+                    }
+                }
+                Purpose::Decode { drafts } => self.commit_tokens(stream, &drafts.known, picks),
             }
-            if let Some(drafts) = &part.drafts {
-                self.commit_reply(part.stream, &drafts.known, own.by_ref());
-            }
-            own.for_each(drop);
         }
         Ok(())
     }
 
-    fn observe(&mut self, flight: &Flight) {
+    /// Lets the pace and the draft policy learn from the time that a step took.
+    fn observe_time(&mut self, step: &StepInFlight) {
         let now = (self.clock)();
-        let seconds = now - flight.submitted.max(self.last_collected);
+        // A step that was submitted ahead started when the one before it ended.
+        let seconds = now - step.started.max(self.last_collected);
         self.last_collected = now;
-        tracing::trace!(flight.rows, flight.decoding, flight.prompt_rows, seconds, "step");
-        if flight.prompt_rows == 0 {
-            self.drafting.observe_step(flight.rows, seconds);
-        } else if flight.decoding > 0 {
-            self.pace.observe(flight.prompt_rows, seconds);
+        tracing::trace!(step.decode_rows, step.prompt_rows, seconds, "step");
+        self.pace.observe(step.decode_rows, step.prompt_rows, seconds);
+        if step.prompt_rows == 0 {
+            self.drafting.observe_step(step.decode_rows, seconds);
         }
     }
 
-    fn commit_scores(&mut self, id: StreamId, tokens: &[u32], outcomes: Vec<Outcome>) {
-        let score = |(&token, outcome): (&u32, Outcome)| {
-            let Picked { scored, top, .. } = outcome?;
-            Ok(Scored { token, logprob: scored.ok_or(NoPick::NonFinite)?, top, drafted: false })
-        };
-        match tokens.iter().zip(outcomes).map(score).collect::<std::result::Result<_, NoPick>>() {
-            Ok(scores) => self.events.push((id.request, Event::PromptScores(scores))),
-            Err(fault) => self.end(id.request, 0..usize::MAX, &Finish::Failed(fault.into())),
-        }
-    }
-
-    fn commit_reply(&mut self, id: StreamId, drafts: &[u32], outcomes: impl Iterator<Item = Outcome>) {
-        // A stream that has ended may still have had a row in this step.
-        let Some(stream) = self.running.get_mut(&id) else { return };
-        stream.unseen -= 1;
-        if stream.tokens.len() == stream.terms.limit {
-            return self.exit(id, Finish::Length);
-        }
-        let (mut tokens, mut end) = (Vec::new(), None);
-        for outcome in outcomes {
-            let Picked { token, logprob, top, .. } = match outcome {
-                Ok(picked) => picked,
-                Err(fault) => {
-                    end = Some(Finish::Failed(fault.into()));
-                    break;
-                }
-            };
-            let drafted = drafts.get(tokens.len()) == Some(&token);
-            tokens.push(Scored { token, logprob, top, drafted });
-            end = stream.push(token);
-            if end.is_some() || !drafted {
-                break;
+    /// Reports the scores of the prompt's tokens at `positions`. A row with no score fails the whole request.
+    fn commit_scores(&mut self, id: RequestId, positions: Range<usize>, picks: Vec<Outcome>) {
+        // The request may have been stopped while the step ran.
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        let tokens = &request.terms.prompt.tokens[positions];
+        let scores = tokens.iter().zip(picks).map(|(&token, outcome)| score_of(token, outcome));
+        match scores.collect::<std::result::Result<Vec<_>, _>>() {
+            Ok(scores) => {
+                request.record_scores(&scores, &mut self.scores);
+                self.events.push((id, Event::PromptScores(scores)));
             }
+            Err(fault) => self.end_choices(id, 0..usize::MAX, &Finish::Failed(fault.into())),
         }
+    }
+
+    /// Adds to a reply the pick of its newest token's row, and those of the rows of the `drafts` that were right.
+    fn commit_tokens(&mut self, id: StreamId, drafts: &[u32], picks: Vec<Outcome>) {
+        // The stream may have ended while the step ran.
+        let Some(stream) = self.running.get_mut(&id) else { return };
+        stream.steps_in_flight -= 1;
+        if stream.tokens.len() == stream.terms.limit {
+            // The request asked for no tokens.
+            return self.end(id, Finish::Length);
+        }
+        stream.newest_at_first_token.get_or_insert(self.newest_submission);
+
+        let Growth { tokens, finish } = grow(stream, drafts, picks);
         if !drafts.is_empty() {
-            let accepted = tokens.iter().filter(|token| token.drafted).count();
-            // The newest token gets no row, even if a draft that the host had not seen was right about an end token.
-            let kept = tokens.len().saturating_sub(1);
-            stream.state.keep(kept);
-            stream.last_pick = stream.last_pick.map(|pick| pick - (drafts.len() - kept));
-            stream.guide.iter_mut().for_each(|guide| guide.keep(kept));
-            let counts = DraftCounts { rounds: 1, drafted: drafts.len() as u64, accepted: accepted as u64 };
-            stream.counts += counts;
-            self.counters.drafts += counts;
+            self.counters.drafts += settle_drafts(stream, drafts.len(), &tokens);
+        }
+        if let Some(guide) = &mut stream.guide
+            && finish.is_none()
+        {
+            guide.advance(tokens.iter().map(|scored| scored.token).collect());
         }
         self.drafting.learn(stream, tokens.len());
+
         self.counters.generated_tokens += tokens.len() as u64;
         if !tokens.is_empty() {
             self.events.push((id.request, Event::Tokens { choice: id.choice, tokens }));
         }
-        if let Some(reason) = end {
-            self.exit(id, reason);
+        if let Some(reason) = finish {
+            self.end(id, reason);
         }
     }
+}
+
+fn score_of(token: u32, outcome: Outcome) -> std::result::Result<Scored, NoPick> {
+    let Picked { scored, top, .. } = outcome?;
+    Ok(Scored { token, logprob: scored.ok_or(NoPick::NonFinite)?, top, drafted: false })
+}
+
+/// Pushes picks onto a stream for as long as each equals the draft in its place, on which the next row was computed.
+fn grow(stream: &mut Stream, drafts: &[u32], picks: Vec<Outcome>) -> Growth {
+    let mut tokens = Vec::with_capacity(picks.len());
+    for (place, outcome) in picks.into_iter().enumerate() {
+        let Picked { token, logprob, top, .. } = match outcome {
+            Ok(picked) => picked,
+            Err(fault) => return Growth { tokens, finish: Some(Finish::Failed(fault.into())) },
+        };
+        let drafted = drafts.get(place) == Some(&token);
+        tokens.push(Scored { token, logprob, top, drafted });
+        let finish = stream.push(token);
+        if finish.is_some() || !drafted {
+            return Growth { tokens, finish };
+        }
+    }
+    Growth { tokens, finish: None }
+}
+
+/// Keeps the rows of the drafts that led to the `new` tokens, takes back the others, and returns the round's counts.
+fn settle_drafts(stream: &mut Stream, drafts: usize, new: &[Scored]) -> DraftCounts {
+    // The newest token gets no row, even if a draft that the host had not seen was right about an end token.
+    let kept_rows = new.len().saturating_sub(1);
+    stream.state.keep(kept_rows);
+    if let Some(last_pick) = &mut stream.last_pick {
+        *last_pick -= drafts - kept_rows;
+    }
+    let accepted = new.iter().filter(|scored| scored.drafted).count();
+    let counts = DraftCounts { rounds: 1, drafted: drafts as u64, accepted: accepted as u64 };
+    stream.draft_counts += counts;
+    counts
 }

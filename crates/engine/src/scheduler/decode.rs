@@ -1,86 +1,167 @@
-//! The rows of decoding streams: the last token, known or still on the device, and drafts.
+//! The rows of decoding streams: the newest token, known or still on the device, and drafts.
 
-use verbatim_program::{Result, Token};
+use std::time::Duration;
 
-use super::{Batch, Scheduler};
-use crate::Finish;
-use crate::draft::{Proposal, Space};
+use verbatim_program::{Result, Segment, Token};
+
+use super::Scheduler;
+use super::batch::{Batch, Purpose};
+use crate::draft::{DraftRoom, Proposal};
+use crate::event::Finish;
+use crate::guide::{DraftMasks, Mask};
+use crate::store::Store;
 use crate::stream::{Stream, StreamId};
+
+/// A step waits for a mask for this share of a plain step, and at least this long. Most masks take under 0.2 ms.
+const PATIENCE_IN_STEPS: f64 = 0.5;
+const LEAST_PATIENCE: Duration = Duration::from_millis(2);
 
 impl Scheduler {
     /// Whether the next step can be built before the one in flight is collected, and should be.
     pub(super) fn can_run_ahead(&mut self) -> bool {
+        if self.due_handover().is_some() {
+            return false;
+        }
         let mut decoding = Vec::with_capacity(self.running.len());
-        let mut prompt_rows = 0;
+        let mut unread_rows = 0;
         for stream in self.running.values_mut() {
-            let end = stream.state.length() + 1;
-            if stream.needs_host() || (stream.decodes() && !self.target.store.reserve(&mut stream.state, end)) {
+            if stream.waits_for_host() {
                 return false;
             }
-            if stream.decodes() {
+            if !stream.is_decoding() {
+                unread_rows += stream.unread();
+            } else if stream.reserve(&mut self.target.store, 1) {
                 decoding.push(&*stream);
             } else {
-                prompt_rows += stream.unread();
+                // Some stream must be paused.
+                return false;
             }
         }
-        let rows = decoding.len() + prompt_rows.min(self.settings.prefill_chunk);
-        let spare_rows = self.target.limits.picks - decoding.len();
-        !self.drafting.is_worth_a_stall(&decoding, Space { rows, spare_rows, depth: self.settings.max_drafts })
+        let room = DraftRoom {
+            plain_rows: decoding.len() + unread_rows.min(self.settings.prefill_chunk),
+            spare_rows: self.target.limits.picks - decoding.len(),
+            most_per_stream: self.settings.max_drafts,
+        };
+        !self.drafting.is_worth_a_stall(&decoding, room)
     }
 
-    /// Gets a page for each decoding stream's next row, pausing the youngest streams if the cache has none left to give.
+    /// Gets a page for each decoding stream's next row, pausing streams if the cache has none left to give. Returns
+    /// the decoding streams, in order.
     pub(super) fn reserve_decode_rows(&mut self) -> Vec<StreamId> {
         loop {
-            let mut decoding = Vec::with_capacity(self.running.len());
-            let all_fit = self.running.values_mut().filter(|stream| stream.decodes()).all(|stream| {
-                decoding.push(stream.id);
-                let end = stream.state.length() + 1;
-                self.target.store.reserve(&mut stream.state, end)
-            });
-            match self.running.keys().next_back() {
-                Some(&youngest) if !all_fit => self.pause(youngest),
-                _ => return decoding,
+            if let Some(decoding) = self.try_to_reserve_decode_rows() {
+                return decoding;
             }
+            self.pause_for_memory();
         }
     }
 
-    pub(super) fn add_decode_rows(&mut self, batch: &mut Batch, decoding: &[StreamId]) -> Result<()> {
-        let all = self.running.values_mut();
-        let mut streams: Vec<&mut Stream> = all.filter(|stream| decoding.binary_search(&stream.id).is_ok()).collect();
-        let mut proposals = Vec::new();
-        if self.flights.is_empty() {
-            let (limits, rows) = (self.target.limits, batch.prompt_rows + streams.len());
-            let spare_rows = (limits.rows - rows).min(limits.picks - batch.picks - streams.len());
-            let space = Space { rows, spare_rows, depth: self.settings.max_drafts };
-            proposals = self.drafting.propose(&mut self.target, &mut streams, space)?;
+    fn try_to_reserve_decode_rows(&mut self) -> Option<Vec<StreamId>> {
+        let mut decoding = Vec::with_capacity(self.running.len());
+        for stream in self.running.values_mut().filter(|stream| stream.is_decoding()) {
+            if !stream.reserve(&mut self.target.store, 1) {
+                return None;
+            }
+            decoding.push(stream.id);
         }
-        proposals.resize(streams.len(), Proposal::default());
+        Some(decoding)
+    }
+
+    /// How long a step with this many decoding streams waits for a mask.
+    pub(super) fn mask_patience(&self, decoding: usize) -> Duration {
+        self.settings.mask_patience.unwrap_or_else(|| {
+            let plain_seconds = self.pace.plain_seconds(decoding).unwrap_or(0.0);
+            Duration::from_secs_f64(PATIENCE_IN_STEPS * plain_seconds).max(LEAST_PATIENCE)
+        })
+    }
+
+    /// Takes out of `decoding` the streams whose masks are late, and ends those whose constraints have failed.
+    pub(super) fn wait_for_masks(&mut self, decoding: &mut Vec<StreamId>) {
+        let patience = self.mask_patience(decoding.len());
         let mut failures = Vec::new();
-        for (stream, mut proposal) in streams.into_iter().zip(proposals) {
-            let depth = proposal.known.len() + proposal.unseen.len();
-            let end = stream.state.length() + 1 + depth;
-            if depth > 0 && !self.target.store.reserve(&mut stream.state, end) {
-                proposal = Proposal::default();
+        for stream in self.running.values_mut().filter(|stream| stream.is_decoding()) {
+            let Some(guide) = &mut stream.guide else { continue };
+            let has_mask = guide.wait(patience);
+            if has_mask != Ok(true) {
+                decoding.retain(|&id| id != stream.id);
             }
-            let Proposal { known: mut drafts, unseen } = proposal;
-            match stream.picks(&mut drafts) {
-                Ok(mut picks) => {
-                    debug_assert!(unseen.is_empty() || !stream.picks_follow_tokens());
-                    picks.extend(unseen.clone().map(|_| stream.pick(&[], None)));
-                    let last = match stream.last_pick.filter(|_| stream.unseen > 0) {
-                        Some(pick) => Token::Picked(pick),
-                        None => Token::Known(stream.tokens[stream.tokens.len() - 1]),
-                    };
-                    let known = drafts.iter().copied().map(Token::Known);
-                    let tokens = [last].into_iter().chain(known).chain(unseen.clone().map(Token::Picked)).collect();
-                    let segment = stream.state.advance(tokens, picks.len() - 1, picks);
-                    batch.push(stream, segment, Vec::new(), Some(Proposal { known: drafts, unseen }));
-                    batch.decoding += 1;
-                }
-                Err(failure) => failures.push((stream.id, failure)),
+            if let Err(failure) = has_mask {
+                failures.push((stream.id, failure));
             }
         }
-        failures.into_iter().for_each(|(id, failure)| self.exit(id, Finish::Failed(failure)));
+        for (id, failure) in failures {
+            self.end(id, Finish::Failed(failure));
+        }
+    }
+
+    /// Adds a segment for each of the `decoding` streams, with the drafts that pay.
+    pub(super) fn add_decode_rows(&mut self, batch: &mut Batch, decoding: &[StreamId]) -> Result<()> {
+        let patience = self.mask_patience(decoding.len());
+        let mut ids = decoding.iter().peekable();
+        let mut streams: Vec<_> =
+            self.running.values_mut().filter(|stream| ids.next_if_eq(&&stream.id).is_some()).collect();
+        if !self.in_flight.is_empty() {
+            // Drafts follow tokens that the host knows, so there are none while it runs ahead.
+            for stream in streams {
+                push_decode_segment(batch, stream, Proposal::default(), Vec::new());
+            }
+            return Ok(());
+        }
+        let limits = self.target.limits;
+        let plain_rows = batch.prompt_rows + streams.len();
+        let spare_rows = (limits.rows - plain_rows).min(limits.picks - batch.picks - streams.len());
+        let room = DraftRoom { plain_rows, spare_rows, most_per_stream: self.settings.max_drafts };
+        let mut proposals = self.drafting.propose(&mut self.target, &mut streams, room)?;
+
+        // All guides are asked before any is waited for, so that their threads work at once.
+        let mut asked = Vec::with_capacity(streams.len());
+        for (stream, drafts) in streams.iter_mut().zip(&mut proposals) {
+            asked.push(prepare_drafts(stream, drafts, &mut self.target.store, patience));
+        }
+        for ((stream, mut drafts), asked) in streams.into_iter().zip(proposals).zip(asked) {
+            let masks = asked.map(DraftMasks::wait).unwrap_or_default();
+            if stream.guide.is_some() {
+                drafts.known.truncate(masks.len());
+            }
+            push_decode_segment(batch, stream, drafts, masks);
+        }
         Ok(())
     }
+}
+
+/// Reserves pages for a stream's drafts, or else drops them. Then asks its guide, if it has one, for their masks.
+fn prepare_drafts(
+    stream: &mut Stream,
+    drafts: &mut Proposal,
+    store: &mut Store,
+    patience: Duration,
+) -> Option<DraftMasks> {
+    if drafts.len() > 0 && !stream.reserve(store, 1 + drafts.len()) {
+        *drafts = Proposal::default();
+    }
+    stream.guide.as_ref()?.try_drafts(&drafts.known, patience)
+}
+
+/// `masks` has the mask after each known draft if the stream has a guide, and is empty otherwise.
+fn push_decode_segment(batch: &mut Batch, stream: &mut Stream, drafts: Proposal, masks: Vec<Mask>) {
+    let segment = decode_segment(stream, &drafts, masks);
+    batch.push(stream, segment, Purpose::Decode { drafts });
+}
+
+fn decode_segment(stream: &mut Stream, drafts: &Proposal, masks: Vec<Mask>) -> Segment {
+    debug_assert!(drafts.unseen.is_empty() || !stream.picks_depend_on_reply());
+    let mut tokens = Vec::with_capacity(1 + drafts.len());
+    let mut picks = Vec::with_capacity(1 + drafts.len());
+    tokens.push(stream.newest_token());
+    picks.push(stream.next_pick());
+    let mut masks = masks.into_iter();
+    for (index, &draft) in drafts.known.iter().enumerate() {
+        tokens.push(Token::Known(draft));
+        picks.push(stream.pick_after(&drafts.known[..=index], masks.next().flatten()));
+    }
+    for pick in drafts.unseen.clone() {
+        tokens.push(Token::Picked(pick));
+        picks.push(stream.pick_after(&[], None));
+    }
+    stream.state.advance(tokens, drafts.len(), picks)
 }

@@ -1,108 +1,76 @@
 //! Continuous batching. Each step holds a row for every decoding stream, any drafts worth verifying, and chunks of
 //! prompts. The scheduler handles only integers, and owns no thread: requests go in, and events come out.
+//!
+//! Start at [`Scheduler::turn`]. On the way down, `seating` decides which choices run, and `prefill` and `decode` put
+//! their segments into a [`Batch`], each with a note of what it is for. On the way back, `commit` pairs each note with
+//! its segment's picks, and turns those into tokens and events.
 
-mod admit;
+mod batch;
 mod commit;
 mod decode;
+mod open_request;
+mod pace;
 mod persist;
 mod prefill;
+mod queue;
+mod seating;
+mod settings;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::thread;
+use std::time::Duration;
 
-use verbatim_program::{Backend, Error, Progress, Result, Segment};
+use verbatim_program::{Backend, Error, Progress, Result};
 
+use crate::clock::Clock;
 use crate::disk::Disk;
-use crate::draft::{Drafter, Drafting, Network, Proposal, SmallModel};
+use crate::draft::{Drafter, Drafting, Network, SmallModel};
+use crate::event::Event;
 use crate::model::Model;
-use crate::stream::{RequestId, Stream, StreamId};
-use crate::{DraftCounts, Event, Facts, Finish, Options, Programs, Request, RowCheck, StartError, Statistics};
+use crate::options::{Options, Programs, RowCheck, StartError};
+use crate::status::{Facts, Statistics};
+use crate::store::ScoreCache;
+use crate::stream::{RequestId, Stream, StreamId, SubmissionId};
+use crate::terms::Terms;
+use batch::{Batch, Purpose, StepInFlight};
+use open_request::OpenRequest;
+use pace::Pace;
+use queue::Queue;
+use settings::Settings;
 
-/// Seconds since some fixed moment. Time steers only speed: chunk sizes and draft depths.
-pub type Clock = Arc<dyn Fn() -> f64 + Send + Sync>;
-
-pub fn wall_clock() -> Clock {
-    let origin = Instant::now();
-    Arc::new(move || origin.elapsed().as_secs_f64())
-}
-
-/// The shape of steps, within the executor's limits.
-#[derive(Debug, Clone, Copy)]
-pub struct Settings {
-    pub parallel: usize,
-    pub prefill_chunk: usize,
-    pub prefill_chunk_solo: usize,
-    pub max_drafts: usize,
-}
-
-/// One stream's share of a step.
-#[derive(Debug)]
-struct Part {
-    stream: StreamId,
-    /// The rows whose tokens were known and certain.
-    known: Range<usize>,
-    /// The prompt tokens that the segment's first picks score.
-    scored: Vec<u32>,
-    /// `Some` if the remaining picks add to the reply: one, and one more for each of these drafts.
-    drafts: Option<Proposal>,
-}
-
-/// A step being built.
-#[derive(Debug, Default)]
-struct Batch {
-    segments: Vec<Segment>,
-    parts: Vec<Part>,
-    picks: usize,
-    decoding: usize,
-    prompt_rows: usize,
-}
-
-impl Batch {
-    fn push(&mut self, stream: &mut Stream, segment: Segment, scored: Vec<u32>, drafts: Option<Proposal>) {
-        self.picks += segment.picks.len();
-        if drafts.is_some() {
-            stream.unseen += 1;
-            stream.last_pick = Some(self.picks - 1);
-        }
-        self.parts.push(Part { stream: stream.id, known: segment.start..stream.state.length(), scored, drafts });
-        self.segments.push(segment);
-    }
-}
-
-/// A step that has been submitted and not collected.
-#[derive(Debug)]
-struct Flight {
-    parts: Vec<Part>,
-    submitted: f64,
-    rows: usize,
-    picks: usize,
-    decoding: usize,
-    prompt_rows: usize,
-}
+/// With nothing to do but wait for masks, the engine looks for new commands this often. A mask wakes it at once.
+const MASK_POLL: Duration = Duration::from_millis(1);
 
 pub struct Scheduler {
     pub settings: Settings,
-    drafting: Drafting,
     target: Model,
-    running: BTreeMap<StreamId, Stream>,
-    waiting: BTreeMap<StreamId, Stream>,
-    /// Set when memory has run out, until some stream leaves.
-    crowded: bool,
-    /// At most one between turns, so a new step's [`Token::Picked`](verbatim_program::Token) always refers to it.
-    flights: VecDeque<Flight>,
-    pace: prefill::Pace,
+    drafting: Drafting,
+    scores: ScoreCache,
+    pace: Pace,
     clock: Clock,
+
+    requests: BTreeMap<RequestId, OpenRequest>,
+    newest_submission: SubmissionId,
+    /// Each choice of an open request is in the queue, is running, or has ended.
+    queue: Queue,
+    running: BTreeMap<StreamId, Stream>,
+    seats_given: u64,
+    /// Set when memory has run out, until some stream ends. No seat is given out meanwhile.
+    is_crowded: bool,
+
+    /// At most one between turns, so a new step's [`Token::Picked`](verbatim_program::Token) always refers to it.
+    in_flight: VecDeque<StepInFlight>,
     last_collected: f64,
+    events: Vec<(RequestId, Event)>,
+    counters: Statistics,
+
     disk: Option<Disk>,
     next_saving: f64,
-    counters: Statistics,
-    events: Vec<(RequestId, Event)>,
 }
 
 impl Scheduler {
-    /// Plans, loads the weights, runs the row check and reads the disk cache.
+    /// Plans the memory, loads the weights, runs the row check and reads the disk cache.
     pub fn load(
         backend: &dyn Backend,
         programs: Programs,
@@ -110,41 +78,42 @@ impl Scheduler {
         progress: Progress,
         clock: Clock,
     ) -> std::result::Result<(Self, Facts), StartError> {
-        let mut plan = crate::plan(backend, programs, options)?;
+        let mut plan = crate::plan::plan(backend, programs, options)?;
         let mut target = Model::load(backend, programs.target, &plan.models[0], progress)?;
         let row_check = match &options.row_check {
             Some(remembered) => remembered.clone(),
             None => crate::row_check::run(&mut target, options.doubling_rows)?,
         };
-        let Options { prefill_chunk, prefill_chunk_solo, max_drafts, .. } = *options;
-        let mut settings = Settings { parallel: plan.parallel, prefill_chunk, prefill_chunk_solo, max_drafts };
-        let mut drafter = None;
-        if let RowCheck::Failed(difference) = &row_check {
+        let drafter = if let RowCheck::Failed(difference) = &row_check {
             tracing::warn!("the row check failed ({difference}): serving one row a step, with no drafts");
-            settings = Settings { parallel: 1, prefill_chunk: 1, prefill_chunk_solo: 1, max_drafts: 0 };
             plan.parallel = 1;
+            None
         } else if let Some(program) = programs.drafter_in_use(options) {
             let model = Model::load(backend, program, &plan.models[1], progress)?;
-            drafter = Some(Drafter::Small(Box::new(SmallModel::new(model))));
-        } else if let Some(pass) = programs.target.draft_pass() {
-            drafter = Some(Drafter::Network(Network::new(pass, target.limits)));
-        }
+            Some(Drafter::Small(Box::new(SmallModel::new(model))))
+        } else {
+            programs.target.draft_pass().map(|pass| Drafter::Network(Network::new(pass, target.limits)))
+        };
         let facts = Facts { plan, vocabulary: target.vocabulary, row_check };
         let mut scheduler = Self {
-            settings,
+            settings: Settings::new(options, &facts),
             drafting: Drafting::new(drafter, target.vocabulary, options, clock.clone()),
             target,
-            running: BTreeMap::new(),
-            waiting: BTreeMap::new(),
-            crowded: false,
-            flights: VecDeque::new(),
-            pace: prefill::Pace::new(options.doubling_rows),
+            scores: ScoreCache::default(),
+            pace: Pace::new(options.doubling_rows, facts.plan.prefill_chunk),
             clock,
+            requests: BTreeMap::new(),
+            newest_submission: 0,
+            queue: Queue::default(),
+            running: BTreeMap::new(),
+            seats_given: 0,
+            is_crowded: false,
+            in_flight: VecDeque::new(),
             last_collected: 0.0,
+            events: Vec::new(),
+            counters: Statistics::default(),
             disk: None,
             next_saving: 0.0,
-            counters: Statistics::default(),
-            events: Vec::new(),
         };
         if let Some(disk) = &options.disk_cache {
             scheduler.open_disk(disk, &backend.arithmetic(), &facts)?;
@@ -152,36 +121,20 @@ impl Scheduler {
         Ok((scheduler, facts))
     }
 
-    /// Queues a request that [`validate`](crate::validate::validate) has passed. Ids must ascend.
-    pub fn add(&mut self, id: RequestId, request: Request) {
-        let drafts = self.settings.max_drafts > 0;
-        self.enqueue(Stream::new(
-            id,
-            request,
-            self.target.limits.context,
-            drafts,
-            self.target.store.has_folded_state(),
-        ));
-    }
-
-    /// Ends those of a request's `choices` that have not ended yet.
-    pub fn end(&mut self, request: RequestId, choices: Range<usize>, reason: &Finish) {
-        let all = StreamId { request, choice: 0 }..StreamId { request, choice: usize::MAX };
-        let (mut streams, mut followers) = (Vec::new(), Vec::new());
-        for (&id, stream) in self.running.range_mut(all.clone()).chain(self.waiting.range_mut(all)) {
-            followers.extend(stream.followers.extract_if(.., |choice| choices.contains(choice)));
-            streams.extend(Some(id).filter(|id| choices.contains(&id.choice)));
-        }
-        for choice in followers {
-            self.report_end(StreamId { request, choice }, reason.clone(), DraftCounts::default());
-        }
-        streams.into_iter().for_each(|id| self.exit(id, reason.clone()));
+    /// Queues all of a request's choices. Ids must ascend.
+    pub fn add(&mut self, id: RequestId, terms: Terms) {
+        let request = OpenRequest::new(Arc::new(terms));
+        let rows = self.rows_to_fill(&request, request.terms.prompt.as_prefix());
+        self.queue.add(id, request.terms.choices, rows);
+        self.requests.insert(id, request);
+        self.newest_submission = id.submission;
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.flights.is_empty()
+        self.requests.is_empty() && self.in_flight.is_empty()
     }
 
+    /// What has happened since the last call, in order.
     pub fn take_events(&mut self) -> Vec<(RequestId, Event)> {
         std::mem::take(&mut self.events)
     }
@@ -190,115 +143,107 @@ impl Scheduler {
     /// scheduler is unusable.
     pub fn turn(&mut self) -> Result<()> {
         self.save_meanwhile()?;
-        let stalls = !self.flights.is_empty() && !self.can_run_ahead();
+        let stalls = !self.in_flight.is_empty() && !self.can_run_ahead();
         if stalls {
             self.collect()?;
         }
-        let finished = self.counters.finished;
+        let finished_before = self.counters.finished;
         let batch = self.build()?;
-        if !batch.segments.is_empty() {
-            self.submit(batch, stalls)?;
-            if self.flights.len() == 1 && self.target.executor.runs_ahead() {
-                return Ok(());
-            }
-        } else if self.flights.is_empty() && finished == self.counters.finished {
-            return self.unblock();
+        if batch.is_empty() {
+            let is_stuck = self.in_flight.is_empty() && self.counters.finished == finished_before;
+            return if is_stuck { self.get_unstuck() } else { self.collect() };
         }
-        self.collect()
+        self.submit(batch, stalls)?;
+        let has_room_to_run_ahead = self.in_flight.len() == 1 && self.target.executor.runs_ahead();
+        if has_room_to_run_ahead { Ok(()) } else { self.collect() }
     }
 
     fn build(&mut self) -> Result<Batch> {
+        if self.in_flight.is_empty() {
+            self.share_seats();
+        }
+        let mut decoding = self.reserve_decode_rows();
+        self.wait_for_masks(&mut decoding);
         let mut batch = Batch::default();
-        let decoding = self.reserve_decode_rows();
-        self.add_prompt_chunks(&mut batch, decoding.len());
+        self.add_chunks(&mut batch, &decoding);
         self.add_decode_rows(&mut batch, &decoding)?;
         Ok(batch)
     }
 
-    fn submit(&mut self, batch: Batch, stalled: bool) -> Result<()> {
-        let Batch { segments, mut parts, picks, decoding, prompt_rows } = batch;
+    fn submit(&mut self, batch: Batch, has_stalled: bool) -> Result<()> {
+        let Batch { segments, mut notes, prompt_rows, .. } = batch;
         let step = self.target.store.step(segments);
-        let mut submitted = (self.clock)();
+        let mut started = (self.clock)();
         self.target.executor.submit(&step)?;
-        if let Some(guesses) = self.drafting.land(&mut self.target, &mut self.running)? {
-            submitted = (self.clock)();
-            for Proposal { known, unseen } in parts.iter_mut().filter_map(|part| part.drafts.as_mut()) {
-                known.extend(std::mem::take(unseen).map(|pick| guesses[pick]));
+        self.counters.steps += 1;
+        self.pace.count_step(prompt_rows);
+        if let Some(guesses) = self.drafting.collect_pass(&mut self.target, &mut self.running)? {
+            // The step starts when the drafter's pass ends.
+            started = (self.clock)();
+            for note in &mut notes {
+                if let Purpose::Decode { drafts } = &mut note.purpose {
+                    drafts.reveal(&guesses);
+                }
             }
         }
-        if stalled {
+        if has_stalled {
             self.drafting.observe_stall((self.clock)() - self.last_collected);
         }
-        self.counters.steps += 1;
-        // Prompt chunks come first in a batch.
-        let (chunks, rows) = parts.split_at(parts.len() - decoding);
-        chunks.iter().for_each(|part| self.after_chunk(part.stream, part.known.clone()));
-        let filling: Vec<_> = chunks.iter().filter_map(|part| self.running.get(&part.stream)).collect();
-        self.drafting.follow(&filling, self.running.len())?;
-        debug_assert!(rows.iter().all(|part| self.running[&part.stream].followers.is_empty()));
-        self.flights.push_back(Flight { parts, submitted, rows: step.rows(), picks, decoding, prompt_rows });
+        // The picks of the step before are gone from the device, for any stream that sat this one out.
+        for stream in self.running.values_mut().filter(|stream| stream.steps_in_flight == 0) {
+            stream.last_pick = None;
+        }
+        self.after_chunks(&notes)?;
+        let decode_rows = step.rows() - prompt_rows;
+        self.in_flight.push_back(StepInFlight {
+            notes,
+            pick_counts: step.pick_counts(),
+            started,
+            decode_rows,
+            prompt_rows,
+        });
         Ok(())
     }
 
-    /// No stream could run, as when prompts that need sliding pages hold them all between them.
-    fn unblock(&mut self) -> Result<()> {
-        match self.running.keys().next_back() {
-            Some(&youngest) if self.running.len() > 1 => self.pause(youngest),
-            None if self.waiting.is_empty() => {}
-            _ => return Err(Error::OutOfMemory("the pools do not hold one stream".to_owned())),
+    /// No stream could run: they wait for masks, or prompts that need sliding pages hold them all between them.
+    fn get_unstuck(&mut self) -> Result<()> {
+        if self.running.values().any(Stream::is_decoding) {
+            thread::park_timeout(MASK_POLL);
+        } else if self.running.len() > 1 {
+            self.pause_for_memory();
+        } else if !self.requests.is_empty() {
+            return Err(Error::OutOfMemory("the pools do not hold one stream".to_owned()));
         }
         Ok(())
-    }
-
-    /// The one way out, for a stream that finishes, is stopped or fails.
-    fn exit(&mut self, id: StreamId, reason: Finish) {
-        let Some(mut stream) = self.running.remove(&id).or_else(|| self.waiting.remove(&id)) else { return };
-        self.release(&mut stream, !matches!(reason, Finish::Failed(_)));
-        self.requeue_followers(&mut stream);
-        self.crowded = false;
-        self.report_end(id, reason, stream.counts);
-    }
-
-    fn release(&mut self, stream: &mut Stream, cache: bool) {
-        let state = std::mem::take(&mut stream.state);
-        if cache {
-            self.target.store.close(state, stream.text());
-        } else {
-            self.target.store.discard(state);
-        }
-        self.drafting.release(stream);
-    }
-
-    fn report_end(&mut self, id: StreamId, reason: Finish, drafts: DraftCounts) {
-        self.counters.finished += 1;
-        self.counters.failed += u64::from(matches!(reason, Finish::Failed(_)));
-        self.events.push((id.request, Event::Finished { choice: id.choice, reason, drafts }));
-    }
-
-    fn stores(&self) -> impl Iterator<Item = &crate::store::Store> {
-        [&self.target.store].into_iter().chain(self.drafting.model().map(|model| &model.store))
     }
 
     pub fn statistics(&self) -> Statistics {
-        Statistics {
+        let mut statistics = Statistics {
             running: self.running.len(),
-            waiting: self.waiting.len(),
-            pool_bytes: self.stores().map(|store| store.usage().total).sum(),
-            running_bytes: self.stores().map(|store| store.usage().running).sum(),
-            cached_bytes: self.stores().map(|store| store.usage().cached).sum(),
+            waiting: self.queue.len(),
             evictions: self.target.store.evictions(),
             ..self.counters
+        };
+        for model in [&self.target].into_iter().chain(self.drafting.model()) {
+            let usage = model.store.usage();
+            statistics.pool_bytes += usage.total;
+            statistics.running_bytes += usage.running;
+            statistics.cached_bytes += usage.cached;
         }
+        statistics
     }
 
-    /// Empties the target's prompt cache.
+    /// Empties the target's prompt cache, and the cache of scores.
     pub fn clear_cache(&mut self) {
         self.target.store.clear_cache();
+        self.scores = ScoreCache::default();
     }
 
     #[cfg(test)]
     pub fn audit(&self) {
-        assert!(self.running.len() <= self.settings.parallel && self.flights.len() <= 1);
+        assert!(self.running.len() <= self.settings.parallel && self.in_flight.len() <= 1);
+        let unfinished: usize = self.requests.values().map(|request| request.unfinished_choices).sum();
+        assert_eq!(unfinished, self.running.len() + self.queue.len());
         self.target.store.audit(self.running.values().map(|stream| &stream.state), self.target.limits.rows);
         self.drafting.audit();
     }

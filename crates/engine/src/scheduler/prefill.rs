@@ -1,131 +1,177 @@
-//! Which prompts get rows in a step, and how many.
+//! Which prompts get rows in a step, and how many. The rows that one prompt gets are a *chunk*.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 
-use verbatim_program::{Pick, Token};
+use verbatim_program::{Pick, Result, Token};
 
-use super::{Batch, Scheduler};
-use crate::Finish;
-use crate::draft::Proposal;
-use crate::prompt::Prefix;
-use crate::stream::StreamId;
+use super::Scheduler;
+use super::batch::{Batch, Purpose, SegmentNote};
+use super::settings::Settings;
+use crate::stream::{Stream, StreamId};
 
-/// While streams decode, a step with prompt rows aims to take this many of their plain steps. On a busy machine
-/// the slowest take twice as long.
-const STEPS_PER_GAP: f64 = 4.0;
+/// A prompt counts as short beside another that is more than this many times as long.
+const SHORT_RATIO: usize = 2;
 
-/// Sizes the chunks that share a step with decoding streams. A row's cost grows with its position, so it is measured.
-#[derive(Debug)]
-pub struct Pace {
-    first_guess: usize,
-    row_seconds: Option<f64>,
-    allowed: usize,
-}
-
-impl Pace {
-    pub fn new(doubling_rows: usize) -> Self {
-        Self { first_guess: 3 * doubling_rows / 2, row_seconds: None, allowed: 0 }
-    }
-
-    fn rows(&mut self, plain_seconds: Option<f64>, most: usize) -> usize {
-        let measured = plain_seconds.zip(self.row_seconds).map(|(plain, row)| (STEPS_PER_GAP * plain / row) as usize);
-        self.allowed = measured.unwrap_or(self.first_guess).max(self.first_guess / 8).clamp(1, most);
-        self.allowed
-    }
-
-    /// Believes a slow step at once and a fast one slowly. A chunk far under the allowance says little about its rows.
-    pub fn observe(&mut self, prompt_rows: usize, seconds: f64) {
-        if 2 * prompt_rows >= self.allowed {
-            let row = seconds / prompt_rows as f64;
-            self.row_seconds = Some(self.row_seconds.map_or(row, |before| row.max(before + 0.15 * (row - before))));
-        }
-    }
+/// A prompt that wants rows.
+#[derive(Debug, Clone, Copy)]
+struct Candidate {
+    stream: StreamId,
+    /// About how many.
+    rows: usize,
 }
 
 impl Scheduler {
-    /// The oldest prompt is sure of half the rows. Prompts less than half as long come before the rest of it, so that
+    /// Divides the step's prompt rows.
+    ///
+    /// The first prompt in line, the *head*, is sure of half of them. Short prompts come before the rest of it, so that
     /// a short request does not wait for a long one. The others go in order, and so find its prefix in the cache.
-    pub(super) fn add_prompt_chunks(&mut self, batch: &mut Batch, decoding: usize) {
-        let mut prompts = self.prompts();
-        let Some(&(oldest, oldest_rows)) = prompts.first() else { return };
-        let budget = match decoding {
-            0 => self.settings.prefill_chunk_solo,
-            _ => self.pace.rows(self.drafting.plain_seconds(decoding), self.settings.prefill_chunk),
-        };
-        let mut held_back = oldest_rows.min(budget.div_ceil(2));
-        prompts.sort_by_key(|&(_, rows)| if 2 * rows < oldest_rows { rows } else { usize::MAX });
-        for (id, _) in prompts {
-            if id == oldest {
-                held_back = 0;
-            }
-            let rows = budget - batch.prompt_rows - held_back;
-            let picks = self.target.limits.picks - batch.picks - decoding;
-            if rows > 0 && picks > 0 && (self.running.contains_key(&id) || self.admit(id)) {
-                self.add_chunk(batch, id, rows, picks);
-            }
-        }
-    }
-
-    /// The streams that could take prompt rows, oldest first, with about how many they need. The oldest is running:
-    /// if it cannot start, then no younger one does, so it gets the next memory that is freed.
-    fn prompts(&mut self) -> Vec<(StreamId, usize)> {
-        let filling = self.running.values().filter(|stream| stream.unread() > 1);
-        let mut prompts: Vec<_> = filling.map(|stream| (stream.id, stream.unread())).collect();
-        if let Some(&first) = self.waiting.keys().next()
-            && prompts.first().is_none_or(|&(oldest, _)| first < oldest)
-            && self.admit(first)
-        {
-            prompts.push((first, self.running[&first].unread()));
-        }
-        if !self.crowded {
-            let next = self.waiting.values().take(self.settings.parallel - self.running.len());
-            prompts.extend(next.map(|stream| (stream.id, stream.tokens.len() - stream.filling.expected_hit)));
-        }
-        prompts.sort_unstable();
-        prompts
-    }
-
-    fn add_chunk(&mut self, batch: &mut Batch, id: StreamId, rows: usize, most_picks: usize) {
-        let (store, stream) = (&mut self.target.store, self.running.get_mut(&id).expect("it was admitted"));
-        let (start, last_prompt_row) = (stream.state.length(), stream.terms.prompt_length - 1);
-        let mut end = stream.tokens.len().min(start + rows);
-        end = end.min(store.next_cut(&stream.state, &stream.filling.marks).unwrap_or(end));
-        if store.has_folded_state() && !stream.followers.is_empty() {
-            end = end.min(last_prompt_row);
-        }
-        let scoring = stream.terms.prompt_logprobs.filter(|_| stream.filling.scored < last_prompt_row);
-        if scoring.is_some() {
-            end = end.min(stream.filling.scored + most_picks);
-        }
-        if !store.reserve(&mut stream.state, end) {
+    pub(super) fn add_chunks(&mut self, batch: &mut Batch, decoding: &[StreamId]) {
+        let mut candidates = self.candidates();
+        if candidates.is_empty() {
             return;
         }
-        let (mut scored, mut picks) = (Vec::new(), Vec::new());
-        if let Some(top_logprobs) = scoring.filter(|_| stream.filling.scored < end) {
-            scored = stream.tokens[stream.filling.scored + 1..=end.min(last_prompt_row)].to_vec();
-            picks.extend(scored.iter().map(|&token| Pick { top_logprobs, score: Some(token), ..Pick::default() }));
+        let budget = self.prompt_budget(&candidates, decoding);
+        if budget == 0 {
+            return;
         }
-        let replies = end == stream.tokens.len();
-        if replies {
-            match stream.picks(&mut Vec::new()) {
-                Ok(pick) => picks.extend(pick),
-                Err(failure) => return self.exit(id, Finish::Failed(failure)),
+        // The head starts before any other can, so it gets the next memory that is freed.
+        let head = candidates[0].stream;
+        let head_rows = if self.is_running_or_admitted(head) { self.running[&head].unread() } else { 0 };
+        let mut kept_for_head = head_rows.min(budget.div_ceil(2));
+        candidates.sort_by_key(|other| if SHORT_RATIO * other.rows < head_rows { other.rows } else { usize::MAX });
+        for Candidate { stream, .. } in candidates {
+            if stream == head {
+                kept_for_head = 0;
+            }
+            let rows = budget - batch.prompt_rows - kept_for_head;
+            let picks = self.target.limits.picks - batch.picks - decoding.len();
+            if rows > 0 && picks > 0 && self.is_running_or_admitted(stream) {
+                self.add_chunk(batch, stream, rows, picks, decoding.len());
             }
         }
-        stream.filling.scored += scored.len();
-        let tokens = stream.tokens[start..end].iter().copied().map(Token::Known).collect();
-        let segment = stream.state.advance(tokens, 0, picks);
-        batch.prompt_rows += end - start;
-        batch.push(stream, segment, scored, replies.then(Proposal::default));
     }
 
-    /// Work on a chunk that has been submitted, which a device that runs ahead hides.
-    pub(super) fn after_chunk(&mut self, id: StreamId, rows: Range<usize>) {
-        let stream = self.running.get_mut(&id).expect("streams in a batch are running");
-        self.drafting.read(stream, rows.end);
-        self.fork_followers(id);
-        let stream = self.running.get_mut(&id).expect("streams in a batch are running");
-        let text = Prefix { tokens: &stream.tokens, identity: stream.terms.identity };
-        self.target.store.cache_at_marks(&mut stream.state, text, rows, &stream.filling.marks);
+    fn is_running_or_admitted(&mut self, id: StreamId) -> bool {
+        self.running.contains_key(&id) || self.admit(id)
+    }
+
+    /// The prompts that are filling, in the order in which they were seated, and then those for which a seat is free.
+    fn candidates(&self) -> Vec<Candidate> {
+        let mut filling: Vec<_> = self.running.values().filter(|stream| stream.is_filling()).collect();
+        filling.sort_by_key(|stream| stream.seat_number);
+        let filling = filling.into_iter().map(|stream| Candidate { stream: stream.id, rows: stream.unread() });
+        let claims = self.next_claims(self.free_seats()).into_iter();
+        filling.chain(claims.map(|claim| Candidate { stream: claim.stream, rows: claim.rows })).collect()
+    }
+
+    /// The prompt rows that the step may have.
+    fn prompt_budget(&self, candidates: &[Candidate], decoding: &[StreamId]) -> usize {
+        let Settings { prefill_chunk, prefill_chunk_solo, rush_chunk, tile_rows, .. } = self.settings;
+        if decoding.is_empty() {
+            return prefill_chunk_solo;
+        }
+        let paced = self.pace.prompt_rows(decoding.len());
+        let wanted = if self.is_rush(candidates, decoding) { paced.max(rush_chunk) } else { paced };
+        let rows = wanted.min(prefill_chunk);
+        // A last tile that is partly filled costs as much as a full one, so it is left out unless it is most of the rows.
+        let in_whole_tiles = rows.saturating_sub((decoding.len() + rows) % tile_rows);
+        if 2 * in_whole_tiles >= rows { in_whole_tiles } else { rows }
+    }
+
+    /// Whether first tokens matter more now than the pace of the `decoding` streams: in a burst, or on a busy server.
+    fn is_rush(&self, candidates: &[Candidate], decoding: &[StreamId]) -> bool {
+        let head = candidates[0].stream;
+        let is_burst = decoding.iter().all(|id| self.came_with(&self.running[id], head));
+
+        let waiting = candidates.iter().map(|candidate| candidate.stream);
+        let clients: BTreeSet<_> = waiting.chain(decoding.iter().copied()).map(StreamId::submission).collect();
+        let is_busy = clients.len() >= self.settings.busy_clients;
+        // One client alone must not slow all others down for step after step, as with one very long prompt.
+        let is_one_client = candidates.iter().all(|candidate| candidate.stream.submission() == head.submission());
+        let waiting_rows: usize = candidates.iter().map(|candidate| candidate.rows).sum();
+        let is_one_long_job = is_one_client && waiting_rows > self.settings.prefill_chunk;
+
+        is_burst || (is_busy && !is_one_long_job)
+    }
+
+    /// Whether a decoding stream came in one burst with a prompt that still waits. That prompt has then waited for the
+    /// stream's own, so it is only fair that the stream waits for it in turn.
+    fn came_with(&self, stream: &Stream, prompt: StreamId) -> bool {
+        let was_waiting = stream.newest_at_first_token.is_none_or(|newest| prompt.submission() <= newest);
+        let prompt_length = self.requests[&prompt.request].terms.prompt_length();
+        let is_short = SHORT_RATIO * stream.terms.prompt_length() < prompt_length;
+        stream.id.submission() == prompt.submission() || (was_waiting && !is_short)
+    }
+
+    /// Adds a running stream's next chunk, unless it lacks the pages.
+    fn add_chunk(&mut self, batch: &mut Batch, id: StreamId, most_rows: usize, most_picks: usize, decoding: usize) {
+        let mut end = self.chunk_end(&self.running[&id], most_rows, most_picks);
+        let patience = self.mask_patience(decoding);
+        let stream = self.running.get_mut(&id).expect("it was admitted");
+        if end == stream.tokens.len()
+            && let Some(guide) = &mut stream.guide
+            && guide.wait(patience) != Ok(true)
+        {
+            // The last row is left for later, when the stream decodes. That is also where a failure is reported.
+            end -= 1;
+        }
+        let start = stream.state.length();
+        if start == end || !stream.reserve(&mut self.target.store, end - start) {
+            return;
+        }
+
+        let request = self.requests.get_mut(&id.request).expect("a running stream has a request");
+        let scored = request.score_up_to(end);
+        let top_logprobs = stream.terms.prompt_logprobs.unwrap_or(0);
+        let score = |&token: &u32| Pick { top_logprobs, score: Some(token), ..Pick::default() };
+        let mut picks: Vec<_> = stream.tokens[scored.clone()].iter().map(score).collect();
+        let replies = end == stream.tokens.len();
+        if replies {
+            picks.push(stream.next_pick());
+        }
+        let tokens = stream.tokens[start..end].iter().copied().map(Token::Known).collect();
+        let segment = stream.state.advance(tokens, 0, picks);
+        batch.push(stream, segment, Purpose::Chunk { start, scored, replies });
+    }
+
+    /// The position before which a stream's next chunk must end.
+    fn chunk_end(&self, stream: &Stream, most_rows: usize, most_picks: usize) -> usize {
+        let store = &self.target.store;
+        let start = stream.state.length();
+        let mut end = stream.tokens.len().min(start + most_rows);
+        if let Some(snapshot) = store.next_cut(&stream.state, stream.marks()) {
+            end = end.min(snapshot);
+        }
+        // Siblings fork one token short of the prompt's end, and folded state exists only where a segment ends.
+        let fork_point = stream.terms.prompt_length() - 1;
+        if store.has_folded_state() && start < fork_point && self.queue.choices_of(stream.id.request).next().is_some() {
+            end = end.min(fork_point);
+        }
+        let unscored = self.requests[&stream.id.request].unscored_rows();
+        if !unscored.is_empty() {
+            end = end.min(unscored.start + most_picks);
+        }
+        end
+    }
+
+    /// The host's work on the chunks of a step that has just been submitted. A device that runs ahead hides it.
+    pub(super) fn after_chunks(&mut self, notes: &[SegmentNote]) -> Result<()> {
+        let mut filled = Vec::new();
+        for note in notes {
+            let Purpose::Chunk { start, .. } = note.purpose else { continue };
+            // Siblings fork first, since caching slides the stream's windows past the point that they need.
+            self.fork_siblings(note.stream);
+            let stream = self.running.get_mut(&note.stream).expect("the streams of a new step are running");
+            stream.cache_at_marks(&mut self.target.store, start);
+            if let Some(history) = &mut stream.history {
+                history.index_prompt(&stream.tokens[..stream.state.length()]);
+            }
+            filled.push(note.stream);
+        }
+        if filled.is_empty() {
+            return Ok(());
+        }
+        let streams: Vec<_> = filled.iter().map(|id| &self.running[id]).collect();
+        self.drafting.read_prompts(&streams, self.running.len())
     }
 }

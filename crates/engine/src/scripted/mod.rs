@@ -2,16 +2,15 @@
 
 pub(crate) mod backend;
 mod player;
+pub(crate) mod script;
 
 use std::sync::Arc;
 
-use crate::{Engine, Options, Programs, RowCheck};
-use backend::{Layout, Scripted};
-
-/// A script returns this to give its row a non-finite logit, which fails that request.
-pub const NON_FINITE: u32 = u32::MAX;
-/// A script returns this to fail the device, which kills the engine.
-pub const DEVICE_FAULT: u32 = u32::MAX - 1;
+use crate::engine::Engine;
+use crate::options::{Options, Programs, RowCheck};
+use script::TARGET;
+pub use script::{DEVICE_FAULT, NON_FINITE};
+use script::{Layout, Scripted};
 
 /// Starts an engine whose model picks `script(history)`, where the history is the prompt and the reply so far.
 ///
@@ -22,7 +21,7 @@ pub const DEVICE_FAULT: u32 = u32::MAX - 1;
 /// # Panics
 /// If the options are invalid.
 pub fn start(vocabulary: usize, options: &Options, script: impl Fn(&[u32]) -> u32 + Send + Sync + 'static) -> Engine {
-    let target = Layout::DENSE.program(backend::TARGET, vocabulary);
+    let target = Layout::DENSE.program(TARGET, vocabulary);
     let backend = Scripted::new(Arc::new(move |history, _| script(history)));
     // The row check would show the script histories that its author never thought of.
     let options = Options { row_check: options.row_check.clone().or(Some(RowCheck::Passed)), ..options.clone() };

@@ -7,11 +7,12 @@ use verbatim_program::{
     STEPS_IN_FLIGHT, Segment, SlotId, StateUnit, Step, Token, Transfer,
 };
 
-use super::backend::{DRAFTER, Scripted, TARGET, digest, logprob};
-use super::{DEVICE_FAULT, NON_FINITE};
+use super::script::{DEVICE_FAULT, DRAFTER, NON_FINITE, Scripted, TARGET, digest, logprob};
 use crate::guide::allows;
 
+/// What a page holds where no row has written.
 const UNWRITTEN: u32 = u32::MAX - 2;
+/// A logit bias of this size, either way, overrules the script.
 const DECISIVE_BIAS: f32 = 50.0;
 
 #[derive(Clone, Default)]
@@ -22,14 +23,14 @@ struct Slot {
 
 /// What a pick leaves on the device for the next step.
 #[derive(Clone)]
-struct Left {
+struct Carried {
     token: u32,
     position: usize,
     /// The tokens before it, as far as its row saw them.
     history: Vec<u32>,
 }
 
-type Played = (Left, Outcome);
+type Played = (Carried, Outcome);
 
 pub struct Player {
     name: &'static str,
@@ -39,7 +40,7 @@ pub struct Player {
     pools: Pools,
     pages: HashMap<(usize, PageId), [u32; PAGE_TOKENS]>,
     slots: HashMap<SlotId, Slot>,
-    previous_picks: Vec<Left>,
+    previous_picks: Vec<Carried>,
     uncollected: VecDeque<(&'static str, Vec<Outcome>)>,
 }
 
@@ -123,7 +124,7 @@ impl Player {
         let history = longest(found);
         let script = if name == TARGET { &self.backend.target } else { &self.backend.drafter };
         let outcome = self.outcome(script(&history, pick), digest, pick)?;
-        Ok((Left { token: outcome.as_ref().map_or(0, |picked| picked.token), position, history }, outcome))
+        Ok((Carried { token: outcome.as_ref().map_or(0, |picked| picked.token), position, history }, outcome))
     }
 
     fn outcome(&self, favourite: u32, digest: u64, pick: &Pick) -> Result<Outcome> {
@@ -150,7 +151,7 @@ impl Player {
         let ([Token::Picked(index)], [pick]) = (&segment.tokens[..], &segment.picks[..]) else {
             return Err(misuse("a chain takes one row and pick for each stream"));
         };
-        let Left { token, position, mut history } = self.previous_picks[*index].clone();
+        let Carried { token, position, mut history } = self.previous_picks[*index].clone();
         history.push(token);
         let stored = longest(self.read(segment, segment.start));
         let carried = history.iter().rev().skip(1 + position.saturating_sub(segment.start));

@@ -10,6 +10,7 @@ mod cache;
 mod index;
 mod ledger;
 mod saving;
+mod scores;
 mod state;
 
 use std::ops::Range;
@@ -22,6 +23,7 @@ use cache::PromptCache;
 use ledger::Ledger;
 pub use ledger::Usage;
 pub use saving::{EntryLabel, UnitLabel};
+pub use scores::{ScoreCache, ScoreList};
 use state::Holder;
 pub use state::StreamState;
 

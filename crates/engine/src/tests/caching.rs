@@ -1,5 +1,6 @@
 use super::rig::{LAYOUTS, RECURRENT, Rig, SLIDING, Setup, plain, request, text, with_key};
-use crate::scripted::backend::{Layout, PAGE_BYTES, SLOT_BYTES};
+use crate::scripted::backend::{PAGE_BYTES, SLOT_BYTES};
+use crate::scripted::script::Layout;
 use crate::{DraftPolicy, Request};
 
 const GENERATION_PROMPT: [u32; 3] = [91, 92, 93];
@@ -185,7 +186,7 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
         rig.add(Request { snapshots: vec![2000], ..plain([text(1, 2000), text(2 + last, 20)].concat(), 1) });
     }
     rig.finish();
-    assert!(rig.take_rows() < 2 * 2000 + 8 * 20);
+    assert!(rig.take_rows() <= 2000 + 8 * 20);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use tempfile::TempDir;
 
 use super::oracle::{language, right_at};
 use super::rig::{LAYOUTS, RECURRENT, Rig, Setup, request, text, with_key};
-use crate::scripted::backend::{Layout, PAGE_BYTES};
+use crate::scripted::backend::PAGE_BYTES;
+use crate::scripted::script::Layout;
 use crate::{DiskCache, DraftPolicy, Request};
 
 fn setup(layout: Layout, folder: &Path) -> Setup {

@@ -3,9 +3,9 @@ use std::sync::Arc;
 use verbatim_program::{DraftStyle, Pick, Sampler};
 
 use super::oracle::{Grammar, language, patternless, right_at};
-use super::rig::{BLOCK, CHAIN, LAYOUTS, Rig, STYLES, Setup, plain, request, text};
-use crate::scripted::backend::Layout;
-use crate::{Constraint, DraftPolicy, Finish, Penalties, Request};
+use super::rig::{BLOCK, CHAIN, LAYOUTS, Rig, STYLES, Setup, request, text};
+use crate::scripted::script::Layout;
+use crate::{DraftPolicy, Finish, Penalties, Request};
 
 /// Each kind of state with a small model, and with each style of network on both kinds of device.
 fn drafters() -> impl Iterator<Item = Setup> {
@@ -55,7 +55,7 @@ fn drafted_equals_plain_wherever_the_reply_ends() {
                 while rig.generated(id) <= place {
                     rig.turn();
                 }
-                rig.scheduler.end(id as u64, 0..1, &Finish::Stopped);
+                rig.stop(id, 0..1);
                 rig.finish();
                 expected.check(&rig.replies[id]);
                 rig.complete(request([&text(1, 58), &whole[..=place], &[94]].concat(), 3));
@@ -142,35 +142,4 @@ fn drafts_stay_on_the_device_unless_the_host_needs_them() {
         assert_eq!(rounds_unread(Request { penalties: Penalties { presence: 1.0, ..Penalties::NONE }, ..long() }), 0);
         assert_eq!(rounds_unread(Request { constraint: Some(Box::new(Grammar::default())), ..long() }), 0);
     }
-}
-
-/// Fails when it is asked to go back, which plain decoding never does.
-#[derive(Clone)]
-struct Irreversible;
-
-impl Constraint for Irreversible {
-    fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(Self)
-    }
-
-    fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        Ok(None)
-    }
-
-    fn consume(&mut self, _: u32) -> Result<(), String> {
-        Ok(())
-    }
-
-    fn roll_back(&mut self, _: usize) -> Result<(), String> {
-        Err("no way back".to_owned())
-    }
-}
-
-#[test]
-fn a_constraint_that_fails_on_drafts_does_not_fail_the_reply() {
-    let mut rig = insisting(Setup { drafter: Some(Layout::DENSE), ..Setup::new(Layout::DENSE) }, 0);
-    let id = rig.add(Request { constraint: Some(Box::new(Irreversible)), ..request(text(1, 20), 30) });
-    rig.finish();
-    rig.expect(&plain(text(1, 20), 30)).check(&rig.replies[id]);
-    assert_eq!(rig.replies[id].choices[0].drafts.rounds, 1);
 }

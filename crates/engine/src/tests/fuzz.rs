@@ -1,6 +1,7 @@
 //! Seeded random arrivals, cancels, evictions, pauses and drafts. Every reply must equal the oracle's.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use verbatim_program::Sampler;
 
@@ -8,7 +9,7 @@ use super::oracle::{Grammar, POISON, right_at};
 use super::rig::{LAYOUTS, Rig, STYLES, Setup, text};
 use crate::random::mix;
 use crate::scripted::backend::PAGE_BYTES;
-use crate::{DraftPolicy, Finish, Identity, Options, Penalties, Request, Statistics};
+use crate::{DraftPolicy, Identity, Options, Penalties, Request, Statistics};
 
 struct Dice(u64);
 
@@ -41,6 +42,8 @@ fn start(dice: &mut Dice) -> Rig {
         prompt_cache_bytes: dice.of(&[None, None, Some(0), Some(10 * PAGE_BYTES)]),
         prefill_chunk: dice.of(&[1, 16, 100]),
         prefill_chunk_solo: dice.of(&[5, 64, 200]),
+        rush_chunk: dice.of(&[0, 32, usize::MAX]),
+        tile_rows: dice.of(&[1, 8]),
         max_drafts: dice.of(&[0, 1, 4, 15, 15]),
         policy: dice.of(&[
             DraftPolicy::Measured,
@@ -52,7 +55,12 @@ fn start(dice: &mut Dice) -> Rig {
         row_check: None,
         ..setup.options
     };
-    setup.start()
+    let mut rig = setup.start();
+    // Masks are then often late, so that streams sit steps out and lose drafts.
+    if dice.one_in(3) {
+        rig.scheduler.settings.mask_patience = Some(Duration::from_micros(dice.of(&[0, 100])));
+    }
+    rig
 }
 
 /// Often a variation on something that has been said, so that the cache is met at every kind of boundary.
@@ -71,7 +79,7 @@ fn request(dice: &mut Dice, said: &[Vec<u32>], context: usize) -> Request {
         choices: dice.of(&[1, 1, 1, 2, 5]),
         max_tokens: dice.of(&[None, Some(0), Some(1), Some(3), Some(20), Some(20), Some(70), Some(140)]),
         end_tokens: dice.of(&[None, None, Some(2), Some(5)]).into_iter().collect(),
-        prompt_logprobs: dice.one_in(6).then_some(1),
+        prompt_logprobs: dice.one_in(4).then_some(1),
         snapshots,
         drafts: !dice.one_in(3),
         read_cache: !dice.one_in(8),
@@ -88,6 +96,7 @@ fn request(dice: &mut Dice, said: &[Vec<u32>], context: usize) -> Request {
         1 => request.penalties = Penalties { presence: 0.5, ..Penalties::NONE },
         2 | 3 => request.logit_bias = [(94, 1.0), (3, -2.0)].into(),
         4 | 5 => request.constraint = Some(Box::new(Grammar::default())),
+        7 if request.prompt_logprobs.is_none() => request.constraint = Some(Box::new(Grammar::failing_once_in(30))),
         6 if request.max_tokens != Some(0) => *Arc::make_mut(&mut request.prompt.tokens).last_mut().unwrap() = POISON,
         _ => {}
     }
@@ -99,21 +108,21 @@ fn run(seed: u64) -> (Statistics, [usize; 2]) {
     let mut rig = start(dice);
     let (mut expected, mut said) = (Vec::new(), Vec::new());
     let pause = dice.of(&[2, 10, 60]);
-    for _ in 0..16 {
-        let request = request(dice, &said, rig.facts.plan.context);
-        expected.push(rig.expect(&request));
-        let reply = expected[expected.len() - 1].choices[0].0.iter().map(|&(token, _)| token);
-        said.push(request.prompt.tokens.iter().copied().chain(reply).filter(|&token| token != POISON).collect());
-        rig.add(request);
+    for _ in 0..12 {
+        let mut submission = Vec::new();
+        for _ in 0..dice.of(&[1, 1, 1, 1, 1, 3]) {
+            let request = request(dice, &said, rig.facts.plan.context);
+            expected.push(rig.expect(&request));
+            let reply = expected[expected.len() - 1].choices[0].0.iter().map(|&(token, _)| token);
+            said.push(request.prompt.tokens.iter().copied().chain(reply).filter(|&token| token != POISON).collect());
+            submission.push(request);
+        }
+        rig.add_all(submission);
         for _ in 0..dice.below(pause) {
             rig.turn();
             if dice.one_in(3 * pause) {
                 let choices = [0..1, 1..2, 0..usize::MAX][dice.below(3)].clone();
-                rig.scheduler.end(
-                    (rig.replies.len() - 1).saturating_sub(dice.below(4)) as u64,
-                    choices,
-                    &Finish::Stopped,
-                );
+                rig.stop((rig.replies.len() - 1).saturating_sub(dice.below(4)), choices);
             }
         }
     }

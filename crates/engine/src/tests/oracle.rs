@@ -7,7 +7,7 @@ use verbatim_program::{Adjustment, Pick, Sampler};
 
 use crate::random::mix;
 use crate::scripted::NON_FINITE;
-use crate::scripted::backend::{Layout, Script, digest, logprob};
+use crate::scripted::script::{Layout, Script, digest, logprob};
 use crate::{Constraint, Failure, Finish, Penalties, Reply, Request, Scored};
 
 pub const VOCABULARY: usize = 96;
@@ -52,10 +52,16 @@ pub fn right_at(percent: u64, script: Script) -> Script {
 /// Forbids a third of the tokens, by a hash of all that it has consumed, and guesses that the language goes on as usual.
 #[derive(Clone, Default)]
 pub struct Grammar {
-    pub consumed: Vec<u32>,
+    consumed: Vec<u32>,
+    /// It fails in one of this many states, as a grammar near its work limit does. 0 is never.
+    failure_period: u64,
 }
 
 impl Grammar {
+    pub fn failing_once_in(states: u64) -> Self {
+        Self { failure_period: states, ..Self::default() }
+    }
+
     fn mask(&self) -> Arc<[u32]> {
         let hash = digest([&self.consumed[..]].into_iter());
         let words = (0..2).map(|word| (mix(hash, word) | mix(hash, word + 9)) as u32);
@@ -69,6 +75,9 @@ impl Constraint for Grammar {
     }
 
     fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
+        if mix(digest([&self.consumed[..]].into_iter()), 3).checked_rem(self.failure_period) == Some(0) {
+            return Err("too much work".to_owned());
+        }
         Ok(Some(self.mask()))
     }
 
@@ -78,11 +87,6 @@ impl Constraint for Grammar {
             std::process::abort();
         }
         self.consumed.push(token);
-        Ok(())
-    }
-
-    fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
-        self.consumed.truncate(self.consumed.len() - tokens);
         Ok(())
     }
 
@@ -125,7 +129,7 @@ pub fn pairs(tokens: &[Scored]) -> Vec<(u32, f32)> {
     tokens.iter().map(|scored| (scored.token, scored.logprob)).collect()
 }
 
-/// The reply that a request must get. Its constraint, if any, must be a new [`Grammar`].
+/// The reply that a request must get.
 pub struct Expected {
     scores: Vec<(u32, f32)>,
     pub choices: Vec<(Vec<(u32, f32)>, Finish)>,
@@ -142,15 +146,19 @@ impl Expected {
 
     fn choice(layout: Layout, context: usize, request: &Request, choice: u32) -> (Vec<(u32, f32)>, Finish) {
         let (mut text, mut tokens) = (request.prompt.tokens.to_vec(), Vec::new());
+        let mut constraint = request.constraint.as_ref().map(|constraint| constraint.fork());
         while text.len() < context && request.max_tokens.is_none_or(|most| tokens.len() < most) {
             let reply = &text[request.prompt.tokens.len()..];
             let sampler = Sampler { choice, ..request.sampler };
             let pick = Pick { sampler, adjustments: adjustments(request, reply), ..Pick::default() };
+            let mask = match constraint.as_mut().map_or(Ok(None), |constraint| constraint.allowed()) {
+                Ok(mask) => mask,
+                Err(problem) => return (tokens, Finish::Failed(Failure::Constraint(problem))),
+            };
             let (favourite, hash) = row(layout, &text, &pick);
             if favourite == NON_FINITE {
                 return (tokens, Finish::Failed(Failure::NoPick(verbatim_program::NoPick::NonFinite)));
             }
-            let mask = request.constraint.as_ref().map(|_| Grammar { consumed: reply.to_vec() }.mask());
             let start = (hash % VOCABULARY as u64) as u32;
             let mut ranked = [favourite].into_iter().chain(start..VOCABULARY as u32).chain(0..start);
             let token = ranked.find(|&token| crate::guide::allows(&mask, token)).unwrap();
@@ -158,6 +166,9 @@ impl Expected {
             tokens.push(scored(token, (favourite, hash)));
             if request.end_tokens.contains(&token) {
                 return (tokens, Finish::EndToken);
+            }
+            if let Some(constraint) = &mut constraint {
+                constraint.consume(token).unwrap();
             }
         }
         (tokens, Finish::Length)

@@ -2,10 +2,11 @@ use std::sync::Arc;
 
 use super::oracle::language;
 use super::rig::{LAYOUTS, RECURRENT, SLIDING};
-use crate::scripted::backend::{Layout, PAGE_BYTES, SLOT_BYTES, Scripted, TARGET};
-use crate::{Options, Plan, Programs, StartError};
+use crate::scripted::backend::{PAGE_BYTES, SLOT_BYTES};
+use crate::scripted::script::{Layout, Scripted, TARGET};
+use crate::{MemoryPlan, Options, Programs, StartError};
 
-fn plan(layout: Layout, drafter_vocabulary: Option<usize>, options: &Options) -> Result<Plan, StartError> {
+fn plan(layout: Layout, drafter_vocabulary: Option<usize>, options: &Options) -> Result<MemoryPlan, StartError> {
     let target = layout.program(TARGET, 1000);
     let drafter = drafter_vocabulary.map(|vocabulary| layout.program("drafter", vocabulary));
     crate::plan(&Scripted::new(Arc::new(language)), Programs { target: &target, drafter: drafter.as_ref() }, options)
@@ -35,6 +36,13 @@ fn context_and_parallel_are_lowered_to_what_fits() {
     assert_eq!(plan(RECURRENT, None, &with_pages(100_000)).unwrap().parallel, 256);
     let refusal = StartError::DoesNotFit { needed: 5 * PAGE_BYTES + SLOT_BYTES, budget: 8 * PAGE_BYTES };
     assert_eq!(plan(RECURRENT, None, &with_pages(8)), Err(refusal));
+}
+
+#[test]
+fn wide_steps_are_given_up_before_the_context_is() {
+    let sliding = Layout { full: false, ..SLIDING };
+    let shape = |pages| plan(sliding, None, &with_pages(pages)).map(|plan| (plan.context, plan.prefill_chunk_solo));
+    assert_eq!([shape(200), shape(120)], [Ok((8192, 8192)), Ok((8192, 4096))]);
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! Speed on a simulated clock.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use verbatim_program::{DraftStyle, Step};
 
 use super::oracle::{language, patternless, right_at};
 use super::rig::{BLOCK, CHAIN, Cost, Rig, Setup, request, text};
 use crate::random::mix;
-use crate::scripted::backend::{Layout, Script};
+use crate::scripted::script::{Layout, Script};
 use crate::{DraftPolicy, Options, Request};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -177,5 +177,33 @@ fn a_drafter_that_was_given_up_is_tried_again() {
         rig.finish();
         let drafts = rig.replies[id].choices[0].drafts;
         assert!(drafts.accepted > 300, "{network:?}: {drafts:?}");
+    }
+}
+
+/// For a while the clock is wrong by a factor of up to 100, about the drafter's passes or the target's steps or both.
+#[test]
+fn a_good_drafter_is_back_within_200_steps_of_wrong_estimates() {
+    let distortions = [[100.0, 1.0], [5.0, 1.0], [0.01, 1.0], [1.0, 100.0], [1.0, 0.01], [100.0, 100.0], [0.01, 0.01]];
+    for (device, network) in [(Device::CpuBoundByMemory, None), (Device::Gpu, Some(BLOCK)), (Device::Gpu, Some(CHAIN))]
+    {
+        for ([drafter, target], wrong_steps) in
+            distortions.into_iter().flat_map(|factors| [(factors, 3), (factors, 60)])
+        {
+            let mut setup = device.with_drafter(80, network);
+            let factors = Arc::new(Mutex::new([drafter, target]));
+            let (true_cost, read) = (setup.cost.clone(), factors.clone());
+            setup.cost = Arc::new(move |is_target, step| {
+                read.lock().unwrap()[usize::from(is_target)] * true_cost(is_target, step)
+            });
+            let mut rig = setup.start();
+            let id = rig.add(request(text(1, 2), 4000));
+            (0..wrong_steps).for_each(|_| rig.turn());
+            *factors.lock().unwrap() = [1.0, 1.0];
+            (0..200).for_each(|_| rig.turn());
+            let before = rig.generated(id);
+            (0..40).for_each(|_| rig.turn());
+            let tokens = rig.generated(id) - before;
+            assert!(tokens > 70, "{network:?}, {drafter} and {target} for {wrong_steps} steps: {tokens} tokens in 40");
+        }
     }
 }

@@ -1,14 +1,18 @@
 //! Drives a scheduler by hand on a simulated clock, and audits its ledgers after every turn.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use verbatim_program::{DraftStyle, Step};
 
 use super::oracle::{Expected, VOCABULARY, language};
 use crate::scheduler::Scheduler;
-use crate::scripted::backend::{DRAFTER, Layout, Scripted, TARGET};
-use crate::{Event, Facts, Identity, Options, Programs, Reply, Request, RowCheck, random};
+use crate::scripted::script::{DRAFTER, Layout, Scripted, TARGET};
+use crate::stream::RequestId;
+use crate::terms::Validator;
+use crate::{Event, Facts, Finish, Identity, Options, Programs, Reply, Request, RowCheck, random};
 
 pub const RECURRENT: Layout = Layout { full: true, window: None, folded: true };
 pub const SLIDING: Layout = Layout { full: true, window: Some(100), folded: false };
@@ -99,8 +103,10 @@ impl Setup {
         let drafter = self.drafter.map(|layout| layout.program(DRAFTER, VOCABULARY - 3));
         let programs = Programs { target: &target, drafter: drafter.as_ref() };
         let clock = Arc::new(move || read.lock().unwrap().seconds);
-        let (scheduler, facts) = Scheduler::load(&self.backend, programs, &self.options, &|_| {}, clock).unwrap();
-        Rig { scheduler, facts, layout: self.layout, log, replies: Vec::new(), unfinished: Vec::new() }
+        let (mut scheduler, facts) = Scheduler::load(&self.backend, programs, &self.options, &|_| {}, clock).unwrap();
+        // Masks take real time, which must not decide what a step holds.
+        scheduler.settings.mask_patience = Some(Duration::from_secs(60));
+        Rig { scheduler, facts, layout: self.layout, log, ids: Vec::new(), replies: Vec::new(), unfinished: Vec::new() }
     }
 }
 
@@ -109,6 +115,7 @@ pub struct Rig {
     pub facts: Facts,
     pub layout: Layout,
     pub log: Arc<Mutex<Log>>,
+    ids: Vec<RequestId>,
     pub replies: Vec<Reply>,
     /// For each request, how many choices have not ended.
     pub unfinished: Vec<usize>,
@@ -116,18 +123,42 @@ pub struct Rig {
 
 impl Rig {
     pub fn add(&mut self, request: Request) -> usize {
-        crate::validate::validate(&request, self.facts.vocabulary, self.facts.plan.context).unwrap();
-        self.unfinished.push(request.choices);
-        self.scheduler.add(self.replies.len() as u64, request);
-        self.replies.push(Reply::default());
-        self.replies.len() - 1
+        self.add_all([request]).start
+    }
+
+    /// Adds requests as one submission, and returns the indices of their replies.
+    pub fn add_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Range<usize> {
+        let first = self.replies.len();
+        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context);
+        for (index, request) in requests.into_iter().enumerate() {
+            let id = RequestId { submission: first as u64, index };
+            self.ids.push(id);
+            self.unfinished.push(request.choices);
+            self.replies.push(Reply::default());
+            self.scheduler.add(id, validator.accept(request).unwrap());
+        }
+        first..self.replies.len()
+    }
+
+    pub fn stop(&mut self, id: usize, choices: Range<usize>) {
+        self.scheduler.end_choices(self.ids[id], choices, &Finish::Stopped);
+    }
+
+    /// Runs until a request has ended, and returns how many turns that took.
+    pub fn turns_to_finish(&mut self, id: usize) -> usize {
+        let mut turns = 0;
+        while self.unfinished[id] > 0 {
+            self.turn();
+            turns += 1;
+        }
+        turns
     }
 
     pub fn turn(&mut self) {
         self.scheduler.turn().unwrap();
         self.scheduler.audit();
         for (id, event) in self.scheduler.take_events() {
-            let id = id as usize;
+            let id = id.submission as usize + id.index;
             if matches!(event, Event::Finished { .. }) {
                 self.unfinished[id] = self.unfinished[id].checked_sub(1).expect("a choice ends once");
             }
@@ -161,6 +192,12 @@ impl Rig {
 
     pub fn generated(&self, id: usize) -> usize {
         self.replies[id].choices.first().map_or(0, |choice| choice.tokens.len())
+    }
+
+    /// Moves the clock on, as when nothing runs.
+    pub fn wait_until(&self, seconds: f64) {
+        let mut log = self.log.lock().unwrap();
+        log.seconds = log.seconds.max(seconds);
     }
 
     pub fn seconds(&self) -> f64 {

@@ -2,7 +2,8 @@ use std::sync::Arc;
 
 use super::oracle::{Grammar, VOCABULARY, language};
 use super::rig::{LAYOUTS, Setup, plain, request, text};
-use crate::scripted::backend::{Layout, PAGE_BYTES, Scripted, TARGET};
+use crate::scripted::backend::PAGE_BYTES;
+use crate::scripted::script::{Layout, Scripted, TARGET};
 use crate::{Finish, Options, Penalties, Programs, Request, RowCheck, Workload, check_promises, picks_along};
 
 #[test]

@@ -96,6 +96,57 @@ fn a_full_queue_refuses_until_a_request_ends() {
     assert!(submit(&engine, request(vec![5], 1)).is_ok());
 }
 
+#[test]
+fn the_queue_counts_choices_and_large_requests_cannot_lock_out_small_ones() {
+    let engine = start(&Options { parallel: 4, max_queue: 2, ..options() });
+    let of_choices = |choices| Request { choices, ..request(vec![5], 1) };
+    let (large, events) = endless(&engine, 5);
+    assert!(matches!(engine.complete(of_choices(2)), Err(Refusal::QueueFull { .. })));
+    large.stop(4);
+    assert_eq!(ends(&events).next(), Some((4, Finish::Stopped)));
+    let (filling_the_queue, more_events) = endless(&engine, 2);
+    assert_eq!(engine.complete(of_choices(1)).unwrap().choices[0].reason, Finish::Length);
+    drop((large, filling_the_queue));
+    assert_eq!((ends(&events).count(), ends(&more_events).count()), (4, 2));
+    assert_eq!(engine.complete(of_choices(50)).unwrap().choices.len(), 50);
+}
+
+/// Allows everything, but each mask takes until it is given a permit.
+#[derive(Clone)]
+struct Gated(Arc<Mutex<Receiver<()>>>);
+
+impl Constraint for Gated {
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+
+    fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
+        self.0.lock().unwrap().recv_timeout(Duration::from_secs(20)).map(|()| None).map_err(|error| error.to_string())
+    }
+
+    fn consume(&mut self, _: u32) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_slow_constraint_holds_up_only_its_own_stream() {
+    let engine = start(&options());
+    let (permits, gate) = channel();
+    let gated = Request { constraint: Some(Box::new(Gated(Arc::new(Mutex::new(gate))))), ..request(vec![4, 5], 10) };
+    let (ticket, events) = submit(&engine, gated).unwrap();
+    assert!(matches!(events.recv(), Ok(Event::Started { .. })));
+    for expected in [6, 7, 8] {
+        assert_eq!(engine.complete(request(vec![9], 30)).unwrap().choices[0].tokens.len(), 30);
+        assert_eq!(events.try_recv().ok(), None);
+        permits.send(()).unwrap();
+        assert!(matches!(events.recv(), Ok(Event::Tokens { tokens, .. }) if tokens[0].token == expected));
+    }
+    // It can be stopped in the middle of a mask.
+    drop(ticket);
+    assert!(ends(&events).eq([(0, Finish::Stopped)]));
+}
+
 struct Panicking;
 
 impl Constraint for Panicking {
@@ -110,10 +161,6 @@ impl Constraint for Panicking {
     fn consume(&mut self, _: u32) -> Result<(), String> {
         Ok(())
     }
-
-    fn roll_back(&mut self, _: usize) -> Result<(), String> {
-        Ok(())
-    }
 }
 
 #[test]
@@ -125,7 +172,7 @@ fn a_fault_fails_only_its_own_request() {
     assert_eq!(reason(request(vec![0], 10)), non_finite);
     assert_eq!(reason(Request { prompt_logprobs: Some(0), ..request(vec![0; 10], 0) }), non_finite);
     let constrained = Request { constraint: Some(Box::new(Panicking)), choices: 2, ..request(vec![5], 10) };
-    assert!(matches!(reason(constrained), Finish::Failed(Failure::Constraint(_))));
+    assert!(matches!(reason(constrained), Finish::Failed(Failure::Engine(_))));
     let _ticket = engine.submit(Request::new(vec![ENDLESS]), Box::new(|_| panic!("a planted fault"))).unwrap();
     assert_eq!(reason(request(vec![5], 10)), Finish::Length);
     assert!(events.try_iter().all(|event| !matches!(event, Event::Finished { .. })));

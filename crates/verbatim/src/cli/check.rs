@@ -61,7 +61,8 @@ impl Command {
     fn long_prompt(&self, device: &Device, model: &str, length: usize) -> Result<()> {
         let model = Source::open(model, &self.weights, Fetch::Everything)?.model;
         let options = self.engine.over(device.engine_defaults(model.context));
-        let chunks = [options.prefill_chunk_solo, options.prefill_chunk].map(|chunk| chunk.min(length));
+        let wide = options.prefill_chunk_solo.min(length);
+        let chunks = [wide, self.engine.prefill_chunk.unwrap_or(wide.div_ceil(4)).min(length)];
         ensure!(chunks[0] != chunks[1], "--prefill-chunk and --prefill-chunk-solo cut this prompt alike");
         let report = check_long_prompt(device.backend(), &model.program, length, &chunks)?;
         report.verdicts.iter().try_for_each(|verdict| say!("{verdict}"))?;

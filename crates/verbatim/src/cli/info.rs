@@ -7,7 +7,7 @@ use clap::Args;
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use verbatim_checkpoint::Fetch;
-use verbatim_engine::{Plan, StartError, plan};
+use verbatim_engine::{MemoryPlan, StartError, plan};
 use verbatim_program::{Matrix, Program};
 
 use super::say;
@@ -112,7 +112,7 @@ impl Command {
 }
 
 impl Memory {
-    fn of(plan: &Plan) -> Self {
+    fn of(plan: &MemoryPlan) -> Self {
         Self {
             weights: plan.weight_bytes,
             scratch: plan.scratch_bytes,

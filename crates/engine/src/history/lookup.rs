@@ -3,13 +3,18 @@
 use std::ops::Range;
 
 /// The suffix lengths that are indexed, ascending.
-const ORDERS: [usize; 6] = [1, 2, 3, 5, 8, 16];
+const SUFFIX_LENGTHS: [usize; 6] = [1, 2, 3, 5, 8, 16];
 /// Matches are measured up to this length when they are found. They grow past it as they are followed.
-const MEASURED: usize = 32;
-const CELLS_PER_TOKEN: usize = 12;
+const LONGEST_MEASURED: usize = 32;
+/// Twice the suffixes that a token adds, so that most keep their cell.
+const CELLS_PER_TOKEN: usize = 2 * SUFFIX_LENGTHS.len();
+const FEWEST_CELLS: usize = 64;
 const MOST_CELLS: usize = 1 << 21;
 /// Of a long prompt that comes from the cache all at once, only this many last tokens are indexed at once.
 const RECENT: usize = 4096;
+/// Arbitrary odd words: the first digits of pi, and of the golden ratio.
+const HASH_SEED: u64 = 0x243F_6A88_85A3_08D3;
+const HASH_MULTIPLIER: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// A stream's tokens, with drafts after them.
 #[derive(Debug, Clone, Copy)]
@@ -27,17 +32,24 @@ impl Text<'_> {
         self.known.get(position).copied().unwrap_or_else(|| self.drafts[position - self.known.len()])
     }
 
-    /// A hash of each of the suffixes of the first `end` tokens that [`ORDERS`] names, as far as there are tokens.
-    fn hashes(&self, end: usize) -> impl Iterator<Item = (usize, u64)> {
-        let (mut hash, mut length) = (0x243F_6A88_85A3_08D3_u64, 0);
-        ORDERS.into_iter().take_while(move |&order| order <= end).map(move |order| {
-            while length < order {
-                length += 1;
-                hash = (hash.rotate_left(23) ^ u64::from(self.at(end - length))).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    /// The indexed suffixes of the first `end` tokens, shortest first.
+    fn suffixes(&self, end: usize) -> impl Iterator<Item = Suffix> {
+        let mut suffix = Suffix { length: 0, hash: HASH_SEED };
+        SUFFIX_LENGTHS.into_iter().take_while(move |&length| length <= end).map(move |length| {
+            while suffix.length < length {
+                suffix.length += 1;
+                let token = u64::from(self.at(end - suffix.length));
+                suffix.hash = (suffix.hash.rotate_left(23) ^ token).wrapping_mul(HASH_MULTIPLIER);
             }
-            (order, hash)
+            suffix
         })
     }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Suffix {
+    length: usize,
+    hash: u64,
 }
 
 /// The `length` tokens before position `next` equal the text's last ones.
@@ -51,19 +63,20 @@ pub struct Match {
 /// candidate is compared with the text, so a collision loses a match and no input can make it slow.
 #[derive(Debug)]
 pub struct Lookup {
-    /// Allocated on first use, so that waiting requests hold none. 0 is empty.
+    /// `1 << bits` positions, allocated on first use. 0 is empty.
     cells: Vec<u32>,
     bits: u32,
+    /// The positions whose suffixes are in the cells.
     indexed: Range<usize>,
 }
 
 impl Lookup {
     pub fn new(expected_tokens: usize) -> Self {
-        let cells = (expected_tokens * CELLS_PER_TOKEN).clamp(64, MOST_CELLS).next_power_of_two();
+        let cells = (expected_tokens * CELLS_PER_TOKEN).clamp(FEWEST_CELLS, MOST_CELLS).next_power_of_two();
         Self { cells: Vec::new(), bits: cells.ilog2(), indexed: 0..0 }
     }
 
-    /// The tokens that have been given to [`index`](Self::index).
+    /// The number of tokens that have been given to [`index`](Self::index).
     pub fn len(&self) -> usize {
         self.indexed.end
     }
@@ -90,11 +103,15 @@ impl Lookup {
     fn insert(&mut self, known: &[u32], positions: Range<usize>) {
         let text = Text { known, drafts: &[] };
         for position in positions {
-            for (_, hash) in text.hashes(position) {
-                let cell = &mut self.cells[(hash >> (64 - self.bits)) as usize];
-                *cell = (*cell).max(position as u32);
+            for suffix in text.suffixes(position) {
+                let cell = self.cell_of(suffix);
+                self.cells[cell] = self.cells[cell].max(position as u32);
             }
         }
+    }
+
+    fn cell_of(&self, suffix: Suffix) -> usize {
+        (suffix.hash >> (u64::BITS - self.bits)) as usize
     }
 
     /// The longest match of `text`, which must hold all that is indexed. `before` is that of the text without its
@@ -103,15 +120,15 @@ impl Lookup {
         let end = text.len();
         let followed = before.filter(|before| text.at(before.next) == text.at(end - 1));
         let mut best = followed.map(|Match { next, length }| Match { next: next + 1, length: length + 1 });
-        if best.is_some_and(|best| best.length >= ORDERS[ORDERS.len() - 1]) {
+        if best.is_some_and(|best| best.length >= SUFFIX_LENGTHS[SUFFIX_LENGTHS.len() - 1]) {
             return best;
         }
-        for (order, hash) in text.hashes(end) {
+        for suffix in text.suffixes(end) {
             let best_length = best.map_or(0, |best| best.length);
-            if order > best_length {
-                let next = *self.cells.get((hash >> (64 - self.bits)) as usize)? as usize;
+            if suffix.length > best_length {
+                let next = *self.cells.get(self.cell_of(suffix))? as usize;
                 let same = |back: &usize| text.at(next - back) == text.at(end - back);
-                let length = (1..=next.min(MEASURED)).take_while(same).count();
+                let length = (1..=next.min(LONGEST_MEASURED)).take_while(same).count();
                 if length > best_length {
                     best = Some(Match { next, length });
                 }

@@ -1,21 +1,28 @@
 //! Proves the promises on any back end and weights: every way of running a request gives the bits of the plain way.
 
-use std::fmt;
-use std::sync::Arc;
+mod planted;
+mod report;
 
 use verbatim_program::{Backend, Sampler};
 
-use crate::scheduler::{Scheduler, Settings, wall_clock};
-use crate::stream::RequestId;
-use crate::validate::validate;
-use crate::{
-    Constraint, DraftCounts, DraftPolicy, Facts, Finish, Options, Penalties, Programs, Reply, Request, RowCheck,
-    Scored, StartError, random,
-};
+use crate::clock::wall_clock;
+use crate::event::{DraftCounts, Finish, Scored};
+use crate::options::{DraftPolicy, Options, Programs, RowCheck, StartError};
+use crate::random;
+use crate::reply::Reply;
+use crate::request::{Constraint, Penalties, Request};
+use crate::scheduler::Scheduler;
+use crate::status::Facts;
+use crate::stream::{RequestId, SubmissionId};
+use crate::terms::Validator;
+use planted::PlantedDrafts;
+pub use report::{Promise, Report};
 
-/// Prompts are cut into chunks of one row only up to this length, and of a few rows up to that many times it.
-const STEPS_PER_PROMPT: usize = 160;
+/// The narrow chunks that are tried: one row, a few, a page, and two pages and a row.
 const CHUNKS: [usize; 4] = [1, 7, 64, 129];
+/// A prompt is not cut into more chunks than this.
+const STEPS_PER_PROMPT: usize = 160;
+const TOP_LOGPROBS: usize = 3;
 
 /// What to run. The prompts take turns at being greedy, sampled, and sampled with penalties.
 #[derive(Debug, Clone)]
@@ -31,49 +38,6 @@ impl Workload {
     pub fn random(vocabulary: usize, prompt_lengths: &[usize], reply_tokens: usize) -> Self {
         let prompts = (1..).zip(prompt_lengths).map(|(seed, &length)| random::tokens(seed, length, vocabulary));
         Self { prompts: prompts.collect(), reply_tokens }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Promise {
-    pub name: &'static str,
-    /// What shows that the feature ran, or why it did not.
-    pub evidence: String,
-    pub exercised: bool,
-    /// The first difference from the plain way in each run that had one.
-    pub differences: Vec<String>,
-}
-
-impl Promise {
-    pub fn holds(&self) -> bool {
-        self.exercised && self.differences.is_empty()
-    }
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Report {
-    pub promises: Vec<Promise>,
-}
-
-impl Report {
-    pub fn passed(&self) -> bool {
-        self.promises.iter().all(Promise::holds)
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for promise in &self.promises {
-            let verdict = match (promise.differences.is_empty(), promise.exercised) {
-                (false, _) => "FAILED",
-                (true, false) => "NEVER RAN",
-                (true, true) => "holds",
-            };
-            writeln!(out, "{:<22} {verdict} ({})", promise.name, promise.evidence)?;
-            promise.differences.iter().try_for_each(|difference| writeln!(out, "    {difference}"))?;
-        }
-        let held = self.promises.iter().filter(|promise| promise.holds()).count();
-        write!(out, "{held} of {} promises hold", self.promises.len())
     }
 }
 
@@ -93,8 +57,7 @@ pub fn check_promises(
         ..options.clone()
     };
     let (scheduler, facts) = Scheduler::load(backend, programs, &options, &|_| {}, wall_clock())?;
-    let settings = scheduler.settings;
-    let mut trial = Trial { scheduler, settings, facts, workload, next_request: 0, plain: Vec::new() };
+    let mut trial = Trial { scheduler, facts, workload, next_submission: 0, plain: Vec::new() };
     for index in 0..workload.prompts.len() {
         let reply = trial.run_one(trial.request(index))?;
         trial.plain.push(reply);
@@ -103,12 +66,12 @@ pub fn check_promises(
     Ok(Report { promises: checks.into_iter().map(|check| check(&mut trial)).collect::<Result<_, _>>()? })
 }
 
+/// A loaded model, driven by hand so that it is known which requests share a step.
 struct Trial<'a> {
     scheduler: Scheduler,
-    settings: Settings,
     facts: Facts,
     workload: &'a Workload,
-    next_request: RequestId,
+    next_submission: SubmissionId,
     /// Each prompt's reply: alone, cold and with no drafts.
     plain: Vec<Reply>,
 }
@@ -118,6 +81,7 @@ impl Trial<'_> {
         0..self.workload.prompts.len()
     }
 
+    /// The plain way to run a prompt.
     fn request(&self, index: usize) -> Request {
         let seed = 1234 + index as u64;
         let (sampler, penalties) = match index % 3 {
@@ -132,7 +96,7 @@ impl Trial<'_> {
             sampler,
             penalties,
             max_tokens: Some(self.workload.reply_tokens),
-            top_logprobs: 3,
+            top_logprobs: TOP_LOGPROBS,
             drafts: false,
             read_cache: false,
             ..Request::new(self.workload.prompts[index].clone())
@@ -149,20 +113,22 @@ impl Trial<'_> {
 
     /// Runs requests that arrive one turn apart. Also returns the most streams that ran at once.
     fn run(&mut self, requests: Vec<Request>) -> Result<(Vec<Reply>, usize), StartError> {
-        let (first, mut most_streams) = (self.next_request, 0);
+        let first = self.next_submission;
+        let mut most_streams = 0;
+        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context);
         let mut replies = vec![Reply::default(); requests.len()];
         let mut requests = requests.into_iter();
         while requests.len() > 0 || !self.scheduler.is_idle() {
             if let Some(request) = requests.next() {
-                let valid = validate(&request, self.facts.vocabulary, self.facts.plan.context);
-                valid.map_err(|refusal| StartError::InvalidOption(refusal.to_string()))?;
-                self.scheduler.add(self.next_request, request);
-                self.next_request += 1;
+                let terms =
+                    validator.accept(request).map_err(|refusal| StartError::InvalidOption(refusal.to_string()))?;
+                self.scheduler.add(RequestId { submission: self.next_submission, index: 0 }, terms);
+                self.next_submission += 1;
             }
             self.scheduler.turn()?;
             most_streams = most_streams.max(self.scheduler.statistics().running);
             for (id, event) in self.scheduler.take_events() {
-                replies[(id - first) as usize].record(event);
+                replies[(id.submission - first) as usize].record(event);
             }
         }
         Ok((replies, most_streams))
@@ -206,7 +172,7 @@ impl Trial<'_> {
     fn drafted(&mut self) -> Result<Promise, StartError> {
         let (mut differences, mut counts) = (Vec::new(), DraftCounts::default());
         for index in self.indices() {
-            let planted = Planted { reply: self.plain[index].choices[0].ids().into(), at: 0, salt: index };
+            let planted = PlantedDrafts::new(&self.plain[index].choices[0].ids(), index);
             for (how, constraint) in [("own drafts", None), ("planted drafts", Some(planted.fork()))] {
                 let reply =
                     self.run_one(Request { drafts: true, read_cache: true, constraint, ..self.request(index) })?;
@@ -238,46 +204,57 @@ impl Trial<'_> {
         Ok(Promise { name: "batched = solo", evidence, exercised: most_streams > 1, differences })
     }
 
+    /// A reply's tokens as part of a prompt: scored cold, and then from the cached scores and state of its first half.
     fn scored(&mut self) -> Result<Promise, StartError> {
         let (mut differences, mut compared) = (Vec::new(), 0);
+        let scoring = |text: &[u32]| Request {
+            max_tokens: Some(0),
+            prompt_logprobs: Some(TOP_LOGPROBS),
+            ..Request::new(text.to_vec())
+        };
         for index in self.indices() {
-            let scoring =
-                Request { max_tokens: Some(0), prompt_logprobs: Some(3), ..Request::new(self.whole_text(index)) };
-            let reply = self.run_one(scoring)?;
-            let scores = reply.prompt_scores.get(self.workload.prompts[index].len() - 1..).unwrap_or_default();
-            differences.extend(difference(&format!("prompt {index}"), &reply, scores, self.plain_tokens(index)));
-            compared += scores.len();
+            let text = self.whole_text(index);
+            let prompt_length = self.workload.prompts[index].len();
+            self.scheduler.clear_cache();
+            let cold = self.run_one(scoring(&text))?;
+            self.scheduler.clear_cache();
+            self.run_one(scoring(&text[..prompt_length.midpoint(text.len())]))?;
+            let resumed = self.run_one(scoring(&text))?;
+            for (how, reply) in [("cold", cold), ("from the cache", resumed)] {
+                let scores = reply.prompt_scores.get(prompt_length - 1..).unwrap_or_default();
+                let label = format!("prompt {index}, {how}");
+                differences.extend(difference(&label, &reply, scores, self.plain_tokens(index)));
+                compared += scores.len();
+            }
         }
         let evidence = format!("{compared} tokens scored");
         Ok(Promise { name: "scored = generated", evidence, exercised: compared > 0, differences })
     }
 
+    /// The first tokens of each reply, after a prompt that was cut into other chunks.
     fn chunked(&mut self) -> Result<Promise, StartError> {
         let (mut differences, mut runs) = (Vec::new(), 0);
-        let widest = self.settings.prefill_chunk_solo;
+        let widest = self.scheduler.settings.prefill_chunk_solo;
         for chunk in CHUNKS.into_iter().chain([widest / 2 + 1]).filter(|&chunk| chunk < widest) {
             self.scheduler.settings.prefill_chunk_solo = chunk;
             for index in self.indices() {
                 if (chunk + 1..=chunk * STEPS_PER_PROMPT).contains(&self.workload.prompts[index].len()) {
                     let reply = self.run_one(Request { max_tokens: Some(2), ..self.request(index) })?;
                     let plain = self.plain_tokens(index);
+                    let plain = &plain[..plain.len().min(2)];
                     let label = format!("prompt {index} in chunks of {chunk}");
-                    differences.extend(difference(
-                        &label,
-                        &reply,
-                        &reply.choices[0].tokens,
-                        &plain[..plain.len().min(2)],
-                    ));
+                    differences.extend(difference(&label, &reply, &reply.choices[0].tokens, plain));
                     runs += 1;
                 }
             }
         }
-        self.scheduler.settings = self.settings;
+        self.scheduler.settings.prefill_chunk_solo = widest;
         let evidence = format!("{runs} runs in chunks narrower than {widest}");
         Ok(Promise { name: "any chunk size", evidence, exercised: runs > 0, differences })
     }
 }
 
+/// Describes the failure of a reply, or the first of the tokens that it `got` whose bits are not the `plain` ones.
 fn difference(label: &str, reply: &Reply, got: &[Scored], plain: &[Scored]) -> Option<String> {
     if let Some(Finish::Failed(failure)) = reply.choices.iter().map(|c| &c.reason).find(|r| **r != Finish::Length) {
         return Some(format!("{label}: {failure}"));
@@ -291,41 +268,5 @@ fn difference(label: &str, reply: &Reply, got: &[Scored], plain: &[Scored]) -> O
             got.token, got.logprob, got.top, plain.token, plain.logprob, plain.top
         )),
         None => (got.len() != plain.len()).then(|| format!("{label}: {} tokens, not {}", got.len(), plain.len())),
-    }
-}
-
-/// Allows everything, and drafts a known reply with a wrong token at a place that moves.
-#[derive(Clone)]
-pub(crate) struct Planted {
-    pub reply: Arc<[u32]>,
-    pub at: usize,
-    pub salt: usize,
-}
-
-impl Constraint for Planted {
-    fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(self.clone())
-    }
-
-    fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        Ok(None)
-    }
-
-    fn consume(&mut self, _: u32) -> Result<(), String> {
-        self.at += 1;
-        Ok(())
-    }
-
-    fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
-        self.at -= tokens;
-        Ok(())
-    }
-
-    fn forced(&mut self) -> Vec<u32> {
-        let mut drafts: Vec<_> = self.reply.iter().skip(self.at).take(5).copied().collect();
-        if let Some(wrong) = drafts.get_mut((self.at + self.salt) % 6) {
-            *wrong = wrong.checked_sub(1).unwrap_or(1);
-        }
-        drafts
     }
 }

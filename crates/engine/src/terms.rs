@@ -1,0 +1,127 @@
+//! A request that has been validated, in the form that its choices share.
+
+use std::sync::{Arc, Mutex};
+
+use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
+
+use crate::guide::SharedConstraint;
+use crate::prompt::Prompt;
+use crate::request::{Penalties, Refusal, Request};
+
+const MAX_CHOICES: usize = 1024;
+
+type Bias = Arc<[(u32, f32)]>;
+
+/// What all choices of a request share. An executor can run it. Fields are as in [`Request`].
+pub struct Terms {
+    pub prompt: Prompt,
+    pub choices: usize,
+    /// Most tokens, prompt and reply together.
+    pub limit: usize,
+    pub sampler: Sampler,
+    pub penalties: Penalties,
+    /// In strictly ascending order of token.
+    pub logit_bias: Bias,
+    pub end_tokens: Vec<u32>,
+    pub constraint: Option<SharedConstraint>,
+    pub top_logprobs: usize,
+    pub prompt_logprobs: Option<usize>,
+    pub snapshots: Vec<usize>,
+    pub drafts: bool,
+    pub read_cache: bool,
+}
+
+impl Terms {
+    pub fn prompt_length(&self) -> usize {
+        self.prompt.tokens.len()
+    }
+
+    /// The sampler of one choice.
+    pub fn sampler_of(&self, choice: usize) -> Sampler {
+        Sampler { choice: self.sampler.choice.wrapping_add(choice as u32), ..self.sampler }
+    }
+}
+
+/// Turns requests into terms, for one model.
+pub struct Validator {
+    vocabulary: usize,
+    /// What the pools hold, so that whatever is accepted can run, if need be alone.
+    context: usize,
+    /// The last request's bias, and its sorted form. The prompts of a list all have one bias, which may be large.
+    last_bias: Option<(Bias, Bias)>,
+}
+
+impl Validator {
+    pub fn new(vocabulary: usize, context: usize) -> Self {
+        Self { vocabulary, context, last_bias: None }
+    }
+
+    pub fn accept(&mut self, request: Request) -> Result<Terms, Refusal> {
+        check_settings(&request)?;
+        self.check_tokens("prompt", request.prompt.tokens.iter().copied())?;
+        let logit_bias = self.sorted_bias(request.logit_bias)?;
+        let prompt_length = request.prompt.tokens.len();
+        let wants_reply = request.max_tokens != Some(0);
+        if prompt_length + usize::from(wants_reply) > self.context {
+            return Err(Refusal::TooLong { prompt: prompt_length, context: self.context });
+        }
+        Ok(Terms {
+            prompt: request.prompt,
+            choices: request.choices,
+            limit: prompt_length.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.context),
+            sampler: request.sampler,
+            penalties: request.penalties,
+            logit_bias,
+            end_tokens: request.end_tokens,
+            constraint: request.constraint.filter(|_| wants_reply).map(|constraint| Arc::new(Mutex::new(constraint))),
+            top_logprobs: request.top_logprobs,
+            prompt_logprobs: request.prompt_logprobs,
+            snapshots: request.snapshots,
+            drafts: request.drafts,
+            read_cache: request.read_cache,
+        })
+    }
+
+    fn check_tokens(&self, field: &'static str, mut tokens: impl Iterator<Item = u32>) -> Result<(), Refusal> {
+        let Some(token) = tokens.find(|&token| token as usize >= self.vocabulary) else { return Ok(()) };
+        let problem = format!("has token {token}, and the model has {} tokens", self.vocabulary);
+        Err(Refusal::Invalid { field, problem })
+    }
+
+    /// Checks a bias and sorts it, adding up the values of a token that is given twice.
+    fn sorted_bias(&mut self, given: Bias) -> Result<Bias, Refusal> {
+        if let Some((last_given, sorted)) = &self.last_bias
+            && Arc::ptr_eq(last_given, &given)
+        {
+            return Ok(sorted.clone());
+        }
+        require("logit_bias", given.iter().all(|(_, bias)| bias.is_finite()), "must be finite")?;
+        self.check_tokens("logit_bias", given.iter().map(|&(token, _)| token))?;
+        let mut pairs = given.to_vec();
+        pairs.sort_by_key(|&(token, _)| token);
+        let of_each_token = pairs.chunk_by(|left, right| left.0 == right.0);
+        let add_up = |same: &[(u32, f32)]| (same[0].0, same.iter().fold(0.0, |sum, (_, bias)| sum + bias));
+        let sorted: Bias = of_each_token.map(add_up).collect();
+        self.last_bias = Some((given, sorted.clone()));
+        Ok(sorted)
+    }
+}
+
+fn check_settings(request: &Request) -> Result<(), Refusal> {
+    let Sampler { temperature, top_p, min_p, .. } = request.sampler;
+    let Penalties { repetition, presence, frequency } = request.penalties;
+    let top_logprobs = request.top_logprobs.max(request.prompt_logprobs.unwrap_or(0));
+    require("prompt", !request.prompt.tokens.is_empty(), "must not be empty")?;
+    require("temperature", temperature.is_finite() && temperature >= 0.0, "must be 0 or more")?;
+    require("top_p", (0.0..=1.0).contains(&top_p), "must be from 0 to 1")?;
+    require("min_p", (0.0..=1.0).contains(&min_p), "must be from 0 to 1")?;
+    require("repetition_penalty", repetition.is_finite() && repetition > 0.0, "must be above 0")?;
+    require("presence_penalty", presence.is_finite(), "must be finite")?;
+    require("frequency_penalty", frequency.is_finite(), "must be finite")?;
+    require("n", (1..=MAX_CHOICES).contains(&request.choices), format_args!("must be from 1 to {MAX_CHOICES}"))?;
+    require("top_logprobs", top_logprobs <= MAX_TOP_LOGPROBS, format_args!("must be at most {MAX_TOP_LOGPROBS}"))
+}
+
+fn require(field: &'static str, holds: bool, problem: impl ToString) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Invalid { field, problem: problem.to_string() }) }
+}
