@@ -106,9 +106,9 @@ impl Checkpoint {
         Some(&self.stored.as_ref()?.find(name)?.shape)
     }
 
-    /// Whether the files hold weights for `module` that are not just a copy of those of `original`.
+    /// Whether the files hold weights for both `module` and `original`, and the first are not a copy of the second.
     pub fn has_own_weights(&self, module: &str, original: &str) -> Result<bool> {
-        let Some(stored) = self.stored.as_ref().filter(|stored| stored.codes_name(module).is_some()) else {
+        let Some(stored) = self.stored.as_ref().filter(|_| self.is_stored(module) && self.is_stored(original)) else {
             return Ok(false);
         };
         let (own, others) = (stored.parts_of(module), stored.parts_of(original));
@@ -127,11 +127,27 @@ impl Checkpoint {
     }
 
     /// The weight of `module`, as `[outputs, inputs]`. Nothing is read yet.
-    pub fn matrix(&mut self, module: &str, [rows, columns]: [usize; 2], role: Role) -> Result<Matrix> {
+    pub fn matrix(&mut self, module: &str, shape: [usize; 2], role: Role) -> Result<Matrix> {
+        self.matrix_from(module, module, shape, role)
+    }
+
+    /// As [`matrix`](Self::matrix), for a module that shares its weight with `twin`. Writers keep either name.
+    pub fn tied_matrix(&mut self, module: &str, twin: &str, shape: [usize; 2], role: Role) -> Result<Matrix> {
+        let stored_as = if !self.is_stored(module) && self.is_stored(twin) { twin } else { module };
+        self.matrix_from(stored_as, module, shape, role)
+    }
+
+    fn matrix_from(
+        &mut self,
+        stored_as: &str,
+        module: &str,
+        [rows, columns]: [usize; 2],
+        role: Role,
+    ) -> Result<Matrix> {
         if let Some(Used::Matrices { members, .. }) = self.earlier(module) {
             return Ok(members[0].clone());
         }
-        let matrix = self.find(&[module], Shape { stack: None, rows, columns }, role)?;
+        let matrix = self.find(&[stored_as, module], Shape { stack: None, rows, columns }, role)?;
         self.aliases.push(module.to_owned());
         self.places.insert(module.to_owned(), self.used.len());
         self.used.push(Used::Matrices { module: module.to_owned(), stacked: false, members: vec![matrix.clone()] });
@@ -142,7 +158,7 @@ impl Checkpoint {
     pub fn experts(&mut self, names: &ExpertNames, count: usize, [rows, columns]: [usize; 2]) -> Result<Vec<Matrix>> {
         let first = names.of(0);
         let whole = Fused { name: names.stacked.clone(), part: 0, parts: 1 };
-        let is_stored = |fused: &&Fused| self.stored.as_ref().is_some_and(|s| s.codes_name(&fused.name).is_some());
+        let is_stored = |fused: &&Fused| self.is_stored(&fused.name);
         let members: Result<Vec<Matrix>> = match [&whole, &names.fused].into_iter().find(is_stored) {
             Some(Fused { name, part, parts }) => {
                 let shape = Shape { stack: Some(count), rows: parts * rows, columns };
@@ -210,6 +226,10 @@ impl Checkpoint {
     pub(crate) fn saved_nesting(&self) -> Nesting {
         let is_nested = self.stored.as_ref().is_some_and(|stored| stored.nesting != Nesting::None);
         if is_nested || self.config.has("text_config") { Nesting::Mlx } else { Nesting::None }
+    }
+
+    fn is_stored(&self, module: &str) -> bool {
+        self.stored.as_ref().is_some_and(|stored| stored.codes_name(module).is_some())
     }
 
     fn earlier(&self, name: &str) -> Option<&Used> {

@@ -1,16 +1,18 @@
 //! JSON settings as people and Python save them, with errors that name the key.
 
 use std::collections::HashSet;
-use std::fmt::{Debug, Display};
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
-use crate::{Error, Result, TextFile};
+use crate::{Error, Result, Setting, TextFile};
 
 /// Far above any real dimension, and low enough that the product of two cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// How much of a value a message shows.
+const SHOWN_CHARACTERS: usize = 80;
 
 /// One JSON object of a settings file. A `null` counts as absent.
 ///
@@ -73,16 +75,16 @@ impl Config {
         self.entries
     }
 
-    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parse = |value| T::deserialize(value).map_err(|cause| self.error(key, format!("is invalid: {cause}")));
+    pub fn optional<T: Setting>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| T::read(value).ok_or_else(|| self.wrong(key, format!("but must be {}", T::expected())));
         self.value(key).map(parse).transpose()
     }
 
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+    pub fn get<T: Setting>(&self, key: &str) -> Result<T> {
         self.optional(key)?.ok_or_else(|| self.error(key, "is missing"))
     }
 
-    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+    pub fn or<T: Setting>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
@@ -108,7 +110,7 @@ impl Config {
         if number > 0.0 && (number as f32).is_normal() {
             Ok(number)
         } else {
-            Err(self.error(key, format!("is {number:?}, but must be a positive 32-bit float")))
+            Err(self.wrong(key, "but must be a positive 32-bit float"))
         }
     }
 
@@ -129,20 +131,25 @@ impl Config {
     }
 
     /// Refuses any value of `key` but the `supported` ones. An absent key is accepted.
-    pub fn only<T: Debug>(&self, key: &str, supported: &[T]) -> Result<()>
-    where
-        Value: PartialEq<T>,
-    {
-        match self.value(key) {
-            Some(value) if !supported.iter().any(|allowed| value == allowed) => Err(self.unsupported(key, supported)),
-            _ => Ok(()),
-        }
+    pub fn only<T: Serialize>(&self, key: &str, supported: &[T]) -> Result<()> {
+        let Some(value) = self.value(key) else { return Ok(()) };
+        let is_same = |other: Value| other == *value || (other.is_number() && other.as_f64() == value.as_f64());
+        if supported.iter().any(|other| is_same(json!(other))) { Ok(()) } else { Err(self.unsupported(key, supported)) }
     }
 
-    pub fn unsupported<T: Debug>(&self, key: &str, supported: &[T]) -> Error {
-        let value = self.value(key).unwrap_or(&Value::Null);
-        let instead = if supported.is_empty() { String::new() } else { format!(" (supported: {supported:?})") };
-        self.error(key, format!("is {value}, which is not supported{instead}"))
+    pub fn unsupported<T: Serialize>(&self, key: &str, supported: &[T]) -> Error {
+        let choices: Vec<String> = supported.iter().map(|choice| json!(choice).to_string()).collect();
+        let instead = if choices.is_empty() { String::new() } else { format!(" (supported: {})", choices.join(", ")) };
+        self.wrong(key, format!("which is not supported{instead}"))
+    }
+
+    /// An error that shows the value of `key`. `cause` reads on from the value: "but must be a number".
+    pub fn wrong(&self, key: &str, cause: impl Display) -> Error {
+        let mut shown = self.value(key).unwrap_or(&Value::Null).to_string();
+        if let Some((end, _)) = shown.char_indices().nth(SHOWN_CHARACTERS) {
+            shown.replace_range(end.., "...");
+        }
+        self.error(key, format!("is {shown}, {cause}"))
     }
 
     /// An error about `key`. `cause` reads on from the key: "is missing".
@@ -196,7 +203,7 @@ mod tests {
         let text = parse(br#"{"text_config": {"a": 0, "b": "x", "c": null}}"#).text().unwrap();
         let message = |key| text.size(key).unwrap_err().to_string();
         assert!(message("a").starts_with("config.json: text_config.a is 0, but"));
-        assert!(message("b").starts_with("config.json: text_config.b is invalid"));
+        assert!(message("b").starts_with(r#"config.json: text_config.b is "x", but must be a whole"#));
         assert_eq!(message("c"), "config.json: text_config.c is missing");
         assert!(text.only("b", &["y"]).unwrap_err().to_string().contains(r#"b is "x", which is not supported"#));
     }

@@ -101,6 +101,10 @@ impl Note {
             name.update(shard.identity().as_bytes()).update(b"\n");
             heading += &format!("{}\n", shard.stamp());
         }
+        // Where two files hold a tensor, the index chooses, and may choose anew while the files stay as they are.
+        for tensor in shards.tensors.values() {
+            name.update(tensor.shard.identity().as_bytes());
+        }
         Self { path: folder.join(format!("{}.digest", name.update(layout.as_bytes()).finalize())), heading }
     }
 

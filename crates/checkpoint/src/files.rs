@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use crate::error::At;
-use crate::safetensors::{INDEX, SINGLE, Shards, weight_files};
+use crate::safetensors::Shards;
+use crate::text::{LFS_ADVICE, LFS_START};
+use crate::weight_files::{INDEX, WeightFiles};
 use crate::{Config, Error, Result, TextFile};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -86,7 +88,11 @@ impl ModelFiles {
         }
         let mut texts = self.texts.lock().unwrap_or_else(PoisonError::into_inner);
         if !texts.contains_key(name) {
-            texts.insert(name.to_owned(), Arc::new(TextFile::read(&self.path(name))?));
+            let file = TextFile::read(&self.path(name))?;
+            if file.text.starts_with(LFS_START) {
+                return Err(Error::file(&file.path, LFS_ADVICE));
+            }
+            texts.insert(name.to_owned(), Arc::new(file));
         }
         Ok(texts.get(name).cloned())
     }
@@ -128,20 +134,13 @@ impl ModelFiles {
 
     /// Whether the weight files that the model needs are there.
     pub fn has_weights(&self) -> bool {
-        let names = self.needed_weight_files();
-        names.is_ok_and(|names| !names.is_empty() && names.iter().all(|name| self.path(name).is_file()))
+        let Ok(WeightFiles { needed, .. }) = self.weight_files() else { return false };
+        !needed.is_empty() && needed.iter().all(|name| self.path(name).is_file())
     }
 
-    /// The files that hold the weights, whether or not they are there.
-    pub(crate) fn weight_files(&self) -> Result<Vec<String>> {
-        weight_files(&self.names, self.settings(INDEX)?)
-    }
-
-    /// A file beside `model.safetensors` holds an extra, such as a draft head, that the model can run without.
-    fn needed_weight_files(&self) -> Result<Vec<String>> {
-        let mut names = self.weight_files()?;
-        names.retain(|name| self.has(name) || !self.has(SINGLE));
-        Ok(names)
+    pub(crate) fn weight_files(&self) -> Result<WeightFiles> {
+        let exists = |name: &str| self.has(name) || self.path(name).is_file();
+        WeightFiles::choose(&self.names, exists, self.settings(INDEX)?)
     }
 
     pub(crate) fn shards(&self) -> Result<Arc<Shards>> {
@@ -149,16 +148,15 @@ impl ModelFiles {
         if let Some(shards) = &*opened {
             return Ok(Arc::clone(shards));
         }
-        let needed = self.needed_weight_files()?;
-        for name in self.weight_files()?.iter().filter(|name| !needed.contains(name)) {
+        let files = self.weight_files()?;
+        for name in &files.absent_extras {
             tracing::warn!("{INDEX} names {name}, which is not in {}", self.folder.display());
         }
-        let paths: Vec<PathBuf> = needed.iter().map(|name| self.path(name)).collect();
-        if paths.is_empty() {
+        if files.needed.is_empty() {
             let cause = "no .safetensors files (GGUF and PyTorch .bin files are not supported)";
             return Err(Error::file(&self.folder, cause));
         }
-        Ok(Arc::clone(opened.insert(Arc::new(Shards::open(paths)?))))
+        Ok(Arc::clone(opened.insert(Arc::new(Shards::open(&self.folder, &files)?))))
     }
 }
 

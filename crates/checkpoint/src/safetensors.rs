@@ -1,21 +1,20 @@
 //! Reads the headers of safetensors files, and their tensors by position, so that nothing stays resident.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use verbatim_program::{FloatType, e4m3_value};
 
 use crate::error::At;
-use crate::files::is_plain_name;
 use crate::shard::Shard;
-use crate::{Config, Error, Result};
+use crate::text::{LFS_ADVICE, LFS_START};
+use crate::weight_files::WeightFiles;
+use crate::{Error, Result};
 
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
-pub(crate) const SINGLE: &str = "model.safetensors";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The metadata key under which the quantiser records the version of what it wrote.
@@ -38,7 +37,7 @@ pub(crate) struct Tensor {
     pub shape: Vec<usize>,
     pub bytes: usize,
     start: u64,
-    shard: Arc<Shard>,
+    pub shard: Arc<Shard>,
 }
 
 pub(crate) fn float_name(float: FloatType) -> &'static str {
@@ -132,14 +131,17 @@ pub(crate) struct Shards {
 }
 
 impl Shards {
-    pub fn open(paths: Vec<PathBuf>) -> Result<Self> {
+    pub fn open(folder: &Path, files: &WeightFiles) -> Result<Self> {
         let mut shards = Self::default();
-        paths.into_iter().try_for_each(|path| shards.add(path))?;
+        for name in &files.needed {
+            shards
+                .add(Arc::new(Shard::open(folder.join(name))?), |tensor| Some(folder.join(files.homes.get(tensor)?)))?;
+        }
         Ok(shards)
     }
 
-    fn add(&mut self, path: PathBuf) -> Result<()> {
-        let shard = Arc::new(Shard::open(path)?);
+    /// A tensor that is in two files is read from the one that the index gives as its home.
+    fn add(&mut self, shard: Arc<Shard>, home_of: impl Fn(&str) -> Option<PathBuf>) -> Result<()> {
         let (header, data) = read_header(&shard)?;
         for (name, entry) in header {
             if name == "__metadata__" {
@@ -151,10 +153,17 @@ impl Shards {
             }
             let tensor = locate(&name, &entry, &shard, &data)
                 .map_err(|cause| Error::tensor(&name, format!("in {} {cause}", shard.path.display())))?;
-            if let Some(twin) = self.tensors.insert(name, tensor) {
-                let (first, second) = (twin.shard.path.display(), shard.path.display());
-                return Err(Error::tensor(&twin.name, format!("is in both {first} and {second}")));
+            if let Some(twin) = self.tensors.get(&name) {
+                match home_of(&name) {
+                    Some(home) if home == twin.shard.path => continue,
+                    Some(home) if home == shard.path => {}
+                    _ => {
+                        let (first, second) = (twin.shard.path.display(), shard.path.display());
+                        return Err(Error::tensor(&name, format!("is in both {first} and {second}")));
+                    }
+                }
             }
+            self.tensors.insert(name, tensor);
         }
         self.files.push(shard);
         Ok(())
@@ -168,8 +177,8 @@ fn read_header(shard: &Shard) -> Result<(serde_json::Map<String, serde_json::Val
     if size >= 8 {
         shard.read_at(&mut prefix, 0).at(path)?;
     }
-    if &prefix == b"version " {
-        return Err(Error::file(path, "a Git LFS pointer, not the weights: run `git lfs pull`"));
+    if LFS_START.as_bytes().starts_with(&prefix) {
+        return Err(Error::file(path, LFS_ADVICE));
     }
     let length = u64::from_le_bytes(prefix);
     if length > MAX_HEADER_BYTES || 8 + length > size {
@@ -189,7 +198,7 @@ fn locate(
     data: &Range<u64>,
 ) -> std::result::Result<Tensor, String> {
     let Entry { dtype, shape, data_offsets: [start, end] } =
-        Entry::deserialize(entry).map_err(|cause| format!("has an invalid header: {cause}"))?;
+        Entry::deserialize(entry).map_err(|_| "needs a dtype, a shape and two data_offsets".to_owned())?;
     if start > end || end > data.end - data.start {
         return Err("lies outside the file, which may be truncated".to_owned());
     }
@@ -200,28 +209,4 @@ fn locate(
         return Err(format!("has {bytes} bytes, which do not fit {dtype} {shape:?}"));
     }
     Ok(Tensor { name: name.to_owned(), dtype, shape, bytes, start: data.start + start, shard: Arc::clone(shard) })
-}
-
-/// The files that hold the weights, given the names on offer and their index.
-/// Repositories often hold a second copy, such as `consolidated.safetensors`, which this leaves out.
-pub(crate) fn weight_files(offered: &[String], index: Option<Config>) -> Result<Vec<String>> {
-    let is_offered = |name: &str| offered.iter().any(|other| other == name);
-    let has_single = is_offered(SINGLE);
-    if let Some(index) = index {
-        let listed: BTreeSet<String> = index.get::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-        if let Some(name) = listed.iter().find(|name| !is_plain_name(name)) {
-            return Err(index.error("weight_map", format!("names {name:?}, which is not a file beside it")));
-        }
-        // Some converters copy the index of their source, which then does not name their own files.
-        let is_current = if has_single { listed.contains(SINGLE) } else { listed.iter().any(|name| is_offered(name)) };
-        if is_current {
-            return Ok(listed.into_iter().collect());
-        }
-    }
-    if has_single {
-        return Ok(vec![SINGLE.to_owned()]);
-    }
-    let all = offered.iter().filter(|name| name.ends_with(".safetensors") && is_plain_name(name));
-    let (usual, others): (Vec<_>, Vec<_>) = all.cloned().partition(|name| name.starts_with("model"));
-    Ok(if usual.is_empty() { others } else { usual })
 }

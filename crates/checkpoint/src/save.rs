@@ -12,11 +12,12 @@ use verbatim_program::{FloatType, Format, Matrix, Progress, Rows};
 
 use crate::checkpoint::Used;
 use crate::error::At;
-use crate::files::is_companion;
+use crate::files::{CONFIG, is_companion};
 use crate::names::Nesting;
-use crate::safetensors::{Entry, INDEX, SINGLE, VERSION, VERSION_KEY, float_name};
+use crate::safetensors::{Entry, VERSION, VERSION_KEY, float_name};
 use crate::staging::Staging;
-use crate::{Checkpoint, Error, ModelFiles, Quantization, Result};
+use crate::weight_files::{INDEX, SINGLE};
+use crate::{Checkpoint, Error, Quantization, Result};
 
 /// A new file is begun once one holds this much.
 const SHARD_BYTES: u64 = 5 << 30;
@@ -25,23 +26,16 @@ const JOB_WEIGHTS: usize = 1 << 21;
 
 impl Checkpoint {
     /// Writes the weights handed out so far, quantised, to the folder `out`, with the config, tokenizer and licence.
-    /// `out` must not exist, or be empty, and appears only when it is complete.
+    /// `out` must not exist, or be empty, and holds a model only once that is complete.
     /// `progress` is told of each matrix's stored bytes as they are written, and setting `stop` gives up.
     pub fn save(&self, out: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         let settings = self.quantization.as_ref().ok_or_else(|| Error::Quantization("no width was given".into()))?;
-        if out.exists() && fs::read_dir(out).at(out)?.next().is_some() {
-            return Err(Error::file(out, "already exists and is not empty"));
-        }
-        let out = fs::canonicalize(out).or_else(|_| std::path::absolute(out)).at(out)?;
-        let staging = Staging::new(out.parent().unwrap_or(&out))?;
+        let staging = Staging::new(out)?;
         let staged = staging.folder();
         self.write_weights(&staged, progress, stop)?;
         self.copy_companions(&staged)?;
-        write_json(&staged.join("config.json"), &self.saved_config(settings))?;
-        for path in ModelFiles::open(&staged)?.names().iter().map(|name| staged.join(name)) {
-            File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
-        }
-        fs::rename(&staged, &out).at(&out)
+        write_json(&staged.join(CONFIG), &self.saved_config(settings))?;
+        staging.finish()
     }
 
     fn write_weights(&self, folder: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
@@ -90,7 +84,10 @@ impl Checkpoint {
                 _ => json!(false),
             };
         }
-        let mut config = Value::Object(self.config.entries().clone());
+        let mut entries = self.config.entries().clone();
+        // It names a weight file of the source.
+        entries.shift_remove("transformers_weights");
+        let mut config = Value::Object(entries);
         config["quantization"] = quantization.clone();
         config["quantization_config"] = quantization;
         config

@@ -15,29 +15,20 @@ use crate::{Error, Result};
 
 /// The largest E2M1 value times the largest E4M3 value.
 const NVFP4_RANGE: f32 = 6.0 * 448.0;
-/// What serves only to quantise activations, which is not done here, and a table that old exporters saved.
-const UNNEEDED: [&str; 8] = [
-    "input_scale",
-    "input_global_scale",
-    "activation_scale",
-    "output_scale",
-    "input_zero_point",
-    "output_zero_point",
-    "*_bmm_quantizer",
-    "rotary_emb.inv_freq",
-];
-/// The same for attention and its caches.
-const UNNEEDED_BY_ATTENTION: [&str; 10] = [
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "kv_scale",
-    "prob_scale",
-    "k_bias",
-    "v_bias",
-    "q_zero_point",
-    "k_zero_point",
-    "v_zero_point",
+/// Stored tensors that cannot change the logits.
+#[rustfmt::skip]
+const UNNEEDED: &[&str] = &[
+    // They serve only to round activations.
+    "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "input_quantizer._amax",
+    "output_scale", "output_global_scale", "output_zero_point", "output_quantizer._amax", "activation_scale",
+    // The same for attention and its caches.
+    "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "_q_scale", "_k_scale", "_v_scale", "_prob_scale",
+    "q_global_scale", "k_global_scale", "v_global_scale", "prob_output_scale", "kv_cache_scaling_factor", "k_bias",
+    "v_bias", "q_zero_point", "k_zero_point", "v_zero_point", "*_bmm_quantizer",
+    // Tables that follow from the config.
+    "rotary_emb.*inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids",
+    // Trainers' leftovers: Transformer Engine's state, and TRL's value head.
+    "_extra_state", "v_head",
 ];
 
 /// A checkpoint's tensors by their plain names, and which of them have been asked for.
@@ -89,7 +80,7 @@ impl Stored {
             let plain = names::plain(name);
             !self.taken.contains(*name)
                 && !is_skipped(&plain)
-                && !UNNEEDED.iter().chain(&UNNEEDED_BY_ATTENTION).any(|pattern| names::matches(pattern, &plain))
+                && !UNNEEDED.iter().any(|pattern| names::matches(pattern, &plain))
         };
         let mut extra = self.shards.tensors.keys().filter(is_extra);
         let Some(first) = extra.next() else { return Ok(()) };
@@ -114,6 +105,9 @@ impl Stored {
 
     /// A stack comes as one matrix, its members' rows one after another.
     pub fn matrix(&mut self, module: &str, shape: Shape) -> Result<Matrix> {
+        if let Some(packed) = self.find(&format!("{module}.qweight")) {
+            return Err(Error::tensor(&packed.name, "is packed by GPTQ or AWQ, which are not supported"));
+        }
         let codes = self.take(&self.codes_name(module).unwrap_or_else(|| format!("{module}.weight")))?;
         let (format, groups, row_scales) = match codes.dtype.as_str() {
             "U32" => self.mlx(module, shape, &codes)?,

@@ -7,6 +7,10 @@ use std::path::{Path, PathBuf};
 use crate::error::At;
 use crate::{Error, Result};
 
+/// How the stand-in begins that a clone without Git LFS has in place of a large file.
+pub(crate) const LFS_START: &str = "version https://git-lfs";
+pub(crate) const LFS_ADVICE: &str = "a Git LFS pointer, not the file itself: run `git lfs pull`";
+
 /// The text of `bytes`, which are UTF-8 unless a byte-order mark says UTF-16. The mark is no part of the text.
 /// `None` if they are not valid.
 pub fn decode_text(bytes: &[u8]) -> Option<Cow<'_, str>> {

@@ -11,17 +11,17 @@ use verbatim_checkpoint::{Config, Result};
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     // Notes of the tools that wrote the file.
-    "_*", "*_version", "transformers*", "unsloth*", "auto_map", "model_type", "architectures", "model_name", "name",
+    "_*", "*_version", "transformers.js_config", "unsloth*", "auto_map", "model_type", "architectures", "model_name", "name",
     "name_or_path", "is_llama_config", "tokenizer_class", "id2label", "label2id", "problem_type", "finetuning_task",
     "task_specific_params", "model_max_length", "max_sequence_length", "max_seq_len", "seq_length", "context_window",
     // Training.
     "*dropout*", "*_pdrop", "*_loss*", "loss_*", "init*", "*_init", "gradient_*", "lora_*", "router_jitter_noise",
-    "rescale_prenorm_residual", "pretraining_tp",
+    "rescale_prenorm_residual", "pretraining_tp", "grad_*", "*_grad_norm", "keys_to_ignore_*",
     // How another library computes, and what it returns.
     "*dtype", "use_cache", "attn_implementation", "*flash_attn*", "*flash_attention*", "cache_implementation",
-    "residual_in_fp32", "chunk_size_feed_forward", "num_logits_to_keep", "output_attentions", "output_hidden_states",
+    "residual_in_fp32", "chunk_size_feed_forward", "*logits_to_keep", "output_attentions", "output_hidden_states",
     "output_router_logits", "output_scores", "return_dict*", "torchscript", "use_bfloat16", "tf_legacy_loss",
-    "is_decoder", "tie_encoder_decoder", "pruned_heads", "prefix", "*_plan",
+    "is_decoder", "tie_encoder_decoder", "pruned_heads", "prefix", "*_plan", "*fuse_*", "*fused_*", "*_fusion",
     // Tokens and generation defaults, which are the text side's.
     "*_token_id", "*_token_ids", "*_token_index", "do_sample", "temperature", "top_k", "top_p", "typical_p", "*_penalty",
     "num_beam*", "num_return_sequences", "max_length", "min_length", "max_new_tokens", "early_stopping", "*_ngram_size",
@@ -30,17 +30,39 @@ const HARMLESS: &[&str] = &[
     "vision_*", "audio_*", "image_*", "video_*", "mm_*", "use_mrope", "language_model_only", "mtp*", "num_nextn_*",
     // What the tensors show too, so that a mismatch is an error about a tensor.
     "*_bias", "bias", "vocab_size*", "*hidden_size", "*intermediate_size", "*_experts", "num_experts*", "*multiple_of",
-    "ffn_dim_multiplier", "mlp_only_layers", "full_attention_interval",
+    "ffn_dim_multiplier", "mlp_only_layers", "decoder_sparse_step", "full_attention_interval",
     // These count only with a `sliding_window`.
     "use_sliding_window", "max_window_layers",
 ];
 
-/// Words in the name of a key that changes results, unless its value is false, 0, 1 or empty.
+/// Words in the name of a key that changes results, unless its value switches it off.
 #[rustfmt::skip]
 const TELLING_WORDS: &[&str] = &[
     "alibi", "bidirectional", "cap", "clamp", "clip", "hc", "limit", "logit", "logits", "logn", "loop", "loops",
     "multiplier", "multipliers", "mup", "nope", "ntk", "rope", "rotary", "scale", "scaling", "sink", "sinks", "softcap",
     "softcapping", "sparse", "sparsity", "swa", "temperature", "window",
+];
+
+/// Other keys that change results, unless their value switches them off.
+#[rustfmt::skip]
+const SWITCHES: &[&str] = &[
+    // transformers follows these in any family.
+    "attention_chunk_size", "configuration_files", "kv_sharing_modes", "per_layer_config",
+    // Other families' ways of wiring and normalising.
+    "add_cross_attention", "apply_layernorm_1p", "apply_residual_connection_post_layernorm", "is_encoder_decoder",
+    "layer_sharing", "layernorm_zero_centered_gamma", "mamba_norm_before_gate", "norm_after", "norm_before_gate",
+    "norm_head", "parallel_attn", "parallel_block", "prefix_lm", "qk_norm", "rms_norm_add_unit_offset", "total_ut_steps",
+    "use_parallel_residual", "use_post_norm", "use_qk_norm",
+    // Their ways of attending and routing.
+    "dual_chunk_attention_config", "linear_allow_neg_eigval", "moe_apply_router_weight_on_input", "n_group",
+    "topk_group", "use_alibi_bias",
+];
+
+/// Words in the name of a factor or a count, which is switched off by 1. Any other number is switched off by 0.
+#[rustfmt::skip]
+const FACTOR_WORDS: &[&str] = &[
+    "count", "factor", "fraction", "group", "loops", "mult", "multiplier", "multipliers", "pct", "percent", "percentage",
+    "ratio", "scale", "scaling", "steps", "temperature",
 ];
 
 const EPSILONS: [&str; 5] = ["rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"];
@@ -60,39 +82,27 @@ fn neutral_values(key: &str) -> Option<Vec<Value>> {
         "norm_type" | "normalization" => vec![json!("rms"), json!("rmsnorm"), json!("rms_norm"), json!("RMSNorm")],
         "scoring_func" | "score_function" => vec![json!("softmax")],
         "topk_method" => vec![json!("greedy")],
-        "add_cross_attention"
-        | "apply_residual_connection_post_layernorm"
-        | "attention_chunk_size"
-        | "is_encoder_decoder"
-        | "linear_allow_neg_eigval"
-        | "mamba_norm_before_gate"
-        | "moe_apply_router_weight_on_input"
-        | "n_group"
-        | "norm_before_gate"
-        | "parallel_attn"
-        | "prefix_lm"
-        | "qk_norm"
-        | "topk_group"
-        | "total_ut_steps"
-        | "use_parallel_residual"
-        | "use_post_norm"
-        | "use_qk_norm" => switched_off(),
-        _ if key.split('_').any(|word| TELLING_WORDS.contains(&word)) => switched_off(),
+        "transformers_weights" => vec![json!("model.safetensors"), json!("model.safetensors.index.json")],
+        _ if SWITCHES.contains(&key) || has_word(key, TELLING_WORDS) => {
+            let number = u8::from(has_word(key, FACTOR_WORDS));
+            vec![json!(false), json!(number), json!(f64::from(number)), json!([]), json!({})]
+        }
         _ => return None,
     })
 }
 
-fn switched_off() -> Vec<Value> {
-    vec![json!(false), json!(0), json!(0.0), json!(1), json!(1.0), json!([]), json!({})]
+fn has_word(key: &str, words: &[&str]) -> bool {
+    key.split('_').any(|word| words.contains(&word))
 }
 
 fn is_harmless(key: &str) -> bool {
-    HARMLESS.iter().any(|pattern| match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
+    let matches = |pattern: &&str| match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
         (Some(_), Some(_)) => key.contains(pattern.trim_matches('*')),
         (Some(end), None) => key.ends_with(end),
         (None, Some(start)) => key.starts_with(start),
         (None, None) => key == *pattern,
-    })
+    };
+    HARMLESS.iter().any(matches) && !SWITCHES.contains(&key)
 }
 
 /// The longest stream for which the settings that no family implements change nothing. Call it after the family's build.
@@ -102,10 +112,11 @@ pub(crate) fn context_limit(text: &Config) -> Result<usize> {
         limit = chunks.size("original_max_position_embeddings")?;
     }
     // Libraries disagree on whether a window counts in a family that has none. Up to its width, they all agree.
-    if text.unread().iter().any(|(key, _)| *key == "sliding_window") {
-        let window = text.value("sliding_window").and_then(Value::as_u64).filter(|&window| window > 1);
-        if let (Some(window), true) = (window, text.or("use_sliding_window", true)?) {
-            limit = limit.min(window as usize);
+    const WINDOW: &str = "sliding_window";
+    if text.unread().iter().any(|(key, _)| *key == WINDOW) {
+        let is_off = text.value(WINDOW).is_some_and(|it| *it == false || it.as_f64().is_some_and(|width| width <= 0.0));
+        if !is_off && text.or("use_sliding_window", true)? {
+            limit = limit.min(text.size_up_to(WINDOW, usize::MAX)?);
         }
     }
     Ok(limit)
@@ -134,8 +145,8 @@ pub(crate) fn check_unread(config: &Config, family: &str, epsilon: f32) -> Resul
             continue;
         };
         if !is_neutral {
-            let cause = format!("is {value}, which would change results and is not supported here for {family}");
-            return Err(holder.error(key, format!("{cause}; remove it if it is only a leftover")));
+            let cause = format!("which would change results and is not supported here for {family}");
+            return Err(holder.wrong(key, format!("{cause}; remove it if it is only a leftover")));
         }
     }
     Ok(unknown)

@@ -5,15 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-use verbatim_checkpoint::{ModelFiles, TextFile};
+use serde::Serialize;
+use verbatim_checkpoint::{Config, ModelFiles, TextFile};
 
 use crate::digest;
 
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Serialize)]
 pub struct DraftVocabulary {
     verbatim_draft_vocab: u32,
     /// Of `tokenizer.json`, as [`digest::of_text`] reads it.
@@ -22,11 +21,6 @@ pub struct DraftVocabulary {
     pub sha256: String,
     /// In ascending order.
     pub tokens: Vec<u32>,
-}
-
-#[derive(Deserialize)]
-struct Version {
-    verbatim_draft_vocab: u32,
 }
 
 impl DraftVocabulary {
@@ -45,10 +39,17 @@ impl DraftVocabulary {
         })
     }
 
-    fn parse(text: &str, files: &ModelFiles, vocabulary: usize) -> Result<Self> {
-        let version = serde_json::from_str::<Version>(text)?.verbatim_draft_vocab;
+    fn parse(text: &TextFile, files: &ModelFiles, vocabulary: usize) -> Result<Self> {
+        let fields = Config::parse(text)?;
+        let version: u32 =
+            fields.optional("verbatim_draft_vocab")?.context("`verbatim draft-vocab` did not write it")?;
         ensure!(version == VERSION, "it has version {version}, and this Verbatim reads version {VERSION}");
-        let file: Self = serde_json::from_str(text)?;
+        let file = Self {
+            verbatim_draft_vocab: version,
+            tokenizer_sha256: fields.get("tokenizer_sha256")?,
+            sha256: fields.get("sha256")?,
+            tokens: fields.get("tokens")?,
+        };
         ensure!(file.sha256 == hash(&file.tokens), "its tokens do not have the SHA-256 that it records");
         ensure!(file.tokenizer_sha256 == tokenizer_hash(files)?, "it was built with another tokenizer");
         let fits = file.tokens.last().is_some_and(|&last| (last as usize) < vocabulary);
@@ -59,7 +60,7 @@ impl DraftVocabulary {
 
 /// The tokens in the file at `path`, checked against the model's tokenizer.
 pub fn read(path: &Path, files: &ModelFiles, vocabulary: usize) -> Result<Arc<[u32]>> {
-    let file = DraftVocabulary::parse(&TextFile::read(path)?.text, files, vocabulary);
+    let file = DraftVocabulary::parse(&TextFile::read(path)?, files, vocabulary);
     Ok(file.with_context(|| format!("cannot use the draft vocabulary {}", path.display()))?.tokens.into())
 }
 

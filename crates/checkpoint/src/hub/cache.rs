@@ -1,6 +1,6 @@
 //! The cache layout that Hugging Face's tools share:
 //! `models--OWNER--NAME/{blobs/HASH, snapshots/COMMIT/FILE, refs/REVISION}`, with each file a link to its blob.
-//! An empty `.no_exist/COMMIT/FILE` says that the commit has no such file.
+//! An empty `.no_exist/COMMIT/FILE` says that the commit has no such file, and `trees/COMMIT.json` lists those it has.
 //!
 //! Every part of a path here has been checked, so nothing that a user or a hub says can lead outside the cache.
 
@@ -10,7 +10,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::error::At;
-use crate::{ModelFiles, Result};
+use crate::{Config, ModelFiles, Result, TextFile};
 
 pub(super) struct Repository {
     /// `owner/name`.
@@ -18,6 +18,7 @@ pub(super) struct Repository {
     pub revision: String,
     folder: PathBuf,
     locks: PathBuf,
+    uses_links: bool,
 }
 
 pub(super) fn is_hex(text: &str, digits: usize) -> bool {
@@ -30,7 +31,7 @@ fn is_word(text: &str) -> bool {
 }
 
 impl Repository {
-    pub fn parse(cache: &Path, model: &str) -> Option<Self> {
+    pub fn parse(cache: &Path, model: &str, uses_links: bool) -> Option<Self> {
         let (id, revision) = model.split_once('@').unwrap_or((model, "main"));
         let (owner, name) = id.split_once('/')?;
         let is_valid = is_word(owner) && is_word(name) && !id.contains("--") && revision.split('/').all(is_word);
@@ -40,6 +41,7 @@ impl Repository {
             revision: revision.to_owned(),
             folder: cache.join(&folder),
             locks: cache.join(".locks").join(&folder),
+            uses_links,
         })
     }
 
@@ -73,6 +75,13 @@ impl Repository {
         }
     }
 
+    /// The names of the commit's files, if `huggingface_hub` has kept them here.
+    pub fn kept_listing(&self, commit: &str) -> Option<Vec<String>> {
+        let file = TextFile::read(&self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree = Config::parse(&file).ok().filter(|tree| tree.value("format_version").is_some_and(|it| *it == 1))?;
+        Some(tree.value("files")?.as_object()?.keys().cloned().collect())
+    }
+
     fn absence(&self, commit: &str, name: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(name)
     }
@@ -101,20 +110,20 @@ impl Repository {
     }
 
     /// Waits until no other process is writing this blob. The lock ends with the file, or with the process.
-    /// Some network and cluster file systems have no locks, and there this does not wait.
-    pub fn lock(&self, hash: &str) -> Result<File> {
+    /// Some network and cluster file systems have no locks, and in a shared cache the lock file may be another user's.
+    /// Then this does not wait, which may cost a second download and nothing else.
+    pub fn lock(&self, hash: &str) -> Option<File> {
         let path = self.locks.join(format!("{hash}.lock"));
-        create_parent(&path)?;
-        create_parent(&self.blob(hash))?;
-        let file = File::options().create(true).append(true).open(&path).at(&path)?;
+        create_parent(&path).ok()?;
+        let file = File::options().create(true).append(true).open(&path).ok()?;
         match file.lock() {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.lock(hash),
-            Ok(()) | Err(_) => Ok(file),
+            outcome => outcome.ok().map(|()| file),
         }
     }
 
-    /// Makes a blob appear in a snapshot. The caller has taken the blob's lock.
-    pub fn link(&self, commit: &str, name: &str, hash: &str) -> Result<()> {
+    /// Makes a blob appear in a snapshot. The caller has taken the blob's lock, and says whether it just fetched it.
+    pub fn link(&self, commit: &str, name: &str, hash: &str, is_new: bool) -> Result<()> {
         let up = "../".repeat(2 + name.matches('/').count());
         let (path, target) = (self.snapshot(commit).join(name), Path::new(&up).join("blobs").join(hash));
         create_parent(&path)?;
@@ -124,12 +133,23 @@ impl Repository {
         if path.symlink_metadata().is_ok() {
             fs::remove_file(&path).at(&path)?;
         }
-        // Some file systems have no links. The blob is moved there instead, as Hugging Face's tools do.
-        symlink(&target, &path).or_else(|_| fs::rename(self.blob(hash), &path)).at(&path)
+        if self.uses_links && symlink(&target, &path).is_ok() {
+            return Ok(());
+        }
+        // Some file systems have no links. A blob that other snapshots may link to must stay where it is.
+        let blob = self.blob(hash);
+        if is_new { fs::rename(&blob, &path) } else { copy_whole(&blob, &path) }.at(&path)
     }
 }
 
-fn create_parent(path: &Path) -> Result<&Path> {
+/// `to` appears only once it is complete.
+fn copy_whole(from: &Path, to: &Path) -> io::Result<()> {
+    let partial = from.with_extension("incomplete");
+    fs::copy(from, &partial)?;
+    fs::rename(partial, to)
+}
+
+pub(super) fn create_parent(path: &Path) -> Result<&Path> {
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).at(parent)?;
     Ok(parent)

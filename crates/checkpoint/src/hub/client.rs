@@ -3,11 +3,10 @@
 use std::io::Read;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
@@ -15,12 +14,14 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use super::Hub;
 use super::cache::is_hex;
+use super::redirect::{self, Origin};
 use crate::Error;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// A mirror may fetch a whole file before it sends the first byte.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
-const MAX_REDIRECTS: usize = 5;
+/// Attempts in a row that may fail without getting further. The pause between them doubles.
+pub(super) const ATTEMPTS: u32 = 4;
+pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const MAX_REDIRECTS: usize = 10;
 /// How often one request waits for a rate limit.
 const MAX_WAITS: u32 = 5;
 /// The hub's limits have windows of five minutes.
@@ -64,13 +65,18 @@ pub(super) struct Description {
 
 pub(super) struct Client<'a> {
     agent: Agent,
+    hub: &'a Hub,
     endpoint: &'a str,
-    token: Option<&'a str>,
+    origin: Origin,
     id: &'a str,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, id: &'a str) -> Self {
+    pub fn new(hub: &'a Hub, id: &'a str) -> Result<Self> {
+        let endpoint = hub.endpoint.trim_end_matches('/');
+        let origin = endpoint.parse().ok().as_ref().and_then(Origin::of);
+        let origin =
+            origin.ok_or_else(|| Failure::Refused("HF_ENDPOINT must start with https:// or http://".into()))?;
         #[allow(
             deprecated,
             reason = "ring has no post-quantum key exchange, but the alternative takes minutes to build"
@@ -82,20 +88,33 @@ impl<'a> Client<'a> {
             .tls_config(tls.build())
             .user_agent(concat!("verbatim/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            // Large files come from another host, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // They are followed in `follow`, which decides who sees the token.
+            .max_redirects(0)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(SILENCE_TIMEOUT));
-        let endpoint = hub.endpoint.trim_end_matches('/');
-        if endpoint.parse::<Uri>().is_ok_and(|uri| matches!(uri.host(), Some("127.0.0.1" | "localhost" | "[::1]"))) {
+            .timeout_per_read(Some(hub.question_timeout));
+        if origin.is_loopback() {
             config = config.proxy(None);
         }
-        Self { agent: config.build().into(), endpoint, token: hub.token.as_deref(), id }
+        Ok(Self { agent: config.build().into(), hub, endpoint, origin, id })
     }
 
     /// The commit that `revision` stands for, and the names of its files.
     pub fn list(&self, revision: &str) -> Result<(String, Vec<String>)> {
+        let started = Instant::now();
+        for failures in 0..ATTEMPTS - 1 {
+            match self.list_once(revision) {
+                // A failure that took a whole timeout is not waited for again.
+                Err(Failure::Unreachable(_)) if started.elapsed() < CONNECT_TIMEOUT.min(self.hub.question_timeout) => {
+                    thread::sleep(FIRST_PAUSE * (1 << failures));
+                }
+                outcome => return outcome,
+            }
+        }
+        self.list_once(revision)
+    }
+
+    fn list_once(&self, revision: &str) -> Result<(String, Vec<String>)> {
         #[derive(Deserialize)]
         struct Listing {
             sha: String,
@@ -106,45 +125,44 @@ impl<'a> Client<'a> {
             rfilename: String,
         }
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.id, escape(revision));
-        let mut response = match self.send(|| self.agent.get(&url)) {
+        let mut response = match self.follow(&url, |url| self.agent.get(url), |_| false) {
             Err(Failure::NotFound(_)) if revision != "main" && self.list("main").is_ok() => {
                 return Err(Failure::Refused(format!("{} has no such revision", self.page())));
             }
             response => response?,
         };
-        let body = response.body_mut().read_to_vec().map_err(|cause| self.unreachable(cause))?;
+        let body = response.body_mut().read_to_vec().map_err(|cause| unreachable(&self.origin, cause))?;
         let Listing { sha, siblings } = serde_json::from_slice(&body)
-            .map_err(|_| Failure::Unreachable(format!("{} does not answer as a hub does", self.host())))?;
+            .map_err(|_| Failure::Unreachable(format!("{} does not answer as a hub does", self.origin)))?;
         Ok((sha, siblings.into_iter().map(|sibling| sibling.rfilename).collect()))
     }
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<Description> {
-        let mut url = self.file_url(commit, name);
-        // The hash is in the hub's own answer, so only redirects within the hub are followed.
-        for _ in 0..MAX_REDIRECTS {
-            let response = self.send(|| self.agent.head(&url).config().max_redirects(0).build())?;
-            let either = |linked, own| header(&response, linked).or_else(|| header(&response, own));
-            let is_described = header(&response, "x-linked-etag").and(header(&response, "x-linked-size")).is_some();
-            if !is_described && let Some(next) = header(&response, "location").and_then(|to| self.within_hub(to)) {
-                url = next;
-                continue;
-            }
-            let hash = either("x-linked-etag", "etag").map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
-            let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-            match hash.filter(|hash| is_hex(hash, 40) || is_hex(hash, 64)).zip(size) {
-                Some((hash, size)) => return Ok(Description { hash: hash.to_owned(), size }),
-                None => break,
-            }
+        // The hub describes a large file in its redirect to the storage, whose own tag is another kind of hash.
+        let (mut tag, mut size) = (None, None);
+        let mut note = |response: &Response<Body>, tag_header: &str, size_header: &str| {
+            tag = tag.take().or_else(|| header(response, tag_header).map(str::to_owned));
+            size = size.or_else(|| header(response, size_header)?.parse::<u64>().ok());
+            tag.is_some() && size.is_some()
+        };
+        let is_described = |response: &Response<Body>| note(response, "x-linked-etag", "x-linked-size");
+        let last = self.follow(&self.file_url(commit, name), |url| self.agent.head(url), is_described);
+        note(&last.map_err(|failure| self.about_file(failure, name))?, "etag", "content-length");
+        let hash = tag.as_deref().map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+        match hash.filter(|hash| is_hex(hash, 40) || is_hex(hash, 64)).zip(size) {
+            Some((hash, size)) => Ok(Description { hash: hash.to_owned(), size }),
+            None => Err(Failure::Refused(format!("the hub gave no hash and size for {name}"))),
         }
-        Err(Failure::Refused(format!("the hub gave no hash and size for {name}")))
     }
 
     /// The file from byte `start` on, or from 0 if the server cannot resume. Returns which.
     pub fn read(&self, commit: &str, name: &str, start: u64) -> Result<(u64, impl Read + use<>)> {
-        let response = self.send(|| {
-            let request = self.agent.get(self.file_url(commit, name));
+        let request = |url: &Uri| {
+            let request = self.agent.get(url).config().timeout_per_read(Some(self.hub.download_timeout)).build();
             if start > 0 { request.header("range", format!("bytes={start}-")) } else { request }
-        })?;
+        };
+        let response = self.follow(&self.file_url(commit, name), request, |_| false);
+        let response = response.map_err(|failure| self.about_file(failure, name))?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
         Ok((start, response.into_body().into_reader()))
     }
@@ -158,56 +176,60 @@ impl<'a> Client<'a> {
         )
     }
 
-    /// Where a redirect to `location` leads, if that is on the hub's own host, which alone may see the token.
-    fn within_hub(&self, location: &str) -> Option<String> {
-        let hub: Uri = self.endpoint.parse().ok()?;
-        let (scheme, authority) = (hub.scheme_str()?, hub.authority()?);
-        let to: Uri = match location {
-            _ if location.starts_with("//") => format!("{scheme}:{location}").parse().ok()?,
-            _ if location.starts_with('/') => return Some(format!("{scheme}://{authority}{location}")),
-            _ => location.parse().ok()?,
-        };
-        if !to.host()?.eq_ignore_ascii_case(hub.host()?) {
-            return None;
-        }
-        // A mirror behind a proxy may not know its own scheme and port, so only a move to HTTPS is believed.
-        let is_upgrade = scheme == "http" && to.scheme_str() == Some("https");
-        Some(if is_upgrade { to.to_string() } else { format!("{scheme}://{authority}{}", to.path_and_query()?) })
-    }
-
-    /// The repository's page, for messages.
+    /// The repository's page, for messages. It leaves out any password.
     fn page(&self) -> String {
-        format!("{}/{}", self.host(), self.id)
+        format!("{}/{}", self.endpoint.rsplit('@').next().unwrap_or_default(), self.id)
     }
 
-    /// The endpoint for messages: without any password.
-    fn host(&self) -> &str {
-        self.endpoint.rsplit('@').next().unwrap_or_default()
+    /// The repository was listed, so what is not found is the file.
+    fn about_file(&self, failure: Failure, name: &str) -> Failure {
+        match failure {
+            Failure::NotFound(_) => Failure::Refused(format!("{} lacks {name}, or does not show it", self.page())),
+            other => other,
+        }
     }
 
-    fn unreachable(&self, cause: ureq::Error) -> Failure {
-        Failure::Unreachable(format!("cannot reach {}: {cause}", self.host()))
+    /// Sends the request that `build` makes to `url`, and on through redirects unless an answer `is_enough`.
+    fn follow(
+        &self,
+        url: &str,
+        build: impl Fn(&Uri) -> RequestBuilder<WithoutBody>,
+        mut is_enough: impl FnMut(&Response<Body>) -> bool,
+    ) -> Result<Response<Body>> {
+        let mut next = url.parse::<Uri>().ok();
+        for _ in 0..=MAX_REDIRECTS {
+            let Some((origin, url)) = next.and_then(|url| Some((Origin::of(&url)?, url))) else {
+                return Err(Failure::Refused(format!("{} redirects to something that is not a URL", self.origin)));
+            };
+            let response = self.send(&origin, || build(&url))?;
+            if is_enough(&response) || !response.status().is_redirection() {
+                return Ok(response);
+            }
+            next = header(&response, "location").and_then(|location| redirect::resolve(&url, location));
+        }
+        Err(Failure::Refused(format!("{} redirects without end", self.origin)))
     }
 
-    /// Sends the request that `build` makes, and again after any wait that a rate limit asks for.
-    fn send(&self, build: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+    /// Sends the request that `build` makes for `origin`, and again after any wait that a rate limit asks for.
+    fn send(&self, origin: &Origin, build: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+        // Large files come from other servers, which must not see the token.
+        let token = self.hub.token.as_deref().filter(|_| self.origin.vouches_for(origin));
         let mut waits = 0;
         loop {
-            let request = match self.token {
+            let request = match token {
                 Some(token) => build().header("authorization", format!("Bearer {token}")),
                 None => build(),
             };
-            let response = request.call().map_err(|cause| self.unreachable(cause))?;
+            let response = request.call().map_err(|cause| unreachable(origin, cause))?;
             let wait = match (response.status(), wait_asked_for(&response)) {
                 (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(wait)) => wait,
                 (StatusCode::TOO_MANY_REQUESTS, None) => Duration::from_secs(1 << waits),
                 (status, _) if status.as_u16() < 400 => return Ok(response),
-                _ => return Err(self.explain(&response)),
+                _ => return Err(self.explain(origin, &response)),
             };
-            let limit =
-                format!("{} limits the rate of requests, and asks for a wait of {} s", self.host(), wait.as_secs());
+            let limit = format!("{origin} limits the rate of requests, and asks for a wait of {} s", wait.as_secs());
             if waits == MAX_WAITS || wait > LONGEST_WAIT {
-                let advice = if self.token.is_some() { "" } else { ", or set HF_TOKEN for a higher limit" };
+                let advice = if self.hub.token.is_some() { "" } else { ", or set HF_TOKEN for a higher limit" };
                 return Err(Failure::Refused(format!("{limit}: try again later{advice}")));
             }
             tracing::warn!("{limit}");
@@ -216,29 +238,39 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn explain(&self, refusal: &Response<Body>) -> Failure {
-        let (status, host, page) = (refusal.status().as_u16(), self.host(), self.page());
-        let advice = match self.token {
-            Some(_) => "check that HF_TOKEN has access to it",
+    fn explain(&self, origin: &Origin, refusal: &Response<Body>) -> Failure {
+        let (status, page) = (refusal.status().as_u16(), self.page());
+        let answer = match header(refusal, "x-error-message") {
+            Some(reason) => format!("{status}: {reason:.200}"),
+            None => status.to_string(),
+        };
+        let advice = match self.hub.token {
+            Some(_) => "check that your token has access to it",
             None => "set HF_TOKEN (HF_HUB_DISABLE_IMPLICIT_TOKEN withholds it)",
         };
         Failure::Refused(match (status, header(refusal, "x-error-code")) {
-            (408 | 500.., _) => return Failure::Unreachable(format!("{host} answered {status}")),
+            (408 | 500.., _) => return Failure::Unreachable(format!("{origin} answered {answer}")),
+            _ if !self.origin.vouches_for(origin) => format!("{origin}, to which the hub redirects, answered {answer}"),
             // Whoever has a valid token is told 403 or 404.
-            (401, _) if self.token.is_some() => format!(
-                "{host} rejected the token, which is invalid or has expired: run `hf auth login`, or set HF_TOKEN anew"
+            (401, _) if self.hub.token.is_some() => format!(
+                "{origin} rejected the token, which is invalid or has expired ({answer}): \
+                 run `hf auth login`, or set HF_TOKEN anew"
             ),
             (_, Some("GatedRepo")) => format!("the model is gated: accept its terms at {page}, then {advice}"),
             (_, Some("RevisionNotFound")) => format!("{page} has no such revision"),
-            (_, Some("EntryNotFound")) => format!("{page} lacks a file that its index names"),
-            (401 | 403 | 404, _) => {
+            (401 | 404, _) | (403, Some("RepoNotFound")) => {
                 return Failure::NotFound(format!(
                     "it is not a folder, and {page} does not exist or is private ({status}); if private, {advice}"
                 ));
             }
-            _ => format!("{host} answered {status}"),
+            (403, _) => format!("access to {page} is forbidden ({answer}); if it is private, {advice}"),
+            _ => format!("{origin} answered {answer}"),
         })
     }
+}
+
+fn unreachable(origin: &Origin, cause: ureq::Error) -> Failure {
+    Failure::Unreachable(format!("cannot reach {origin}: {cause}"))
 }
 
 /// The longer of what `Retry-After` says, in seconds or as a date, and what `RateLimit` does, as in `"api";r=0;t=55`.

@@ -5,19 +5,15 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::thread;
-use std::time::Duration;
 
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::Download;
-use super::cache::Repository;
-use super::client::{Client, Description, Failure, Result};
+use super::cache::{Repository, create_parent};
+use super::client::{ATTEMPTS, Client, Description, FIRST_PAUSE, Failure, Result};
 use crate::error::At;
 
-/// Attempts in a row that may fail without getting further.
-const ATTEMPTS: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// The hub serves a larger file only through Xet, its own protocol.
 const MAX_HTTP_BYTES: u64 = 50_000_000_000;
 const BUFFER_BYTES: usize = 1 << 18;
@@ -50,7 +46,7 @@ impl Transfer<'_> {
         }
     }
 
-    /// `name` is a plain file name, or that of a named template.
+    /// Each part of the path `name` is a plain name.
     pub fn fetch(&mut self, name: &str) -> Result<()> {
         let path = self.repository.snapshot(self.commit).join(name);
         if path.is_file() && !self.verify {
@@ -75,9 +71,11 @@ impl Transfer<'_> {
         if path.is_file() && self.check(name, &wanted, path)?.is_complete() {
             return Ok(());
         }
-        let _lock = self.repository.lock(&wanted.hash)?;
+        let _lock = self.repository.lock(&wanted.hash);
         let blob = self.repository.blob(&wanted.hash);
-        if !(blob.is_file() && self.check(name, &wanted, &blob)?.is_complete()) {
+        let is_new = !(blob.is_file() && self.check(name, &wanted, &blob)?.is_complete());
+        if is_new {
+            create_parent(&blob)?;
             let partial = blob.with_extension("incomplete");
             let mut checksum = self.check(name, &wanted, &partial)?;
             let resumed = checksum.bytes > 0;
@@ -96,7 +94,7 @@ impl Transfer<'_> {
                 outcome => outcome.at(&blob)?,
             }
         }
-        Ok(self.repository.link(self.commit, name, &wanted.hash)?)
+        Ok(self.repository.link(self.commit, name, &wanted.hash, is_new)?)
     }
 
     /// Hashes whatever is at `path`, which may be nothing.

@@ -2,11 +2,15 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use regex_lite::{Captures, Regex};
 
 use super::Hub;
 use crate::TextFile;
+
+/// A mirror may fetch a whole file before it sends the first byte.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Hub {
     /// Follows the variables and the saved token of Hugging Face's own tools.
@@ -26,11 +30,18 @@ impl Hub {
         let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let timeout = |name| match text(name).and_then(|value| value.parse::<u32>().ok()) {
+            None | Some(0) => USUAL_TIMEOUT,
+            Some(seconds) => Duration::from_secs(seconds.into()),
+        };
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             cache: cache.or_else(|| Some(home.as_ref()?.join("hub"))),
             token: token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),
             offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
+            question_timeout: timeout("HF_HUB_ETAG_TIMEOUT"),
+            download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
+            uses_links: !text("HF_HUB_DISABLE_SYMLINKS").is_some_and(is_on),
         }
     }
 }
@@ -84,6 +95,16 @@ mod tests {
         assert_eq!(token(&[("HUGGING_FACE_HUB_TOKEN", "old"), ("HF_TOKEN", "given")]).unwrap(), "given");
         assert_eq!(token(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]), None);
         assert_eq!(token(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "yes"), ("HF_TOKEN", "given")]), None);
+    }
+
+    #[test]
+    fn timeouts_and_links_follow_their_variables() {
+        let read = |variables: &[(&str, &str)]| {
+            let hub = hub(variables, None);
+            (hub.question_timeout.as_secs(), hub.download_timeout.as_secs(), hub.uses_links)
+        };
+        assert_eq!(read(&[("HF_HUB_ETAG_TIMEOUT", "0"), ("HF_HUB_DOWNLOAD_TIMEOUT", "900")]), (120, 900, true));
+        assert_eq!(read(&[("HF_HUB_ETAG_TIMEOUT", "2"), ("HF_HUB_DISABLE_SYMLINKS", "ON")]), (2, 120, false));
     }
 
     #[test]

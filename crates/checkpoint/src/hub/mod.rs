@@ -4,14 +4,16 @@ mod cache;
 mod client;
 mod download;
 mod environment;
+mod redirect;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use self::cache::{Repository, is_hex};
 use self::client::{Client, Failure};
 use self::download::Transfer;
 use crate::files::{ADAPTER, CONFIG, TEMPLATES, TEXT_SIDE, is_companion, template_name};
-use crate::safetensors::{INDEX, weight_files};
+use crate::weight_files::{INDEX, WeightFiles};
 use crate::{Error, ModelFiles, Result};
 
 /// The files whose absence from a cache is worth a warning, if the hub cannot be asked about them.
@@ -42,6 +44,12 @@ pub struct Hub {
     pub cache: Option<PathBuf>,
     pub token: Option<String>,
     pub offline: bool,
+    /// How long the hub may stay silent when it is asked about files.
+    pub question_timeout: Duration,
+    /// How long it may stay silent during a download.
+    pub download_timeout: Duration,
+    /// Whether a snapshot holds links to blobs, or the files themselves.
+    pub uses_links: bool,
 }
 
 impl Hub {
@@ -79,7 +87,7 @@ impl Hub {
             return Err(Error::file(Path::new(model), "a model is a folder with config.json in it, not a file"));
         }
         let cache = self.cache.as_ref().ok_or_else(|| refuse("there is no home folder for the cache: set HF_HOME"))?;
-        Repository::parse(cache, model)
+        Repository::parse(cache, model, self.uses_links)
             .ok_or_else(|| refuse("it is neither a folder nor a Hugging Face id (owner/name or owner/name@revision)"))
     }
 
@@ -94,7 +102,7 @@ impl Hub {
         if self.offline {
             return Err(Failure::Unreachable(format!("{}, and {OFFLINE}", repository.describe_miss())));
         }
-        let client = Client::new(self, &repository.id);
+        let client = Client::new(self, &repository.id)?;
         let (commit, offered) = client.list(&repository.revision)?;
         if !is_hex(&commit, 40) {
             return Err(Failure::Refused("the hub named no valid commit".to_owned()));
@@ -127,33 +135,51 @@ impl Hub {
         fetch: Fetch,
         progress: &mut dyn FnMut(Download),
     ) -> client::Result<()> {
-        let mut doubtful: Vec<String> = read_companions().map(str::to_owned).collect();
-        if fetch == Fetch::Everything {
-            doubtful.extend(repository.files(commit)?.weight_files()?);
-        }
-        doubtful.retain(|name| !repository.accounts_for(commit, name));
+        let doubtful = doubtful_files(repository, commit, fetch)?;
         if doubtful.is_empty() {
             return Ok(());
         }
-        let client = Client::new(self, &repository.id);
-        let listing = if self.offline { Err(Failure::Unreachable(OFFLINE.to_owned())) } else { client.list(commit) };
-        let offered = match listing {
-            Ok((_, offered)) => offered,
+        let ask = || {
+            let client = Client::new(self, &repository.id)?;
+            Ok((client.list(commit)?.1, client))
+        };
+        let (offered, client) = match if self.offline { Err(Failure::Refused(OFFLINE.to_owned())) } else { ask() } {
+            Ok(answer) => answer,
             Err(failure) => {
-                doubtful.retain(|name| USUAL_COMPANIONS.contains(&name.as_str()));
-                if !doubtful.is_empty() {
-                    let (id, names) = (&repository.id, doubtful.join(", "));
+                let is_usual = |name: &&str| USUAL_COMPANIONS.contains(name) || template_name(name).is_some();
+                let usual: Vec<&str> = doubtful.iter().map(String::as_str).filter(is_usual).collect();
+                if !usual.is_empty() {
+                    let (id, names) = (&repository.id, usual.join(", "));
                     tracing::warn!("the cached {id} runs without {names}, which the hub may have: {failure}");
                 }
                 return Ok(());
             }
         };
         let mut transfer = Transfer { client: &client, repository, commit, verify: false, progress };
-        for name in offered.iter().filter(|name| doubtful.contains(name) || template_name(name).is_some()) {
-            transfer.fetch(name)?;
+        let is_wanted = |name: &&String| {
+            template_name(name).is_some() || (doubtful.contains(name) && !name.ends_with(".safetensors"))
+        };
+        for name in offered.iter().filter(is_wanted) {
+            transfer.fetch(name).map_err(|failure| {
+                Failure::Refused(format!("the cached copy lacks {name}: {failure}; HF_HUB_OFFLINE=1 runs it as it is"))
+            })?;
         }
         finish(&mut transfer, &offered, fetch)
     }
+}
+
+/// The files that would be read, are not in the snapshot, and are not known to be absent from the commit.
+fn doubtful_files(repository: &Repository, commit: &str, fetch: Fetch) -> Result<Vec<String>> {
+    let mut names: Vec<String> = read_companions().map(str::to_owned).collect();
+    if fetch == Fetch::Everything {
+        names.extend(repository.files(commit)?.weight_files()?.absent_extras);
+    }
+    if let Some(mut listed) = repository.kept_listing(commit) {
+        listed.retain(|name| names.contains(name) || template_name(name).is_some());
+        names = listed;
+    }
+    names.retain(|name| !repository.accounts_for(commit, name));
+    Ok(names)
 }
 
 const OFFLINE: &str = "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set";
@@ -172,7 +198,12 @@ fn finish(transfer: &mut Transfer, offered: &[String], fetch: Fetch) -> client::
     if fetch == Fetch::Settings {
         return Ok(());
     }
-    let weights = weight_files(offered, repository.files(commit)?.settings(INDEX)?)?;
-    weights.iter().try_for_each(|name| transfer.check_size(name))?;
-    weights.iter().try_for_each(|name| transfer.fetch(name))
+    let is_offered = |name: &str| offered.iter().any(|other| other == name);
+    let weights = WeightFiles::choose(offered, is_offered, repository.files(commit)?.settings(INDEX)?)?;
+    if let Some(name) = weights.needed.iter().find(|name| !is_offered(name)) {
+        return Err(Failure::Refused(format!("the repository lacks {name}, which holds some of the weights")));
+    }
+    weights.absent_extras.iter().for_each(|name| repository.note_absent(commit, name));
+    weights.needed.iter().try_for_each(|name| transfer.check_size(name))?;
+    weights.needed.iter().try_for_each(|name| transfer.fetch(name))
 }

@@ -30,8 +30,15 @@ impl Setup {
         let mut files = vec![(WEIGHTS, &weights[..]), ("config.json", b"{}"), ("tokenizer.json", b"{ }")];
         files.extend(unwanted.map(|name| (name, &b"unwanted"[..])));
         let (mock, home) = (Mock::start(&files), tempfile::tempdir().unwrap());
-        let hub =
-            Hub { endpoint: mock.endpoint.clone(), cache: Some(home.path().join("hub")), token: None, offline: false };
+        let hub = Hub {
+            endpoint: mock.endpoint.clone(),
+            cache: Some(home.path().join("hub")),
+            token: None,
+            offline: false,
+            question_timeout: Duration::from_secs(60),
+            download_timeout: Duration::from_secs(60),
+            uses_links: true,
+        };
         Self { mock, hub, weights, home }
     }
 
@@ -155,31 +162,109 @@ fn a_rate_limit_is_waited_out_as_the_hub_asks() {
         ("/large/", "retry-after: 2\r\n".to_owned()),
     ];
     thread::scope(|scope| {
-        for limit in limits {
-            scope.spawn(|| {
+        for (path, headers) in limits {
+            scope.spawn(move || {
                 let (setup, started) = (Setup::new(), Instant::now());
-                setup.mock.state().limits.push_back(limit);
+                setup.mock.state().answers.push_back((path, 429, headers));
                 setup.assert_pulls();
-                assert!(setup.mock.state().limits.is_empty() && started.elapsed() >= Duration::from_secs(2));
+                assert!(setup.mock.state().answers.is_empty() && started.elapsed() >= Duration::from_secs(2));
             });
         }
     });
     let setup = Setup::new();
-    setup.mock.state().limits.push_back(("/api/", "retry-after: 86399\r\n".into()));
+    setup.mock.state().answers.push_back(("/api/", 429, "retry-after: 86399\r\n".into()));
     assert!(setup.refusal(MODEL).contains("a wait of 86400 s: try again later"));
 }
 
 #[test]
-fn an_absolute_redirect_is_followed_within_the_hub_alone() {
-    let prefixes: [fn(&str) -> String; 2] = [str::to_owned, |endpoint| endpoint.replace("http:", "")];
+fn a_listing_that_fails_for_a_moment_is_asked_for_again() {
+    let setup = Setup::new();
+    setup.mock.state().answers.extend([("/api/", 502, String::new()), ("/api/", 503, String::new())]);
+    setup.assert_pulls();
+}
+
+#[test]
+fn a_redirect_within_the_hub_keeps_the_token_however_it_is_spelt() {
+    let prefixes: [fn(&str) -> String; 3] =
+        [str::to_owned, |endpoint| endpoint.replace("http:", ""), |_| "../../../..".to_owned()];
     for prefix in prefixes {
-        let setup = Setup::new();
+        let mut setup = Setup::new();
+        setup.hub.token = Some("secret".into());
         setup.mock.state().redirect_prefix = prefix(&setup.mock.endpoint);
         assert_eq!(fs::read(setup.assert_pulls().join("config.json")).unwrap(), b"{}");
+        for request in &setup.mock.state().requests {
+            let expected = (!request.path.starts_with("/large/")).then_some("Bearer secret");
+            assert_eq!(request.authorization.as_deref(), expected, "{request:?}");
+        }
     }
+}
+
+#[test]
+fn a_mirror_that_redirects_to_another_port_is_followed_without_the_token() {
+    let (mut setup, mirror) = (Setup::new(), Mock::start(&[]));
+    mirror.state().moved_to = Some(setup.mock.endpoint.clone());
+    (setup.hub.endpoint, setup.hub.token) = (mirror.endpoint.clone(), Some("secret".into()));
+    setup.assert_pulls();
+    assert!(mirror.state().requests.iter().all(|request| request.authorization.is_some()));
+    assert!(setup.mock.state().requests.iter().all(|request| request.authorization.is_none()));
+
+    mirror.state().moved_to = Some(mirror.endpoint.clone());
+    assert!(setup.refusal("owner/other").contains("redirects without end"));
+}
+
+#[test]
+fn a_file_that_the_index_names_and_the_repository_lacks() {
+    let (index, setup) = ("model.safetensors.index.json", Setup::new());
+    setup.offer(&[(index, br#"{"weight_map": {"a": "model.safetensors", "b": "model_mtp.safetensors"}}"#)]);
+    let folder = setup.assert_pulls();
+    setup.mock.state().requests.clear();
+    assert_eq!(setup.resolve(MODEL, Fetch::Everything).unwrap(), folder);
+    assert!(setup.mock.state().requests.is_empty());
+
     let setup = Setup::new();
-    setup.mock.state().redirect_prefix = setup.mock.endpoint.replace("127.0.0.1", "localhost");
-    assert!(setup.refusal(MODEL).contains("no hash and size"));
+    setup.mock.state().files.remove(WEIGHTS);
+    setup.offer(&[(index, br#"{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}"#), ("a.safetensors", b"")]);
+    assert!(setup.refusal(MODEL).contains("lacks b.safetensors"));
+    assert!(setup.mock.downloads().is_empty());
+}
+
+#[test]
+fn the_listing_that_hugging_faces_tools_keep_says_whether_a_cache_is_complete() {
+    let setup = Setup::new();
+    let folder = setup.assert_pulls();
+    fs::remove_dir_all(setup.repository().join(".no_exist")).unwrap();
+    fs::create_dir(setup.repository().join("trees")).unwrap();
+    let requests_with = |more: &str| {
+        let files = format!(r#"{{"config.json": {{}}, "tokenizer.json": {{}}, "{WEIGHTS}": {{}}, "{more}": {{}}}}"#);
+        let path = setup.repository().join(format!("trees/{}.json", "a".repeat(40)));
+        fs::write(path, format!(r#"{{"format_version": 1, "files": {files}}}"#)).unwrap();
+        setup.offer(&[(more, b"more")]);
+        setup.mock.state().requests.clear();
+        setup.resolve(MODEL, Fetch::Everything).unwrap();
+        setup.mock.state().requests.len()
+    };
+    assert_eq!(requests_with("README.md"), 0);
+    for name in ["additional_chat_templates/tool_use.jinja", "additional_chat_templates/rag.jinja"] {
+        requests_with(name);
+        assert_eq!(fs::read(folder.join(name)).unwrap(), b"more");
+    }
+}
+
+#[test]
+fn a_companion_that_is_known_to_be_missing_and_cannot_be_fetched_is_an_error() {
+    let setup = Setup::new();
+    fs::remove_file(setup.assert_pulls().join("tokenizer.json")).unwrap();
+    setup.mock.state().answers.push_back(("/owner/", 401, "x-error-code: GatedRepo\r\n".into()));
+    let message = setup.refusal(MODEL);
+    assert!(["lacks tokenizer.json", "gated", "HF_HUB_OFFLINE=1"].iter().all(|it| message.contains(it)), "{message}");
+}
+
+#[test]
+fn a_cache_in_which_nothing_can_be_locked_is_still_filled() {
+    let setup = Setup::new();
+    fs::create_dir(setup.home.path().join("hub")).unwrap();
+    fs::write(setup.home.path().join("hub/.locks"), "").unwrap();
+    setup.assert_pulls();
 }
 
 #[test]
@@ -191,6 +276,27 @@ fn a_file_that_needs_xet_is_refused_before_any_weights_are_fetched() {
     setup.mock.state().huge_size = 51_000_000_000;
     assert!(setup.refusal(MODEL).contains("huge.safetensors has 51.0 GB, and the hub serves a file over 50 GB only"));
     assert!(setup.mock.downloads().is_empty());
+}
+
+#[test]
+fn without_links_a_snapshot_holds_the_files_and_older_ones_keep_theirs() {
+    let mut setup = Setup::new();
+    let older = setup.assert_pulls();
+    setup.hub.uses_links = false;
+    setup.mock.state().commit = "b".repeat(40);
+    setup.offer(&[("tokenizer.json", b"{  }")]);
+    let newer = setup.assert_pulls();
+    assert!(listing(&newer).iter().all(|name| !newer.join(name).is_symlink()));
+    assert!(listing(&older).iter().all(|name| older.join(name).is_file()));
+}
+
+#[test]
+fn a_silent_download_is_given_up_after_its_timeout_and_resumed() {
+    let mut setup = Setup::new();
+    setup.hub.download_timeout = Duration::from_millis(500);
+    setup.mock.state().faults.push_back(Fault::StallAfter(1000));
+    setup.assert_pulls();
+    assert_eq!(setup.mock.downloads()[..2], [0, 1000]);
 }
 
 #[test]
@@ -242,14 +348,24 @@ fn two_pulls_at_once_download_once() {
 }
 
 #[test]
-fn the_token_goes_to_the_hub_alone() {
-    let mut setup = Setup::new();
-    setup.hub.token = Some("secret".into());
-    setup.assert_pulls();
-    for request in &setup.mock.state().requests {
-        let expected = (!request.path.starts_with("/large/")).then_some("Bearer secret");
-        assert_eq!(request.authorization.as_deref(), expected, "{request:?}");
+fn a_refusal_names_who_refused_and_gives_the_reason() {
+    let said = |reason: &str| format!("x-error-message: {reason}\r\n");
+    let cases = [
+        ("/api/", 403, said("Access to this resource is disabled."), "Access to this resource is disabled."),
+        ("/api/", 401, said("OAuth token has expired"), "run `hf auth login`"),
+        ("/owner/", 404, String::new(), "lacks tokenizer.json"),
+        ("/large/", 401, String::new(), "localhost"),
+    ];
+    for (path, status, headers, expected) in cases {
+        let mut setup = Setup::new();
+        setup.hub.token = Some("secret".into());
+        setup.mock.state().answers.push_back((path, status, headers));
+        let message = setup.refusal(MODEL);
+        assert!(message.contains(expected) && !message.contains("does not exist"), "{message}");
     }
+    let mut setup = Setup::new();
+    setup.hub.endpoint = setup.mock.endpoint.replace("http://", "");
+    assert!(setup.refusal(MODEL).contains("HF_ENDPOINT must start with"));
 }
 
 #[test]

@@ -35,8 +35,10 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// The status and error code of every answer.
     pub refusal: Option<(u16, &'static str)>,
-    /// The headers of answers of 429, one for each of the next requests that start with the path.
-    pub limits: VecDeque<(&'static str, String)>,
+    /// A status and headers, for each of the next requests that start with the path.
+    pub answers: VecDeque<(&'static str, u16, String)>,
+    /// Another hub, to which every request is redirected.
+    pub moved_to: Option<String>,
     /// What comes before the path in a redirect within the hub.
     pub redirect_prefix: String,
     /// The size that is claimed for `huge.safetensors`.
@@ -114,8 +116,11 @@ fn answer(request: &Request, port: u16, state: &mut State) -> Reply {
     if let Some((status, code)) = state.refusal {
         return empty(status, format!("x-error-code: {code}\r\n"));
     }
-    if let Some((_, headers)) = state.limits.pop_front_if(|(path, _)| request.path.starts_with(*path)) {
-        return empty(429, headers);
+    if let Some((_, status, headers)) = state.answers.pop_front_if(|(path, ..)| request.path.starts_with(*path)) {
+        return empty(status, headers);
+    }
+    if let Some(other) = &state.moved_to {
+        return empty(308, format!("location: {other}{}\r\n", request.path));
     }
     // Mirrors give no error code.
     if request.path.ends_with("/revision/nope") {

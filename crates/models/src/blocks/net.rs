@@ -94,7 +94,10 @@ impl<'a> Net<'a> {
         let tied = self.tied == Some(true) && !self.weights.has_own_weights("lm_head", module)?;
         // Random rows must stand out in the residual stream, unless they also have to serve as the head.
         let rms = if tied { (shape[1] as f32).sqrt() } else { scale }.recip();
-        let table = self.weights.matrix(module, shape, Role::Embedding { rms })?;
+        let table = match tied {
+            true => self.weights.tied_matrix(module, "lm_head", shape, Role::Embedding { rms })?,
+            false => self.weights.matrix(module, shape, Role::Embedding { rms })?,
+        };
         self.declared.numbers(module, "scale", &[scale]);
         let rows = self.look_up(&table, scale);
         Ok((rows, Embedding { table, scale, rows, tied }))

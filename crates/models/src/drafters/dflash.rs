@@ -97,7 +97,7 @@ fn check_fit(settings: &Settings, target: &Target) -> Result<()> {
 fn block(settings: &Settings, target: &Target) -> Result<DraftStyle> {
     const SIZE: &str = "block_size";
     const MASK: &str = "mask_token_id";
-    let rows = settings.holder(SIZE).or(SIZE, 16)?;
+    let rows = settings.holder(SIZE).or::<usize>(SIZE, 16)?;
     if !(2..=MAX_BLOCK).contains(&rows) {
         return Err(settings.holder(SIZE).error(SIZE, format!("is {rows}, but must be from 2 to {MAX_BLOCK}")));
     }

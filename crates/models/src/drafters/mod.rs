@@ -99,7 +99,7 @@ impl Trunk {
     /// Converters drop the head's tensors and leave its settings.
     pub fn has_own_head(&self, checkpoint: &Checkpoint) -> Result<bool> {
         let Some(Head { count_key, .. }) = self.head else { return Ok(false) };
-        checkpoint.holds(mtp::ROOT).map_or_else(|| Ok(self.config.text()?.or(count_key, 0)? > 0), Ok)
+        checkpoint.holds(mtp::ROOT).map_or_else(|| Ok(self.config.text()?.or::<usize>(count_key, 0)? > 0), Ok)
     }
 
     pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {

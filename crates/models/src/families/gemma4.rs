@@ -126,7 +126,7 @@ pub(crate) fn attention_of(net: &mut Net, config: &Config, layer: usize, window:
 /// Every layer's own input, side by side: a projection of the embedding, blended with a row of a second table.
 fn layer_inputs(net: &mut Net, config: &Config, embedded: Value, layers: usize) -> Result<Option<Value>> {
     const WIDTH: &str = "hidden_size_per_layer_input";
-    if config.or(WIDTH, 256)? == 0 {
+    if config.or::<usize>(WIDTH, 256)? == 0 {
         return Ok(None);
     }
     let width = config.size_or(WIDTH, 256)?;

@@ -13,23 +13,18 @@ use crate::drafters::{Target, mtp};
 type Block = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 
 /// Published configs have these, and they change nothing.
-const UNUSED: [&[&str]; 4] = [
+#[rustfmt::skip]
+const UNUSED: &[&str] = &[
     // Nothing is rotated.
-    &["rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"],
+    "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor",
     // For training, or for the publisher's kernels.
-    &[
-        "time_step_min",
-        "time_step_max",
-        "time_step_floor",
-        "time_step_rank",
-        "chunk_size",
-        "use_mamba_kernels",
-        "moe_shared_expert_overlap",
-    ],
+    "time_step_min", "time_step_max", "time_step_floor", "time_step_rank", "mamba_dt_min", "mamba_dt_max",
+    "mamba_dt_init_floor", "chunk_size", "mamba_chunk_size", "use_mamba_kernels", "moe_shared_expert_overlap",
     // Implied by other settings.
-    &["num_hidden_layers", "expand", "mamba_num_groups", "mamba_state_dim", "topk_method"],
-    // These are read, but only if there is a layer of experts.
-    &["norm_topk_prob", "routed_scaling_factor", "moe_latent_size"],
+    "num_hidden_layers", "num_query_groups", "expand", "mamba_expand", "mamba_num_groups", "mamba_state_dim",
+    "topk_method",
+    // These are read, but only if there is a layer of their kind.
+    "norm_topk_prob", "routed_scaling_factor", "moe_latent_size", "time_step_limit",
 ];
 
 pub(super) const FAMILY: Family =
@@ -43,7 +38,7 @@ fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     }
     config.only::<usize>("sliding_window", &[])?;
     config.only("scoring_func", &["sigmoid"])?;
-    UNUSED.iter().for_each(|keys| config.pass_over(keys));
+    config.pass_over(UNUSED);
     net.epsilon = epsilon(config)?;
     let root = if net.weights.stored_shape("model.norm_f.weight").is_some() { "model" } else { "backbone" };
 

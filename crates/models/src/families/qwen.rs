@@ -33,7 +33,9 @@ fn build(
 ) -> Result<Ends> {
     config.only("hidden_act", &["silu", "swish"])?;
     attention.rotary = Some(Rope::STANDARD.read(net, config, attention.head_width)?);
-    let slides = config.or("use_sliding_window", false)? && config.has("sliding_window");
+    // A null switches the window off. An absent one would be transformers' default, so it is an error.
+    let is_null = config.entries().get("sliding_window").is_some_and(|window| window.is_null());
+    let slides = config.or("use_sliding_window", false)? && !is_null;
 
     let (mut h, embedding) = net.embed("model.embed_tokens", config, 1.0)?;
     for (layer, window) in sliding_windows(config, |layer| slides && layer >= first_sliding)?.into_iter().enumerate() {

@@ -113,6 +113,49 @@ fn digests_are_as_recorded() {
     assert_eq!(recorded.map(|(name, _)| (name, start(name))), recorded);
 }
 
+/// The tiny models' matrices are each hashed in one piece.
+#[test]
+fn the_digest_of_a_large_matrix_is_as_recorded_and_knows_its_pieces_order() {
+    let copy = edited("llama", json!({"vocab_size": 8192}));
+    tensors::edit(copy.path(), |tensors| {
+        for name in ["model.embed_tokens.weight", "lm_head.weight"] {
+            let tensor = tensors.get_mut(name).unwrap();
+            tensor.entry["shape"][0] = json!(8192);
+            tensor.bytes.resize(8192 * 64 * 2, 0);
+        }
+    });
+    let usual = digest(copy.path(), None);
+    assert_eq!(usual[..8], 0x3c6f_95e7_a223_c72a_u64.to_be_bytes());
+    tensors::edit(copy.path(), |tensors| tensors.get_mut("lm_head.weight").unwrap().bytes.rotate_left(8192 * 64));
+    assert_ne!(digest(copy.path(), None), usual);
+}
+
+#[test]
+fn of_two_tensors_with_one_name_the_index_chooses() {
+    const NAME: &str = "model.embed_tokens.weight";
+    let (copy, memo) = (edited("qwen2", json!({})), tempfile::tempdir().unwrap());
+    let (folder, index_path) = (copy.path(), copy.path().join("model.safetensors.index.json"));
+    let original = tensors::take(folder);
+    let mut patch = original.clone();
+    patch.retain(|name, _| name == NAME || name == "model.norm.weight");
+    patch.get_mut(NAME).unwrap().bytes.fill(0);
+    tensors::write(folder, &patch, |_| "patch.safetensors".to_owned());
+    tensors::write(folder, &original, |_| "model.safetensors".to_owned());
+    for name in ["patch.safetensors", "model.safetensors"] {
+        let file = File::options().write(true).open(folder.join(name)).unwrap();
+        file.set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
+    }
+    let mut index = read_json(&index_path);
+    let mut digest_with_patched = |name: &str| {
+        index["weight_map"][name] = json!("patch.safetensors");
+        fs::write(&index_path, index.to_string()).unwrap();
+        digest(folder, Some(memo.path()))
+    };
+    let usual = digest(&tiny("qwen2"), None);
+    assert_eq!(digest_with_patched("model.norm.weight"), usual);
+    assert_ne!(digest_with_patched(NAME), usual);
+}
+
 #[test]
 fn a_file_that_is_overwritten_after_hashing_is_not_read() {
     let copy = edited("qwen2", json!({}));

@@ -54,6 +54,37 @@ fn settings_are_refused_by_name() {
 }
 
 #[test]
+fn a_wrong_value_is_explained_in_words() {
+    let cases = [
+        (json!({"hidden_size": 64.5}), "hidden_size is 64.5, but must be a whole number from 0"),
+        (json!({"rms_norm_eps": "1e-5"}), r#"rms_norm_eps is "1e-5", but must be a number"#),
+        (json!({"mlp_bias": "no"}), r#"mlp_bias is "no", but must be true or false"#),
+        (json!({"architectures": "x"}), r#"architectures is "x", but must be a list in which each is a string"#),
+        (json!({"rope_scaling": 2}), "rope_scaling is 2, but must be an object"),
+    ];
+    for (changes, expected) in cases {
+        assert_refused(edited("llama", changes).path(), expected);
+    }
+    let folder = edited("../drafters/nemotron_h-mtp", json!({"mtp_layers_block_type": ["moe"]}));
+    let refusal = as_stored(folder.path()).own_drafter(&DraftOptions::default()).map(drop).unwrap_err().to_string();
+    assert!(refusal.contains(r#"(supported: ["attention","moe"], "#), "{refusal}");
+
+    let folder = edited("qwen2", json!({}));
+    edit_header(folder.path(), |header| header["model.norm.weight"]["shape"] = json!([-1]));
+    assert_refused(folder.path(), "needs a dtype, a shape and two data_offsets");
+}
+
+#[test]
+fn packed_weights_that_the_config_does_not_mention_are_named() {
+    let folder = edited("qwen2", json!({}));
+    edit_header(folder.path(), |header| {
+        let entry = header.as_object_mut().unwrap().remove("model.layers.0.mlp.up_proj.weight").unwrap();
+        header["model.layers.0.mlp.up_proj.qweight"] = entry;
+    });
+    assert_refused(folder.path(), "up_proj.qweight is packed by GPTQ or AWQ");
+}
+
+#[test]
 fn an_extra_tensor_in_a_head_is_named_and_spares_the_model() {
     let folder = edited("../drafters/qwen3_5-mtp", json!({}));
     let empty = json!({"dtype": "BF16", "shape": [0], "data_offsets": [0, 0]});
@@ -99,10 +130,12 @@ fn damaged_files_are_explained() {
     }
     fs::remove_file(weights).unwrap();
     assert_refused(folder, "no .safetensors files");
+    fs::write(folder.join("config.json"), pointer).unwrap();
+    assert_refused(folder, "config.json: a Git LFS pointer");
 }
 
 #[test]
-fn an_index_must_name_files_that_are_beside_it() {
+fn a_missing_shard_is_named_and_an_index_stays_within_its_folder() {
     let folder = edited("llama", json!({}));
     assert!(has_weights(folder.path()));
     let index = folder.path().join("model.safetensors.index.json");
@@ -110,8 +143,13 @@ fn an_index_must_name_files_that_are_beside_it() {
     fs::remove_file(folder.path().join(&shard)).unwrap();
     assert!(!has_weights(folder.path()));
     assert_refused(folder.path(), &shard);
-    fs::write(index, json!({"weight_map": {"w": "../other.safetensors"}}).to_string()).unwrap();
-    assert_refused(folder.path(), "not a file beside it");
+    fs::remove_file(&index).unwrap();
+    assert!(!has_weights(folder.path()));
+    assert_refused(folder.path(), &shard);
+    for outside in ["../other.safetensors", "/other.safetensors", "a/../../other.safetensors"] {
+        fs::write(&index, json!({"weight_map": {"w": outside}}).to_string()).unwrap();
+        assert_refused(folder.path(), "not a file in the model's folder");
+    }
 }
 
 #[test]

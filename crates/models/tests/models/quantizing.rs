@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use serde_json::json;
@@ -85,6 +86,33 @@ fn saving_never_overwrites_and_leaves_nothing_when_it_fails() {
             .contains("cannot read tensor")
     );
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+}
+
+/// It may be a mount point or the working directory, and has its own owner and permissions.
+#[test]
+fn an_empty_folder_is_filled_and_not_replaced() {
+    let (model, out) = (loaded(&tiny("qwen2"), &quantized(4, 32)), tempfile::tempdir().unwrap());
+    let before = fs::File::open(out.path()).unwrap();
+    assert!(matches!(model.save(out.path(), &|_| (), &AtomicBool::new(true)), Err(Error::Stopped)));
+    assert_eq!(fs::read_dir(&out).unwrap().count(), 0);
+    fs::create_dir_all(out.path().join(".verbatim-partial-killed/model")).unwrap();
+    model.save(out.path(), &|_| (), &AtomicBool::default()).unwrap();
+    assert_eq!(fs::metadata(&out).unwrap().ino(), before.metadata().unwrap().ino());
+    assert_eq!(as_stored(out.path()).digest(None).unwrap(), model.digest(None).unwrap());
+    assert!(!fs::read_dir(&out).unwrap().any(|entry| entry.unwrap().path().is_dir()));
+}
+
+#[test]
+fn a_place_that_cannot_be_written_is_found_before_the_work() {
+    let (model, scratch) = (loaded(&tiny("qwen2"), &quantized(4, 32)), tempfile::tempdir().unwrap());
+    fs::write(scratch.path().join("file"), "mine").unwrap();
+    symlink("nowhere", scratch.path().join("link")).unwrap();
+    for (name, expected) in [("file", "Not a directory"), ("file/out", "Not a directory"), ("link", "link to nowhere")]
+    {
+        let saved = model.save(&scratch.path().join(name), &|_| panic!("the work began"), &AtomicBool::default());
+        let message = saved.unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
 }
 
 #[test]

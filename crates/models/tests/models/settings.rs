@@ -47,6 +47,8 @@ fn other_spellings_give_the_same_model() {
         ("nemotron_h", json!({}), json!({"head_dim": null, "attention_head_dim": 32})),
         ("nemotron_h", json!({}), json!({"n_groups": 1, "mamba_n_groups": 2, "conv_kernel": null, "mamba_d_conv": 4})),
         ("qwen3", json!({}), json!({"qk_norm": true, "use_qk_norm": true, "rope_type": "default"})),
+        ("qwen2", json!({}), json!({"sliding_window": 24.0, "max_position_embeddings": 1.6384e4})),
+        ("qwen2", json!({"use_sliding_window": false}), json!({"sliding_window": null})),
         ("qwen2", usual_yarn.clone(), original_outside),
         ("qwen2", usual_yarn.clone(), json!({"rope_scaling": {}, "rope_parameters": usual_yarn["rope_scaling"]})),
     ];
@@ -60,6 +62,8 @@ fn attention_that_differs_only_in_long_streams_caps_the_context() {
     let chunks = json!({"chunk_size": 4096, "local_size": 128, "original_max_position_embeddings": 4096});
     assert_eq!(with("qwen2", json!({"dual_chunk_attention_config": chunks})).context, 4096);
     assert_eq!(with("llama", json!({"sliding_window": 512})).context, 512);
+    assert_eq!(with("llama", json!({"sliding_window": 512.0})).context, 512);
+    assert_eq!(with("llama", json!({"sliding_window": -1})).context, 16384);
     assert_eq!(with("llama", json!({"sliding_window": 512, "use_sliding_window": false})).context, 16384);
     assert_eq!(with("qwen2", json!({"sliding_window": 512, "use_sliding_window": false})).context, 16384);
     assert_eq!(with("qwen2", json!({"sliding_window": 512})).context, 16384);
@@ -72,6 +76,15 @@ fn settings_that_would_change_results_are_refused_by_name() {
     let cases = [
         ("llama", json!({"attention_multiplier": 1.0}), "attention_multiplier is 1.0"),
         ("llama", json!({"attn_logit_softcapping": 50.0}), "attn_logit_softcapping is 50.0"),
+        ("llama", json!({"final_logit_softcapping": 1.0}), "final_logit_softcapping is 1.0"),
+        ("llama", json!({"residual_multiplier": 0}), "residual_multiplier is 0"),
+        ("llama", json!({"use_alibi_bias": true}), "use_alibi_bias is true"),
+        ("llama", json!({"norm_head": true}), "norm_head is true"),
+        ("llama", json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config is"),
+        ("llama", json!({"transformers_weights": "other.safetensors"}), "transformers_weights is"),
+        ("llama", json!({"configuration_files": ["config.4.0.0.json"]}), "configuration_files is"),
+        ("llama", json!({"sliding_window": [16, null]}), "sliding_window is [16,null]"),
+        ("qwen3_5", json!({"dual_chunk_attention_config": {"chunk_size": 8}}), "dual_chunk_attention_config is"),
         ("llama", json!({"clip_qkv": 8}), "clip_qkv is 8"),
         ("llama", json!({"is_causal": false}), "is_causal is false"),
         ("llama", json!({"layer_types": ["sliding_attention", "full_attention"]}), "layer_types names"),
@@ -97,6 +110,12 @@ fn settings_that_would_change_results_are_refused_by_name() {
     for (name, changes, expected) in cases {
         assert_refused(edited(name, changes).path(), expected);
     }
+    // With no such key transformers takes a window of its own, and with null it takes none.
+    let folder = edited("qwen2", json!({}));
+    let mut config = read_json(&folder.path().join("config.json"));
+    config.as_object_mut().unwrap().remove("sliding_window");
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    assert_refused(folder.path(), "sliding_window is missing");
 }
 
 #[test]
@@ -105,6 +124,8 @@ fn leftovers_change_nothing_and_only_unknown_ones_are_reported() {
         "_name_or_path": "x", "unsloth_fixed": true, "transformers.js_config": {}, "auto_map": {}, "use_mrope": false,
         "attention_dropout": 0.1, "logits_scaling": 1.0, "attn_logit_softcapping": null, "is_causal": true,
         "layer_norm_eps": 1e-12, "ffn_dim_multiplier": 1.3, "rope_traditional": false, "favourite_colour": "teal",
+        "keys_to_ignore_at_inference": ["past_key_values"], "use_fused_rope": true, "grad_clip": 1.0,
+        "rotary_pct": 1, "decoder_sparse_step": 1, "transformers_weights": "model.safetensors",
     });
     for name in tiny_names() {
         let (usual, littered) = (as_stored(&tiny(&name)), with(&name, leftovers.clone()));
@@ -152,14 +173,37 @@ fn an_adapter_beside_the_weights_is_refused() {
 }
 
 #[test]
-fn tensors_that_serve_only_quantised_attention_are_passed_over() {
+fn tensors_that_cannot_change_the_logits_are_passed_over() {
     let folder = edited("llama", json!({}));
-    let names = ["q_scale", "kv_scale", "attn.prob_scale", "k_proj.k_bias", "v_proj.v_bias", "k_proj.output_scale"];
+    #[rustfmt::skip]
+    let names = [
+        "q_scale", "kv_scale", "attn.prob_scale", "k_proj.k_bias", "v_proj.v_bias", "k_proj.output_scale",
+        "prob_output_scale", "attn._k_scale", "k_global_scale", "kv_cache_scaling_factor", "q_proj.input_scale_ub",
+        "q_proj.input_quantizer._amax", "rotary_emb.cos_cached", "q_proj._extra_state",
+    ];
     let scalar = Tensor { entry: json!({"dtype": "F32", "shape": []}), bytes: 1_f32.to_le_bytes().into() };
     tensors::edit(folder.path(), |tensors| {
         tensors.extend(names.map(|name| (format!("model.layers.0.self_attn.{name}"), scalar.clone())));
+        tensors.insert("v_head.summary.bias".to_owned(), scalar.clone());
     });
     assert_eq!(digest(&as_stored(folder.path())), digest(&as_stored(&tiny("llama"))));
+
+    // These would change the product.
+    for name in ["q_proj.pre_quant_scale", "q_proj.input_quantizer._pre_quant_scale", "q_proj.weight_scale"] {
+        let (folder, name) = (edited("llama", json!({})), format!("model.layers.0.self_attn.{name}"));
+        tensors::edit(folder.path(), |tensors| _ = tensors.insert(name.clone(), scalar.clone()));
+        assert_refused(folder.path(), &format!("tensor {name} is not part of"));
+    }
+}
+
+#[test]
+fn a_tied_table_may_be_stored_as_the_head_alone() {
+    let folder = edited("qwen2", json!({}));
+    tensors::edit(folder.path(), |tensors| {
+        let table = tensors.remove("model.embed_tokens.weight").unwrap();
+        tensors.insert("lm_head.weight".to_owned(), table);
+    });
+    assert_eq!(digest(&as_stored(folder.path())), digest(&as_stored(&tiny("qwen2"))));
 }
 
 #[test]
@@ -168,12 +212,15 @@ fn a_head_in_its_own_file_is_found_through_the_index() {
         let drafter = as_stored(folder).own_drafter(&DraftOptions::default()).unwrap();
         drafter.map(|drafter| drafter.digest(None).unwrap())
     };
-    let folder = edited("../drafters/qwen3_5-mtp", json!({}));
-    let file_of = |name: &str| format!("model{}.safetensors", if name.starts_with("mtp.") { "_mtp" } else { "" });
-    tensors::write(folder.path(), &tensors::take(folder.path()), file_of);
-    assert_eq!(head(folder.path()).unwrap(), head(&testdata("drafters/qwen3_5-mtp")).unwrap());
-    fs::remove_file(folder.path().join("model_mtp.safetensors")).unwrap();
-    assert_eq!(head(folder.path()), None);
+    for own_file in ["model_mtp.safetensors", "mtp/weights.safetensors"] {
+        let folder = edited("../drafters/qwen3_5-mtp", json!({}));
+        let file_of = |name: &str| if name.starts_with("mtp.") { own_file } else { "model.safetensors" }.to_owned();
+        fs::create_dir(folder.path().join("mtp")).unwrap();
+        tensors::write(folder.path(), &tensors::take(folder.path()), file_of);
+        assert_eq!(head(folder.path()).unwrap(), head(&testdata("drafters/qwen3_5-mtp")).unwrap());
+        fs::remove_file(folder.path().join(own_file)).unwrap();
+        assert_eq!(head(folder.path()), None);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use anyhow::{Context, Result};
 use clap::Args;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use verbatim_checkpoint::{Fetch, Hub};
+use verbatim_checkpoint::{Fetch, Hub, check_destination};
 use verbatim_models::{LoadOptions, Model, Quantization};
 
 use super::say;
@@ -32,7 +32,7 @@ impl Pull {
 pub struct Quantize {
     /// A float checkpoint: a folder or a Hugging Face id
     model: String,
-    /// The new folder to write
+    /// The folder to write, which must be new or empty
     out: PathBuf,
     /// 2, 3, 4, 5, 6 or 8
     #[arg(long, value_name = "N", value_parser = options::bits)]
@@ -68,6 +68,7 @@ fn until_signalled<T>(work: impl FnOnce(&AtomicBool) -> T) -> Result<T> {
 
 impl Quantize {
     pub fn run(self, until_writing: ExitOnSignal) -> Result<()> {
+        check_destination(&self.out)?;
         let files = source::locate(&self.model, Fetch::Everything)?;
         let quantization = Quantization { bits: self.bits, group: self.group_size, overrides: self.module_bits };
         let options = LoadOptions { quantization: Some(quantization), random_weights: false };

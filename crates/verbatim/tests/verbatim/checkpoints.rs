@@ -77,6 +77,14 @@ fn a_passed_row_check_is_remembered_for_the_build_wherever_it_runs_from() {
     assert_eq!(names(&scratch.path().join("cache/row-checks-1")).len(), 1);
 }
 
+#[test]
+fn quantize_looks_at_its_output_before_it_looks_for_the_model() {
+    let out = tempfile::tempdir().unwrap();
+    fs::write(out.path().join("notes.txt"), "mine").unwrap();
+    let message = verbatim(1, &["quantize", "./no/such/model", out.path().to_str().unwrap(), "--bits", "4"]);
+    assert_mentions(&message, r#"is not empty: it holds "notes.txt""#);
+}
+
 /// The tiny Llama with a vocabulary so large that quantising it takes a while. Its weights are zeros that take no room.
 fn large_model(folder: &Path) -> String {
     const VOCABULARY: u64 = 1 << 23;

@@ -159,6 +159,8 @@ fn a_draft_vocabulary_is_reproducible_and_checked_at_load() {
     };
     assert_mentions(&refusal(&model, json!({"tokens": [0, 2, 9]})), "SHA-256");
     assert_mentions(&refusal(&model, json!({"verbatim_draft_vocab": 2, "more": 1})), "version 2");
+    assert_mentions(&refusal(&model, json!({"tokens": [-1]})), "tokens is [-1], but must be a list");
+    assert_mentions(&refusal(&model, json!({"verbatim_draft_vocab": null})), "draft-vocab` did not write it");
     let headless = copy_folder(&tiny_model("llama"), &scratch.path().join("llama"));
     write_tokenizer(&headless, "w");
     assert_mentions(&refusal(&headless, json!({})), "needs --drafter");
