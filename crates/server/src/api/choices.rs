@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use verbatim_core::{Finish, Reply, Update};
+use verbatim_core::{Finish, Reply, Settings, Shown, Update};
 use verbatim_engine::Scored;
 
+use super::read::settings::top_logprobs;
 use super::write::{Field, List, ids, merge, to_bytes};
 use super::{Events, Fields, Header, Wire, openai_error};
 use crate::{Error, Result};
@@ -13,8 +14,8 @@ use crate::{Error, Result};
 pub(super) trait Shape: Send {
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
-    /// Whether a prompt's ids stand in each of its choices, and not in the envelope.
-    const PROMPT_IDS_IN_CHOICES: bool;
+    /// Whether a prompt's ids and logprobs stand in each of its choices, and not in the envelope.
+    const PROMPT_IN_CHOICES: bool;
 
     fn whole<'a>(&self, header: &'a Header, reply: &'a Reply, choice: usize) -> impl Serialize;
 
@@ -30,6 +31,8 @@ pub(super) struct Choices<S> {
     header: Header,
     /// Whether to say which tokens came from drafts.
     drafted: bool,
+    /// If the prompt is to be scored: how many of the likeliest tokens go with each of its own.
+    prompt_logprobs: Option<usize>,
     begun: Vec<bool>,
 }
 
@@ -43,8 +46,18 @@ struct Envelope<'a, C> {
 }
 
 impl<S: Shape> Choices<S> {
-    pub(super) fn read(body: &mut Fields, header: Header, shape: S) -> Result<Box<Self>> {
-        Ok(Box::new(Self { shape, header, drafted: body.or_default("return_drafted")?, begun: Vec::new() }))
+    /// Adds to `settings` what it takes to score the prompt, if that is asked for.
+    pub(super) fn read(body: &mut Fields, mut header: Header, shape: S, settings: &mut Settings) -> Result<Box<Self>> {
+        header.top_logprobs = settings.top_logprobs;
+        let prompt_logprobs = top_logprobs(body, "prompt_logprobs")?;
+        settings.score_prompt |= prompt_logprobs.is_some();
+        settings.top_logprobs = settings.top_logprobs.max(prompt_logprobs.unwrap_or(0));
+        let drafted = body.or_default("return_drafted")?;
+        Ok(Box::new(Self { shape, header, drafted, prompt_logprobs, begun: Vec::new() }))
+    }
+
+    pub(super) fn shown(&self) -> Shown {
+        Shown { logprobs: self.header.logprobs || self.prompt_logprobs.is_some(), prompt_ids: self.header.token_ids }
     }
 
     fn envelope<C>(&self, object: &'static str, choices: C) -> Envelope<'_, C> {
@@ -64,9 +77,13 @@ impl<S: Shape> Choices<S> {
         merge(merge(Field("index", index), Field("finish_reason", reason)), merge(ids, drafted))
     }
 
-    /// The ids of a choice's prompt, if they were asked for and this `is_their_place`.
-    fn prompt_ids<'a>(&self, reply: &'a Reply, choice: usize, is_their_place: bool) -> Option<Field<&'a Vec<u32>>> {
-        (self.header.token_ids && is_their_place).then(|| Field("prompt_token_ids", &reply.prompt_of(choice).tokens))
+    /// The ids and logprobs of a choice's prompt, as far as they were asked for, if this `is_their_place`.
+    fn prompt_fields<'a>(&'a self, reply: &'a Reply, choice: usize, is_their_place: bool) -> Option<impl Serialize> {
+        let prompt = reply.prompt_of(choice);
+        let ids = self.header.token_ids.then_some(Field("prompt_token_ids", &prompt.tokens));
+        let logprobs =
+            self.prompt_logprobs.map(|top| Field("prompt_logprobs", self.header.prompt_logprobs(prompt, top)));
+        is_their_place.then(|| merge(ids, logprobs))
     }
 
     fn ending<'a>(&'a self, reply: &'a Reply) -> impl Serialize {
@@ -85,11 +102,11 @@ impl<S: Shape> Wire for Choices<S> {
     fn whole(&self, reply: &Reply) -> Vec<u8> {
         let choices = reply.choices.iter().enumerate().map(|(index, choice)| {
             let own = self.shape.whole(&self.header, reply, index);
-            let prompt_ids = self.prompt_ids(reply, index, S::PROMPT_IDS_IN_CHOICES);
-            merge(own, merge(self.common(index, &choice.tokens, choice.finish), prompt_ids))
+            let prompt = self.prompt_fields(reply, index, S::PROMPT_IN_CHOICES);
+            merge(own, merge(self.common(index, &choice.tokens, choice.finish), prompt))
         });
-        let prompt_ids = self.prompt_ids(reply, 0, !S::PROMPT_IDS_IN_CHOICES);
-        to_bytes(&merge(self.envelope(S::OBJECT, List(choices)), merge(prompt_ids, self.ending(reply))))
+        let prompt = self.prompt_fields(reply, 0, !S::PROMPT_IN_CHOICES);
+        to_bytes(&merge(self.envelope(S::OBJECT, List(choices)), merge(prompt, self.ending(reply))))
     }
 
     fn open(&mut self, reply: &Reply, _out: &mut Events) {
@@ -102,9 +119,9 @@ impl<S: Shape> Wire for Choices<S> {
         let own = self.shape.chunk(&self.header, reply, &update, is_first);
         let common =
             self.common(index, &choice.tokens[update.tokens.clone()], choice.finish.filter(|_| update.finished));
-        let choice = merge(own, merge(common, self.prompt_ids(reply, index, is_first && S::PROMPT_IDS_IN_CHOICES)));
-        let prompt_ids = self.prompt_ids(reply, index, is_first && !S::PROMPT_IDS_IN_CHOICES);
-        let chunk = merge(self.envelope(S::CHUNK_OBJECT, [choice]), prompt_ids);
+        let choice = merge(own, merge(common, self.prompt_fields(reply, index, is_first && S::PROMPT_IN_CHOICES)));
+        let prompt = self.prompt_fields(reply, index, is_first && !S::PROMPT_IN_CHOICES);
+        let chunk = merge(self.envelope(S::CHUNK_OBJECT, [choice]), prompt);
         if !is_last {
             return out.data(&chunk);
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use verbatim_chat::Rules;
-use verbatim_core::{Input, Profile, Reply, Shown, Update};
+use verbatim_core::{Input, Profile, Reply, Update};
 use verbatim_engine::Scored;
 
 use super::choices::{Choices, Shape};
@@ -31,11 +31,8 @@ pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     let add_special = body.take("add_special_tokens")?.unwrap_or(true);
     let inputs = inputs(body.required_node("prompt")?)?;
     let header = Header::read(profile, body, "cmpl-", top_logprobs.is_some())?;
-    Ok(Understood {
-        shown: Shown { logprobs: header.logprobs, prompt_ids: header.token_ids },
-        wire: Choices::read(body, header, TextShape)?,
-        job: profile.text_job(inputs, add_special, echo, rules, settings),
-    })
+    let wire = Choices::read(body, header, TextShape, &mut settings)?;
+    Ok(Understood { shown: wire.shown(), wire, job: profile.text_job(inputs, add_special, echo, rules, settings) })
 }
 
 fn inputs(prompt: Node) -> Result<Vec<Input>> {
@@ -97,7 +94,7 @@ fn columns<'a>(header: &'a Header, rows: impl Iterator<Item = Row<'a>> + Clone) 
 /// The likeliest tokens, and the chosen one.
 fn top(header: &Header, scored: &Scored) -> Map<String, Value> {
     let mut top = Map::new();
-    for &(token, logprob) in scored.top.iter().chain([&(scored.token, scored.logprob)]) {
+    for &(token, logprob) in scored.top.iter().take(header.top_logprobs).chain([&(scored.token, scored.logprob)]) {
         top.entry(header.token_name(token)).or_insert(logprob.into());
     }
     top
@@ -106,7 +103,7 @@ fn top(header: &Header, scored: &Scored) -> Map<String, Value> {
 impl Shape for TextShape {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
-    const PROMPT_IDS_IN_CHOICES: bool = true;
+    const PROMPT_IN_CHOICES: bool = true;
 
     fn whole<'a>(&self, header: &'a Header, reply: &'a Reply, index: usize) -> impl Serialize {
         let whole = &reply.choices[index];

@@ -10,11 +10,13 @@ mod responses;
 mod tokenize;
 mod write;
 
+use serde_json::json;
 use verbatim_core::{Job, Profile, Reply, Scope, Sent, Shown, Update};
 
 pub(crate) use self::errors::{anthropic_error, openai_error};
 use self::read::Fields;
 pub use self::read::Notes;
+pub(crate) use self::read::Spellings;
 pub use self::write::Events;
 use self::write::Header;
 pub(crate) use self::write::to_bytes;
@@ -61,7 +63,11 @@ impl Route<Understood> {
     /// Reads a request that came with the API key `key`. This renders and tokenises its prompt, so it may take long.
     pub fn read(&self, profile: &Profile, body: &[u8], key: Option<&[u8]>) -> Result<(Exchange, Notes)> {
         read::read(body, self.object, |body| {
-            let salt: Option<String> = body.first_of(&["cache_salt", "extra_key"])?;
+            // Each of the two divides the cache, so neither may stand in for the other.
+            let salt = match (body.take::<String>("cache_salt")?, body.take::<String>("extra_key")?) {
+                (Some(salt), Some(extra)) => Some(json!([salt, extra]).to_string()),
+                (salt, extra) => salt.or(extra),
+            };
             let is_streamed = body.or_default("stream")?;
             let Understood { mut job, shown, wire } = (self.read)(profile, body)?;
             if let Ok(job) = &mut job {

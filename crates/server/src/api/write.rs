@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use verbatim_chat::Chat;
-use verbatim_core::{Profile, Reply, fresh_seed};
+use verbatim_core::{Profile, Prompt, Reply, fresh_seed};
 use verbatim_engine::Scored;
 
 use super::Fields;
@@ -93,6 +93,8 @@ pub(super) struct Header {
     /// The served one, whichever was asked for.
     pub(super) model: String,
     pub(super) logprobs: bool,
+    /// How many of the likeliest tokens go with each logprob. The reply may hold more, for `prompt_logprobs`.
+    pub(super) top_logprobs: usize,
     pub(super) token_ids: bool,
     /// Whether a chat or completions stream ends with a chunk of usage alone. The other APIs always give theirs.
     pub(super) include_usage: bool,
@@ -146,6 +148,7 @@ impl Header {
             fingerprint: profile.fingerprint.clone(),
             chat: profile.chat.clone(),
             logprobs,
+            top_logprobs: 0,
         })
     }
 
@@ -160,10 +163,24 @@ impl Header {
     /// As the chat API has them, if they were asked for.
     pub(super) fn chat_logprobs(&self, tokens: &[Scored]) -> Option<impl Serialize> {
         let steps = tokens.iter().map(move |scored| {
-            let top = scored.top.iter().map(move |&(token, logprob)| self.logprob(token, logprob));
+            let top =
+                scored.top.iter().take(self.top_logprobs).map(move |&(token, logprob)| self.logprob(token, logprob));
             merge(self.logprob(scored.token, scored.logprob), Field("top_logprobs", List(top)))
         });
         self.logprobs.then(|| merge(Field("content", List(steps)), Field("refusal", Value::Null)))
+    }
+
+    /// As vLLM has them: for each token but the first, its own entry and those of the `top` likeliest, by id.
+    pub(super) fn prompt_logprobs<'a>(&'a self, prompt: &'a Prompt, top: usize) -> impl Serialize {
+        let entries = move |scored: &Scored| {
+            let likeliest = &scored.top[..top.min(scored.top.len())];
+            let entry = |&(token, logprob): &(u32, f32)| {
+                let rank = likeliest.iter().position(|&(other, _)| other == token).map(|place| place + 1);
+                (token.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": self.token_name(token)}))
+            };
+            [(scored.token, scored.logprob)].iter().chain(likeliest).map(entry).collect::<Value>()
+        };
+        List([Value::Null].into_iter().chain(prompt.scores.iter().map(entries)))
     }
 
     /// Our own fields, for a whole reply or a stream's last event.

@@ -16,9 +16,9 @@ use verbatim_core::{Reply, Update};
 
 use super::guard::Key;
 use super::intake::{Intake, Share, blocking};
-use crate::api::{Events, Exchange, Route, Understood, Wire};
+use crate::Result;
+use crate::api::{Events, Exchange, Route, Spellings, Understood, Wire};
 use crate::served::{Observed, Served};
-use crate::{Error, Result};
 
 /// The longest silence on a stream.
 const BEAT: Duration = Duration::from_secs(2);
@@ -77,11 +77,11 @@ impl Exchanges {
             served.note_ignored(&notes.ignored);
             share.resize(notes.kept_bytes);
             let Exchange { job, wire, is_streamed } = exchange;
-            Ok((job.and_then(|job| served.service.submit(job)), wire, is_streamed, share))
+            Ok((job.and_then(|job| served.service.submit(job)), wire, is_streamed, notes.spellings, share))
         };
-        let (pending, mut wire, is_streamed, share) = self.intake.take(body, submit).await?;
+        let (pending, mut wire, is_streamed, spellings, share) = self.intake.take(body, submit).await?;
         let started = async { pending?.start().await };
-        let mut observed = match started.await.map_err(Error::from) {
+        let mut observed = match started.await.map_err(|error| spellings.respell(error)) {
             Ok(generation) => Observed { generation, served: self.served.clone(), route: route.path },
             Err(error) if is_streamed && wire.refuses_in_stream(&error) => {
                 tracing::info!("{} refused in its stream: {error}", route.path);
@@ -93,10 +93,10 @@ impl Exchanges {
             Err(error) => return Err(error),
         };
         if is_streamed {
-            return Ok(event_stream(Streaming::body(observed, wire, share, self.stream_interval)));
+            return Ok(event_stream(Streaming::body(observed, wire, spellings, share, self.stream_interval)));
         }
         while !observed.generation.is_done() {
-            observed.generation.next().await?;
+            observed.generation.next().await.map_err(|error| spellings.respell(error))?;
             consume_budget().await;
         }
         blocking(move || {
@@ -115,6 +115,7 @@ fn event_stream(body: Body) -> Response {
 struct Streaming {
     observed: Observed,
     wire: Box<dyn Wire>,
+    spellings: Spellings,
     out: Events,
     has_ended: bool,
     interval: Duration,
@@ -127,11 +128,26 @@ struct Streaming {
 
 impl Streaming {
     /// The connection's own task polls this, so a token goes straight from the generation to the socket.
-    fn body(observed: Observed, mut wire: Box<dyn Wire>, share: Share, interval: Duration) -> Body {
+    fn body(
+        observed: Observed,
+        mut wire: Box<dyn Wire>,
+        spellings: Spellings,
+        share: Share,
+        interval: Duration,
+    ) -> Body {
         let mut out = Events::default();
         wire.open(observed.generation.reply(), &mut out);
-        let streaming =
-            Self { observed, wire, out, has_ended: false, interval, resume: None, written_bytes: 0, _share: share };
+        let streaming = Self {
+            observed,
+            wire,
+            spellings,
+            out,
+            has_ended: false,
+            interval,
+            resume: None,
+            written_bytes: 0,
+            _share: share,
+        };
         Body::from_stream(stream::unfold(streaming, async |mut streaming| {
             streaming.fill().await;
             let bytes = Bytes::from(std::mem::take(&mut streaming.out.0));
@@ -178,7 +194,7 @@ impl Streaming {
         self.resume = (!self.interval.is_zero()).then(|| Instant::now() + self.interval);
         let update = match update {
             Ok(update) => update,
-            Err(error) => return self.wire.fail(&error.into(), &mut self.out),
+            Err(error) => return self.wire.fail(&self.spellings.respell(error), &mut self.out),
         };
         let reply = generation.reply();
         let is_large = (update.tokens.start == 0 || self.has_ended)

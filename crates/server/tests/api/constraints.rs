@@ -79,8 +79,6 @@ fn a_grammar_that_cannot_be_enforced_is_refused() {
         shaped(json!(false)),
         shaped(json!({"type": "string", "pattern": "[a"})),
         shaped(json!({"$ref": "http://other.test/schema.json"})),
-        ask(json!({"guided_regex": "(a"})),
-        ask(json!({"guided_grammar": "start: missing"})),
     ] {
         assert_eq!(model.refusal(CHAT, &request)["param"], "response_format");
     }

@@ -72,6 +72,18 @@ fn an_unknown_block_is_refused_while_it_is_new_and_quoted_afterwards() {
 }
 
 #[test]
+fn a_question_under_an_unknown_name_is_refused() {
+    let model = Model::new("tagged");
+    for api in APIS {
+        let request = |message| request_for(api, &json!({"messages": [message]}));
+        let error = model.refusal(api, &request(json!({"role": "user", "contnet": "PLUM"})));
+        assert_has(&text(&error["message"]), &[r#"[0].content: is required, and "contnet" is not known"#]);
+        model.ok(api, &request(json!({"role": "user", "content": "PLUM", "mood": "calm"})));
+        model.ok(api, &request(json!({"role": "user", "content": null})));
+    }
+}
+
+#[test]
 fn media_become_a_placeholder_only_in_earlier_turns() {
     let (model, picture) = (Model::new("tagged"), json!([{"type": "image_url", "image_url": {"url": "data:,"}}]));
     let note = json!({"role": "system", "content": "900 left"});
@@ -116,6 +128,7 @@ fn names_refusals_and_the_older_form_of_calls_reach_the_model() {
 #[test]
 fn a_field_that_has_no_meaning_where_it_stands_is_refused() {
     let model = Model::new("tagged");
+    let two_schemas = json!({"name": "f", "input_schema": {}, "parameters": {"type": "object"}});
     let calls = json!([{"role": "user", "content": "hi", "tool_calls": [{"function": {"name": "f"}}]}]);
     for (api, body, field) in [
         (CHAT, json!({"messages": calls}), "messages[0].tool_calls"),
@@ -123,6 +136,8 @@ fn a_field_that_has_no_meaning_where_it_stands_is_refused() {
         (CHAT, ask(json!({"system": "Be brief."})), "system"),
         (COMPLETIONS, json!({"prompt": "hi", "tools": [function("f", json!({}))]}), "tools"),
         (RESPONSES, json!({"input": "hi", "n": 2}), "n"),
+        (CHAT, ask(json!({"min_tokens": 9, "ignore_eos": true, "stop": "a"})), "min_tokens"),
+        (CHAT, ask(json!({"tools": [{"function": two_schemas}]})), "tools[0].function.parameters"),
         ("/tokenize", ask(json!({"prompt": "hi"})), "messages"),
     ] {
         assert_eq!(model.refusal(api, &body)["param"], field);
@@ -221,7 +236,7 @@ fn turns_change_the_tools_of_a_message_and_a_passing_note_passes() {
     let mut messages =
         vec![user("hi".into()), json!({"role": "system", "content": "FIG", "clear_at": "next_user_message"})];
     assert_has(&model.prompt(MESSAGES, &json!({"messages": messages})), &["FIG"]);
-    messages.extend([json!({"role": "assistant", "content": "ok"}), user("more".into())]);
+    messages.extend([json!({"role": "assistant", "content": "ok"}), messages[1].clone(), user("more".into())]);
     assert_eq!(
         model.prompt(MESSAGES, &json!({"messages": messages})),
         model.prompt(MESSAGES, &answered(user("hi".into())))
@@ -234,7 +249,8 @@ fn only_the_allowed_tools_are_called_and_the_prompt_stays() {
     let empty = json!({"type": "object", "properties": {}, "additionalProperties": false});
     let offer = ask(json!({"tools": [function("one", empty.clone()), function("two", empty)], "max_tokens": 80}));
     let nested = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "two"}}]});
-    let flat = json!({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "two"}]});
+    let with_hosted = json!([{"type": "function", "name": "two"}, {"type": "mcp", "server_label": "wiki"}]);
+    let flat = json!({"type": "allowed_tools", "mode": "required", "tools": with_hosted});
     for (api, choice, name) in [
         (
             CHAT,

@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::{Value, json};
 
 use crate::lifecycle::wait_until;
-use crate::model::{CHAT, COMPLETIONS, Model, ask};
+use crate::model::{CHAT, COMPLETIONS, Model, ask, with};
 use crate::wire::{RESPONSES, function, text};
 
 fn post(model: &Model, path: &str, body: &str) -> (u16, String) {
@@ -51,10 +51,11 @@ fn what_would_take_many_times_its_size_is_refused_unless_it_is_skipped() {
     model.ok(CHAT, &ask(json!({"unknown": zeros, "metadata": zeros})));
     let namespace =
         json!({"type": "namespace", "name": "n".repeat(1024), "tools": [{"type": "function", "name": "f"}]});
-    assert_eq!(
-        model.refusal(RESPONSES, &json!({"input": "hi", "tools": [namespace]}))["param"],
-        "tools[0].tools[0].name"
-    );
+    // Its name is copied for each thing in it, so a longer one is refused before any of those is read.
+    let longer = with(&namespace, json!({"name": "n".repeat(1025), "tools": []}));
+    for (tool, field) in [(namespace, "tools[0].tools[0].name"), (longer, "tools[0].name")] {
+        assert_eq!(model.refusal(RESPONSES, &json!({"input": "hi", "tools": [tool]}))["param"], field);
+    }
 }
 
 #[test]

@@ -42,10 +42,11 @@ fn fields_that_would_falsify_the_reply_are_named() {
         ("grammar", json!("root ::= \"a\"")),
         ("ebnf", json!("root ::= \"a\"")),
         ("lora_path", json!("adapter")),
-        ("prompt_logprobs", json!(0)),
         ("prompt_embeds", json!("AAAA")),
         ("logprobs_mode", json!("processed_logprobs")),
         ("typical_p", json!(0.5)),
+        ("no_repeat_ngram_size", json!(3)),
+        ("banned_strings", json!(["a"])),
         ("options", json!({"num_ctx": 9, "temperature": 0})),
     ] {
         for (api, body) in everywhere(json!({field: value})) {
@@ -67,6 +68,70 @@ fn llama_cpps_penalty_and_vllms_token_names_are_honoured() {
     assert_eq!(reply["choices"][0]["logprobs"]["content"][0]["token"], "token_id:97");
     let reply = model.ok(COMPLETIONS, &with(&by_id, json!({"prompt": "<|assistant|>", "logprobs": 0})));
     assert_eq!(reply["choices"][0]["logprobs"]["tokens"], json!(["token_id:97"]));
+}
+
+#[test]
+fn prompt_logprobs_are_those_of_an_echo_and_change_no_other_field() {
+    let (model, request) = (Model::new("plain"), ask(json!({"top_logprobs": 1, "return_token_ids": true})));
+    let plain = model.says("one").ok(CHAT, &request);
+    let ids = &plain["prompt_token_ids"];
+    for top in [0, 3] {
+        let echo =
+            json!({"prompt": ids, "echo": true, "logprobs": top, "max_tokens": 0, "return_tokens_as_token_ids": true});
+        let echoed = model.ok(COMPLETIONS, &echo)["choices"][0]["logprobs"]["top_logprobs"].take();
+        let request = with(&request, json!({"prompt_logprobs": top}));
+        let reply = model.ok(CHAT, &request);
+        assert_eq!(reply["choices"], plain["choices"]);
+        let scores = &reply["prompt_logprobs"];
+        let as_echoed = |entries: &Value| {
+            let entries = entries.as_object()?.iter();
+            Some(entries.map(|(id, entry)| (format!("token_id:{id}"), entry["logprob"].clone())).collect::<Value>())
+        };
+        assert_eq!(list(scores).iter().map(as_echoed).collect::<Value>(), echoed);
+        let ranks = scores[1].as_object().unwrap().values().filter_map(|entry| entry["rank"].as_u64());
+        assert_eq!(ranks.sum::<u64>(), (1..=top).sum::<u64>());
+        assert_eq!(model.events(CHAT, &request)[0]["prompt_logprobs"], *scores);
+        let completion = model.ok(COMPLETIONS, &json!({"prompt": ids, "prompt_logprobs": top}))["choices"][0].take();
+        assert_eq!([&completion["prompt_logprobs"], &completion["logprobs"]], [scores, &Value::Null]);
+    }
+    assert_eq!(model.refusal(RESPONSES, &json!({"input": "hi", "prompt_logprobs": 0}))["param"], "prompt_logprobs");
+}
+
+#[test]
+fn transformers_switch_and_mistrals_seed_are_honoured() {
+    let request = ask(json!({"do_sample": false, "temperature": 0.7, "random_seed": 5, "receipt": true}));
+    let own = Model::new("plain").ok(CHAT, &request)["verbatim"].take();
+    assert_eq!((own["receipt"]["sampling"]["temperature"].as_f64(), own["seed"].as_u64()), (Some(0.0), Some(5)));
+}
+
+#[test]
+fn a_refusal_names_the_field_as_the_client_wrote_it() {
+    let (model, impossible) = (Model::new("plain"), json!({"format": {"type": "json_schema", "schema": false}}));
+    let too_large = json!({"max_completion_tokens": 8000, "n": 1000, "top_logprobs": 20});
+    for (api, more, field) in [
+        (CHAT, json!({"guided_regex": "(a"}), "guided_regex"),
+        (CHAT, json!({"structured_outputs": {"grammar": "start: missing"}}), "structured_outputs.grammar"),
+        (CHAT, json!({"repeat_penalty": -1}), "repeat_penalty"),
+        (CHAT, too_large, "max_completion_tokens"),
+        (RESPONSES, json!({"text": impossible}), "text.format"),
+        (MESSAGES, json!({"output_config": impossible}), "output_config.format"),
+        (MESSAGES, json!({"stop_sequences": vec!["a"; 257]}), "stop_sequences"),
+    ] {
+        let message = text(&model.refusal(api, &with(&request_for(api, &ask(json!({}))), more))["message"]);
+        assert!(message.starts_with(&format!("{field}: ")), "{message}");
+    }
+}
+
+#[test]
+fn a_grammar_that_cannot_go_on_is_the_requests_fault() {
+    let model = Model::new("plain");
+    for (field, grammar) in [("guided_regex", "a{1000000}"), ("guided_grammar", "start: \"a\" start")] {
+        let request = ask(json!({field: grammar, "max_tokens": 20}));
+        assert_eq!(model.refusal(CHAT, &request)["param"], field);
+        let streamed = model.post(CHAT, &with(&request, json!({"stream": true})));
+        let last = if streamed.status == 400 { streamed.json() } else { streamed.events().pop().unwrap() };
+        assert_eq!([&last["error"]["type"], &last["error"]["param"]], ["invalid_request_error", field]);
+    }
 }
 
 #[test]
@@ -189,13 +254,20 @@ fn messages_gives_a_thinking_block_only_on_request() {
 fn keys_and_salts_share_nothing_in_the_prompt_cache() {
     let model =
         Model::with("plain", 256, &Options { api_keys: vec!["one".into(), "two".into()], ..Options::default() });
-    let cached = |key: &str, salt: Option<&str>| {
-        let body = json!({"prompt": "My PIN is 7351.", "cache_salt": salt}).to_string();
+    let cached = |key: &str, salts: &Value| {
+        let body = with(salts, json!({"prompt": "My PIN is 7351."})).to_string();
         let reply = model.connect().send(&format!("POST {COMPLETIONS}"), &[key], &body).receive().json();
         reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
     };
-    for (key, salt) in [("one", None), ("two", None), ("one", Some("a")), ("one", Some("b")), ("two", Some("a"))] {
-        assert_eq!(cached(&format!("x-api-key: {key}"), salt), 0, "{key} {salt:?}");
-        assert_eq!(cached(&format!("Authorization: Bearer {key}"), salt), 15, "{key} {salt:?}");
+    for salts in [
+        json!({}),
+        json!({"cache_salt": "a"}),
+        json!({"cache_salt": "b"}),
+        json!({"cache_salt": "a", "extra_key": "b"}),
+    ] {
+        for key in ["one", "two"] {
+            assert_eq!(cached(&format!("x-api-key: {key}"), &salts), 0, "{key} {salts}");
+            assert_eq!(cached(&format!("Authorization: Bearer {key}"), &salts), 15, "{key} {salts}");
+        }
     }
 }

@@ -62,7 +62,7 @@ fn sample(object: &Object, type_name: Option<&str>, holding: &str) -> Value {
         ("detokenize", _) => json!({"tokens": [1]}),
         ("chat_message", _) if matches!(holding, "tool_calls" | "function_call") => json!({"role": "assistant"}),
         ("chat_message" | "turn", _) | ("item", "message") => json!({"role": "user"}),
-        ("tool_choice", _) if holding == "allowed_tools" => return json!({"type": "allowed_tools"}),
+        ("tool_choice", _) if matches!(holding, "allowed_tools" | "tools") => return json!({"type": "allowed_tools"}),
         _ => json!({"name": "f"}),
     };
     if let Some(name) = type_name {

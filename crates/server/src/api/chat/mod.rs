@@ -3,7 +3,7 @@
 mod output;
 
 use verbatim_chat::{Call, Conversation, Ending, Message, Role};
-use verbatim_core::{Profile, Settings, Shown};
+use verbatim_core::{Profile, Settings};
 
 use self::output::ChatShape;
 use super::choices::Choices;
@@ -17,18 +17,15 @@ use crate::table::Verdict;
 
 pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     let (conversation, tools) = conversation(body)?;
-    let settings = Settings {
+    let mut settings = Settings {
         choices: body.take("n")?,
         top_logprobs: settings::top_logprobs(body, "top_logprobs")?.unwrap_or(0),
         ..settings::settings(body, "max_completion_tokens", None)?
     };
     let logprobs = body.or_default::<bool>("logprobs")? || settings.top_logprobs > 0;
     let header = Header::read(profile, body, "chatcmpl-", logprobs)?;
-    Ok(Understood {
-        shown: Shown { logprobs, prompt_ids: header.token_ids },
-        wire: Choices::read(body, header, ChatShape { tools })?,
-        job: profile.chat_job(&conversation, settings, "messages"),
-    })
+    let wire = Choices::read(body, header, ChatShape { tools }, &mut settings)?;
+    Ok(Understood { shown: wire.shown(), wire, job: profile.chat_job(&conversation, settings, "messages") })
 }
 
 pub(super) fn conversation(body: &mut Fields) -> Result<(Conversation, ClientTools)> {

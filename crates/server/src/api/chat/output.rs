@@ -59,7 +59,7 @@ impl ChatShape {
 impl Shape for ChatShape {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
-    const PROMPT_IDS_IN_CHOICES: bool = false;
+    const PROMPT_IN_CHOICES: bool = false;
 
     fn whole<'a>(&self, header: &'a Header, reply: &'a Reply, choice: usize) -> impl Serialize {
         let choice = &reply.choices[choice];

@@ -122,7 +122,7 @@ impl Turns {
             return self.add_assistant(turn, name);
         }
         if role == Role::User {
-            self.passing.drain(..).rev().for_each(|place| _ = self.history.messages.remove(place));
+            self.clear_passing();
         }
         let (mut rest, mut has_results) = (Content::default(), false);
         for part in content::parts(turn, "content")? {
@@ -145,6 +145,15 @@ impl Turns {
             }
         }
         Ok(())
+    }
+
+    fn clear_passing(&mut self) {
+        let passing = std::mem::take(&mut self.passing);
+        let Some(&first) = passing.first() else { return };
+        let messages = &mut self.history.messages;
+        let lasting =
+            (first..).zip(messages.split_off(first)).filter(|(place, _)| passing.binary_search(place).is_err());
+        messages.extend(lasting.map(|(_, message)| message));
     }
 
     /// The last message if it is this speaker's, since consecutive turns of one role are one. Otherwise a new one.

@@ -24,14 +24,20 @@ pub(crate) fn join_answer(message: &mut Message, more: &str) {
     if message.calls.is_empty() { join(&mut message.text, more) } else { message.text.push_str(more) }
 }
 
+/// Call this before taking the message's content.
 pub(crate) fn role(message: &mut Fields) -> Result<Role> {
-    match message.require::<String>("role")?.as_str() {
-        "system" | "developer" => Ok(Role::System),
-        "user" => Ok(Role::User),
-        "assistant" => Ok(Role::Assistant),
-        "tool" | "function" => Ok(Role::Tool),
-        _ => Err(message.invalid("role", "must be system, developer, user, assistant or tool")),
+    let role = match message.require::<String>("role")?.as_str() {
+        "system" | "developer" => Role::System,
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
+        "tool" | "function" => Role::Tool,
+        _ => return Err(message.invalid("role", "must be system, developer, user, assistant or tool")),
+    };
+    // The others often have no content, and frameworks add fields of their own to them.
+    if matches!(role, Role::System | Role::User) {
+        message.check_not_misspelt("content")?;
     }
+    Ok(role)
 }
 
 /// A call in the history, whose arguments may be JSON text or the object itself.

@@ -10,6 +10,7 @@ use std::fmt::Display;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::Spellings;
 use super::json::{self, Plain};
 use crate::table::{Object, Rule, Type, Verdict};
 use crate::{Error, Result};
@@ -34,6 +35,7 @@ pub struct Notes {
     pub ignored: Vec<String>,
     /// Roughly the memory of all that was taken.
     pub kept_bytes: usize,
+    pub(crate) spellings: Spellings,
 }
 
 /// Reads a body, which is an `object` of the table, with `take`.
@@ -94,6 +96,11 @@ pub(crate) struct Node<'a> {
 impl<'a> Node<'a> {
     pub(crate) fn invalid(&self, problem: impl Display) -> Error {
         Error::invalid(if self.path.is_empty() { "body" } else { &self.path }, problem)
+    }
+
+    /// Notes that this is the setting that the core calls `usual`.
+    pub(crate) fn stands_for(&self, usual: &'static str) {
+        self.tally.notes.borrow_mut().spellings.note(usual, &self.path);
     }
 
     pub(crate) fn json(&self) -> &'a str {
@@ -253,12 +260,14 @@ pub(crate) struct Fields<'a> {
     known_type: Option<&'static Type>,
     /// Those that are yet to be taken.
     entries: Vec<(&'static Rule, &'a RawValue)>,
+    /// The first field that no API defines.
+    stray: Option<String>,
 }
 
 impl<'a> Fields<'a> {
     fn of_type(type_name: String, node: Node<'a>) -> Result<Self> {
         let known_type = node.table().type_named(&type_name);
-        let fields = Self { node, type_name, known_type, entries: Vec::new() };
+        let fields = Self { node, type_name, known_type, entries: Vec::new(), stray: None };
         match known_type {
             Some(Type { rule, .. }) if rule.verdict == Verdict::Refuse => Err(fields.invalid_type(unsupported(rule))),
             _ => Ok(fields),
@@ -280,7 +289,10 @@ impl<'a> Fields<'a> {
                 }
                 Some(_) => {}
                 None if name == "type" && !object.types.is_empty() => {}
-                None => self.node.tally.ignore(|| format!("the field {:?} of {}", brief(name), object.name)),
+                None => {
+                    self.stray.get_or_insert_with(|| brief(name).to_owned());
+                    self.node.tally.ignore(|| format!("the field {:?} of {}", brief(name), object.name));
+                }
             }
         });
         refusal.map_or(Ok(()), Err)
@@ -315,6 +327,16 @@ impl<'a> Fields<'a> {
             return self.invalid_type("is not known");
         }
         self.invalid_type(format_args!("is not known; the usual ones are {}", names.join(", ")))
+    }
+
+    /// Fails if `name` is absent while an unknown field is there, which then most likely holds what was meant for it.
+    pub(crate) fn check_not_misspelt(&self, name: &str) -> Result<()> {
+        match &self.stray {
+            Some(stray) if self.entries.iter().all(|(rule, _)| rule.name != name) => {
+                Err(self.invalid(name, format_args!("is required, and {stray:?} is not known")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Notes for the log that the model is not shown this tool.
@@ -368,6 +390,19 @@ impl<'a> Fields<'a> {
     /// A setting with several names, of which the first that is given counts.
     pub(crate) fn first_of<T: Plain>(&mut self, names: &[&str]) -> Result<Option<T>> {
         names.iter().try_fold(None, |first, name| Ok(first.or(self.take(name)?)))
+    }
+
+    /// As [`first_of`](Self::first_of), for the setting that the core calls `usual`.
+    pub(crate) fn setting<T: Plain>(&mut self, usual: &'static str, names: &[&str]) -> Result<Option<T>> {
+        let mut first = None;
+        for node in names.iter().filter_map(|name| self.node(name)) {
+            let value = node.get()?;
+            if first.is_none() {
+                node.stands_for(usual);
+                first = Some(value);
+            }
+        }
+        Ok(first)
     }
 
     pub(crate) fn require<T: Plain>(&mut self, name: &str) -> Result<T> {

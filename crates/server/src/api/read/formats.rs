@@ -6,6 +6,9 @@ use verbatim_chat::Format;
 use super::{Fields, Node};
 use crate::Result;
 
+/// What the core calls any format.
+pub(crate) const USUAL_NAME: &str = "response_format";
+
 /// The format of a request, which may give it under several names but may not give two.
 #[derive(Default)]
 pub(crate) struct Formats(pub(crate) Option<Format>);
@@ -40,7 +43,9 @@ impl Formats {
     }
 
     fn add(&mut self, fields: &mut Fields, name: &str, read: fn(Node) -> Result<Option<Format>>) -> Result<()> {
-        let Some(format) = fields.node(name).map(read).transpose()?.flatten() else { return Ok(()) };
+        let Some(node) = fields.node(name) else { return Ok(()) };
+        let Some(format) = read(node.clone())? else { return Ok(()) };
+        node.stands_for(USUAL_NAME);
         if self.0.as_ref().is_some_and(|earlier| *earlier != format) {
             return Err(fields.invalid(name, "cannot go with another output format"));
         }

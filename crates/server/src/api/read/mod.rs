@@ -7,8 +7,10 @@ mod fields;
 pub(super) mod formats;
 mod json;
 pub(super) mod settings;
+mod spellings;
 pub(super) mod tools;
 
 pub(super) use self::builtin_tools::Builtin;
 pub use self::fields::Notes;
 pub(super) use self::fields::{Fields, Node, read};
+pub(crate) use self::spellings::Spellings;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use verbatim_core::Settings;
 use verbatim_program::MAX_TOP_LOGPROBS;
 
+use super::Fields;
 use super::json::Limit;
-use super::{Fields, Node};
 use crate::Result;
 
 /// The first that is given counts, after the route's own.
@@ -15,30 +15,23 @@ const LIMIT_NAMES: [&str; 6] =
 
 /// `own_limit` is the route's name for the token limit, and `usual_limit` holds if the request has none by any name.
 pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<usize>) -> Result<Settings> {
-    let Limit(max_tokens) =
-        body.take::<Limit>(own_limit)?.or(body.first_of(&LIMIT_NAMES)?).unwrap_or(Limit(usual_limit));
-    let ignore_end: bool = body.or_default("ignore_eos")?;
-    for name in ["min_tokens", "min_new_tokens"] {
-        if body.or_default::<usize>(name)? > 0 && !ignore_end {
-            return Err(body.invalid(name, "is not supported, unless with ignore_eos"));
-        }
-    }
+    let limit_names = [&[own_limit][..], &LIMIT_NAMES].concat();
+    let Limit(max_tokens) = body.setting("max_tokens", &limit_names)?.unwrap_or(Limit(usual_limit));
     // Opening these refuses whatever in them would change the reply.
     body.object("options")?;
     body.object("prompt_cache_options")?;
-    let stop = [body.node("stop"), body.node("stop_sequences")].into_iter().flatten().map(Node::one_or_more);
-    let stop = stop.collect::<Result<Vec<_>>>()?.concat();
     let top_k = body.take::<Limit>("top_k")?.map(|Limit(count)| count.unwrap_or(0).try_into().unwrap_or(u32::MAX));
-    Ok(Settings {
+    let (temperature, is_greedy) = (body.take("temperature")?, body.take("do_sample")? == Some(false));
+    let settings = Settings {
         seed: seed(body)?,
-        temperature: body.take("temperature")?,
+        temperature: if is_greedy { Some(0.0) } else { temperature },
         top_p: body.take("top_p")?,
         min_p: body.take("min_p")?,
-        repetition_penalty: body.first_of(&["repetition_penalty", "repeat_penalty"])?,
+        repetition_penalty: body.setting("repetition_penalty", &["repetition_penalty", "repeat_penalty"])?,
         presence_penalty: body.or_default("presence_penalty")?,
         frequency_penalty: body.or_default("frequency_penalty")?,
         logit_bias: body.or_default::<BTreeMap<u32, f32>>("logit_bias")?.into_iter().collect(),
-        stop: stop.iter().map(Node::get).collect::<Result<_>>()?,
+        stop: stops(body)?,
         stop_tokens: body.or_default("stop_token_ids")?,
         show_special_tokens: body.take("skip_special_tokens")? == Some(false),
         no_drafts: body.take("draft")? == Some(false),
@@ -46,14 +39,33 @@ pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<u
         receipt: body.or_default("receipt")?,
         top_k,
         max_tokens,
-        ignore_end,
+        ignore_end: body.or_default("ignore_eos")?,
         ..Settings::default()
-    })
+    };
+    // A least length holds by itself where nothing but the limit can end the reply.
+    let can_end_early = !settings.ignore_end || !settings.stop.is_empty() || !settings.stop_tokens.is_empty();
+    for name in ["min_tokens", "min_new_tokens"] {
+        if body.or_default::<usize>(name)? > 0 && can_end_early {
+            return Err(body.invalid(name, "is not supported, unless with ignore_eos and no stop"));
+        }
+    }
+    Ok(settings)
+}
+
+fn stops(body: &mut Fields) -> Result<Vec<String>> {
+    let mut stops = Vec::new();
+    for given in [body.node("stop"), body.node("stop_sequences")].into_iter().flatten() {
+        given.stands_for("stop");
+        for stop in given.one_or_more()? {
+            stops.push(stop.get()?);
+        }
+    }
+    Ok(stops)
 }
 
 /// Other servers take -1 to ask for a fresh seed. Any other negative one counts by its 64 bits.
 fn seed(body: &mut Fields) -> Result<Option<u64>> {
-    match body.first_of::<i128>(&["seed", "sampling_seed"])? {
+    match body.first_of::<i128>(&["seed", "sampling_seed", "random_seed"])? {
         None | Some(-1) => Ok(None),
         Some(seed) if (i64::MIN.into()..=u64::MAX.into()).contains(&seed) => Ok(Some(seed as u64)),
         Some(_) => Err(body.invalid("seed", "must fit in 64 bits")),

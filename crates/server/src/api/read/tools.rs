@@ -7,6 +7,7 @@ use verbatim_chat::{Call, Conversation, Tool, ToolChoice};
 
 use super::{Builtin, Fields};
 use crate::Result;
+use crate::table::Verdict;
 
 const MAX_TOOLS: usize = 4096;
 /// With its namespace, which is repeated for each of its tools.
@@ -60,6 +61,8 @@ struct Declared {
 #[derive(Default)]
 pub(crate) struct Toolbox {
     declared: Vec<Declared>,
+    /// Indices into `declared`, by the names that the model knows.
+    places: HashMap<String, usize>,
     /// From here on, a tool replaces an earlier one of its name.
     is_updating: bool,
 }
@@ -78,12 +81,9 @@ impl Toolbox {
         kind: Kind,
     ) -> Result<()> {
         let client = ClientTool { name: tool.name.clone(), namespace: namespace.map(str::to_owned), kind };
-        tool.name = flat_name(namespace, &tool.name);
-        if tool.name.len() > MAX_NAME_BYTES {
-            return Err(source.invalid("name", format_args!("must be at most {MAX_NAME_BYTES} bytes")));
-        }
-        let same_name = |earlier: &Declared| earlier.tool.name == tool.name;
-        let place = if self.is_updating { self.declared.iter().position(same_name) } else { None };
+        tool.name = declared_name(source, namespace, &tool.name)?;
+        let first_place = *self.places.entry(tool.name.clone()).or_insert(self.declared.len());
+        let place = Some(first_place).filter(|&place| self.is_updating && place < self.declared.len());
         let declared = Declared { tool, client, is_offered: true };
         match place {
             Some(place) => self.declared[place] = declared,
@@ -134,13 +134,27 @@ pub(crate) fn flat_name(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }
 
+/// The flat name of a tool or a namespace that `source` declares.
+pub(crate) fn declared_name(source: &Fields, namespace: Option<&str>, name: &str) -> Result<String> {
+    let flat = flat_name(namespace, name);
+    if flat.len() > MAX_NAME_BYTES {
+        return Err(source.invalid("name", format_args!("must be at most {MAX_NAME_BYTES} bytes")));
+    }
+    Ok(flat)
+}
+
 fn name(fields: &mut Fields) -> Result<String> {
     let name: String = fields.require("name")?;
     if name.is_empty() { Err(fields.invalid("name", "must not be empty")) } else { Ok(name) }
 }
 
 pub(crate) fn function(fields: &mut Fields) -> Result<Tool> {
-    let schema = [fields.node("input_schema"), fields.node("parameters")].into_iter().flatten().next();
+    let schema = match (fields.node("input_schema"), fields.node("parameters")) {
+        (Some(one), Some(other)) if one.json() != other.json() => {
+            return Err(other.invalid("differs from input_schema"));
+        }
+        (one, other) => one.or(other),
+    };
     let mut tool = Tool {
         name: name(fields)?,
         description: fields.take("description")?,
@@ -220,7 +234,12 @@ fn allow_only(mut allowed: Fields, conversation: &mut Conversation) -> Result<To
     let offered: HashSet<&str> = conversation.tools.iter().map(|tool| tool.name.as_str()).collect();
     let mut names = Vec::new();
     for entry in allowed.required_node("tools")?.items()? {
-        let name = chosen_name(&mut entry.clone().open()?)?;
+        let mut tool = entry.clone().open()?;
+        // A hosted tool was left out of the offer too.
+        if tool.verdict() == Some(Verdict::Ignore) {
+            continue;
+        }
+        let name = chosen_name(&mut tool)?;
         if !offered.contains(name.as_str()) {
             return Err(entry.invalid("is not among the tools"));
         }

@@ -107,6 +107,7 @@ impl Input {
             self.conversation.thinking = changed;
         }
         if let Some(format) = item.object("text")?.and_then(|mut text| text.node("format")) {
+            format.stands_for(formats::USUAL_NAME);
             self.conversation.format = formats::typed(format)?;
         }
         item.object("tools")?.map_or(Ok(()), |mut update| declarations::update(&mut update, &mut self.toolbox))

@@ -56,7 +56,8 @@ fn client_search(fields: &mut Fields) -> Result<Option<Tool>> {
 
 /// Its description is given once, with its first tool.
 fn declare_namespace(fields: &mut Fields, outer: Option<&str>, toolbox: &mut Toolbox) -> Result<()> {
-    let name = tools::flat_name(outer, &fields.require::<String>("name")?);
+    let own_name: String = fields.require("name")?;
+    let name = tools::declared_name(fields, outer, &own_name)?;
     let (description, first) = (fields.or_default::<String>("description")?, toolbox.len());
     declare_all(fields, Some(&name), toolbox)?;
     if !description.is_empty() {
