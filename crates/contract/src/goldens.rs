@@ -13,7 +13,7 @@ use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use sha2::{Digest, Sha256};
 use verbatim_program::{Adjustment, Backend, Outcome, Pick, Program, Sampler, Step};
 
-use crate::gates::Gate;
+use crate::gate::Gate;
 use crate::operands::random_tokens;
 use crate::rig::{Rig, Stream};
 use crate::subjects::{self, Subject};

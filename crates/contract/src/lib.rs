@@ -2,8 +2,22 @@
 //!
 //! A *subject* is a tiny program around one op or one fusable shape. A *gate* is a property that must hold of it. A
 //! [`Suite`] runs each pair as a case named `subject/gate`, and a failing case never stops another.
+//!
+//! Each module below imports only from those before it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `report`, `gate`, `operands`, `rounding` | Verdicts; the gates' names; seeded inputs; numbers with a bound |
+//! | `rig`, `rewrite`, `compare` | Driving an executor; derived programs; judging one list of rows by another |
+//! | `reference` | Each op in f64 |
+//! | `subjects` | The programs, each with its gates |
+//! | `trial`, `gates` | A subject that is loaded on a back end, and what each gate does with it |
+//! | `suite`, `programs`, `goldens` | The whole contract; checks of a caller's program; recorded hashes |
 
+mod compare;
+mod gate;
 mod gates;
+#[cfg(feature = "goldens")]
 mod goldens;
 mod operands;
 mod programs;
@@ -14,12 +28,13 @@ mod rig;
 mod rounding;
 mod subjects;
 mod suite;
+mod trial;
 
+#[cfg(feature = "goldens")]
 pub use goldens::{check_goldens, check_subject_goldens};
 pub use operands::random_tokens;
-pub use programs::{Agreement, check_long_prompt, check_program, compare_backends, first_differing_op};
+pub use programs::{check_agreement, check_long_prompt, check_program, first_differing_op};
 pub use reference::{reference_draft_logits, reference_logits};
 pub use report::{Report, Verdict};
 pub use rig::{Rig, Stream};
-pub use rounding::Rounding;
 pub use suite::{Control, Suite, check_controls};

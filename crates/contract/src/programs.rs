@@ -1,19 +1,18 @@
 //! Checks of a program that the caller brings, such as a model family.
 
-use verbatim_program::{Backend, Error, Op, Program, Result, Value};
+use verbatim_program::{Backend, Program, Result, Value};
 
-use crate::gates::{relative_error, same_bits};
+use crate::compare::{Closeness, relative_error, same_bits};
 use crate::operands::Random;
-use crate::report::{Checked, Failure};
+use crate::report::{Checked, Failure, Report, Verdict};
 use crate::rewrite::up_to;
 use crate::rig::{Logits, Rig};
 use crate::subjects::Subject;
 use crate::suite::{judge, try_subject};
-use crate::{Report, Rounding};
 
 /// Runs the invariance gates on a small program: widths, batches, repeats, rollback, copies, running ahead and drafting.
 pub fn check_program(backend: &dyn Backend, name: &str, program: &Program) -> Report {
-    Report { verdicts: try_subject(backend, Rounding::NONE, &Subject::given(name, program), &|_| {}) }
+    Report { verdicts: try_subject(backend, &Subject::given(name, program), &|_| {}) }
 }
 
 /// A prompt of `length` tokens, and two rows decoded after it, must give the same finite bits at each chunk size.
@@ -46,32 +45,16 @@ fn prompt_then_decode(rig: &mut Rig, prompt: &[u32], decoded: &[u32], chunk: usi
     Ok(logits)
 }
 
-/// How far apart two back ends' logits are. An error is a row's Euclidean distance over its length.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Agreement {
-    pub median_error: f64,
-    pub worst_error: f64,
-    /// The share of rows whose likeliest token is the same.
-    pub same_top: f64,
-}
-
-/// Runs `tokens` on both back ends, which are loaded one after the other.
-pub fn compare_backends(
-    first: &dyn Backend,
-    second: &dyn Backend,
-    program: &Program,
-    tokens: &[u32],
-) -> Result<Agreement> {
-    let logits =
-        |backend| Rig::for_one_stream(backend, program, [64, 64], tokens.len())?.solo(0, tokens, &[64, 1, 1, 9]);
-    let (first, second) = (logits(first)?, logits(second)?);
-    let top = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-    let pairs = || first.iter().zip(&second);
-    let mut errors: Vec<f64> = pairs().map(|(a, b)| relative_error(a, b.iter().copied().map(f64::from))).collect();
-    errors.sort_by(f64::total_cmp);
-    let &worst_error = errors.last().ok_or_else(|| Error::InvalidStep("no tokens to compare".to_owned()))?;
-    let same_top = pairs().filter(|(a, b)| top(a) == top(b)).count() as f64 / errors.len() as f64;
-    Ok(Agreement { median_error: errors[errors.len() / 2], worst_error, same_top })
+/// Every row of `tokens` must be as close on two back ends as rounding leaves it. They are loaded one after the other.
+pub fn check_agreement(first: &dyn Backend, second: &dyn Backend, program: &Program, tokens: &[u32]) -> Verdict {
+    let logits_on = |backend: &dyn Backend| {
+        Rig::for_one_stream(backend, program, [64, 64], tokens.len())?.solo(0, tokens, &[64, 1, 1, 9])
+    };
+    judge(format!("{} against {}", first.arithmetic(), second.arithmetic()), || {
+        let rows = logits_on(first)?.into_iter().zip(logits_on(second)?);
+        let errors = rows.map(|(got, wanted)| relative_error(&got, wanted.into_iter().map(f64::from)));
+        Closeness::between_backends(program).require(errors.collect())
+    })
 }
 
 /// Describes the op at which steps of several rows part from one-row steps on `tokens`, if they do. It bisects, and
@@ -96,8 +79,7 @@ pub fn first_differing_op(backend: &dyn Backend, program: &Program, tokens: &[u3
 }
 
 fn describe(program: &Program, index: usize) -> String {
-    match &program.nodes()[index].op {
-        Op::Linear { weight, .. } => format!("op {index}, linear {weight:?}"),
-        op => format!("op {index}, {}", op.name()),
-    }
+    let op = &program.nodes()[index].op;
+    let first_matrix = op.matrices().first().map(|matrix| format!(" {matrix:?}")).unwrap_or_default();
+    format!("op {index}, {}{first_matrix}", op.name())
 }

@@ -66,7 +66,9 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input } | DraftOp::Store { key: input, .. }) => {
                 new(input)
             }
-            Op::Draft(_) => return Err(Error::InvalidProgram(format!("{} outside a draft pass", node.op.name()))),
+            Op::Draft(DraftOp::Carried | DraftOp::Attend { .. } | DraftOp::SegmentConv { .. }) => {
+                return Err(Error::InvalidProgram(format!("{} outside a draft pass", node.op.name())));
+            }
         };
         let fence = fenced && !matches!(node.op, Op::Route(_) | Op::SelectRows { .. });
         values.push(if fence { builder.scale(output, 1.0) } else { output });

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul};
 
-use verbatim_program::FloatType;
+use verbatim_program::{Arithmetic, Backend, FloatType, Multiplier};
 
 /// The spacing of f32 at 1: twice the error of one rounded operation.
 pub(crate) const ULP: f64 = f32::EPSILON as f64;
@@ -27,10 +27,24 @@ pub struct Rounding {
 
 impl Rounding {
     pub const NONE: Self = Self { bf16_cache: false, bf16_operands: false, int8_inputs: false, fp8_inputs: false };
-    pub const CPU: Self = Self { bf16_cache: true, int8_inputs: true, ..Self::NONE };
-    pub const CUDA: Self = Self { bf16_cache: true, bf16_operands: true, ..Self::NONE };
-    pub const CUDA_FP8: Self = Self { fp8_inputs: true, ..Self::CUDA };
+
+    /// A back end that states no rules is allowed nothing.
+    pub fn of(backend: &dyn Backend) -> Self {
+        backend.rules().map_or(Self::NONE, Self::from)
+    }
 }
+
+impl From<Arithmetic> for Rounding {
+    fn from(rules: Arithmetic) -> Self {
+        let (bf16_operands, int8_inputs) = match rules.multiplier {
+            Multiplier::Fma { .. } => (false, true),
+            Multiplier::TensorCores { .. } => (true, false),
+        };
+        Self { bf16_cache: true, bf16_operands, int8_inputs, fp8_inputs: rules.fp8_inputs }
+    }
+}
+
+pub(crate) type Row = Vec<Bounded>;
 
 /// A true value, and how far a back end may be from it. A bound that is not finite says that nothing is known.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

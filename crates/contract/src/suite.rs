@@ -1,27 +1,31 @@
 //! Runs cases, on several threads, without letting one stop another.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
+use rayon::ThreadPoolBuilder;
+use rayon::iter::{ParallelBridge, ParallelIterator};
 use verbatim_program::Backend;
 
-use crate::gates::Trial;
-use crate::report::{COULD_NOT_RUN, Checked, Failure};
+use crate::compare::same_bits;
+use crate::gate::Gate;
+use crate::gates;
+use crate::operands::{ALL_NAN, ONE_INFINITY, ONE_NAN, random_tokens};
+use crate::report::{COULD_NOT_RUN, Checked, Failure, Report, Verdict};
+use crate::rig::Rig;
 use crate::subjects::{self, Subject};
-use crate::{Report, Rounding, Verdict};
+use crate::trial::Trial;
 
 /// The kernel contract, for one back end.
 pub struct Suite<'a> {
     backend: &'a dyn Backend,
-    rounding: Rounding,
     subjects: Vec<Subject>,
     threads: usize,
 }
 
 impl<'a> Suite<'a> {
-    pub fn new(backend: &'a dyn Backend, rounding: Rounding) -> Self {
-        Self { backend, rounding, subjects: subjects::all(), threads: 1 }
+    pub fn new(backend: &'a dyn Backend) -> Self {
+        Self { backend, subjects: subjects::all(), threads: 1 }
     }
 
     /// Keeps the cases whose name contains one of the comma-separated `patterns`.
@@ -52,7 +56,16 @@ impl<'a> Suite<'a> {
 
     /// `observe` is told of each verdict as it comes, so that a crash loses none.
     pub fn run(&self, observe: &(dyn Fn(&Verdict) + Sync)) -> Report {
-        in_parallel(&self.subjects, self.threads, |subject| try_subject(self.backend, self.rounding, subject, observe))
+        in_parallel(&self.subjects, self.threads, |subject| try_subject(self.backend, subject, observe))
+    }
+
+    /// Holds `others` to this back end's bits, on one stream of each subject, in a step of each of `widths`.
+    pub fn same_bits_on(&self, others: &[&dyn Backend], widths: &[usize]) -> Report {
+        // A sampler's subject has very wide rows, and only copies them from its table.
+        let subjects: Vec<_> = self.subjects.iter().filter(|subject| !subject.gates.contains(&Gate::Picks)).collect();
+        in_parallel(&subjects, self.threads, |subject| {
+            vec![judge(format!("{}/same-bits", subject.name), || compare_bits(self.backend, others, subject, widths))]
+        })
     }
 }
 
@@ -60,16 +73,11 @@ impl<'a> Suite<'a> {
 pub type Control = (&'static str, &'static str, Box<dyn Backend>);
 
 /// A control's verdict is a failure unless a gate finds wrong outputs. A kernel that does not run proves nothing.
-pub fn check_controls(
-    controls: &[Control],
-    rounding: Rounding,
-    threads: usize,
-    observe: &(dyn Fn(&Verdict) + Sync),
-) -> Report {
+pub fn check_controls(controls: &[Control], threads: usize, observe: &(dyn Fn(&Verdict) + Sync)) -> Report {
     in_parallel(controls, threads, |(fault, cases, backend)| {
         let verdict = judge(format!("control/{fault}"), || {
-            let subjects = Suite::new(&**backend, rounding).filter(cases).subjects;
-            let mut verdicts = subjects.iter().flat_map(|subject| try_subject(&**backend, rounding, subject, &|_| {}));
+            let subjects = Suite::new(&**backend).filter(cases).subjects;
+            let mut verdicts = subjects.iter().flat_map(|subject| try_subject(&**backend, subject, &|_| {}));
             match verdicts.find_map(|verdict| verdict.failure) {
                 Some(failure) if failure.starts_with(COULD_NOT_RUN) => Err(Failure(failure)),
                 Some(_) => Ok(()),
@@ -82,25 +90,38 @@ pub fn check_controls(
 }
 
 fn in_parallel<T: Sync>(items: &[T], threads: usize, check: impl Fn(&T) -> Vec<Verdict> + Sync) -> Report {
-    let next = AtomicUsize::new(0);
-    let work =
-        || std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed))).flat_map(&check).collect::<Vec<_>>();
-    let mut verdicts: Vec<Verdict> = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.max(1)).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
-    });
+    let pool = ThreadPoolBuilder::new().num_threads(threads.max(1)).build().expect("the system starts threads");
+    // A bridge gives a thread one item at a time, even while that item waits for a back end's own parallel work.
+    let mut verdicts: Vec<Verdict> = pool.install(|| items.iter().par_bridge().flat_map_iter(&check).collect());
     verdicts.sort_by(|a, b| a.case.cmp(&b.case));
     Report { verdicts }
 }
 
+fn compare_bits(backend: &dyn Backend, others: &[&dyn Backend], subject: &Subject, widths: &[usize]) -> Checked {
+    let (program, clean_rows) = ((subject.build)()?, widths.iter().sum());
+    let mut tokens = random_tokens(5, clean_rows, subject.clean_tokens);
+    // These come last, since all that follows them in a stream with state is NaN on any back end.
+    if subject.has_non_finite_tokens {
+        tokens.extend([ONE_INFINITY, ONE_NAN, ALL_NAN]);
+    }
+    let (widest, context) = (widths.iter().copied().max().unwrap_or(1), subject.start + tokens.len());
+    let logits_on = |backend: &dyn Backend| {
+        Rig::for_one_stream(backend, &program, [widest, widest], context)?.solo(subject.start, &tokens, widths)
+    };
+    let wanted = logits_on(backend)?;
+    if others.is_empty() || wanted[..clean_rows].iter().flatten().any(|logit| !logit.is_finite()) {
+        return Err(Failure(
+            "there is nothing to compare: no other back end, or logits that are not finite".to_owned(),
+        ));
+    }
+    others
+        .iter()
+        .try_for_each(|&other| same_bits(0, &logits_on(other)?, &wanted, || format!("on {}", other.describe())))
+}
+
 /// A failed gate may leave streams open or a step in flight, so the next one loads afresh. A subject that cannot be
 /// loaded fails once.
-pub(crate) fn try_subject(
-    backend: &dyn Backend,
-    rounding: Rounding,
-    subject: &Subject,
-    observe: &dyn Fn(&Verdict),
-) -> Vec<Verdict> {
+pub(crate) fn try_subject(backend: &dyn Backend, subject: &Subject, observe: &dyn Fn(&Verdict)) -> Vec<Verdict> {
     let program = (subject.build)();
     let (mut loaded, mut verdicts) = (None, Vec::new());
     for gate in &subject.gates {
@@ -108,10 +129,10 @@ pub(crate) fn try_subject(
         let verdict = judge(format!("{}/{}", subject.name, gate.name()), || {
             let mut trial = match loaded.take() {
                 Some(trial) => trial,
-                None => Trial::load(backend, rounding, subject, program.as_ref().map_err(Clone::clone)?)?,
+                None => Trial::load(backend, subject, program.as_ref().map_err(Clone::clone)?)?,
             };
             could_load = true;
-            gate.check(&mut trial)?;
+            gates::check(*gate, &mut trial)?;
             loaded = Some(trial);
             Ok(())
         });

@@ -1,8 +1,6 @@
 //! The constants that fix this back end's bits, all taken from one [`Arithmetic`].
-//!
-//! None of its rules reads a node's shape, so the kernels need no stamps.
 
-use verbatim_program::{Arithmetic, Multiplier, NormRule, RunTotal};
+use verbatim_program::{Arithmetic, AttentionOrder, Multiplier, NormOrder, Order, RecurrenceOrder, RunTotal};
 
 use crate::simd::LANES;
 
@@ -18,12 +16,21 @@ pub const SPAN: usize = RULES.attention.span_keys;
 /// The tokens whose masses are summed in f32 before they join the total in f64.
 pub const RUN: usize = RULES.sampler.run_tokens;
 
-// The rules that the width of a vector, or the shape of a loop, fixes.
+// The rules that belong to no node, and that the width of a vector fixes.
 const _: () = {
-    assert!(RULES.split.is_none() && BLOCK == 2 * LANES && RULES.router_lanes == 1);
-    assert!(matches!(RULES.norm, NormRule::Strided { lanes: LANES }));
-    assert!(RULES.attention.tile_keys == SPAN && RULES.attention.mass_lanes == LANES);
-    assert!(RULES.recurrence.most_lanes == 1 && RULES.recurrence.chains == 1);
-    assert!(RULES.sampler.lanes == LANES && RULES.sampler.neighbours == 1);
+    assert!(!RULES.fp8_inputs && BLOCK == 2 * LANES && RULES.sampler.lanes == LANES && RULES.sampler.neighbours == 1);
     assert!(matches!(RULES.sampler.runs, RunTotal::ChainInF64));
 };
+
+/// Whether the kernels add in the order that a node is stamped with. Each kind of op has a kernel for one order, which
+/// the width of a vector or the shape of a loop fixes.
+pub fn has_kernel_for(order: Order) -> bool {
+    match order {
+        Order::AsWritten => true,
+        Order::Product { parts } => parts == 1,
+        Order::Norm(order) => order == NormOrder::Strided { lanes: LANES },
+        Order::Attention(order) => order == AttentionOrder { span_keys: SPAN, tile_keys: SPAN, mass_lanes: LANES },
+        Order::Recurrence(order) => order == RecurrenceOrder { lanes: 1, chains: 1 },
+        Order::Router { lanes } => lanes == 1,
+    }
+}

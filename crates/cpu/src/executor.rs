@@ -8,6 +8,7 @@ use verbatim_program::{
 };
 
 use crate::Cpu;
+use crate::arithmetic::RULES;
 use crate::kernels::{Frame, sample};
 use crate::lower::lower;
 use crate::memory::{Grid, Region};
@@ -42,7 +43,7 @@ struct LastStep {
 
 impl CpuExecutor {
     pub fn load(cpu: Cpu, program: &Program, limits: Limits, pools: Pools, progress: Progress) -> Result<Self> {
-        let plan = lower(program, &limits);
+        let plan = lower(program, &RULES, &limits)?;
         let state = State::new(StateLayout::new(program, &limits), &pools)?;
         let scratch = Region::new(plan.scratch_bytes, "activations")?;
         let weights = pack(&cpu.pool, &plan, progress)?;
@@ -64,7 +65,8 @@ impl CpuExecutor {
         let frame = self.frame(pass, step);
         pass.kernels.iter().for_each(|kernel| frame.run(kernel));
         let outcomes = sample::run(&frame, ahead);
-        let carried = pass.carry.into_iter().flat_map(|value| self.rows(pass.buffers[value.0], outcomes.len()));
+        let carried =
+            pass.program.carry().into_iter().flat_map(|value| self.rows(pass.buffers[value.0], outcomes.len()));
         self.last = LastStep {
             picked: outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect(),
             carried: carried.map(<[f32]>::to_vec).collect(),

@@ -24,9 +24,12 @@ mod state;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
-use verbatim_program::{Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
+use verbatim_program::{
+    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result,
+};
 
+use crate::arithmetic::RULES;
 use crate::executor::CpuExecutor;
 use crate::faults::Fault;
 pub use crate::isa::Isa;
@@ -79,19 +82,16 @@ impl Backend for Cpu {
     }
 
     fn arithmetic(&self) -> String {
-        self.fault.map_or(arithmetic::RULES.name.to_owned(), |fault| format!("faulty-{fault:?}"))
+        self.fault.map_or(RULES.name.to_owned(), |fault| format!("faulty-{fault:?}"))
+    }
+
+    fn rules(&self) -> Option<Arithmetic> {
+        Some(RULES)
     }
 
     fn free_memory(&self) -> Result<usize> {
-        let system =
-            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-        if system.total_memory() == 0 {
-            return Err(Error::Unsupported("this system does not say how much memory it has".to_owned()));
-        }
-        // A container's own count of free memory takes cached files as used, though they give way.
-        let in_container =
-            system.cgroup_limits().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
-        Ok(usize::try_from(system.available_memory().min(in_container)).unwrap_or(usize::MAX))
+        verbatim_host::free_memory()
+            .ok_or_else(|| Error::Unsupported("this system does not say how much memory it has".to_owned()))
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {
@@ -99,7 +99,7 @@ impl Backend for Cpu {
     }
 
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
-        let (plan, state) = (lower::lower(program, limits), StateLayout::new(program, limits));
+        let (plan, state) = (lower::lower(program, &RULES, limits)?, StateLayout::new(program, limits));
         // One step's carried rows are still held when the next step's are made.
         let carried = 2 * limits.picks * program.carry_width().unwrap_or(0) * size_of::<f32>();
         Ok(Footprint {

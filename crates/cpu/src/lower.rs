@@ -5,16 +5,18 @@ use std::mem::take;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Attend, Conv, DraftOp, Experts, Lifetime, Limits, Matrix, Op, Program, Rotary, RowSet, Sight, Value, place_buffers,
+    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Lifetime, Limits, Linear, Matrix, Op, Program, Result,
+    Rotary, RowSet, Sight, Value, place_buffers,
 };
 
+use crate::arithmetic::has_kernel_for;
 use crate::kernels::attend::span_buffer;
 use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
 use crate::plan::{Buffer, Factor, Kernel, Mixture, Pass, Plan, Product, Stage, Work};
 
-pub fn lower(program: &Program, limits: &Limits) -> Plan {
+pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<Plan> {
     let mut matrices = Vec::new();
     let mut weight_bytes = 0;
     for matrix in program.matrices() {
@@ -23,23 +25,34 @@ pub fn lower(program: &Program, limits: &Limits) -> Plan {
         matrices.push((matrix.clone(), panels));
     }
     let panels = matrices.iter().cloned().collect();
-    let (target, target_bytes) = lower_pass(program, limits, &panels);
-    let (draft, draft_bytes) = program.draft_pass().map(|pass| lower_pass(&pass.program, limits, &panels)).unzip();
-    Plan { target, draft, scratch_bytes: target_bytes.max(draft_bytes.unwrap_or(0)), matrices, weight_bytes }
+    let lower = |program: &Program| {
+        require_kernels(program, rules)?;
+        Ok(lower_pass(program, limits, &panels))
+    };
+    let (target, target_bytes) = lower(program)?;
+    let (draft, draft_bytes) = program.draft_pass().map(|pass| lower(&pass.program)).transpose()?.unzip();
+    Ok(Plan { target, draft, scratch_bytes: target_bytes.max(draft_bytes.unwrap_or(0)), matrices, weight_bytes })
+}
+
+/// Refuses a pass of which some node is stamped with an order that no kernel follows.
+fn require_kernels(program: &Program, rules: &Arithmetic) -> Result<()> {
+    let orders = rules.stamp(program);
+    for (value, node) in program.values() {
+        let order = orders.of(value);
+        if !has_kernel_for(order) {
+            return Err(Error::Unsupported(format!("{} in the order {order:?} on a CPU", node.op.name())));
+        }
+    }
+    Ok(())
 }
 
 /// Also returns the bytes of scratch that the pass needs.
 fn lower_pass(program: &Program, limits: &Limits, panels: &HashMap<Matrix, Panels>) -> (Pass, usize) {
-    let (count, selector) = (program.nodes().len(), program.selector());
-    let carry = program.nodes().iter().find_map(|node| match node.op {
-        Op::Draft(DraftOp::Carry { input }) => Some(input),
-        _ => None,
-    });
+    let count = program.nodes().len();
     let mut lowering = Lowering {
         program,
         limits,
-        readers: program.readers(),
-        results: [Some(program.logits()), selector.map(|it| it.gates), carry].into_iter().flatten().collect(),
+        dataflow: Dataflow::new(program),
         panels,
         kernels: Vec::new(),
         shapes: vec![Shape::default(); count],
@@ -55,16 +68,14 @@ fn lower_pass(program: &Program, limits: &Limits, panels: &HashMap<Matrix, Panel
         }
     }
     let (buffers, scratch_bytes) = lowering.place();
-    let codebooks = selector.map(|it| [panels[&it.predecessors], panels[&it.successors]]);
-    (Pass { program: program.clone(), kernels: lowering.kernels, buffers, carry, codebooks }, scratch_bytes)
+    let codebooks = program.selector().map(|it| [panels[&it.predecessors], panels[&it.successors]]);
+    (Pass { program: program.clone(), kernels: lowering.kernels, buffers, codebooks }, scratch_bytes)
 }
 
 struct Lowering<'a> {
     program: &'a Program,
     limits: &'a Limits,
-    readers: Vec<Vec<Value>>,
-    /// The values that are read after the last kernel.
-    results: Vec<Value>,
+    dataflow: Dataflow<'a>,
     panels: &'a HashMap<Matrix, Panels>,
     kernels: Vec<Kernel>,
     shapes: Vec<Shape>,
@@ -78,7 +89,7 @@ struct Lowering<'a> {
     angles: Vec<(Arc<Rotary>, Value)>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
     fn node(&mut self, value: Value) {
         let node = self.program.node(value);
         let work = match &node.op {
@@ -102,7 +113,18 @@ impl Lowering<'_> {
             Op::Rope { input, rotary } => {
                 Work::Rope { input: *input, angles: self.angles(rotary), head_width: rotary.head_width }
             }
-            op => Work::Op(op.clone()),
+            &Op::Norm { input, group, epsilon, ref weight } => {
+                Work::Norm { input, group, epsilon, weight: weight.clone() }
+            }
+            &Op::Activate { input, function } => Work::Activate { input, function },
+            &Op::Add { left, right } => Work::Add { left, right },
+            &Op::Mul { left, right } => Work::Mul { left, right },
+            Op::Scale { input, factors } => Work::Scale { input: *input, factors: factors.clone() },
+            &Op::Columns { input, start } => Work::Columns { input, start },
+            Op::Route(route) => Work::Route(route.clone()),
+            &Op::SelectRows { input } => Work::SelectRows { input },
+            Op::Draft(DraftOp::Carried) => Work::Carried,
+            Op::Draft(DraftOp::Spread { input, tokens }) => Work::Spread { input: *input, tokens: Arc::clone(tokens) },
         };
         self.touched.extend(node.op.inputs());
         self.produce(value);
@@ -118,45 +140,39 @@ impl Lowering<'_> {
 
     /// Lowers all the products of one input together, so that they share its blocks and one parallel loop.
     fn products(&mut self, input: Value, rows: RowSet) {
-        let siblings: Vec<_> =
-            self.readers[input.0].iter().filter_map(|&value| Some((value, self.weight(value)?))).collect();
-        for (_, weight) in &siblings {
-            self.prepare(input, weight, rows);
+        let mut siblings = self.dataflow.siblings(input);
+        for linear in &siblings {
+            self.prepare(input, linear.weight, rows);
         }
         // A gate goes first, so that it can take its partner along.
-        let mut siblings: Vec<_> = siblings.into_iter().map(|(value, _)| value).collect();
-        siblings.sort_by_key(|&value| !matches!(self.sole_reader(value), Some((_, Op::Activate { .. }))));
+        siblings.sort_by_key(|linear| self.dataflow.sole_activation(linear.node).is_none());
         let mut products = Vec::new();
-        for value in siblings {
-            if !self.covered[value.0] {
-                products.push(self.product(value));
+        for linear in siblings {
+            if !self.covered[linear.node.0] {
+                products.push(self.product(linear));
             }
         }
         self.emit(Kernel::Products { rows, products });
     }
 
     /// The product of a linear node, with the nodes after it that nothing else needs.
-    fn product(&mut self, linear: Value) -> Product {
-        let Op::Linear { input, weight, bias } = &self.program.node(linear).op else { unreachable!("a linear node") };
-        let mut product = Product { bias: bias.clone(), ..plain(self.factor(*input, weight), linear) };
-        self.covered[linear.0] = true;
-        if let Some((reader, &Op::Activate { function, .. })) = self.sole_reader(product.output) {
+    fn product(&mut self, linear: Linear<'a>) -> Product {
+        let main = self.factor(linear.input, linear.weight);
+        let mut product = Product { bias: linear.bias.cloned(), ..plain(main, linear.node) };
+        self.covered[linear.node.0] = true;
+        if let Some((reader, function)) = self.dataflow.sole_activation(linear.node) {
             product.activation = Some(function);
             self.absorb(reader, &mut product);
         }
-        if let Some((reader, &Op::Mul { left, right })) = self.sole_reader(product.output)
-            && let partner = if left == product.output { right } else { left }
-            && let Op::Linear { input: shared, weight: other, bias: None } = &self.program.node(partner).op
-            && shared == input
-            && other.rows() == weight.rows()
-            && !self.covered[partner.0]
-            && self.sole_reader(partner).is_some()
+        if let Some(pair) = self.dataflow.gated_pair(linear)
+            && pair.up.bias.is_none()
+            && !self.covered[pair.up.node.0]
         {
-            product.times = Some(self.factor(*input, other));
-            self.covered[partner.0] = true;
-            self.absorb(reader, &mut product);
+            product.times = Some(self.factor(linear.input, pair.up.weight));
+            self.covered[pair.up.node.0] = true;
+            self.absorb(pair.output, &mut product);
         }
-        if let Some((reader, &Op::Add { left, right })) = self.sole_reader(product.output)
+        if let Some((reader, &Op::Add { left, right })) = self.dataflow.sole_reader(product.output)
             && let residual = if left == product.output { right } else { left }
             && self.uses[residual.0].is_some()
         {
@@ -227,15 +243,6 @@ impl Lowering<'_> {
         output
     }
 
-    fn weight(&self, value: Value) -> Option<Matrix> {
-        if let Op::Linear { weight, .. } = &self.program.node(value).op { Some(weight.clone()) } else { None }
-    }
-
-    fn sole_reader(&self, value: Value) -> Option<(Value, &Op)> {
-        let &[reader] = self.readers[value.0].as_slice() else { return None };
-        (!self.results.contains(&value)).then(|| (reader, &self.program.node(reader).op))
-    }
-
     fn capacity(&self, rows: RowSet) -> usize {
         if rows == RowSet::All { self.limits.rows } else { self.limits.picks }
     }
@@ -283,7 +290,13 @@ impl Lowering<'_> {
             Lifetime { size: shape.bytes(), first, last }
         };
         let mut lifetimes: Vec<_> = self.shapes.iter().zip(&self.uses).map(lifetime).collect();
-        self.results.iter().for_each(|result| lifetimes[result.0].last = self.kernels.len());
+        // Outputs, and the rows that are carried, are read after the last kernel.
+        let carry = self.program.carry();
+        for (value, _) in self.program.values() {
+            if self.dataflow.is_output(value) || carry == Some(value) {
+                lifetimes[value.0].last = self.kernels.len();
+            }
+        }
         let (offsets, total) = place_buffers(&lifetimes);
         (offsets.into_iter().zip(&self.shapes).map(|(offset, &shape)| Buffer { offset, shape }).collect(), total)
     }
@@ -302,9 +315,10 @@ mod tests {
     use std::collections::BTreeSet;
 
     use verbatim_contract::Suite;
-    use verbatim_program::{Builder, FloatType, Limits, Matrix};
+    use verbatim_program::{Arithmetic, Builder, FloatType, Limits, Matrix};
 
     use super::lower;
+    use crate::arithmetic::RULES;
     use crate::plan::{Kernel, Product, Stage, Work};
 
     const LIMITS: Limits = Limits { rows: 8, picks: 8, segments: 1, tentative: 0, context: 64 };
@@ -315,8 +329,16 @@ mod tests {
 
     fn parts(kernel: &Kernel) -> Vec<&'static str> {
         let of_stage = |stage: &Stage| match &stage.work {
-            Work::Op(op) if op.name() == "select rows" => "select-rows",
-            Work::Op(op) => op.name(),
+            Work::Norm { .. } => "norm",
+            Work::Activate { .. } => "activate",
+            Work::Add { .. } => "add",
+            Work::Mul { .. } => "mul",
+            Work::Scale { .. } => "scale",
+            Work::Columns { .. } => "columns",
+            Work::Route(_) => "route",
+            Work::SelectRows { .. } => "select-rows",
+            Work::Carried => "carried",
+            Work::Spread { .. } => "spread",
             Work::Embed(_) => "embed",
             Work::Angles(_) => "angles",
             Work::Rope { .. } => "rope",
@@ -345,7 +367,8 @@ mod tests {
 
     #[test]
     fn the_contract_reaches_every_kernel_and_fusion() {
-        let plans: Vec<_> = Suite::programs().unwrap().iter().map(|(_, program)| lower(program, &LIMITS)).collect();
+        let programs = Suite::programs().unwrap();
+        let plans: Vec<_> = programs.iter().map(|(_, program)| lower(program, &RULES, &LIMITS).unwrap()).collect();
         let passes = plans.iter().flat_map(|plan| plan.draft.iter().chain([&plan.target]));
         let reached: BTreeSet<_> = passes.flat_map(|pass| &pass.kernels).flat_map(parts).collect();
         assert_eq!(reached, PARTS.split_whitespace().collect());
@@ -357,6 +380,22 @@ mod tests {
         let mut builder = Builder::new();
         let embedded = builder.embed(table.clone());
         let logits = builder.linear(embedded, table.clone(), None);
-        assert_eq!(lower(&builder.finish(logits).unwrap(), &LIMITS).weight_bytes, table.stored_bytes());
+        let plan = lower(&builder.finish(logits).unwrap(), &RULES, &LIMITS).unwrap();
+        assert_eq!(plan.weight_bytes, table.stored_bytes());
+    }
+
+    #[test]
+    fn an_order_that_no_kernel_follows_is_refused() {
+        let (programs, other) = (Suite::programs().unwrap(), Arithmetic::CUDA_1);
+        for (op, rules) in [
+            ("linear", Arithmetic { split: other.split, ..RULES }),
+            ("norm", Arithmetic { norm: other.norm, ..RULES }),
+            ("attend", Arithmetic { attention: other.attention, ..RULES }),
+            ("recur", Arithmetic { recurrence: other.recurrence, ..RULES }),
+            ("route", Arithmetic { router_lanes: other.router_lanes, ..RULES }),
+        ] {
+            let refusal = programs.iter().find_map(|(_, program)| lower(program, &rules, &LIMITS).err()).expect(op);
+            assert!(refusal.to_string().contains(&format!("{op} in the order")), "{refusal}");
+        }
     }
 }

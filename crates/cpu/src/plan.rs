@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use verbatim_program::{
-    Activation, Attend, CacheId, Conv, Matrix, Op, Program, Recur, Rotary, RowSet, Sight, Value, Vector,
+    Activation, Attend, CacheId, Conv, Matrix, Program, Recur, Rotary, Route, RowSet, Sight, Value, Vector,
 };
 
 use crate::kernels::quantise::BlockKind;
@@ -24,8 +24,6 @@ pub struct Pass {
     pub kernels: Vec<Kernel>,
     /// By [`Value`]: first the program's nodes, of which those fused away have no rows, then the kernels' own buffers.
     pub buffers: Vec<Buffer>,
-    /// The value whose rows are kept for the next step.
-    pub carry: Option<Value>,
     /// The selector's predecessors and successors.
     pub codebooks: Option<[Panels; 2]>,
 }
@@ -87,9 +85,43 @@ pub struct Stage {
     pub output: Value,
 }
 
+/// What a stage does to one row. Most are the op of the same name.
 pub enum Work {
-    /// An op that needs only one row of each input.
-    Op(Op),
+    Norm {
+        input: Value,
+        group: usize,
+        epsilon: f32,
+        weight: Option<Vector>,
+    },
+    Activate {
+        input: Value,
+        function: Activation,
+    },
+    Add {
+        left: Value,
+        right: Value,
+    },
+    Mul {
+        left: Value,
+        right: Value,
+    },
+    Scale {
+        input: Value,
+        factors: Vector,
+    },
+    Columns {
+        input: Value,
+        start: usize,
+    },
+    Route(Route),
+    SelectRows {
+        input: Value,
+    },
+    Carried,
+    Spread {
+        input: Value,
+        tokens: Arc<[u32]>,
+    },
     Embed(Panels),
     /// The cosines and then the sines of the row's position, for every layer that rotates alike.
     Angles(Arc<Rotary>),

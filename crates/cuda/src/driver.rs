@@ -10,13 +10,18 @@ use verbatim_program::{Error, Result};
 
 use crate::spec::GpuSpec;
 
-const OLDEST_DRIVER: i32 = 12_000;
+/// As a major version of CUDA.
+const OLDEST_DRIVER: i32 = 12;
 const OLDEST_CAPABILITY: u32 = 80;
 
 fn check(result: CUresult, doing: &str) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("the GPU ran out while {doing}"))),
+        CUresult::CUDA_ERROR_NO_DEVICE => Err(Error::NoDevice("the NVIDIA driver sees no GPU".to_owned())),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            Err(Error::Device("libcuda is the toolkit's stub: take its `stubs` folder off the library path".to_owned()))
+        }
         failure => Err(Error::Device(format!("CUDA failed while {doing}: {failure:?}"))),
     }
 }
@@ -24,6 +29,16 @@ fn check(result: CUresult, doing: &str) -> Result<()> {
 /// Calls a driver function that writes its result through a pointer.
 fn fetch<T>(mut value: T, doing: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     check(call(&raw mut value), doing).map(|()| value)
+}
+
+/// The newest major version of CUDA whose kernels the driver loads.
+pub fn major_version() -> Result<i32> {
+    // SAFETY: this only tries to load the driver's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::NoDevice("the NVIDIA driver (libcuda) is not installed".to_owned()));
+    }
+    // SAFETY: the library is present, and the pointer is to a live value.
+    Ok(fetch(0, "reading the driver's version", |out| unsafe { sys::cuDriverGetVersion(out) })? / 1000)
 }
 
 /// A driver handle, which any thread may use.
@@ -38,22 +53,19 @@ unsafe impl<T> Sync for Handle<T> {}
 pub struct Gpu {
     pub name: String,
     pub spec: GpuSpec,
+    /// Whether its memory is the host's, as on a GB10 or a Jetson.
+    is_integrated: bool,
     ordinal: sys::CUdevice,
     context: Handle<sys::CUctx_st>,
 }
 
 impl Gpu {
     pub fn open() -> Result<Arc<Self>> {
-        // SAFETY: this only tries to load the driver's library.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::Device("the NVIDIA driver (libcuda) is not installed".to_owned()));
+        if major_version()? < OLDEST_DRIVER {
+            return Err(Error::Device(format!("the NVIDIA driver is older than CUDA {OLDEST_DRIVER}")));
         }
         // SAFETY: the library is present, and each call gets pointers to live values of the types that it writes.
         unsafe {
-            let version = fetch(0, "reading the driver's version", |out| sys::cuDriverGetVersion(out))?;
-            if version < OLDEST_DRIVER {
-                return Err(Error::Device("the NVIDIA driver is older than CUDA 12".to_owned()));
-            }
             check(sys::cuInit(0), "looking for a GPU")?;
             let ordinal = fetch(0, "looking for a GPU", |out| sys::cuDeviceGet(out, 0))?;
             let mut name = [0u8; 256];
@@ -79,8 +91,9 @@ impl Gpu {
                 shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
                 hopper: capability == 90,
             };
+            let is_integrated = read(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
             let context = fetch(null_mut(), "opening the GPU", |out| sys::cuDevicePrimaryCtxRetain(out, ordinal))?;
-            Ok(Arc::new(Self { name, spec, ordinal, context: Handle(context) }))
+            Ok(Arc::new(Self { name, spec, is_integrated, ordinal, context: Handle(context) }))
         }
     }
 
@@ -90,6 +103,12 @@ impl Gpu {
     }
 
     pub fn free_memory(&self) -> Result<usize> {
+        // The driver counts the host's cached files as used, though they give way. Hashing a model fills that cache.
+        if self.is_integrated
+            && let Some(free) = verbatim_host::free_memory()
+        {
+            return Ok(free);
+        }
         let mut total = 0;
         // SAFETY: both pointers are to live values.
         fetch(0, "reading free memory", |free| unsafe { sys::cuMemGetInfo_v2(free, &raw mut total) })

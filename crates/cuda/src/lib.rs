@@ -13,7 +13,8 @@
 //! | `stage` | The launches of each kind of op, for each shape of step | No |
 //! | `plan`, `lower`, `passes` | A program as a list of stages | No |
 //! | `encode` | A step as the words that kernels read | No |
-//! | `compile`, `driver`, `library` | NVRTC and the driver; the loaded kernels | For the last two |
+//! | `driver`, `nvrtc` | The two libraries that are loaded at run time | For the driver |
+//! | `compile`, `library` | Compiled kernels and their cache; the loaded kernels | To load them |
 //! | `executor` | Gives launches addresses, and replays them as one graph for each shape of step | Yes |
 
 #![allow(unsafe_code)]
@@ -30,6 +31,7 @@ mod kernel;
 mod layout;
 mod library;
 mod lower;
+mod nvrtc;
 mod passes;
 mod plan;
 mod shape;
@@ -107,6 +109,14 @@ impl Backend for Cuda {
     fn free_memory(&self) -> Result<usize> {
         self.library.gpu.bind()?;
         self.library.gpu.free_memory()
+    }
+
+    fn rules(&self) -> Option<verbatim_program::Arithmetic> {
+        Some(ARITHMETIC)
+    }
+
+    fn saturation(&self) -> verbatim_program::Saturation {
+        verbatim_program::Saturation::HundredsOfRows
     }
 
     fn measure_ceilings(&self) -> Result<Ceilings> {

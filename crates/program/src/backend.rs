@@ -1,6 +1,6 @@
 //! What a device must provide.
 
-use crate::{Error, Outcome, PageId, Program, Result, SlotId, Step};
+use crate::{Arithmetic, Error, Outcome, PageId, Program, Result, SlotId, Step};
 
 /// How many steps may be submitted and not yet collected: one running, and the next one ready behind it.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -70,6 +70,15 @@ pub struct Ceilings {
     pub operations_per_second: f64,
 }
 
+/// How many rows a step needs to keep a device busy. Defaults that change only speed follow from it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Saturation {
+    /// A few rows already cost more than one, as on a CPU.
+    FewRows,
+    /// Dozens of rows cost little more than one, as on a GPU.
+    HundredsOfRows,
+}
+
 /// Told each time some more of the matrices' [`stored_bytes`](crate::Matrix::stored_bytes) are loaded, from any thread.
 pub type Progress<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -79,6 +88,15 @@ pub trait Backend: Send + Sync {
 
     /// Names the rounding and the sum orders. Back ends with equal ids give equal bits.
     fn arithmetic(&self) -> String;
+
+    /// The rules behind that id. A stand-in that runs no kernels has none.
+    fn rules(&self) -> Option<Arithmetic> {
+        None
+    }
+
+    fn saturation(&self) -> Saturation {
+        Saturation::FewRows
+    }
 
     /// Bytes that can still be allocated on the device.
     fn free_memory(&self) -> Result<usize>;

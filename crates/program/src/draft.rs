@@ -99,6 +99,13 @@ impl DraftOp {
         }
     }
 
+    pub(crate) fn reads_step(&self) -> bool {
+        match self {
+            Self::Store { .. } | Self::Carried | Self::Attend { .. } | Self::SegmentConv { .. } => true,
+            Self::Carry { .. } | Self::Spread { .. } => false,
+        }
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Store { .. } => "store",
@@ -198,12 +205,15 @@ impl Program {
         self.selector.as_ref()
     }
 
+    /// The value whose rows this pass keeps for the next step.
+    pub fn carry(&self) -> Option<Value> {
+        let mut ops = self.nodes.iter().map(|node| &node.op);
+        ops.find_map(|op| if let Op::Draft(DraftOp::Carry { input }) = op { Some(*input) } else { None })
+    }
+
     /// The width of the rows that this pass carries.
     pub fn carry_width(&self) -> Option<usize> {
-        self.nodes.iter().find_map(|node| match node.op {
-            Op::Draft(DraftOp::Carry { input }) => Some(self.node(input).width),
-            _ => None,
-        })
+        self.carry().map(|value| self.node(value).width)
     }
 
     /// Whether the pass reads carried rows.

@@ -14,6 +14,9 @@ pub enum Error {
     InvalidStep(String),
     #[error("out of memory: {0}")]
     OutOfMemory(String),
+    /// The machine has no device of this kind, so there is nothing for its user to mend.
+    #[error("{0}")]
+    NoDevice(String),
     /// The device or its compiler failed. The executor is no longer usable.
     #[error("{0}")]
     Device(String),

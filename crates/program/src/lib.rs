@@ -26,7 +26,9 @@ pub use arithmetic::{
     Arithmetic, AttentionOrder, Functions, Multiplier, NormOrder, NormRule, Order, Orders, RecurrenceOrder,
     RecurrenceRule, RunTotal, SamplerOrder, SplitRule,
 };
-pub use backend::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, StateUnit};
+pub use backend::{
+    Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, Saturation, StateUnit,
+};
 pub use builder::Builder;
 pub use dataflow::{Dataflow, GatedPair, Linear};
 pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selector, Sight, UNSCORED_LOGIT};

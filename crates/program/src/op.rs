@@ -268,8 +268,17 @@ impl Op {
     pub fn reads_step(&self) -> bool {
         match self {
             Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_) => true,
-            Self::Draft(op) => !matches!(op, DraftOp::Carry { .. } | DraftOp::Spread { .. }),
-            _ => false,
+            Self::Draft(op) => op.reads_step(),
+            Self::Norm { .. }
+            | Self::Linear { .. }
+            | Self::Activate { .. }
+            | Self::Add { .. }
+            | Self::Mul { .. }
+            | Self::Scale { .. }
+            | Self::Columns { .. }
+            | Self::Route(_)
+            | Self::Experts(_)
+            | Self::SelectRows { .. } => false,
         }
     }
 

@@ -110,24 +110,8 @@ impl Program {
 
     /// The rows of the smallest embedding table: input tokens are below it.
     pub fn embedded_tokens(&self) -> usize {
-        let tables = self.nodes.iter().filter_map(|node| match &node.op {
-            Op::Embed { table } => Some(table.rows()),
-            _ => None,
-        });
-        tables.min().unwrap_or(0)
-    }
-
-    /// For each value, the nodes that read it, in order and once each.
-    pub fn readers(&self) -> Vec<Vec<Value>> {
-        let mut readers = vec![Vec::new(); self.nodes.len()];
-        for (index, node) in self.nodes.iter().enumerate() {
-            for input in node.op.inputs() {
-                if readers[input.0].last() != Some(&Value(index)) {
-                    readers[input.0].push(Value(index));
-                }
-            }
-        }
-        readers
+        let embeddings = self.nodes.iter().filter(|node| matches!(node.op, Op::Embed { .. }));
+        embeddings.flat_map(|node| node.op.matrices()).map(Matrix::rows).min().unwrap_or(0)
     }
 
     /// Every matrix once, in order of first use, and then the draft pass's.
@@ -141,13 +125,10 @@ impl Program {
 
     /// The sum of `measure` over the matrices that multiply one row: a mixture's active experts, and no embedding.
     pub fn sum_over_active(&self, measure: impl Fn(&Matrix) -> usize) -> usize {
-        let of_node = |node: &Node| match &node.op {
-            Op::Linear { weight, .. } => measure(weight),
-            Op::Experts(experts) => {
-                node.op.matrices().into_iter().map(&measure).sum::<usize>() / experts.up.len() * experts.active
-            }
-            _ => 0,
+        let of_node = |node: &Node| {
+            let all: usize = node.op.matrices().into_iter().map(&measure).sum();
+            if let Op::Experts(experts) = &node.op { all / experts.up.len() * experts.active } else { all }
         };
-        self.nodes.iter().map(of_node).sum()
+        self.nodes.iter().filter(|node| node.op.multiplied_input().is_some()).map(of_node).sum()
     }
 }

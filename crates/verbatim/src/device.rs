@@ -1,10 +1,10 @@
 //! The only place that names a back end.
 
 use anyhow::{Context, Result};
-use verbatim_contract::{Control, Rounding};
+use verbatim_contract::Control;
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_cuda::Cuda;
-use verbatim_program::Backend;
+use verbatim_program::{Backend, Error, Saturation};
 
 use crate::{BackendChoice, CpuIsa, DeviceOptions};
 
@@ -19,7 +19,11 @@ impl Device {
             BackendChoice::Cpu => Self::cpu(options),
             BackendChoice::Cuda => Ok(Self::Cuda(Cuda::new().context("cannot use CUDA")?)),
             BackendChoice::Auto => Cuda::new().map(Self::Cuda).or_else(|cause| {
-                tracing::info!("using the CPU: {cause}");
+                if matches!(cause, Error::NoDevice(_)) {
+                    tracing::info!("using the CPU: {cause}");
+                } else {
+                    tracing::warn!("using the CPU, because the GPU cannot be used: {cause}");
+                }
                 Self::cpu(options)
             }),
         }
@@ -59,19 +63,10 @@ impl Device {
         })
     }
 
-    pub fn is_gpu(&self) -> bool {
-        matches!(self, Self::Cuda(_))
-    }
-
-    pub fn rounding(&self) -> Rounding {
-        if self.is_gpu() { Rounding::CUDA } else { Rounding::CPU }
-    }
-
     pub fn engine_defaults(&self, context: usize) -> verbatim_engine::Options {
-        if self.is_gpu() {
-            verbatim_engine::Options::for_gpu(context)
-        } else {
-            verbatim_engine::Options::for_cpu(context)
+        match self.backend().saturation() {
+            Saturation::FewRows => verbatim_engine::Options::for_cpu(context),
+            Saturation::HundredsOfRows => verbatim_engine::Options::for_gpu(context),
         }
     }
 }

@@ -12,7 +12,7 @@ use verbatim_engine::{Engine, Facts, RowCheck};
 use crate::device::Device;
 use crate::remembered::{self, ModelFolders, RowCheckMark};
 use crate::source::{Source, Sources};
-use crate::{DeviceOptions, ErrorKind, Options, Result, digest, progress};
+use crate::{ErrorKind, Options, Result, digest, progress};
 
 /// The requests in flight may take one part in this many of the host's free memory.
 const REPLY_MEMORY_DIVISOR: usize = 4;
@@ -54,7 +54,7 @@ impl Model {
         let (device, seconds) = (device.backend().describe(), started.elapsed().as_secs_f64());
         tracing::info!("loaded {model} on {device} in {seconds:.1} s, as {}", profile.fingerprint);
         log_plan(facts, options.engine.context.unwrap_or(model_context));
-        let reply_memory = free_host_memory() / REPLY_MEMORY_DIVISOR;
+        let reply_memory = verbatim_host::free_memory().unwrap_or(0) / REPLY_MEMORY_DIVISOR;
         Ok(Self { service: Service::new(engine, profile)?.with_reply_memory(reply_memory) })
     }
 
@@ -147,10 +147,4 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
         mark.set();
     }
     Ok(engine)
-}
-
-/// 0 if the system does not say.
-fn free_host_memory() -> usize {
-    let host = Device::cpu(&DeviceOptions { threads: Some(1), ..DeviceOptions::default() });
-    host.ok().and_then(|host| host.backend().free_memory().ok()).unwrap_or(0)
 }

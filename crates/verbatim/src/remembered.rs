@@ -1,28 +1,14 @@
 //! Results kept between runs. Losing them costs time and nothing else, so errors here are ignored.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
-use etcetera::BaseStrategy;
+use verbatim_host::cache_folder;
 
 use crate::digest::{self, TextDigests};
 
-/// `$VERBATIM_CACHE`, or `verbatim` in the user's cache folder.
-fn folder() -> Option<PathBuf> {
-    match env::var_os("VERBATIM_CACHE") {
-        Some(folder) if !folder.is_empty() => Some(folder.into()),
-        _ => Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("verbatim")),
-    }
-}
-
-/// For compiled GPU kernels.
-#[allow(dead_code)]
-pub fn kernels() -> Option<PathBuf> {
-    Some(folder()?.join("kernels-v1"))
-}
-
 pub fn digests() -> Option<PathBuf> {
-    Some(folder()?.join("digests"))
+    Some(cache_folder()?.join("digests"))
 }
 
 /// Links to the folders on this machine from which one model has been loaded. A receipt holds only a folder's last name,
@@ -32,7 +18,7 @@ pub struct ModelFolders(Option<PathBuf>);
 impl ModelFolders {
     pub fn new(name: &str, weights_digest: &str, text_digests: &TextDigests) -> Self {
         let model = digest::sha256([serde_json::json!([name, weights_digest, text_digests]).to_string()]);
-        Self(folder().map(|folder| folder.join("folders-1").join(model)))
+        Self(cache_folder().map(|folder| folder.join("folders-1").join(model)))
     }
 
     /// `model` is an absolute path.
@@ -58,7 +44,7 @@ impl RowCheckMark {
     /// The mark holds for one build of this program, and for everything that `circumstances` names.
     pub fn new(circumstances: &str) -> Self {
         let name = digest::sha256([circumstances, env!("VERBATIM_BUILD")]);
-        Self(folder().map(|folder| folder.join("row-checks-1").join(name)))
+        Self(cache_folder().map(|folder| folder.join("row-checks-1").join(name)))
     }
 
     pub fn is_set(&self) -> bool {

@@ -1,8 +1,10 @@
 //! Outputs against the f64 reference.
 
-use super::{Misses, ROWS, Trial};
-use crate::reference::{Row, interpret};
+use crate::compare::{Closeness, Misses, relative_error};
+use crate::reference::interpret;
 use crate::report::{Checked, Failure};
+use crate::rounding::Row;
+use crate::trial::{ROWS, Trial};
 
 /// Rows on both sides of the page, tile and span edges. The invariance gates tie all other rows to these.
 pub fn sampled_rows(length: usize) -> Vec<usize> {
@@ -27,25 +29,14 @@ pub fn exact(trial: &mut Trial) -> Checked {
 
 /// For whole models, where derived bounds grow too wide to say anything.
 pub fn close(trial: &mut Trial) -> Checked {
-    against_reference(trial, |rows, got, wanted| require_close(rows.iter().map(|&row| &got[row]).zip(wanted)))
+    let closeness = Closeness::to_reference(trial.program);
+    against_reference(trial, |rows, got, wanted| {
+        closeness.require(rows.iter().zip(wanted).map(|(&row, wanted)| off_reference(&got[row], wanted)).collect())
+    })
 }
 
-/// The median ignores a flipped route.
-pub fn require_close<'a>(rows: impl Iterator<Item = (&'a Vec<f32>, &'a Row)>) -> Checked {
-    let mut errors: Vec<f64> = rows.map(|(got, wanted)| relative_error(got, wanted.iter().map(|x| x.value))).collect();
-    errors.sort_by(f64::total_cmp);
-    let median = errors[errors.len() / 2];
-    if median < 0.05 { Ok(()) } else { Err(Failure(format!("the median row is off by {median:.3} of its length"))) }
-}
-
-/// The Euclidean distance over the length of `wanted`; infinite if either is not finite.
-pub fn relative_error(got: &[f32], wanted: impl Iterator<Item = f64>) -> f64 {
-    let (mut error, mut size) = (0.0, f64::MIN_POSITIVE);
-    for (&got, wanted) in got.iter().zip(wanted) {
-        error += (f64::from(got) - wanted).powi(2);
-        size += wanted * wanted;
-    }
-    if error.is_finite() { (error / size).sqrt() } else { f64::INFINITY }
+pub fn off_reference(got: &[f32], wanted: &Row) -> f64 {
+    relative_error(got, wanted.iter().map(|x| x.value))
 }
 
 /// Judges one-row steps and wide steps apart, since they may be different kernels.
@@ -90,18 +81,21 @@ pub fn require_tight_bounds(wanted: &[Row]) -> Checked {
 
 #[cfg(test)]
 mod tests {
+    use verbatim_program::Arithmetic;
+
     use super::{require_tight_bounds, sampled_rows};
-    use crate::gates::Gate;
+    use crate::gate::Gate;
     use crate::reference::interpret;
-    use crate::{Rounding, random_tokens, subjects};
+    use crate::rounding::Rounding;
+    use crate::{random_tokens, subjects};
 
     /// The CPU's are put to use by every test run; these wait for a GPU.
     #[test]
     fn bounds_for_cuda_are_tight() {
+        let rounding = Rounding::from(Arithmetic::CUDA_1_FP8);
         for subject in subjects::all().iter().filter(|subject| subject.gates.contains(&Gate::Accuracy)) {
             let (tokens, rows) = (random_tokens(0, subject.length, subject.clean_tokens), sampled_rows(subject.length));
-            let wanted =
-                interpret(&(subject.build)().unwrap(), Rounding::CUDA_FP8, subject.start, &tokens, &rows).unwrap();
+            let wanted = interpret(&(subject.build)().unwrap(), rounding, subject.start, &tokens, &rows).unwrap();
             require_tight_bounds(&wanted).unwrap_or_else(|failure| panic!("{}: {}", subject.name, failure.0));
         }
     }

@@ -5,11 +5,14 @@ use std::collections::HashMap;
 use verbatim_program::{Outcome, Picked, Program, Segment, Token};
 
 use super::rounds::{self, Answer, Owner, Planned, baseline_of};
-use super::{Trial, accuracy, invariance, sampler};
+use super::{accuracy, invariance, sampler};
+use crate::compare::Closeness;
 use crate::reference::draft::Candidates;
-use crate::reference::{Memory, Outputs, Row, run_pass};
+use crate::reference::{Memory, Outputs, run_pass};
 use crate::report::{Checked, Failure};
 use crate::rewrite::up_to;
+use crate::rounding::Row;
+use crate::trial::Trial;
 
 /// Logits within their bounds, and the picks that those logits call for.
 pub fn within_bounds(trial: &mut Trial) -> Checked {
@@ -30,7 +33,9 @@ pub fn within_bounds(trial: &mut Trial) -> Checked {
 /// For whole networks, where derived bounds grow too wide to say anything.
 pub fn close(trial: &mut Trial) -> Checked {
     let guesses = guesses(trial)?;
-    accuracy::require_close(guesses.iter().flat_map(|guess| guess.logits.iter().zip(&guess.wanted.logits)))
+    let rows = guesses.iter().flat_map(|guess| guess.logits.iter().zip(&guess.wanted.logits));
+    Closeness::to_reference(trial.program)
+        .require(rows.map(|(got, wanted)| accuracy::off_reference(got, wanted)).collect())
 }
 
 /// The target has the same bits between draft steps, and with no draft network at all.

@@ -4,11 +4,12 @@ use std::rc::Rc;
 
 use verbatim_program::{Limits, PAGE_TOKENS, Program};
 
-use super::{Baseline, LONG_STREAMS, ROWS, STREAMS, Trial};
+use crate::compare::same_bits;
 use crate::operands::Random;
 use crate::report::{Checked, Failure};
 use crate::rewrite::unfused;
 use crate::rig::{Rig, Stream, cut};
+use crate::trial::{Baseline, LONG_STREAMS, ROWS, STREAMS, Trial};
 
 /// Step widths on both sides of every row tile. Each list is one pass over the stream.
 const WIDTHS: [&[usize]; 6] = [
@@ -121,7 +122,7 @@ pub fn repeat(trial: &mut Trial) -> Checked {
     let first = trial.solo(&baseline.tokens[..rows], &widths)?;
     for run in 2..=5 {
         trial.solo(&other.tokens[run..run + rows], &widths)?;
-        super::same_bits(0, &trial.solo(&baseline.tokens[..rows], &widths)?, &first, || format!("run {run}"))?;
+        same_bits(0, &trial.solo(&baseline.tokens[..rows], &widths)?, &first, || format!("run {run}"))?;
     }
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 use verbatim_program::{Op, PAGE_TOKENS};
 
-use super::{Misses, ROWS, Trial};
+use crate::compare::Misses;
 use crate::operands::{ALL_NAN, ONE_INFINITY, ONE_NAN};
 use crate::reference::interpret;
 use crate::report::Checked;
+use crate::trial::{ROWS, Trial};
 
 const POISONED_ROW: usize = 5;
 /// The poisoned row, the next ones, and rows past a convolution's taps and past a short window.

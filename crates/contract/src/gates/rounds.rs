@@ -5,10 +5,10 @@ use std::rc::Rc;
 use verbatim_program::{DraftPass, DraftStyle, Outcome, Segment, Step, Token};
 
 use super::sampler::random_pick;
-use super::{Baseline, ROWS, Trial};
 use crate::operands::Random;
 use crate::report::{Checked, Failure};
 use crate::rig::{Logits, Stream};
+use crate::trial::{Baseline, ROWS, Trial};
 
 /// The streams that go on to the page and span edges.
 const DEEP_STREAMS: usize = 4;

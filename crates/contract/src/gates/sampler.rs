@@ -2,11 +2,11 @@
 
 use verbatim_program::{Adjustment, MAX_TOP_LOGPROBS, Outcome, Pick, Picked, Sampler, Segment, Step, Token};
 
-use super::Trial;
 use crate::operands::{ALL_NAN, ONE_INFINITY, ONE_NAN, Random};
 use crate::reference::sampler as reference;
 use crate::report::{Checked, Failure};
 use crate::rounding::{ULP, sum_error};
+use crate::trial::Trial;
 
 pub fn picks(trial: &mut Trial) -> Checked {
     let step = requests(trial);

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use verbatim_program::{Limits, Outcome, Sampler, StateUnit, Step, Token};
 
-use super::{Baseline, TENTATIVE, Trial};
 use crate::operands::ALL_NAN;
 use crate::report::{Checked, Failure};
 use crate::rig::{Rig, Stream};
+use crate::trial::{Baseline, TENTATIVE, Trial};
 
 /// Keeping k of n tentative rows equals never having drafted, for every k.
 pub fn rollback(trial: &mut Trial) -> Checked {

@@ -5,9 +5,7 @@ use std::rc::Rc;
 
 use verbatim_program::CacheSpec;
 
-use super::Row;
-use crate::Rounding;
-use crate::rounding::{BF16_ERROR, Bounded, Spread, ULP, sum_error};
+use crate::rounding::{BF16_ERROR, Bounded, Rounding, Row, Spread, ULP, sum_error};
 
 /// By position.
 #[derive(Clone, Default)]

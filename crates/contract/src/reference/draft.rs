@@ -2,10 +2,9 @@
 
 use verbatim_program::{Result, Sampler, Selector, UNSCORED_LOGIT};
 
+use super::product;
 use super::sampler::{CLEAR_LEAD, gumbel, ranked};
-use super::{Row, product};
-use crate::Rounding;
-use crate::rounding::{Bounded, ULP, sum_error};
+use crate::rounding::{Bounded, Rounding, Row, ULP, sum_error};
 
 /// The output for the last of `inputs`, which are a segment's rows so far.
 pub fn segment_conv(inputs: &[Row], dynamic: &[Bounded], taps: usize, base: &[f32]) -> Row {

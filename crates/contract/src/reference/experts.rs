@@ -3,9 +3,8 @@
 use verbatim_program::{Activation, Experts, Matrix, Result, Route, RouteScore};
 
 use super::product::Weights;
-use super::{Row, attention, rowwise};
-use crate::Rounding;
-use crate::rounding::{Bounded, sum_error};
+use super::{attention, rowwise};
+use crate::rounding::{Bounded, Rounding, Row, sum_error};
 
 pub fn route(route: &Route, logits: &[Bounded]) -> Row {
     let mut weights = vec![Bounded::default(); logits.len()];

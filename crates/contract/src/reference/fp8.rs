@@ -1,7 +1,6 @@
 //! Products whose inputs are rounded to FP8, and whose sums FP8 tensor cores keep in fewer bits than f32 has.
 
-use super::Row;
-use crate::rounding::{Bounded, Spread};
+use crate::rounding::{Bounded, Row, Spread};
 
 const LARGEST_CODE: f32 = 448.0;
 /// 2^-100.

@@ -11,12 +11,9 @@ pub(crate) mod sampler;
 
 use verbatim_program::{Attend, DraftOp, DraftStyle, Error, LastKey, Node, Op, Program, Result, Sight, Value};
 
-use crate::Rounding;
-use crate::rounding::Bounded;
+use crate::rounding::{Bounded, Rounding, Row};
 use attention::Cache;
 use product::Weights;
-
-pub(crate) type Row = Vec<Bounded>;
 
 /// The logits of each of `tokens`, from position 0, with no rounding anywhere.
 pub fn reference_logits(program: &Program, tokens: &[u32]) -> Result<Vec<Vec<f64>>> {

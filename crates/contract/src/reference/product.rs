@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use verbatim_program::{Format, Matrix, Result, Rows};
 
-use super::{Row, fp8};
-use crate::Rounding;
-use crate::rounding::{Bounded, Spread, ULP, bf16, sum_error};
+use super::fp8;
+use crate::rounding::{Bounded, Rounding, Row, Spread, ULP, bf16, sum_error};
 
 const INT8_BLOCK: usize = 32;
 

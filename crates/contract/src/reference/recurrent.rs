@@ -2,8 +2,7 @@
 
 use verbatim_program::{Conv, FoldSpec, Recur, RecurRule};
 
-use super::Row;
-use crate::rounding::{Bounded, ULP, sum_error};
+use crate::rounding::{Bounded, Row, ULP, sum_error};
 
 /// The output for the last of `rows`.
 pub fn conv(conv: &Conv, rows: &[Row]) -> Row {

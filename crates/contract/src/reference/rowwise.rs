@@ -4,8 +4,7 @@ use std::f64::consts::FRAC_2_PI;
 
 use verbatim_program::{Activation, Rotary};
 
-use super::Row;
-use crate::rounding::{Bounded, ULP, sum_error};
+use crate::rounding::{Bounded, Row, ULP, sum_error};
 
 pub fn add(left: &[Bounded], right: &[Bounded]) -> Row {
     left.iter().zip(right).map(|(&a, &b)| a + b).collect()

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use verbatim_program::{Attend, DraftStyle, Format, LastKey, Result, Selector, Sight, Value};
 
 use super::rowwise::rotary;
+use super::sketch::{BF16, Q4, Sketch, label};
 use super::stateful::{sharp, window_label};
-use super::{BF16, Q4, Sketch, Subject, label};
-use crate::gates::Gate;
+use super::subject::Subject;
+use crate::gate::Gate;
 
 pub const ADVANCING: DraftStyle = DraftStyle::Chain { advances: true };
 const IN_PLACE: DraftStyle = DraftStyle::Chain { advances: false };

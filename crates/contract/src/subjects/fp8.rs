@@ -3,8 +3,9 @@
 use verbatim_program::{Activation, Format};
 
 use super::products::{gated, mixture, residual, siblings};
-use super::{BF16, Sketch, Subject};
-use crate::gates::Gate;
+use super::sketch::{BF16, Sketch};
+use super::subject::Subject;
+use crate::gate::Gate;
 use crate::operands::table;
 use crate::rewrite::with_fp8_inputs;
 

@@ -6,8 +6,9 @@ use verbatim_program::{
 
 use super::drafts::{ADVANCING, BLOCK};
 use super::rowwise::rotary;
-use super::{BF16, Q4, Sketch, Subject, affine};
-use crate::gates::Gate;
+use super::sketch::{BF16, Q4, Sketch, affine};
+use super::subject::Subject;
+use crate::gate::Gate;
 use crate::operands::CLEAN_TOKENS;
 
 const WIDTH: usize = 128;

@@ -2,8 +2,9 @@
 
 use verbatim_program::{Activation, Experts, FloatType, Format, Matrix, Result, Route, RouteScore, Rows, Value};
 
-use super::{BF16, Q4, Sketch, Subject, affine, label};
-use crate::gates::Gate;
+use super::sketch::{BF16, Q4, Sketch, affine, label};
+use super::subject::Subject;
+use crate::gate::Gate;
 use crate::operands::{CLEAN_TOKENS, table};
 
 const F16: Format = Format::Float(FloatType::F16);

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use verbatim_program::{Activation, Rotary, Route, RouteScore};
 
-use super::{Sketch, Subject};
-use crate::gates::Gate;
+use super::sketch::Sketch;
+use super::subject::Subject;
+use crate::gate::Gate;
 use crate::operands::{Random, table};
 
 pub fn subjects() -> Vec<Subject> {

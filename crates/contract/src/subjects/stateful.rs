@@ -3,7 +3,8 @@
 use verbatim_program::{Activation, RecurRule, Value};
 
 use super::rowwise::rotary;
-use super::{Sketch, Subject};
+use super::sketch::Sketch;
+use super::subject::Subject;
 
 pub fn subjects() -> Vec<Subject> {
     vec![

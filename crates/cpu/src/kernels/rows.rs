@@ -1,6 +1,6 @@
 //! The ops that map one row to one row.
 
-use verbatim_program::{DraftOp, Op, Rotary, UNSCORED_LOGIT, Value};
+use verbatim_program::{Rotary, UNSCORED_LOGIT, Value};
 
 use super::Frame;
 use super::math::{activate, map_columns};
@@ -27,39 +27,31 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
             vectorised!(vectors, v => rope(v, input, angles, head_width, output));
         }
         &Work::Quantise { input, kind } => quantise(vectors, kind, read(input), output),
-        &Work::Op(Op::SelectRows { input }) => {
+        &Work::SelectRows { input } => {
             // SAFETY: the input has all rows, so an earlier kernel wrote it.
             output.copy_from_slice(unsafe { frame.grid(input).row(frame.picked_rows[row]) });
         }
-        Work::Op(Op::Draft(DraftOp::Carried)) => output.copy_from_slice(frame.carried[row]),
-        Work::Op(op) => run_op(frame, op, &read, output),
-    }
-}
-
-fn run_op<'a>(frame: &Frame, op: &Op, read: &dyn Fn(Value) -> &'a [f32], output: &mut [f32]) {
-    let vectors = frame.vectors;
-    match op {
-        Op::Norm { input, group, epsilon, weight } => {
+        Work::Carried => output.copy_from_slice(frame.carried[row]),
+        Work::Norm { input, group, epsilon, weight } => {
             let input = read(*input);
             vectorised!(vectors, v => norm(v, input, *group, *epsilon, weight.as_deref(), output));
         }
-        &Op::Activate { input, function } => {
+        &Work::Activate { input, function } => {
             output.copy_from_slice(read(input));
             activate(vectors, function, output);
         }
-        &Op::Add { left, right } => {
+        &Work::Add { left, right } => {
             let (left, right) = (read(left), read(right));
             vectorised!(vectors, v => map_columns!(v, output, (a = left, b = right) => a + b));
         }
-        &Op::Mul { left, right } => multiply(frame, read(left), read(right), output),
-        Op::Scale { input, factors } => multiply(frame, read(*input), factors, output),
-        &Op::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
-        Op::Route(settings) => route(frame, settings, read(settings.logits), output),
-        Op::Draft(DraftOp::Spread { input, tokens }) => {
+        &Work::Mul { left, right } => multiply(frame, read(left), read(right), output),
+        Work::Scale { input, factors } => multiply(frame, read(*input), factors, output),
+        &Work::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
+        Work::Route(settings) => route(frame, settings, read(settings.logits), output),
+        Work::Spread { input, tokens } => {
             output.fill(UNSCORED_LOGIT);
             tokens.iter().zip(read(*input)).for_each(|(&token, &logit)| output[token as usize] = logit);
         }
-        op => unreachable!("{} has a kernel of its own", op.name()),
     }
 }
 

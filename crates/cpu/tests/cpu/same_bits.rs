@@ -1,28 +1,28 @@
 //! Every subject of the contract gives the same bits on every instruction set and with any number of threads.
 
-use verbatim_contract::{Rig, Suite, random_tokens};
-use verbatim_cpu::{Cpu, Isa};
-use verbatim_program::Program;
+use verbatim_contract::Suite;
+use verbatim_cpu::Isa;
+use verbatim_program::Backend;
 
 use crate::{cpu, vector_sets};
 
 /// One step for every height of tile, and one of several tiles.
 const WIDTHS: [usize; 7] = [1, 2, 3, 4, 5, 6, 8];
 
-fn bits(cpu: &Cpu, program: &Program) -> Vec<u32> {
-    let tokens = random_tokens(5, WIDTHS.iter().sum(), program.embedded_tokens());
-    let logits = Rig::for_one_stream(cpu, program, [8, 8], tokens.len()).unwrap().solo(0, &tokens, &WIDTHS).unwrap();
-    logits.concat().into_iter().map(|logit| if logit.is_nan() { u32::MAX } else { logit.to_bits() }).collect()
+#[test]
+fn vector_sets_agree_with_scalar() {
+    let others: Vec<_> = vector_sets().into_iter().flat_map(|isa| [cpu(1, isa), cpu(5, isa)]).collect();
+    let others: Vec<&dyn Backend> = others.iter().map(|other| other as _).collect();
+    let report = Suite::new(&cpu(1, Isa::Scalar)).same_bits_on(&others, &WIDTHS);
+    assert!(report.passed(), "{report}");
 }
 
 #[test]
-fn vector_sets_agree_with_scalar() {
-    let scalar = cpu(1, Isa::Scalar);
-    let others: Vec<_> = vector_sets().into_iter().flat_map(|isa| [cpu(1, isa), cpu(5, isa)]).collect();
-    for (name, program) in Suite::programs().unwrap() {
-        let wanted = bits(&scalar, &program);
-        for other in &others {
-            assert!(bits(other, &program) == wanted, "{name} on {} with {} threads", other.isa(), other.threads());
-        }
-    }
+fn a_comparison_of_other_bits_or_of_nothing_fails() {
+    let right = cpu(1, vector_sets()[0]);
+    let (_, _, wrong) = right.controls().into_iter().find(|control| control.0.contains("dropped")).unwrap();
+    let passes = |cases, other: &dyn Backend| Suite::new(&right).filter(cases).same_bits_on(&[other], &WIDTHS).passed();
+    assert!(passes("linear/bf16/50x72", &right));
+    assert!(!passes("linear/bf16/50x72", &*wrong));
+    assert!(!passes("no such subject", &right));
 }

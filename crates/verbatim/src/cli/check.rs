@@ -73,8 +73,7 @@ impl Command {
     fn kernels(&self, device: &Device) -> Result<()> {
         let started = Instant::now();
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(12);
-        let suite =
-            Suite::new(device.backend(), device.rounding()).filter(self.only.as_deref().unwrap_or("")).threads(threads);
+        let suite = Suite::new(device.backend()).filter(self.only.as_deref().unwrap_or("")).threads(threads);
         ensure!(!suite.cases().is_empty(), "no case has such a name; `check --verbose` shows them all");
         let controls = if self.only.is_none() { device.controls()? } else { Vec::new() };
         let bar = progress::items("checking", suite.cases().len() + controls.len());
@@ -84,7 +83,7 @@ impl Command {
                 let _ = bar.suspend(|| say!("{verdict}"));
             }
         };
-        let (cases, faults) = (suite.run(&observe), check_controls(&controls, device.rounding(), threads, &observe));
+        let (cases, faults) = (suite.run(&observe), check_controls(&controls, threads, &observe));
         bar.finish_and_clear();
         let score = |report: &Report| {
             format!("{} of {}", report.verdicts.len() - report.failures().count(), report.verdicts.len())

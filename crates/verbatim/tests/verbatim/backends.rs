@@ -3,8 +3,9 @@
 use std::env;
 use std::path::Path;
 
+use rayon::iter::{ParallelBridge, ParallelIterator};
 use verbatim_contract::{
-    Control, Rounding, Suite, check_controls, check_long_prompt, check_program, compare_backends, first_differing_op,
+    Control, Suite, check_agreement, check_controls, check_long_prompt, check_program, first_differing_op,
     random_tokens,
 };
 use verbatim_cpu::Cpu;
@@ -43,26 +44,21 @@ fn for_each_tiny_model(check: impl Fn(&str, &Program) -> (bool, String) + Sync) 
         println!("{name}: {}", if passed { "ok" } else { &report });
         passed
     };
-    let failed: Vec<&String> = std::thread::scope(|scope| {
-        let parts = names.chunks(names.len().div_ceil(cores().min(8)));
-        let failures = |part| <[String]>::iter(part).filter(|name| !passes(name)).collect::<Vec<_>>();
-        let workers: Vec<_> = parts.map(|part| scope.spawn(move || failures(part))).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
-    });
+    let failed: Vec<&String> = names.iter().par_bridge().filter(|name| !passes(name)).collect();
     assert!(failed.is_empty(), "{failed:?}");
 }
 
 /// `VERBATIM_CASES=a,b` keeps the cases that contain one of the patterns.
-fn kernels(backend: &dyn Backend, rounding: Rounding) {
-    let suite = Suite::new(backend, rounding).filter(&env::var("VERBATIM_CASES").unwrap_or_default());
+fn kernels(backend: &dyn Backend) {
+    let suite = Suite::new(backend).filter(&env::var("VERBATIM_CASES").unwrap_or_default());
     let report =
         suite.threads(cores().min(12)).run(&|verdict| verdict.failure.iter().for_each(|_| println!("{verdict}")));
     assert!(report.passed(), "{} of {} cases fail", report.failures().count(), report.verdicts.len());
     println!("{report}");
 }
 
-fn controls(controls: &[Control], rounding: Rounding) {
-    let report = check_controls(controls, rounding, cores().min(12), &|_| {});
+fn controls(controls: &[Control]) {
+    let report = check_controls(controls, cores().min(12), &|_| {});
     assert!(report.passed() && controls.len() >= 10, "{report}");
 }
 
@@ -108,19 +104,16 @@ fn promises(backend: &dyn Backend, defaults: fn(usize) -> Options) {
     });
 }
 
-/// Rounding alone moves a row by a few percent of its length; a wrong kernel moves it by about its length.
-fn agrees_with_cpu(cpu: &Cpu, program: &Program, tokens: &[u32]) -> (bool, String) {
-    match compare_backends(&cuda(), cpu, program, tokens) {
-        Ok(agreement) => (agreement.median_error < 0.08 && agreement.worst_error.is_finite(), format!("{agreement:?}")),
-        Err(error) => (false, error.to_string()),
-    }
+fn agrees_with_cpu(backend: &dyn Backend, cpu: &Cpu, program: &Program, rows: usize) -> (bool, String) {
+    let verdict = check_agreement(backend, cpu, program, &random_tokens(1, rows, program.embedded_tokens()));
+    (verdict.failure.is_none(), verdict.to_string())
 }
 
 #[test]
 fn cpu_planted_faults_are_caught() {
-    controls(&cpu().controls(), Rounding::CPU);
+    controls(&cpu().controls());
     let faultless: Control = ("none", "norm/50by50", Box::new(cpu()));
-    assert!(!check_controls(&[faultless], Rounding::CPU, 1, &|_| {}).passed());
+    assert!(!check_controls(&[faultless], 1, &|_| {}).passed());
 }
 
 #[test]
@@ -130,7 +123,6 @@ fn a_sum_split_by_row_count_is_caught_in_a_model_and_traced_to_its_op() {
     let tokens = random_tokens(1, 40, program.embedded_tokens());
     assert!(!check_program(&*faulty, "llama", &program).passed());
     assert!(!check_long_prompt(&*faulty, &program, 129, &[129, 1]).unwrap().passed());
-    assert!(compare_backends(&*faulty, &cpu(), &program, &tokens).unwrap().worst_error > 0.0);
     assert_eq!(first_differing_op(&cpu(), &program, &tokens).unwrap(), None);
     assert_mentions(&first_differing_op(&*faulty, &program, &tokens).unwrap().unwrap(), "layers.0.self_attn");
 }
@@ -153,13 +145,13 @@ fn cpu_promises_hold() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_kernels_pass_the_gates() {
-    kernels(&cuda(), Rounding::CUDA);
+    kernels(&cuda());
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_planted_faults_are_caught() {
-    controls(&cuda().controls().unwrap(), Rounding::CUDA);
+    controls(&cuda().controls().unwrap());
 }
 
 #[test]
@@ -183,9 +175,7 @@ fn cuda_promises_hold() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_agrees_with_the_cpu_on_tiny_models() {
-    for_each_tiny_model(|_, program| {
-        agrees_with_cpu(&cpu(), program, &random_tokens(1, 150, program.embedded_tokens()))
-    });
+    for_each_tiny_model(|_, program| agrees_with_cpu(&cuda(), &cpu(), program, 150));
 }
 
 /// A folder with no weights gets random ones. `VERBATIM_BITS` quantises it.
@@ -194,8 +184,6 @@ fn cuda_agrees_with_the_cpu_on_tiny_models() {
 fn cuda_agrees_with_the_cpu_on_a_named_model() {
     let quantization = env::var("VERBATIM_BITS").ok().map(|bits| Quantization::new(bits.parse().unwrap(), 64));
     let program = load(&env::var("VERBATIM_MODEL").expect("VERBATIM_MODEL names a folder"), quantization).program;
-    let tokens = random_tokens(1, 75, program.embedded_tokens());
-    let (agrees, report) = agrees_with_cpu(&Cpu::new(None, None).unwrap(), &program, &tokens);
-    println!("{report}");
-    assert!(agrees);
+    let (agrees, report) = agrees_with_cpu(&cuda(), &Cpu::new(None, None).unwrap(), &program, 75);
+    assert!(agrees, "{report}");
 }

@@ -11,6 +11,7 @@ mod draft_options;
 mod drafters;
 mod drafting;
 mod goldens;
+mod hosts;
 mod library;
 mod real;
 mod receipts;

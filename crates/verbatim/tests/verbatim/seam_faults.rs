@@ -1,10 +1,10 @@
 //! The gates for draft passes and saved state must catch an executor that gets them slightly wrong.
 
-use verbatim_contract::{Control, Rounding, check_controls};
+use verbatim_contract::{Control, check_controls};
 use verbatim_cpu::Cpu;
 use verbatim_program::{
-    Backend, Ceilings, Executor, Footprint, Limits, Outcome, Pools, Program, Progress, Result, StateUnit, Step, Token,
-    Transfer,
+    Arithmetic, Backend, Ceilings, Executor, Footprint, Limits, Outcome, Pools, Program, Progress, Result, StateUnit,
+    Step, Token, Transfer,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +29,10 @@ impl Backend for Faulty<Cpu> {
 
     fn arithmetic(&self) -> String {
         self.0.arithmetic()
+    }
+
+    fn rules(&self) -> Option<Arithmetic> {
+        self.0.rules()
     }
 
     fn free_memory(&self) -> Result<usize> {
@@ -117,6 +121,6 @@ fn each_is_caught() {
     ];
     let control =
         |(name, cases, fault)| -> Control { (name, cases, Box::new(Faulty(Cpu::new(Some(1), None).unwrap(), fault))) };
-    let report = check_controls(&controls.map(control), Rounding::CPU, 1, &|_| {});
+    let report = check_controls(&controls.map(control), 1, &|_| {});
     assert!(report.passed(), "{report}");
 }

@@ -11,7 +11,7 @@ mod work;
 use anyhow::{Result, ensure};
 use clap::Args;
 use verbatim_checkpoint::Fetch;
-use verbatim_program::{Pick, Sampler};
+use verbatim_program::{Pick, Sampler, Saturation};
 
 use super::say;
 use crate::device::Device;
@@ -55,11 +55,14 @@ impl Command {
     pub fn run(self) -> Result<()> {
         let device = Device::open(&self.device)?;
         let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Everything)?;
-        let parts = self.parts.or_usual(&device, sources.drafter.is_some());
+        let parts = self.parts.or_usual(device.backend().saturation(), sources.drafter.is_some());
         ensure!(parts.rounds.is_empty() || sources.drafter.is_some(), "--rounds needs --drafter or an MTP head");
         let (backend, model) = (device.backend(), &sources.target.model);
         let options = self.engine.over(device.engine_defaults(model.context));
-        let steps = self.steps.unwrap_or(if device.is_gpu() { 16 } else { 4 });
+        let steps = self.steps.unwrap_or(match backend.saturation() {
+            Saturation::FewRows => 4,
+            Saturation::HundredsOfRows => 16,
+        });
         let method = Method { depth: self.depth, steps, repeats: self.repeats, chunk: options.prefill_chunk_solo };
         let ceilings = backend.measure_ceilings()?;
         let mut figures = Figures {

@@ -1,8 +1,8 @@
 //! The flags that choose what `bench` times.
 
 use clap::Args;
+use verbatim_program::Saturation;
 
-use crate::device::Device;
 use crate::options::count;
 
 /// Each client of a load is a thread.
@@ -39,10 +39,12 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub fn or_usual(mut self, device: &Device, has_drafter: bool) -> Self {
+    pub fn or_usual(mut self, saturation: Saturation, has_drafter: bool) -> Self {
         if self == Self::default() {
-            (self.prefill, self.streams) =
-                if device.is_gpu() { (vec![512, 2048], vec![1, 8, 32, 128]) } else { (vec![512], vec![1, 4, 8]) };
+            (self.prefill, self.streams) = match saturation {
+                Saturation::FewRows => (vec![512], vec![1, 4, 8]),
+                Saturation::HundredsOfRows => (vec![512, 2048], vec![1, 8, 32, 128]),
+            };
             self.widths = vec![1, 2, 4, 8, 16];
             self.rounds = if has_drafter { vec![1, 8] } else { Vec::new() };
         }

@@ -1,0 +1,31 @@
+//! What the machine offers this process, whichever device it computes on.
+
+mod cgroup;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use etcetera::BaseStrategy;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+/// The bytes that the process can still allocate: what the system has available, or less if a container, a service
+/// manager or a batch system limits it. Cached files count as free, since they give way.
+///
+/// It is `None` if the system does not say how much memory it has.
+pub fn free_memory() -> Option<usize> {
+    let only_memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let system = System::new_with_specifics(only_memory);
+    if system.total_memory() == 0 {
+        return None;
+    }
+    let free = system.available_memory().min(cgroup::least_room(Path::new("/")).unwrap_or(u64::MAX));
+    Some(usize::try_from(free).unwrap_or(usize::MAX))
+}
+
+/// Where results are kept between runs: `$VERBATIM_CACHE`, or `verbatim` in the user's cache folder.
+pub fn cache_folder() -> Option<PathBuf> {
+    match env::var_os("VERBATIM_CACHE") {
+        Some(folder) if !folder.is_empty() => Some(folder.into()),
+        _ => Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("verbatim")),
+    }
+}
