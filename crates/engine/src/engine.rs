@@ -17,7 +17,7 @@ use crate::scheduler::Scheduler;
 use crate::status::{Facts, Health, Statistics};
 use crate::stream::{RequestId, SubmissionId};
 use crate::terms::{Terms, Validator};
-use crate::worker::{ALL_CHOICES, Command, OpenChoices, Shared, Submission, Worker, lock};
+use crate::worker::{ALL_CHOICES, Command, OpenChoices, SharedStatus, Submission, Worker, lock};
 
 /// A loaded model and the thread that runs it. The thread ends when the last clone and the last [`Ticket`] are dropped.
 #[derive(Debug, Clone)]
@@ -29,7 +29,7 @@ struct Inner {
     /// Most choices that are open at once: those that could run, and the queue.
     capacity: usize,
     commands: Sender<Command>,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<SharedStatus>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     thread_id: ThreadId,
 }
@@ -43,7 +43,7 @@ impl Engine {
         progress: Progress,
     ) -> Result<Self, StartError> {
         let (scheduler, facts) = Scheduler::load(backend, programs, options, progress, wall_clock())?;
-        let shared = Shared {
+        let shared = SharedStatus {
             health: Health::Serving,
             statistics: scheduler.statistics(),
             open: OpenChoices::default(),

@@ -2,7 +2,7 @@
 
 use verbatim_program::Pick;
 
-use crate::guide::{Cursor, allows};
+use crate::masks::{Cursor, allows};
 use crate::penalties::Adjuster;
 use crate::request::{Refusal, Request};
 use crate::terms::Validator;

@@ -6,11 +6,11 @@ use crate::model::Model;
 use crate::options::RowCheck;
 use crate::plan::ROW_CHECK_ROWS;
 use crate::random;
-use crate::store::{CacheHit, Room, StreamState};
+use crate::store::{CacheHit, PageRoom, StreamState};
 
 /// Runs three widths on one stream: that of a verify step, of a batch, and of a chunk that keeps the device busy.
 pub fn run(model: &mut Model, doubling_rows: usize) -> Result<RowCheck> {
-    let mut state = model.store.open(&CacheHit::default(), Room::default()).ok_or_else(no_room)?;
+    let mut state = model.store.open(&CacheHit::default(), PageRoom::default()).ok_or_else(no_room)?;
     let mut verdict = RowCheck::Passed;
     for width in [2 * ROW_CHECK_ROWS, doubling_rows + 3, 4 * doubling_rows + 1] {
         let width = width.min(model.limits.rows).min(model.limits.context - state.length());

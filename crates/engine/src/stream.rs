@@ -6,8 +6,8 @@ use std::sync::Arc;
 use verbatim_program::{Pick, Sampler, Token};
 
 use crate::event::{DraftCounts, Finish};
-use crate::guide::{Guide, Mask};
 use crate::history::DraftHistory;
+use crate::masks::{Mask, Masker};
 use crate::penalties::Adjuster;
 use crate::prompt::Prefix;
 use crate::store::{Store, StreamState};
@@ -70,7 +70,7 @@ pub struct Stream {
     /// The index of the newest token among the picks of the target's last step, if that step picks it.
     pub last_pick: Option<usize>,
     adjuster: Adjuster,
-    pub guide: Option<Guide>,
+    pub masker: Option<Masker>,
     /// Present if the stream may take drafts.
     pub history: Option<DraftHistory>,
     pub draft_counts: DraftCounts,
@@ -91,7 +91,7 @@ impl Stream {
             steps_in_flight: 0,
             last_pick: None,
             adjuster: Adjuster::new(&terms),
-            guide: terms.constraint.clone().map(|constraint| Guide::start(constraint, takes_drafts)),
+            masker: terms.constraint.clone().map(|constraint| Masker::start(constraint, takes_drafts)),
             history: takes_drafts.then(|| DraftHistory::new(&terms)),
             draft_counts: DraftCounts::default(),
             terms,
@@ -135,7 +135,7 @@ impl Stream {
 
     /// Whether the host must know the tokens before a row to say how it picks.
     pub fn picks_depend_on_reply(&self) -> bool {
-        self.guide.is_some() || self.adjuster.depends_on_reply()
+        self.masker.is_some() || self.adjuster.depends_on_reply()
     }
 
     /// Gets pages for `rows` more rows. False if running streams hold too many.
@@ -173,9 +173,9 @@ impl Stream {
         self.terms.sampler_of(self.id.choice)
     }
 
-    /// The pick of the newest token's row. The guide, if there is one, must have its mask.
+    /// The pick of the newest token's row. The masker, if there is one, must have its mask.
     pub fn next_pick(&self) -> Pick {
-        let outlook = self.guide.as_ref().map(|guide| guide.outlook().expect("the mask was waited for"));
+        let outlook = self.masker.as_ref().map(|masker| masker.outlook().expect("the mask was waited for"));
         self.pick_after(&[], outlook.and_then(|outlook| outlook.mask.clone()))
     }
 

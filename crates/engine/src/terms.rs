@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
 
-use crate::guide::SharedConstraint;
+use crate::masks::SharedConstraint;
 use crate::prompt::Prompt;
 use crate::request::{Penalties, Refusal, Request};
 

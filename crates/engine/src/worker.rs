@@ -14,9 +14,9 @@ use crate::status::{Health, Statistics};
 use crate::stream::{RequestId, SubmissionId};
 use crate::terms::Terms;
 
-/// How long an idle engine waits for a request before it saves the prompt cache, and then between batches.
+/// How long an idle engine waits for a request before it saves the prompt cache, and then between parcels.
 const PAUSE_BEFORE_SAVING: Duration = Duration::from_millis(100);
-const PAUSE_BETWEEN_BATCHES: Duration = Duration::from_millis(2);
+const PAUSE_BETWEEN_PARCELS: Duration = Duration::from_millis(2);
 
 pub const ALL_CHOICES: Range<usize> = 0..usize::MAX;
 
@@ -51,7 +51,7 @@ pub struct OpenChoices {
 /// What handles and the thread share. Requests are sent while it is locked and `health` is `Serving`, so none can
 /// arrive after the thread has emptied its channel for the last time.
 #[derive(Debug)]
-pub struct Shared {
+pub struct SharedStatus {
     pub health: Health,
     pub statistics: Statistics,
     pub open: OpenChoices,
@@ -84,14 +84,14 @@ impl Listener {
 pub struct Worker {
     scheduler: Scheduler,
     commands: Receiver<Command>,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<SharedStatus>>,
     listeners: HashMap<RequestId, Listener>,
     is_draining: bool,
     deadline: Option<Instant>,
 }
 
 impl Worker {
-    pub fn new(scheduler: Scheduler, commands: Receiver<Command>, shared: Arc<Mutex<Shared>>) -> Self {
+    pub fn new(scheduler: Scheduler, commands: Receiver<Command>, shared: Arc<Mutex<SharedStatus>>) -> Self {
         Self { scheduler, commands, shared, listeners: HashMap::new(), is_draining: false, deadline: None }
     }
 
@@ -148,10 +148,10 @@ impl Worker {
         let mut pause = PAUSE_BEFORE_SAVING;
         while has_more_to_save {
             match self.commands.recv_timeout(pause) {
-                Err(RecvTimeoutError::Timeout) => has_more_to_save = self.scheduler.save_batch(IfBusy::Skip)?,
+                Err(RecvTimeoutError::Timeout) => has_more_to_save = self.scheduler.save_parcel(IfBusy::Skip)?,
                 received => return Ok(received.ok()),
             }
-            pause = PAUSE_BETWEEN_BATCHES;
+            pause = PAUSE_BETWEEN_PARCELS;
         }
         Ok(self.commands.recv().ok())
     }

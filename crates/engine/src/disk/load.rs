@@ -14,7 +14,7 @@ pub fn load(folder: &mut Folder, models: &mut [&mut Model]) {
     let entries = read_entries(folder, models);
     let mut restored = 0;
     for (index, model) in models.iter_mut().enumerate() {
-        let loader = Loader { folder, model, claimed: Vec::new(), restored: HashMap::new() };
+        let loader = Loader { folder, model, taken: Vec::new(), restored: HashMap::new() };
         restored += loader.restore_all(entries.iter().filter(|entry| entry.model == index));
     }
     tracing::info!("restored {restored} entries of the prompt cache");
@@ -42,7 +42,7 @@ struct Loader<'a> {
     folder: &'a mut Folder,
     model: &'a mut Model,
     /// Units to give back once the entries hold them.
-    claimed: Vec<StateUnit>,
+    taken: Vec<StateUnit>,
     /// The unit that each file has been read into. Entries share units as they do files.
     restored: HashMap<FileName, StateUnit>,
 }
@@ -55,7 +55,7 @@ impl Loader<'_> {
         for (entry, units) in restored.iter().rev() {
             self.model.store.adopt(&entry.label, units);
         }
-        for unit in self.claimed {
+        for unit in self.taken {
             self.model.store.give_back(unit);
         }
         restored.len()
@@ -67,13 +67,13 @@ impl Loader<'_> {
         let names = entry.unit_names(self.folder.owner, &labels);
         let unread = names.iter().zip(labels).filter(|(name, _)| !self.restored.contains_key(name));
         let (unread_names, unread_labels): (Vec<FileName>, Vec<_>) = unread.unzip();
-        let units = self.model.store.claim(&unread_labels)?;
+        let units = self.model.store.take_units(&unread_labels)?;
         let mut is_whole = true;
         for (name, unit) in unread_names.into_iter().zip(units) {
             let restore = |bytes: &[u8]| self.model.executor.restore(unit, bytes).map_err(|error| error.to_string());
             is_whole = is_whole && self.folder.read(name, restore).is_some();
             if is_whole {
-                self.claimed.push(unit);
+                self.taken.push(unit);
                 self.restored.insert(name, unit);
             } else {
                 self.model.store.give_back(unit);

@@ -1,6 +1,6 @@
 //! A copy of the prompt cache on disk, from which the next start goes on.
 //!
-//! The engine thread copies a batch of state out of the executor, and hands it to another thread together with the
+//! The engine thread copies a *parcel* of files out of the executor, and hands it to another thread together with the
 //! [`Folder`]. That thread hashes and writes, and hands the folder back. So the two share nothing.
 
 mod folder;
@@ -19,10 +19,10 @@ use folder::{Folder, NewFile};
 pub use format::check_cache_file;
 use format::{FileName, HEADER_BYTES, Owner, SavedEntry};
 
-/// A batch ends with the file that brings it to this size.
-const BATCH_BYTES: usize = 16 << 20;
+/// A parcel ends with the file that brings it to this size.
+const PARCEL_BYTES: usize = 16 << 20;
 
-/// What to do while the last batch is still being written.
+/// What to do while the last parcel is still being written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum IfBusy {
     Wait,
@@ -72,8 +72,8 @@ impl Disk {
         Ok(Self { writer, listed_versions: Vec::new(), listed: HashMap::new(), unsaved: VecDeque::new() })
     }
 
-    /// Starts to write the next batch. No transfer may be waiting for a step. False once the folder is up to date.
-    pub fn save_batch(&mut self, models: &mut [&mut Model], if_busy: IfBusy) -> bool {
+    /// Starts to write the next parcel. No transfer may be waiting for a step. False once the folder is up to date.
+    pub fn save_parcel(&mut self, models: &mut [&mut Model], if_busy: IfBusy) -> bool {
         let Some(writer) = self.writer.take() else { return false };
         match self.next_writer(writer, models, if_busy) {
             Ok(writer) => self.writer = Some(writer),
@@ -102,10 +102,10 @@ impl Disk {
             self.listed_versions = versions;
             self.list_entries(&mut folder, models);
         }
-        let batch = self.copy_batch(&folder, models).map_err(|error| error.to_string())?;
+        let parcel = self.copy_parcel(&folder, models).map_err(|error| error.to_string())?;
         let is_last = self.unsaved.is_empty();
         let write = move || {
-            folder.write(&batch);
+            folder.write(&parcel);
             if is_last || folder.failing {
                 folder.sweep();
             }
@@ -147,29 +147,29 @@ impl Disk {
     }
 
     /// Copies the next files that the folder lacks out of the executors.
-    fn copy_batch(&mut self, folder: &Folder, models: &mut [&mut Model]) -> verbatim_program::Result<Vec<NewFile>> {
-        let mut batch = Vec::new();
-        let mut batch_names = HashSet::new();
-        let mut batch_bytes = 0;
+    fn copy_parcel(&mut self, folder: &Folder, models: &mut [&mut Model]) -> verbatim_program::Result<Vec<NewFile>> {
+        let mut parcel = Vec::new();
+        let mut parcel_names = HashSet::new();
+        let mut parcel_bytes = 0;
         while let Some(Listing { entry, files }) = self.unsaved.front() {
             let model = &mut models[entry.model];
             // An entry that has been evicted since it was listed is passed over.
             if let Some(units) = model.store.units(&entry.label) {
                 for (index, &ListedFile { name, bytes }) in files.iter().enumerate() {
-                    if folder.has(&name) || !batch_names.insert(name) {
+                    if folder.has(&name) || !parcel_names.insert(name) {
                         continue;
                     }
-                    if batch_bytes >= BATCH_BYTES {
-                        return Ok(batch);
+                    if parcel_bytes >= PARCEL_BYTES {
+                        return Ok(parcel);
                     }
                     let payload = if name.is_entry { entry.payload() } else { model.executor.save(units[index])? };
-                    batch.push(NewFile { name, payload });
-                    batch_bytes += bytes;
+                    parcel.push(NewFile { name, payload });
+                    parcel_bytes += bytes;
                 }
             }
             self.unsaved.pop_front();
         }
-        Ok(batch)
+        Ok(parcel)
     }
 }
 

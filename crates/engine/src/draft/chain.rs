@@ -8,7 +8,7 @@ use std::ops::Range;
 use verbatim_program::Pick;
 
 use super::guess::{Guess, RIVALS};
-use crate::history::{DraftHistory, DraftKind, Match, Origin, SharedOdds, Text};
+use crate::history::{DraftHistory, DraftKind, DraftedText, Match, Origin, SharedOdds};
 use crate::stream::Stream;
 
 /// A draft less likely than this to be kept is not worth a row on any device.
@@ -51,7 +51,7 @@ impl<'a> Chain<'a> {
     /// An empty chain, or `None` if the stream takes no drafts now.
     pub fn new(stream: &'a Stream, odds: &'a SharedOdds, vocabulary: usize, most_drafts: usize) -> Option<Self> {
         let history = stream.history.as_ref()?;
-        if stream.guide.as_ref().is_some_and(|guide| !guide.takes_drafts()) {
+        if stream.masker.as_ref().is_some_and(|masker| !masker.takes_drafts()) {
             return None;
         }
         Some(Self {
@@ -108,7 +108,7 @@ impl<'a> Chain<'a> {
 
     /// Adds the tokens that the stream's constraint forces.
     pub fn add_forced(&mut self) {
-        let Some(outlook) = self.stream.guide.as_ref().and_then(|guide| guide.outlook()) else { return };
+        let Some(outlook) = self.stream.masker.as_ref().and_then(|masker| masker.outlook()) else { return };
         for &token in &outlook.forced {
             if !self.push(token, DraftKind::FORCED, Origin::Forced) {
                 break;
@@ -190,7 +190,7 @@ impl<'a> Chain<'a> {
         self.survival.last().copied().unwrap_or(1.0)
     }
 
-    fn text(&self) -> Text<'_> {
-        Text { known: &self.stream.tokens, drafts: &self.drafts }
+    fn text(&self) -> DraftedText<'_> {
+        DraftedText { known: &self.stream.tokens, drafts: &self.drafts }
     }
 }

@@ -27,7 +27,7 @@ const RELAXATION: f32 = 0.1;
 const SHORTEST_SECONDS: f64 = 1e-9;
 
 #[derive(Debug, Clone, Copy)]
-struct Sample {
+struct TimedStep {
     rows: usize,
     log_seconds: f32,
 }
@@ -42,7 +42,7 @@ pub struct CostCurve {
     shape: Vec<f32>,
     /// The cost of one row. The next step sets it outright if it is `None`.
     level: Option<f32>,
-    previous: Option<Sample>,
+    previous: Option<TimedStep>,
     steps_since_relaxing: u32,
 }
 
@@ -84,7 +84,7 @@ impl CostCurve {
     }
 
     pub fn observe(&mut self, rows: usize, seconds: f64) {
-        let sample = Sample { rows, log_seconds: seconds.max(SHORTEST_SECONDS).ln() as f32 };
+        let sample = TimedStep { rows, log_seconds: seconds.max(SHORTEST_SECONDS).ln() as f32 };
         match self.previous.replace(sample) {
             Some(previous) if previous.rows < rows => self.learn_shape(previous, sample),
             Some(previous) if previous.rows > rows => self.learn_shape(sample, previous),
@@ -102,7 +102,7 @@ impl CostCurve {
     }
 
     /// A Kalman update, which shares the surprise among the rises between two steps' rows by their uncertainty.
-    fn learn_shape(&mut self, narrow: Sample, wide: Sample) {
+    fn learn_shape(&mut self, narrow: TimedStep, wide: TimedStep) {
         let measured = wide.log_seconds - narrow.log_seconds;
         let if_proportional = (wide.rows as f32 / narrow.rows as f32).ln();
         if wide.rows > ROWS || !(-OUTLIER..=if_proportional + OUTLIER).contains(&measured) {

@@ -30,7 +30,7 @@ pub use drafter::Drafter;
 use guess::token_on_device;
 pub use network::Network;
 pub use policy::DraftRoom;
-use policy::{Judge, Stalls, break_even_chance, chain_to_probe, drafts_that_fit};
+use policy::{Appraiser, Stalls, break_even_chance, chain_to_probe, drafts_that_fit};
 use round::{PassInFlight, Round};
 use small_model::Question;
 pub use small_model::SmallModel;
@@ -146,7 +146,9 @@ impl Drafting {
             chains.iter_mut().for_each(|chain| chain.add_lookups(0.0));
         }
         let verified = match self.policy {
-            DraftPolicy::Measured => Judge { costs: &self.costs, room, stalls: Stalls::One }.drafts_that_pay(&chains),
+            DraftPolicy::Measured => {
+                Appraiser { costs: &self.costs, room, stalls: Stalls::One }.drafts_that_pay(&chains)
+            }
             DraftPolicy::Everything | DraftPolicy::DrafterOnly => drafts_that_fit(&chains, room),
         };
         let finish = |(chain, verified): (Chain, usize)| FinishedChain {
@@ -202,9 +204,9 @@ impl Drafting {
         if self.policy != DraftPolicy::Measured {
             return true;
         }
-        let judge = Judge { costs: &self.costs, room, stalls: Stalls::Two };
+        let appraiser = Appraiser { costs: &self.costs, room, stalls: Stalls::Two };
         if let Some(drafter) = &self.drafter {
-            let pass_pays = !judge.chains_worth_a_pass(&chains, drafter).is_empty();
+            let pass_pays = !appraiser.chains_worth_a_pass(&chains, drafter).is_empty();
             if pass_pays || chain_to_probe(&self.costs, &chains, drafter).is_some() {
                 return true;
             }
@@ -214,7 +216,7 @@ impl Drafting {
             // The first draft stands for the pick in flight, and so gains nothing.
             chain.survival.drain(..chain.stream.steps_in_flight.min(chain.survival.len()));
         }
-        judge.drafts_that_pay(&chains).into_iter().any(|drafts| drafts > 0)
+        appraiser.drafts_that_pay(&chains).into_iter().any(|drafts| drafts > 0)
     }
 
     /// Lets a small model read these streams' prompts as far as the target has, if it is likely to pay among `running`.

@@ -57,13 +57,13 @@ impl Forecast {
 }
 
 /// Answers the questions about one step, from what has been measured.
-pub struct Judge<'a> {
+pub struct Appraiser<'a> {
     pub costs: &'a Costs,
     pub room: DraftRoom,
     pub stalls: Stalls,
 }
 
-impl Judge<'_> {
+impl Appraiser<'_> {
     /// How many of each chain's drafts are worth verifying, which may be none at all.
     pub fn drafts_that_pay(&self, chains: &[Chain]) -> Vec<usize> {
         let mut offers = offers_of(chains);

@@ -10,7 +10,7 @@ use super::costs::Costs;
 use super::drafter::Drafter;
 use super::guess::Guess;
 use super::network::Network;
-use super::policy::{DraftRoom, Judge, Stalls, chain_to_probe, lookup_threshold};
+use super::policy::{Appraiser, DraftRoom, Stalls, chain_to_probe, lookup_threshold};
 use super::small_model::{Question, SmallModel};
 use crate::clock::Clock;
 use crate::model::Model;
@@ -89,8 +89,8 @@ impl Round<'_> {
             let can_grow = |&index: &usize| earlier_passes < FIXED_PASSES && drafter.reach(&chains[index]).drafts > 0;
             return (0..chains.len()).filter(can_grow).collect();
         }
-        let judge = Judge { costs: self.costs, room: self.room, stalls: Stalls::One };
-        let mut asked = judge.chains_worth_a_pass(chains, drafter);
+        let appraiser = Appraiser { costs: self.costs, room: self.room, stalls: Stalls::One };
+        let mut asked = appraiser.chains_worth_a_pass(chains, drafter);
         if asked.is_empty() && earlier_passes == 0 {
             asked.extend(chain_to_probe(self.costs, chains, drafter));
         }

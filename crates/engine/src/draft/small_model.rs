@@ -8,7 +8,7 @@ use verbatim_program::{Pick, Result, Segment, Token};
 use super::guess::Guess;
 use crate::model::Model;
 use crate::prompt::{Prefix, common_length};
-use crate::store::{Room, StreamState};
+use crate::store::{PageRoom, StreamState};
 use crate::stream::StreamId;
 
 /// What a pass is asked about one stream.
@@ -26,13 +26,13 @@ pub struct Question<'a> {
 }
 
 /// How far the small model has read one stream.
-struct Reader {
+struct Reading {
     state: StreamState,
     /// The tokens of the state's tentative rows.
     drafts: Vec<u32>,
 }
 
-impl Reader {
+impl Reading {
     fn rows(&self) -> usize {
         self.state.length() + self.drafts.len()
     }
@@ -54,17 +54,17 @@ impl Reader {
 
 pub struct SmallModel {
     pub model: Model,
-    readers: BTreeMap<StreamId, Reader>,
+    readings: BTreeMap<StreamId, Reading>,
 }
 
 impl SmallModel {
     pub fn new(model: Model) -> Self {
-        Self { model, readers: BTreeMap::new() }
+        Self { model, readings: BTreeMap::new() }
     }
 
     /// About how many rows it must run before it can guess what follows `tokens` tokens of this stream.
     pub fn lag(&self, stream: StreamId, tokens: usize) -> usize {
-        tokens.saturating_sub(self.readers.get(&stream).map_or(0, Reader::rows)).max(1)
+        tokens.saturating_sub(self.readings.get(&stream).map_or(0, Reading::rows)).max(1)
     }
 
     /// Guesses the token after each question's drafts, unless it is still catching up there or lacks memory.
@@ -87,7 +87,7 @@ impl SmallModel {
         let outputs = self.model.run(&step)?.segments;
         for ((segment, output), index) in step.segments.iter().zip(outputs).zip(question_of_segment) {
             let Question { stream, known, marks, .. } = questions[index];
-            let state = &mut self.readers.get_mut(&stream).expect("it has a segment").state;
+            let state = &mut self.readings.get_mut(&stream).expect("it has a segment").state;
             self.model.store.cache_at_marks(state, known, segment.start..state.length(), marks);
             if let ([pick], [Ok(picked)]) = (&segment.picks[..], &output.picks[..]) {
                 guesses[index] = Some(Guess::new(picked, pick.sampler, segment.positions().end));
@@ -103,24 +103,24 @@ impl SmallModel {
         // A pick needs a row to run, so its row must be neither restored nor kept.
         let picks_last_known = question.pick.is_some() && question.drafts.is_empty();
         let reusable = known.first(known.len() - usize::from(picks_last_known));
-        let reader = match self.readers.entry(question.stream) {
+        let reading = match self.readings.entry(question.stream) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let state = store.open(&store.find(reusable), Room::default())?;
-                entry.insert(Reader { state, drafts: Vec::new() })
+                let state = store.open(&store.find(reusable), PageRoom::default())?;
+                entry.insert(Reading { state, drafts: Vec::new() })
             }
         };
         // A journal holds one segment, so with folded state the earlier drafts run again.
-        if store.has_folded_state() || !reader.is_extended_by(question) {
-            reader.settle(reusable.tokens);
+        if store.has_folded_state() || !reading.is_extended_by(question) {
+            reading.settle(reusable.tokens);
         }
 
-        let unread = known.tokens.get(reader.state.length()..)?;
-        let most_rows = match store.next_cut(&reader.state, question.marks) {
-            Some(cut) if cut < known.len() => most_rows.min(cut - reader.state.length()),
+        let unread = known.tokens.get(reading.state.length()..)?;
+        let most_rows = match store.next_cut(&reading.state, question.marks) {
+            Some(cut) if cut < known.len() => most_rows.min(cut - reading.state.length()),
             _ => most_rows,
         };
-        let mut drafts = &question.drafts[reader.drafts.len()..];
+        let mut drafts = &question.drafts[reading.drafts.len()..];
         let mut pick = question.pick.take();
         if unread.len() + drafts.len() > most_rows {
             drafts = &[];
@@ -134,25 +134,25 @@ impl SmallModel {
         if let Some(pick) = &mut pick {
             pick.adjustments.retain(|adjustment| is_readable(adjustment.token));
         }
-        let end = reader.rows() + tokens.len();
-        if tokens.is_empty() || !store.reserve(&mut reader.state, end) {
+        let end = reading.rows() + tokens.len();
+        if tokens.is_empty() || !store.reserve(&mut reading.state, end) {
             return None;
         }
-        reader.drafts.extend(drafts);
-        Some(reader.state.advance(tokens, drafts.len(), Vec::from_iter(pick)))
+        reading.drafts.extend(drafts);
+        Some(reading.state.advance(tokens, drafts.len(), Vec::from_iter(pick)))
     }
 
     /// Hands the state of a stream whose tokens are `text` to the drafter's prompt cache.
     pub fn release(&mut self, stream: StreamId, text: Prefix) {
-        if let Some(mut reader) = self.readers.remove(&stream) {
-            reader.settle(text.tokens);
-            self.model.store.close(reader.state, text);
+        if let Some(mut reading) = self.readings.remove(&stream) {
+            reading.settle(text.tokens);
+            self.model.store.close(reading.state, text);
         }
     }
 
     #[cfg(test)]
     pub fn audit(&self) {
-        self.model.store.audit(self.readers.values().map(|reader| &reader.state), self.model.limits.rows);
+        self.model.store.audit(self.readings.values().map(|reading| &reading.state), self.model.limits.rows);
     }
 }
 

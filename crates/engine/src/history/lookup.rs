@@ -18,12 +18,12 @@ const HASH_MULTIPLIER: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// A stream's tokens, with drafts after them.
 #[derive(Debug, Clone, Copy)]
-pub struct Text<'a> {
+pub struct DraftedText<'a> {
     pub known: &'a [u32],
     pub drafts: &'a [u32],
 }
 
-impl Text<'_> {
+impl DraftedText<'_> {
     fn len(&self) -> usize {
         self.known.len() + self.drafts.len()
     }
@@ -101,7 +101,7 @@ impl Lookup {
     }
 
     fn insert(&mut self, known: &[u32], positions: Range<usize>) {
-        let text = Text { known, drafts: &[] };
+        let text = DraftedText { known, drafts: &[] };
         for position in positions {
             for suffix in text.suffixes(position) {
                 let cell = self.cell_of(suffix);
@@ -116,7 +116,7 @@ impl Lookup {
 
     /// The longest match of `text`, which must hold all that is indexed. `before` is that of the text without its
     /// last token, and is followed for as long as nothing is better.
-    pub fn find(&self, text: Text, before: Option<Match>) -> Option<Match> {
+    pub fn find(&self, text: DraftedText, before: Option<Match>) -> Option<Match> {
         let end = text.len();
         let followed = before.filter(|before| text.at(before.next) == text.at(end - 1));
         let mut best = followed.map(|Match { next, length }| Match { next: next + 1, length: length + 1 });
@@ -140,12 +140,12 @@ impl Lookup {
 
 #[cfg(test)]
 mod tests {
-    use super::{Lookup, Match, Text};
+    use super::{DraftedText, Lookup, Match};
 
     fn find(known: &[u32], drafts: &[u32], before: Option<Match>) -> Option<Match> {
         let mut lookup = Lookup::new(1000);
         lookup.index(known);
-        lookup.find(Text { known, drafts }, before)
+        lookup.find(DraftedText { known, drafts }, before)
     }
 
     #[test]
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn the_start_of_a_long_prompt_is_found_a_little_later() {
         let known: Vec<u32> = (0..10_000).chain(20..40).collect();
-        let (mut lookup, text) = (Lookup::new(known.len()), Text { known: &known, drafts: &[] });
+        let (mut lookup, text) = (Lookup::new(known.len()), DraftedText { known: &known, drafts: &[] });
         lookup.index(&known);
         assert_eq!(lookup.find(text, None), None);
         while lookup.index_older(&known, 1000) > 0 {}

@@ -4,7 +4,7 @@ mod lookup;
 mod odds;
 
 use crate::terms::Terms;
-pub use lookup::{Lookup, Match, Text};
+pub use lookup::{DraftedText, Lookup, Match};
 pub use odds::{DraftKind, SharedOdds, StreamOdds};
 
 /// The index is sized for a reply of at most this many tokens. A longer one overwrites old suffixes.
@@ -51,7 +51,7 @@ impl DraftHistory {
     pub fn index_prompt(&mut self, prompt: &[u32]) {
         if self.lookup.len() < prompt.len() {
             self.lookup.index(prompt);
-            self.matched = self.lookup.find(Text { known: prompt, drafts: &[] }, None);
+            self.matched = self.lookup.find(DraftedText { known: prompt, drafts: &[] }, None);
         }
     }
 
@@ -95,6 +95,6 @@ impl DraftHistory {
             shared.record(&mut self.odds, DraftKind::lookup(length), tokens.last() == Some(&tokens[next]));
         }
         self.lookup.index(tokens);
-        self.matched = self.lookup.find(Text { known: tokens, drafts: &[] }, self.matched);
+        self.matched = self.lookup.find(DraftedText { known: tokens, drafts: &[] }, self.matched);
     }
 }

@@ -82,10 +82,10 @@ impl Scheduler {
         if !drafts.is_empty() {
             self.counters.drafts += settle_drafts(stream, drafts.len(), &tokens);
         }
-        if let Some(guide) = &mut stream.guide
+        if let Some(masker) = &mut stream.masker
             && finish.is_none()
         {
-            guide.advance(tokens.iter().map(|scored| scored.token).collect());
+            masker.advance(tokens.iter().map(|scored| scored.token).collect());
         }
         self.drafting.learn(stream, tokens.len());
 

@@ -8,7 +8,7 @@ use super::Scheduler;
 use super::batch::{Batch, Purpose};
 use crate::draft::{DraftRoom, Proposal};
 use crate::event::Finish;
-use crate::guide::{DraftMasks, Mask};
+use crate::masks::{DraftMasks, Mask};
 use crate::store::Store;
 use crate::stream::{Stream, StreamId};
 
@@ -80,8 +80,8 @@ impl Scheduler {
         let patience = self.mask_patience(decoding.len());
         let mut failures = Vec::new();
         for stream in self.running.values_mut().filter(|stream| stream.is_decoding()) {
-            let Some(guide) = &mut stream.guide else { continue };
-            let has_mask = guide.wait(patience);
+            let Some(masker) = &mut stream.masker else { continue };
+            let has_mask = masker.wait(patience);
             if has_mask != Ok(true) {
                 decoding.retain(|&id| id != stream.id);
             }
@@ -113,14 +113,14 @@ impl Scheduler {
         let room = DraftRoom { plain_rows, spare_rows, most_per_stream: self.settings.max_drafts };
         let mut proposals = self.drafting.propose(&mut self.target, &mut streams, room)?;
 
-        // All guides are asked before any is waited for, so that their threads work at once.
+        // All maskers are asked before any is waited for, so that their threads work at once.
         let mut asked = Vec::with_capacity(streams.len());
         for (stream, drafts) in streams.iter_mut().zip(&mut proposals) {
             asked.push(prepare_drafts(stream, drafts, &mut self.target.store, patience));
         }
         for ((stream, mut drafts), asked) in streams.into_iter().zip(proposals).zip(asked) {
             let masks = asked.map(DraftMasks::wait).unwrap_or_default();
-            if stream.guide.is_some() {
+            if stream.masker.is_some() {
                 drafts.known.truncate(masks.len());
             }
             push_decode_segment(batch, stream, drafts, masks);
@@ -129,7 +129,7 @@ impl Scheduler {
     }
 }
 
-/// Reserves pages for a stream's drafts, or else drops them. Then asks its guide, if it has one, for their masks.
+/// Reserves pages for a stream's drafts, or else drops them. Then asks its masker, if it has one, for their masks.
 fn prepare_drafts(
     stream: &mut Stream,
     drafts: &mut Proposal,
@@ -139,10 +139,10 @@ fn prepare_drafts(
     if drafts.len() > 0 && !stream.reserve(store, 1 + drafts.len()) {
         *drafts = Proposal::default();
     }
-    stream.guide.as_ref()?.try_drafts(&drafts.known, patience)
+    stream.masker.as_ref()?.try_drafts(&drafts.known, patience)
 }
 
-/// `masks` has the mask after each known draft if the stream has a guide, and is empty otherwise.
+/// `masks` has the mask after each known draft if the stream has a masker, and is empty otherwise.
 fn push_decode_segment(batch: &mut Batch, stream: &mut Stream, drafts: Proposal, masks: Vec<Mask>) {
     let segment = decode_segment(stream, &drafts, masks);
     batch.push(stream, segment, Purpose::Decode { drafts });

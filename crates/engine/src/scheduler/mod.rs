@@ -37,13 +37,13 @@ use batch::{Batch, Purpose, StepInFlight};
 use open_request::OpenRequest;
 use pace::Pace;
 use queue::Queue;
-use settings::Settings;
+use settings::StepSettings;
 
 /// With nothing to do but wait for masks, the engine looks for new commands this often. A mask wakes it at once.
 const MASK_POLL: Duration = Duration::from_millis(1);
 
 pub struct Scheduler {
-    pub settings: Settings,
+    pub settings: StepSettings,
     target: Model,
     drafting: Drafting,
     scores: ScoreCache,
@@ -96,7 +96,7 @@ impl Scheduler {
         };
         let facts = Facts { plan, vocabulary: target.vocabulary, row_check };
         let mut scheduler = Self {
-            settings: Settings::new(options, &facts),
+            settings: StepSettings::new(options, &facts),
             drafting: Drafting::new(drafter, target.vocabulary, options, clock.clone()),
             target,
             scores: ScoreCache::default(),

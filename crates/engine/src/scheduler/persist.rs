@@ -34,7 +34,7 @@ impl Scheduler {
         self.disk.is_some()
     }
 
-    /// Saves a batch if it is time to, in a turn that has requests to run.
+    /// Saves a parcel if it is time to, in a turn that has requests to run.
     pub(super) fn save_meanwhile(&mut self) -> Result<()> {
         // A step for the target's transfers would come between its picks and their readers.
         if !self.has_disk() || self.target.store.has_transfers() {
@@ -42,21 +42,21 @@ impl Scheduler {
         }
         let started = (self.clock)();
         if started >= self.next_saving {
-            self.save_batch(IfBusy::Skip)?;
+            self.save_parcel(IfBusy::Skip)?;
             self.next_saving = started + WORK_PER_SAVING * ((self.clock)() - started);
         }
         Ok(())
     }
 
-    /// Starts to write the next batch. False once there is nothing left to save.
-    pub fn save_batch(&mut self, if_busy: IfBusy) -> Result<bool> {
+    /// Starts to write the next parcel. False once there is nothing left to save.
+    pub fn save_parcel(&mut self, if_busy: IfBusy) -> Result<bool> {
         let Some(disk) = &mut self.disk else { return Ok(false) };
         let mut models = models(&mut self.target, &mut self.drafting);
         for model in models.iter_mut().filter(|model| model.store.has_transfers()) {
             let only_transfers = model.store.step(Vec::new());
             model.run(&only_transfers)?;
         }
-        Ok(disk.save_batch(&mut models, if_busy))
+        Ok(disk.save_parcel(&mut models, if_busy))
     }
 
     /// Stops every stream, and saves the cache with what they leave in it.
@@ -66,7 +66,7 @@ impl Scheduler {
             while let Some(&id) = self.running.keys().next() {
                 self.end(id, Finish::Stopped);
             }
-            while self.save_batch(IfBusy::Wait)? {}
+            while self.save_parcel(IfBusy::Wait)? {}
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use verbatim_program::{Pick, Result, Token};
 
 use super::Scheduler;
 use super::batch::{Batch, Purpose, SegmentNote};
-use super::settings::Settings;
+use super::settings::StepSettings;
 use crate::stream::{Stream, StreamId};
 
 /// A prompt counts as short beside another that is more than this many times as long.
@@ -23,7 +23,7 @@ struct Candidate {
 impl Scheduler {
     /// Divides the step's prompt rows.
     ///
-    /// The first prompt in line, the *head*, is sure of half of them. Short prompts come before the rest of it, so that
+    /// The first prompt in line, the *front*, is sure of half of them. Short prompts come before the rest of it, so that
     /// a short request does not wait for a long one. The others go in order, and so find its prefix in the cache.
     pub(super) fn add_chunks(&mut self, batch: &mut Batch, decoding: &[StreamId]) {
         let mut candidates = self.candidates();
@@ -34,16 +34,16 @@ impl Scheduler {
         if budget == 0 {
             return;
         }
-        // The head starts before any other can, so it gets the next memory that is freed.
-        let head = candidates[0].stream;
-        let head_rows = if self.is_running_or_admitted(head) { self.running[&head].unread() } else { 0 };
-        let mut kept_for_head = head_rows.min(budget.div_ceil(2));
-        candidates.sort_by_key(|other| if SHORT_RATIO * other.rows < head_rows { other.rows } else { usize::MAX });
+        // The front prompt starts before any other can, so it gets the next memory that is freed.
+        let front = candidates[0].stream;
+        let front_rows = if self.is_running_or_admitted(front) { self.running[&front].unread() } else { 0 };
+        let mut kept_for_front = front_rows.min(budget.div_ceil(2));
+        candidates.sort_by_key(|other| if SHORT_RATIO * other.rows < front_rows { other.rows } else { usize::MAX });
         for Candidate { stream, .. } in candidates {
-            if stream == head {
-                kept_for_head = 0;
+            if stream == front {
+                kept_for_front = 0;
             }
-            let rows = budget - batch.prompt_rows - kept_for_head;
+            let rows = budget - batch.prompt_rows - kept_for_front;
             let picks = self.target.limits.picks - batch.picks - decoding.len();
             if rows > 0 && picks > 0 && self.is_running_or_admitted(stream) {
                 self.add_chunk(batch, stream, rows, picks, decoding.len());
@@ -66,7 +66,7 @@ impl Scheduler {
 
     /// The prompt rows that the step may have.
     fn prompt_budget(&self, candidates: &[Candidate], decoding: &[StreamId]) -> usize {
-        let Settings { prefill_chunk, prefill_chunk_solo, rush_chunk, tile_rows, .. } = self.settings;
+        let StepSettings { prefill_chunk, prefill_chunk_solo, rush_chunk, tile_rows, .. } = self.settings;
         if decoding.is_empty() {
             return prefill_chunk_solo;
         }
@@ -80,14 +80,14 @@ impl Scheduler {
 
     /// Whether first tokens matter more now than the pace of the `decoding` streams: in a burst, or on a busy server.
     fn is_rush(&self, candidates: &[Candidate], decoding: &[StreamId]) -> bool {
-        let head = candidates[0].stream;
-        let is_burst = decoding.iter().all(|id| self.came_with(&self.running[id], head));
+        let front = candidates[0].stream;
+        let is_burst = decoding.iter().all(|id| self.came_with(&self.running[id], front));
 
         let waiting = candidates.iter().map(|candidate| candidate.stream);
         let clients: BTreeSet<_> = waiting.chain(decoding.iter().copied()).map(StreamId::submission).collect();
         let is_busy = clients.len() >= self.settings.busy_clients;
         // One client alone must not slow all others down for step after step, as with one very long prompt.
-        let is_one_client = candidates.iter().all(|candidate| candidate.stream.submission() == head.submission());
+        let is_one_client = candidates.iter().all(|candidate| candidate.stream.submission() == front.submission());
         let waiting_rows: usize = candidates.iter().map(|candidate| candidate.rows).sum();
         let is_one_long_job = is_one_client && waiting_rows > self.settings.prefill_chunk;
 
@@ -109,8 +109,8 @@ impl Scheduler {
         let patience = self.mask_patience(decoding);
         let stream = self.running.get_mut(&id).expect("it was admitted");
         if end == stream.tokens.len()
-            && let Some(guide) = &mut stream.guide
-            && guide.wait(patience) != Ok(true)
+            && let Some(masker) = &mut stream.masker
+            && masker.wait(patience) != Ok(true)
         {
             // The last row is left for later, when the stream decodes. That is also where a failure is reported.
             end -= 1;

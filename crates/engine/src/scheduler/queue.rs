@@ -16,7 +16,7 @@ pub struct Waiting {
 
 /// A waiting choice's claim to a seat.
 #[derive(Debug, Clone, Copy)]
-pub struct Claim {
+pub struct SeatClaim {
     pub stream: StreamId,
     /// As in [`Waiting`].
     pub rows: usize,
@@ -96,12 +96,12 @@ impl Queue {
     }
 
     /// The choices that should get the next `count` seats, in order, given how many `seats` each submission holds.
-    pub fn next_claims(&self, count: usize, seats: &BTreeMap<SubmissionId, usize>) -> Vec<Claim> {
+    pub fn next_claims(&self, count: usize, seats: &BTreeMap<SubmissionId, usize>) -> Vec<SeatClaim> {
         let mut claims = Vec::new();
         for line in &self.lines {
             let held = seats.get(&line.submission).copied().unwrap_or(0);
             for ((&stream, waiting), seats_held) in line.choices.iter().take(count).zip(held..) {
-                claims.push(Claim { stream, rows: waiting.rows, seats_held });
+                claims.push(SeatClaim { stream, rows: waiting.rows, seats_held });
             }
         }
         claims.sort_by_key(|claim| claim.seats_held);

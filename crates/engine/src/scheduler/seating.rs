@@ -10,10 +10,10 @@ use verbatim_program::PAGE_TOKENS;
 
 use super::Scheduler;
 use super::open_request::OpenRequest;
-use super::queue::Claim;
+use super::queue::SeatClaim;
 use crate::event::{DraftCounts, Event, Finish};
 use crate::prompt::Prefix;
-use crate::store::{Room, StreamState};
+use crate::store::{PageRoom, StreamState};
 use crate::stream::{RequestId, Stream, StreamId, SubmissionId};
 use crate::terms::Terms;
 
@@ -36,7 +36,7 @@ impl Scheduler {
     }
 
     /// The waiting choices that should get the next `count` seats.
-    pub(super) fn next_claims(&self, count: usize) -> Vec<Claim> {
+    pub(super) fn next_claims(&self, count: usize) -> Vec<SeatClaim> {
         if count == 0 || self.queue.is_empty() {
             return Vec::new();
         }
@@ -101,8 +101,8 @@ impl Scheduler {
     }
 
     /// Leaves each running stream a page, or the newcomer would soon be paused.
-    fn room_for(&self, tokens: usize) -> Room {
-        Room { rows: tokens, spare_pages: self.running.len() }
+    fn room_for(&self, tokens: usize) -> PageRoom {
+        PageRoom { rows: tokens, spare_pages: self.running.len() }
     }
 
     /// Tells the caller that a request has started, when its first choice does, with any scores that were cached.
@@ -148,7 +148,7 @@ impl Scheduler {
             return;
         }
         let prompt_length = leader.terms.prompt_length();
-        for Claim { stream: sibling, .. } in self.next_claims(self.settings.parallel - self.running.len()) {
+        for SeatClaim { stream: sibling, .. } in self.next_claims(self.settings.parallel - self.running.len()) {
             if sibling.request == id.request && self.queue.get(sibling).is_some_and(|waiting| waiting.paused.is_none())
             {
                 let room = self.room_for(prompt_length);

@@ -13,7 +13,7 @@ const ENDLESS_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Fields without a comment are as in [`Options`].
 #[derive(Debug, Clone, Copy)]
-pub struct Settings {
+pub struct StepSettings {
     pub parallel: usize,
     pub prefill_chunk: usize,
     pub prefill_chunk_solo: usize,
@@ -26,7 +26,7 @@ pub struct Settings {
     pub mask_patience: Option<Duration>,
 }
 
-impl Settings {
+impl StepSettings {
     pub fn new(options: &Options, facts: &Facts) -> Self {
         let settings = Self {
             parallel: facts.plan.parallel,

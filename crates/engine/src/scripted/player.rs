@@ -8,7 +8,7 @@ use verbatim_program::{
 };
 
 use super::script::{DEVICE_FAULT, DRAFTER, NON_FINITE, Scripted, TARGET, digest, logprob};
-use crate::guide::allows;
+use crate::masks::allows;
 
 /// What a page holds where no row has written.
 const UNWRITTEN: u32 = u32::MAX - 2;

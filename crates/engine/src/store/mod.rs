@@ -8,6 +8,7 @@
 
 mod cache;
 mod index;
+mod labels;
 mod ledger;
 mod saving;
 mod scores;
@@ -20,16 +21,16 @@ use verbatim_program::{Folded, Footprint, PAGE_TOKENS, PageTable, Pools, Program
 use crate::prompt::Prefix;
 pub use cache::CacheHit;
 use cache::PromptCache;
+pub use labels::{EntryLabel, UnitLabel};
 use ledger::Ledger;
 pub use ledger::Usage;
-pub use saving::{EntryLabel, UnitLabel};
 pub use scores::{ScoreCache, ScoreList};
 use state::Holder;
 pub use state::StreamState;
 
 /// The room that a new stream needs.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Room {
+pub struct PageRoom {
     /// Pages that do not slide are taken at once for this many rows, so that a prompt that starts can finish.
     pub rows: usize,
     /// Pages of each group to leave for the streams that already run.
@@ -70,7 +71,7 @@ impl Store {
     }
 
     /// A new stream's state: what [`find`](Self::find) has just found, which may be nothing. `None` if it lacks room.
-    pub fn open(&mut self, hit: &CacheHit, room: Room) -> Option<StreamState> {
+    pub fn open(&mut self, hit: &CacheHit, room: PageRoom) -> Option<StreamState> {
         let state = self.cache.share(hit, &mut self.ledger).unwrap_or_else(|| {
             let tables = vec![PageTable::default(); self.ledger.groups.len()];
             StreamState { tables, ..StreamState::default() }
@@ -79,7 +80,7 @@ impl Store {
     }
 
     /// A new stream's state: the first `length` rows of another's. `None` if those are gone or it lacks room.
-    pub fn fork(&mut self, state: &StreamState, length: usize, room: Room) -> Option<StreamState> {
+    pub fn fork(&mut self, state: &StreamState, length: usize, room: PageRoom) -> Option<StreamState> {
         if !self.ledger.can_resume(state, length) {
             return None;
         }
@@ -88,7 +89,7 @@ impl Store {
     }
 
     /// Gives a state of shared references all that it needs to go on, or else releases it.
-    fn make_writable(&mut self, mut state: StreamState, room: Room) -> Option<StreamState> {
+    fn make_writable(&mut self, mut state: StreamState, room: PageRoom) -> Option<StreamState> {
         let groups = self.ledger.groups.len();
         // Room is checked first, so that a stream that cannot start evicts nothing.
         let is_writable = (0..groups).all(|group| self.has_room(&state, group, room))
@@ -106,7 +107,7 @@ impl Store {
         self.ledger.groups[group].window.is_some()
     }
 
-    fn has_room(&self, state: &StreamState, group: usize, room: Room) -> bool {
+    fn has_room(&self, state: &StreamState, group: usize, room: PageRoom) -> bool {
         let window = self.ledger.groups[group].window;
         let rows = window.map_or(room.rows, |window| room.rows.min(window + PAGE_TOKENS));
         let missing = rows.div_ceil(PAGE_TOKENS).saturating_sub(state.tables[group].pages.len());

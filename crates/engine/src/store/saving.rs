@@ -3,28 +3,8 @@
 use verbatim_program::{Folded, PAGE_TOKENS, PageTable, StateUnit};
 
 use super::Store;
+use super::labels::{EntryLabel, UnitLabel};
 use super::state::{Holder, StreamState};
-use crate::prompt::Prompt;
-
-/// All that there is to know about an entry, but for the bytes of its units.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct EntryLabel {
-    pub prompt: Prompt,
-    /// How many of its rows are still in the slot's journal.
-    pub journaled: usize,
-}
-
-/// What one unit of an entry holds. Units with equal labels can stand in for each other, if their entries have the
-/// same identity and the same first `tokens` tokens.
-#[derive(Debug, Clone, Copy)]
-pub struct UnitLabel {
-    pub pool: usize,
-    /// How many of the entry's tokens decide its contents.
-    pub tokens: usize,
-    /// That of the entry for a slot, and 0 for a page.
-    pub journaled: usize,
-    pub bytes: usize,
-}
 
 impl Store {
     /// Changes whenever the cache gains or loses an entry.
@@ -69,7 +49,7 @@ impl Store {
 
     /// Takes a unit for each label, if the cache has room for all without evicting. Each must be
     /// [given back](Self::give_back).
-    pub fn claim(&mut self, labels: &[UnitLabel]) -> Option<Vec<StateUnit>> {
+    pub fn take_units(&mut self, labels: &[UnitLabel]) -> Option<Vec<StateUnit>> {
         let bytes: usize = labels.iter().map(|label| label.bytes).sum();
         let wanted_of = |pool| labels.iter().filter(|label| label.pool == pool).count();
         let pools_have_room =
@@ -77,12 +57,12 @@ impl Store {
         if !pools_have_room || self.usage().cached + bytes > self.cache_bytes {
             return None;
         }
-        let claim = |&UnitLabel { pool, .. }: &UnitLabel| {
+        let take = |&UnitLabel { pool, .. }: &UnitLabel| {
             let id = self.ledger.pools[pool].take(Holder::Cache).expect("they were counted");
             let is_slot = pool == self.ledger.slot_pool();
             if is_slot { StateUnit::Slot(id) } else { StateUnit::Page { group: pool, page: id } }
         };
-        Some(labels.iter().map(claim).collect())
+        Some(labels.iter().map(take).collect())
     }
 
     pub fn give_back(&mut self, unit: StateUnit) {
@@ -93,7 +73,7 @@ impl Store {
         self.ledger.pools[pool].release(id, Holder::Cache);
     }
 
-    /// Caches an entry that has been restored into these claimed units. It takes references of its own to them.
+    /// Caches an entry that has been restored into units that were [taken](Self::take_units). It takes references of its own to them.
     pub fn adopt(&mut self, entry: &EntryLabel, units: &[StateUnit]) {
         let prompt = entry.prompt.as_prefix();
         let length = prompt.len();

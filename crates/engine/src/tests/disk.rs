@@ -172,3 +172,32 @@ fn identities_share_no_file_and_stay_apart_after_a_restart() {
     };
     assert_eq!(["first", "second", "first"].map(cached_after_a_restart), [(0, 6), (0, 12), (299, 12)]);
 }
+
+/// The engine of version 0.1.0 wrote these files, on the scripted back end, for this prompt and under the same name of
+/// weights. They are tried as they are, and renamed as if this version had written them.
+#[test]
+fn a_cache_of_the_first_format_is_not_read() {
+    let released = files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/released/prompt-cache"));
+    let name_of = |file: &Path| file.file_name().unwrap().to_str().unwrap().to_owned();
+    let owner_of = |file: &Path| name_of(file).split_once('-').unwrap().0.to_owned();
+    let prompt: Vec<_> = (0..100).map(|position| position % 90).collect();
+    let own_folder = TempDir::new().unwrap();
+    converse(&mut setup(Layout::DENSE, own_folder.path()).start(), prompt.clone());
+    let (old_owner, new_owner) = (owner_of(&released[0]), owner_of(&files(own_folder.path())[0]));
+    assert_ne!(old_owner, new_owner);
+
+    // A foreign entry is left alone. One that passes for this version's is opened, and removed as damaged.
+    for (owner, files_left) in [(&old_owner, 3), (&new_owner, 2)] {
+        let folder = TempDir::new().unwrap();
+        for file in &released {
+            let copy = folder.path().join(name_of(file).replace(&old_owner, owner));
+            fs::copy(file, &copy).unwrap();
+            fs::set_permissions(copy, fs::Permissions::from_mode(0o600)).unwrap();
+        }
+        let mut rig = setup(Layout::DENSE, folder.path()).start();
+        assert_eq!((rig.scheduler.statistics().cached_bytes, files(folder.path()).len()), (0, files_left));
+        assert_eq!(computed(&mut rig, &prompt), prompt.len());
+        let next = converse(&mut rig, prompt.clone());
+        assert_eq!(computed(&mut setup(Layout::DENSE, folder.path()).start(), &next), 11);
+    }
+}

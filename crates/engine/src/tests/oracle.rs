@@ -161,7 +161,7 @@ impl Expected {
             }
             let start = (hash % VOCABULARY as u64) as u32;
             let mut ranked = [favourite].into_iter().chain(start..VOCABULARY as u32).chain(0..start);
-            let token = ranked.find(|&token| crate::guide::allows(&mask, token)).unwrap();
+            let token = ranked.find(|&token| crate::masks::allows(&mask, token)).unwrap();
             text.push(token);
             tokens.push(scored(token, (favourite, hash)));
             if request.end_tokens.contains(&token) {

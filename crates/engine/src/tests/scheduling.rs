@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::oracle::{Grammar, VOCABULARY, language};
 use super::rig::{LAYOUTS, Setup, plain, request, text};
 use crate::scripted::backend::PAGE_BYTES;
-use crate::scripted::script::{Layout, Scripted, TARGET};
+use crate::scripted::script::{Layout, NON_FINITE, Scripted, TARGET};
 use crate::{Finish, Options, Penalties, Programs, Request, RowCheck, Workload, check_promises, picks_along};
 
 #[test]
@@ -135,6 +135,14 @@ fn a_failed_row_check_leaves_one_row_a_step() {
 }
 
 #[test]
+fn the_row_check_fails_if_neither_way_gives_logprobs() {
+    let mut setup = Setup::new(Layout::DENSE);
+    setup.backend.target = Arc::new(|_, _| NON_FINITE);
+    setup.options.row_check = None;
+    assert!(matches!(setup.start().facts.row_check, RowCheck::Failed(how) if how.contains("non-finite")));
+}
+
+#[test]
 fn the_row_check_is_short_and_a_remembered_result_skips_it() {
     for layout in LAYOUTS {
         let mut setup = Setup::new(layout);
@@ -178,7 +186,7 @@ fn a_reply_can_be_audited_from_its_picks() {
     assert_eq!(picks.len(), 30);
     for (at, pick) in picks.iter().enumerate() {
         let favourite = language(&[&ask().prompt.tokens, &reply[..at]].concat(), pick);
-        assert_eq!(crate::guide::allows(&pick.allowed, favourite), favourite == reply[at]);
+        assert_eq!(crate::masks::allows(&pick.allowed, favourite), favourite == reply[at]);
     }
     reply[7] = 70;
     assert_eq!(picks_along(ask(), &reply, VOCABULARY).unwrap().len(), 8);

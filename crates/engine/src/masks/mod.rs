@@ -1,4 +1,4 @@
-//! Computes a stream's masks on a thread of its own, so that a slow grammar holds up no other stream.
+//! A [`Masker`] computes a stream's masks on a thread of its own, so that a slow grammar holds up no other stream.
 //!
 //! The engine thread asks for the next mask as soon as it has a token, and waits for it only briefly when it builds the
 //! next step. A stream whose mask is late sits that step out.
@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use crate::event::Failure;
 pub use cursor::{Cursor, Mask, Outlook, SharedConstraint, allows};
 
-/// Work for a guide's thread. Each job has its own channel back, so a late answer goes nowhere.
-enum Job {
+/// Work for a masker's thread. Each job has its own channel back, so a late answer goes nowhere.
+enum MaskJob {
     /// Wakes the `asker` when it has answered.
     Advance {
         tokens: Vec<u32>,
-        answer: SyncSender<Answer>,
+        answer: SyncSender<TimedOutlook>,
         asker: Thread,
     },
     TryDrafts {
@@ -27,25 +27,25 @@ enum Job {
     },
 }
 
-struct Answer {
+struct TimedOutlook {
     outlook: Result<Outlook, Failure>,
     finished: Instant,
 }
 
 enum NextMask {
-    Asked { at: Instant, answer: Receiver<Answer> },
+    Asked { at: Instant, answer: Receiver<TimedOutlook> },
     Known(Result<Outlook, Failure>),
 }
 
 /// The engine thread's end of a stream's constraint. Its thread ends when it is dropped.
-pub struct Guide {
-    jobs: Sender<Job>,
+pub struct Masker {
+    jobs: Sender<MaskJob>,
     next: NextMask,
     /// Whether the last mask took longer than the engine waits. The next is then not waited for, and gets no drafts.
     is_slow: bool,
 }
 
-impl Guide {
+impl Masker {
     /// Starts the thread, and asks for the mask of the reply's first token.
     pub fn start(constraint: SharedConstraint, wants_drafts: bool) -> Self {
         let (jobs, inbox) = channel();
@@ -67,7 +67,7 @@ impl Guide {
         if let NextMask::Asked { at, answer } = &self.next {
             let time_left = if self.is_slow { Duration::ZERO } else { patience.saturating_sub(at.elapsed()) };
             match answer.recv_timeout(time_left) {
-                Ok(Answer { outlook, finished }) => {
+                Ok(TimedOutlook { outlook, finished }) => {
                     self.is_slow = finished.duration_since(*at) > patience;
                     self.next = NextMask::Known(outlook);
                 }
@@ -103,12 +103,12 @@ impl Guide {
         }
         let (answer, masks) = sync_channel(1);
         let deadline = Instant::now() + patience;
-        self.jobs.send(Job::TryDrafts { drafts: drafts.to_vec(), deadline, answer }).ok()?;
+        self.jobs.send(MaskJob::TryDrafts { drafts: drafts.to_vec(), deadline, answer }).ok()?;
         Some(DraftMasks { masks, give_up_at: deadline + patience })
     }
 }
 
-/// Masks that a guide's thread is working on.
+/// Masks that a masker's thread is working on.
 pub struct DraftMasks {
     masks: Receiver<Vec<Mask>>,
     give_up_at: Instant,
@@ -121,27 +121,27 @@ impl DraftMasks {
     }
 }
 
-fn ask(jobs: &Sender<Job>, tokens: Vec<u32>) -> NextMask {
+fn ask(jobs: &Sender<MaskJob>, tokens: Vec<u32>) -> NextMask {
     let (sender, answer) = sync_channel(1);
     let at = Instant::now();
     // If the thread is gone then so is the sender, which `wait` reports.
-    drop(jobs.send(Job::Advance { tokens, answer: sender, asker: thread::current() }));
+    drop(jobs.send(MaskJob::Advance { tokens, answer: sender, asker: thread::current() }));
     NextMask::Asked { at, answer }
 }
 
-/// A guide's thread. An answer that cannot be sent is one that nobody waits for any more.
-fn serve(mut cursor: Result<Cursor, Failure>, jobs: Receiver<Job>) {
+/// A masker's thread. An answer that cannot be sent is one that nobody waits for any more.
+fn serve(mut cursor: Result<Cursor, Failure>, jobs: Receiver<MaskJob>) {
     for job in jobs {
         match job {
-            Job::Advance { tokens, answer, asker } => {
+            MaskJob::Advance { tokens, answer, asker } => {
                 let outlook = match &mut cursor {
                     Ok(cursor) => cursor.advance(&tokens),
                     Err(failure) => Err(failure.clone()),
                 };
-                drop(answer.send(Answer { outlook, finished: Instant::now() }));
+                drop(answer.send(TimedOutlook { outlook, finished: Instant::now() }));
                 asker.unpark();
             }
-            Job::TryDrafts { drafts, deadline, answer } => {
+            MaskJob::TryDrafts { drafts, deadline, answer } => {
                 if let Ok(cursor) = &mut cursor {
                     drop(answer.send(cursor.try_drafts(&drafts, deadline)));
                 }
