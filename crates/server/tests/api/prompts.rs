@@ -242,7 +242,7 @@ fn a_bad_side_file_is_named_with_its_fault() {
         ("generation_config.json", r#"{"top_p": 1.5}"#, "`top_p` is 1.5"),
         ("generation_config.json", r#"{"temperature": "hot"}"#, "`temperature`"),
         ("tokenizer_config.json", "{\"a\": 1,}", "trailing comma"),
-        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "line 1"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ] {
         let folder = folder("");
         std::fs::write(folder.path().join(file), text).unwrap();
