@@ -4,6 +4,8 @@
 // warpgroup. The host cuts the work into pieces. A piece either has all of its queries' keys and writes their output,
 // or writes each span's result for merge.cu. Only a kernel with FOLDS can fold several spans itself, which takes a
 // second set of sums.
+//
+// Defined by the host, beside those of spans.cuh: FOLDS, FIRST_KEY, LAST_KEY, WARPGROUPS, SLOTS, HELD_STEPS.
 #include "spans.cuh"
 #include "tensor.cuh"
 
@@ -69,57 +71,64 @@ DEVICE void stream_tiles(const Pages& pages, List pieces, const Launch& launch, 
     ring.copy<FOLDS || SLICES != 1 ? Reuse::AGAIN : Reuse::ONCE>(shared + RING_AT + ring.slot * SLICE_BYTES, from, SLICE_BYTES);
     ring.close();
   };
-  bool first_job = true, waited = false;
+  bool waited = false;
   for_each_job(pages.step, pieces, [&](const Job& job) {
     const Piece& piece = job.piece;
-    // L2 is coherent, so even a page that is still being written may be fetched early.
-    for (u32 tile = piece.first_tile + 1; first_job && tile < min(piece.end_tile, piece.first_tile + SPAN_TILES); tile++) {
-      prefetch(pages.keys(job, tile), 2 * PANELS * TILE_BYTES);
-    }
-    first_job = false;
-    const u8* keys = pages.keys(job, piece.first_tile);
+    // Each tile's keys are wanted before the values of the tile before.
+    const u8 *keys = pages.keys(job, piece.first_tile), *values = nullptr;
     for (u32 tile = piece.first_tile; tile < piece.end_tile; tile++) {
       const u8* next = pages.keys(job, min(tile + 1, piece.end_tile - 1));
       if (!waited && tile >= piece.fresh_tile) launch.wait(), waited = true;
       for (u32 slice = 0; slice < SLICES; slice++) copy_slice(keys + slice * SLICE_BYTES);
-      copy_slice(keys + (SLICES + job.slice) * SLICE_BYTES);
-      keys = next;
+      if (tile > piece.first_tile) copy_slice(values);
+      values = keys + (SLICES + job.slice) * SLICE_BYTES, keys = next;
     }
+    copy_slice(values);
   });
   ring.finish();
 }
 
 // One span's running softmax, for a thread's two queries. Each of four threads has the mass of its own keys.
-struct Span {
-  float sums[COUNT], peak[2], mass[2];
+struct Softmax {
+  float peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
+  // What the sums of the span's earlier tiles must be multiplied by, to suit the latest peak.
+  float shrink[2] = {};
 
-  METHOD void reset() {
-    peak[0] = peak[1] = NO_PEAK, mass[0] = mass[1] = 0.0f;
-    UNROLL for (int i = 0; i < COUNT; i++) sums[i] = 0.0f;
-  }
-
-  // Turns a tile's scores into bf16 weights, and rescales what came before to their peak.
-  METHOD void admit(float (&scores)[32], float scale, u32 (&weights)[4][4]) {
+  // Takes in the highest of a tile's scores.
+  METHOD void raise_peak(const float (&scores)[32], float scale) {
     UNROLL for (int half = 0; half < 2; half++) {
-      float highest = -INFINITY;
+      float highest[4];
       UNROLL for (int j = 0; j < 8; j++) {
-        highest = fmaxf(highest, fmaxf(scores[4 * j + 2 * half], scores[4 * j + 2 * half + 1]));
+        const float pair = fmaxf(scores[4 * j + 2 * half], scores[4 * j + 2 * half + 1]);
+        highest[j % 4] = j < 4 ? pair : fmaxf(highest[j % 4], pair);
       }
-      highest = fmaxf(peak[half], lane_max<4>(highest) * scale);
-      const float shrink = power_of_two(peak[half] - highest);
-      float added[2];
-      UNROLL for (int j = 0; j < 8; j++) {
-        float pair[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-          pair[i] = power_of_two(fmaf(scores[4 * j + 2 * half + i], scale, -highest));
-          added[i] = j == 0 ? pair[i] : added[i] + pair[i];
-        }
-        weights[j / 2][j % 2 * 2 + half] = pack_bf16(pair[0], pair[1]);
-      }
-      peak[half] = highest, mass[half] = fmaf(mass[half], shrink, added[0] + added[1]);
-      UNROLL for (int j = 0; j < COUNT / 4; j++) sums[4 * j + 2 * half] *= shrink, sums[4 * j + 2 * half + 1] *= shrink;
+      const float own = fmaxf(fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3]));
+      const float raised = fmaxf(peak[half], lane_max<4>(own) * scale);
+      shrink[half] = power_of_two(peak[half] - raised), peak[half] = raised;
     }
   }
+
+  // Turns the same scores into bf16 weights, and adds them to the mass.
+  METHOD void weigh(const float (&scores)[32], float scale, u32 (&weights)[4][4]) {
+    float added[2][2];
+    UNROLL for (int pair = 0; pair < 16; pair++) {
+      const int half = pair % 2;
+      float each[2];
+      UNROLL for (int i = 0; i < 2; i++) {
+        each[i] = power_of_two(fmaf(scores[2 * pair + i], scale, -peak[half]));
+        added[half][i] = pair < 2 ? each[i] : added[half][i] + each[i];
+      }
+      weights[pair / 4][pair % 4] = pack_bf16(each[0], each[1]);
+    }
+    UNROLL for (int half = 0; half < 2; half++) mass[half] = fmaf(mass[half], shrink[half], added[half][0] + added[half][1]);
+  }
+};
+
+// What a warpgroup holds while it works through one job.
+struct Sums {
+  // The weighted values of the current span, and of all earlier ones.
+  float span[COUNT], folded[COUNT] = {};
+  Fold folds[2];
 };
 
 struct Consumer {
@@ -129,22 +138,48 @@ struct Consumer {
   const u32 window, shared, warpgroup;
   Ring<SLOTS> ring;
   Ring<1> query_ring;
+  // The queries' first columns, where there are registers to spare: a product whose operands both come from shared
+  // memory takes all of its bandwidth.
+  u32 held[HELD_STEPS ? HELD_STEPS : 1][4];
+  // The job's tiles that need no mask.
+  List unmasked;
 
-  METHOD void score(float (&scores)[32]) {
+  METHOD u32 query_panel(u32 step) const { return shared + step / 4 * QUERY_PANEL_BYTES + warpgroup * TILE_BYTES; }
+
+  // Starts a tile's scores, whose first slot has been acquired. Returns the slot that is in use until they are done.
+  METHOD u32 start_scores(float (&scores)[32]) {
+    u32 in_use;
     UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-      ring.acquire();
+      if (slice > 0) await_products<0>(), ring.release(in_use), ring.acquire();
       begin_products();
-      UNROLL for (u32 step = 0; step < 4 * SLICE_PANELS; step++) {
-        const u32 queries = shared + (slice * SLICE_PANELS + step / 4) * QUERY_PANEL_BYTES + warpgroup * TILE_BYTES;
-        const u32 keys = shared + RING_AT + ring.slot * SLICE_BYTES + step / 4 * TILE_BYTES;
-        multiply_panels(scores, queries, keys, step % 4, slice == 0 && step == 0);
+      UNROLL for (u32 within = 0; within < 4 * SLICE_PANELS; within++) {
+        const u32 step = slice * 4 * SLICE_PANELS + within;
+        const u32 keys = shared + RING_AT + ring.slot * SLICE_BYTES + within / 4 * TILE_BYTES;
+        if (int(step) < HELD_STEPS) {
+          multiply(scores, held[step], keys, step % 4, step == 0);
+        } else {
+          multiply_panels(scores, query_panel(step), keys, step % 4, step == 0);
+        }
       }
       end_products();
-      await_products<0>();
-      pin(scores);
-      ring.release(ring.slot);
+      in_use = ring.slot;
       ring.advance();
     }
+    return in_use;
+  }
+
+  // Starts to add a tile's weighted values. Returns the slot that is in use until they are done.
+  METHOD u32 start_values(float (&sums)[COUNT], u32 (&weights)[4][4], bool opens_span) {
+    ring.acquire();
+    pin(sums), pin(weights);
+    begin_products();
+    UNROLL for (u32 step = 0; step < 4; step++) {
+      multiply_across(sums, weights[step], shared + RING_AT + ring.slot * SLICE_BYTES, step, opens_span && step == 0);
+    }
+    end_products();
+    const u32 in_use = ring.slot;
+    ring.advance();
+    return in_use;
   }
 
   METHOD List keys_in_sight(const Piece& piece, u32 query) const {
@@ -153,49 +188,117 @@ struct Consumer {
     return {first, end - min(end, first)};
   }
 
-  METHOD void mask(float (&scores)[32], const Piece& piece, u32 query, u32 tile) const {
-    const u32 first_key = tile * PAGE_TOKENS;
+  // The tiles of which every query of the piece sees every key.
+  METHOD List tiles_in_full_sight(const Piece& piece) const {
     const List earliest = keys_in_sight(piece, piece.first_query), latest = keys_in_sight(piece, piece.end_query - 1);
-    if (first_key >= latest.first && first_key + PAGE_TOKENS <= earliest.first + earliest.count) return;
+    const u32 first = (latest.first + PAGE_TOKENS - 1) / PAGE_TOKENS, end = (earliest.first + earliest.count) / PAGE_TOKENS;
+    return {first, end - min(end, first)};
+  }
+
+  METHOD static u32 own_query(const Piece& piece, int half) {
+    return piece.first_copied() + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+  }
+
+  METHOD static bool is_real(const Piece& piece, int half) {
+    return own_query(piece, half) - piece.first_query < piece.end_query - piece.first_query;
+  }
+
+  METHOD void mask(float (&scores)[32], const Piece& piece, u32 tile) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      const List seen = keys_in_sight(piece, query + 8 * half);
+      const List seen = keys_in_sight(piece, own_query(piece, half));
       // An earlier key wraps round to an index larger than any count.
-      const u32 index = first_key + threadIdx.x % 4 * 2 - seen.first;
+      const u32 index = tile * PAGE_TOKENS + threadIdx.x % 4 * 2 - seen.first;
       UNROLL for (int key = 0; key < 16; key++) {
         if (index + (key / 2 * 8 + key % 2) >= seen.count) scores[key / 2 * 4 + 2 * half + key % 2] = -INFINITY;
       }
     }
   }
 
-  METHOD void add_values(Span& span, u32 (&weights)[4][4]) {
-    ring.acquire();
-    pin(span.sums), pin(weights);
-    begin_products();
-    UNROLL for (u32 step = 0; step < 4; step++) {
-      multiply_across(span.sums, weights[step], shared + RING_AT + ring.slot * SLICE_BYTES, step);
-    }
-    end_products();
-    await_products<0>();
-    pin(span.sums);
-    ring.release(ring.slot);
-    ring.advance();
-  }
-
-  METHOD void write_partial(const Span& span, const Job& job, u32 slot, int half) const {
+  METHOD void write_partial(const float (&sums)[COUNT], float2 peak_and_mass, const Job& job, u32 tile, int half) const {
+    const Piece& piece = job.piece;
+    const u32 span = tile / SPAN_TILES - piece.first_tile / SPAN_TILES;
+    const u32 slot = piece.partial + span * (piece.end_query - piece.first_query) + own_query(piece, half) - piece.first_query;
     float* to = partials + partial_offset(slot, job.head);
     float2* columns = reinterpret_cast<float2*>(to + job.slice * 2 * COUNT) + threadIdx.x % 4;
-    UNROLL for (int j = 0; j < COUNT / 4; j++) {
-      columns[4 * j] = make_float2(span.sums[4 * j + 2 * half], span.sums[4 * j + 2 * half + 1]);
-    }
-    if (job.slice == 0 && threadIdx.x % 4 == 0) {
-      *reinterpret_cast<float2*>(to + PARTIAL_PEAK) = make_float2(span.peak[half], span.mass[half]);
+    UNROLL for (int j = 0; j < COUNT / 4; j++) columns[4 * j] = make_float2(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
+    if (job.slice == 0 && threadIdx.x % 4 == 0) *reinterpret_cast<float2*>(to + PARTIAL_PEAK) = peak_and_mass;
+  }
+
+  METHOD void write_output(const float (&sums)[COUNT], float mass, const Job& job, int half) const {
+    float2 pairs[COUNT / 4];
+    UNROLL for (int j = 0; j < COUNT / 4; j++) pairs[j] = make_float2(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
+    output.write(own_query(job.piece, half), job.head, job.slice * 2 * COUNT + threadIdx.x % 4 * 2, pairs, mass);
+  }
+
+  // Hands on the span that ended with `tile`: to the merge, to the fold, or if it is the only one to the output.
+  METHOD void close_span(Sums& sums, const Softmax& softmax, const Job& job, u32 tile) const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float peak = softmax.peak[half], mass = lane_sum<4>(softmax.mass[half]);
+      if (job.piece.partial != NONE) {
+        if (is_real(job.piece, half)) write_partial(sums.span, make_float2(peak, mass), job, tile, half);
+      } else if constexpr (FOLDS) {
+        sums.folds[half].admit(peak, mass);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+          if (i % 4 / 2 == half) sums.folded[i] = sums.folds[half].blend(sums.folded[i], sums.span[i]);
+        }
+      } else {
+        // There is one span, and folding it into nothing would multiply it by one.
+        sums.folds[half].mass = mass;
+      }
     }
   }
 
-  METHOD void write_output(const float (&sums)[COUNT], float mass, const Job& job, u32 query, int half) const {
-    float2 pairs[COUNT / 4];
-    UNROLL for (int j = 0; j < COUNT / 4; j++) pairs[j] = make_float2(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
-    output.write(query, job.head, job.slice * 2 * COUNT + threadIdx.x % 4 * 2, pairs, mass);
+  // Waits for a tile's scores, with PENDING later products left running, and finds their peak.
+  template <int PENDING>
+  METHOD void finish_scores(float (&scores)[32], u32 keys, Softmax& softmax, const Piece& piece, u32 tile) {
+    await_products<PENDING>();
+    pin(scores);
+    ring.release(keys);
+    if (__builtin_expect(tile - unmasked.first >= unmasked.count, 0)) mask(scores, piece, tile);
+    softmax.raise_peak(scores, scale);
+  }
+
+  METHOD void finish_values(Sums& sums, u32 (&weights)[4][4], u32 values) {
+    await_products<0>();
+    pin(sums.span), pin(weights);
+    ring.release(values);
+  }
+
+  // A tile's scores are started together with the values of the tile before, and their peak is found while the tensor
+  // cores add those. The exponentials then wait for their own unit, so the sums are shrunk between them.
+  METHOD void walk(const Job& job, Sums& sums) {
+    const Piece& piece = job.piece;
+    constexpr bool HOLDS_ALL = HELD_STEPS == 4 * PANELS;
+    Softmax softmax;
+    float scores[32];
+    u32 weights[4][4];
+    UNROLL for (int step = 0; step < HELD_STEPS; step++) read_operand(held[step], query_panel(step), step % 4);
+    if constexpr (HELD_STEPS > 0) pin(held);
+
+    u32 tile = piece.first_tile;
+    ring.acquire();
+    finish_scores<0>(scores, start_scores(scores), softmax, piece, tile);
+    if constexpr (HOLDS_ALL) query_ring.release(0);
+    softmax.weigh(scores, scale, weights);
+    bool opens_span = true;
+    ring.acquire();
+    while (tile + 1 < piece.end_tile) {
+      const u32 keys = start_scores(scores), values = start_values(sums.span, weights, opens_span);
+      opens_span = ++tile % SPAN_TILES == 0;
+      const Softmax before = softmax;
+      if (opens_span) softmax = Softmax();
+      finish_scores<1>(scores, keys, softmax, piece, tile);
+      // The next slot is wanted in any case. Waiting for it here, in a loop, keeps the assembler from moving the wait for
+      // the values ahead of the search for the peak.
+      ring.acquire();
+      finish_values(sums, weights, values);
+      if (opens_span) close_span(sums, before, job, tile - 1);
+      softmax.weigh(scores, scale, weights);
+      UNROLL for (int i = 0; i < COUNT; i++) sums.span[i] *= softmax.shrink[i % 4 / 2];
+    }
+    if constexpr (!HOLDS_ALL) query_ring.release(0);
+    finish_values(sums, weights, start_values(sums.span, weights, opens_span));
+    close_span(sums, softmax, job, tile);
   }
 
   METHOD void run(const Job& job) {
@@ -205,58 +308,32 @@ struct Consumer {
       for (u32 slice = 0; slice < (piece.end_tile - piece.first_tile) * (SLICES + 1); slice++) ring.skip();
       return;
     }
-    const u32 query = piece.first_copied() + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    const u32 queries = piece.end_query - piece.first_query;
-    const auto is_real = [&](int half) { return query + 8 * half - piece.first_query < queries; };
-    Span span;
-    Fold folds[2];
-    float folded[COUNT] = {};
-    u32 slot = piece.partial + query - piece.first_query;
+    unmasked = tiles_in_full_sight(piece);
+    Sums sums;
     query_ring.acquire();
-    for (u32 tile = piece.first_tile; tile < piece.end_tile; slot += queries) {
-      span.reset();
-      for (const u32 end = min((tile / SPAN_TILES + 1) * SPAN_TILES, piece.end_tile); tile < end; tile++) {
-        float scores[32];
-        u32 weights[4][4];
-        score(scores);
-        if (tile + 1 == piece.end_tile) query_ring.release(0);
-        mask(scores, piece, query, tile);
-        span.admit(scores, scale, weights);
-        add_values(span, weights);
-      }
-      UNROLL for (int half = 0; half < 2; half++) {
-        span.mass[half] = lane_sum<4>(span.mass[half]);
-        if (piece.partial != NONE) {
-          if (is_real(half)) write_partial(span, job, slot + 8 * half, half);
-        } else if constexpr (FOLDS) {
-          folds[half].admit(span.peak[half], span.mass[half]);
-          UNROLL for (int i = 0; i < COUNT; i++) {
-            if (i % 4 / 2 == half) folded[i] = folds[half].blend(folded[i], span.sums[i]);
-          }
-        }
-      }
-    }
+    walk(job, sums);
     query_ring.advance();
     UNROLL for (int half = 0; half < 2; half++) {
-      if (piece.partial != NONE || !is_real(half)) continue;
-      // Without FOLDS there was one span, and folding it into nothing would multiply it by one.
-      write_output(FOLDS ? folded : span.sums, FOLDS ? folds[half].mass : span.mass[half], job, query + 8 * half, half);
+      if (piece.partial != NONE || !is_real(piece, half)) continue;
+      write_output(FOLDS ? sums.folded : sums.span, sums.folds[half].mass, job, half);
     }
   }
 };
 
 // `scale` includes log2(e). `window` is 2^31 for full attention.
 extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(STEP_PARAMETERS, ATTENTION_PARAMETERS) {
-  const Launch launch(trace);
+  const List pieces = step->attention[2 * kind];
+  const u32 jobs = pieces.count * HEADS * SLICES;
+  // While every processor is full, the next kernel's blocks would all crowd onto the first few to finish.
+  const Launch launch(trace, jobs > gridDim.x);
   u8* const shared = shared_memory();
   const u64* barriers = reinterpret_cast<u64*>(shared + BARRIERS_AT);
   const Ring<SLOTS> ring(barriers);
   const Ring<1> query_ring(barriers + 2 * SLOTS);
   ring.initialise(1, WARPGROUPS * 4);
   query_ring.initialise(1, WARPGROUPS * 4);
-  const List pieces = step->attention[2 * kind];
   // A block with no job makes room for the next kernel.
-  if (blockIdx.x >= pieces.count * HEADS * SLICES) return;
+  if (blockIdx.x >= jobs) return;
   __syncthreads();
 
   const u32 warp = warp_index();
@@ -264,6 +341,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(S
     become_producer();
     if (warp == WARPGROUPS * 4 && produces()) {
       stream_tiles({step, cache, page_bytes}, pieces, launch, shared_address(shared), ring);
+      launch.release();
     } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
       launch.wait();
       stream_queries(step, pieces, queries, query_rows, shared_address(shared), query_ring);

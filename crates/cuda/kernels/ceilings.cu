@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP) only_multiply(ONLY_M
   pin(a), pin(sums);
   for (u32 round = 0; round < rounds; round++) {
     begin_products();
-    UNROLL for (int step = 0; step < 4; step++) multiply(sums, a[step], shared_address(panel), step);
+    UNROLL for (int step = 0; step < 4; step++) multiply(sums, a[step], shared_address(panel), step, false);
     end_products();
     await_products<0>();
   }

@@ -94,6 +94,13 @@ DEVICE float4 load4(const float* from) {
   return v;
 }
 
+// Asks for bytes to be brought into L2. Both arguments are multiples of 16.
+DEVICE void prefetch(const u8* from, u32 bytes) {
+#if HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Two floats rounded to nearest even, the first in the low half.
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;

@@ -1,4 +1,4 @@
-// Reading f32 activations, which a product may have left in parts.
+// Reading and writing f32 activations, which a product may have left in parts.
 #pragma once
 #include "common.cuh"
 
@@ -12,27 +12,73 @@ struct Octet {
 
 DEVICE Octet join(float4 low, float4 high) { return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}; }
 
+// How a thread's octet moves.
+enum class Move {
+  BY_FLOATS,
+  // In two halves of 16 bytes, which must be aligned.
+  BY_HALVES,
+  // L2 moves whole sectors of 32 bytes, so an octet that goes by halves crosses twice. If each odd lane's octet follows
+  // its even neighbour's, the two lanes move the first together and then the second. The whole warp must take part.
+  BY_PAIRS,
+};
+
+// Turns what a lane moves BY_PAIRS into its own octet, or back: the even lane's high half and the odd lane's low half
+// change places.
+DEVICE Octet swap_in_pair(Octet x) {
+  const bool is_odd = threadIdx.x % 2;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const float taken = __shfl_xor_sync(ALL_LANES, is_odd ? x.at[i] : x.at[i + 4], 1);
+    x.at[i] = is_odd ? taken : x.at[i], x.at[i + 4] = is_odd ? x.at[i + 4] : taken;
+  }
+  return x;
+}
+
+// Where a lane's two halves lie, in floats from its octet.
+template <Move MOVE>
+DEVICE int half_offset(int half) {
+  return MOVE == Move::BY_PAIRS ? 8 * half - 4 * int(threadIdx.x % 2) : 4 * half;
+}
+
+// What a lane has loaded. No load is moved ahead of a shuffle, so a kernel asks for all its octets before it takes any.
+template <Move MOVE>
+struct Loaded {
+  Octet floats;
+
+  METHOD Octet take() const { return MOVE == Move::BY_PAIRS ? swap_in_pair(floats) : floats; }
+};
+
+template <Move MOVE>
+DEVICE Loaded<MOVE> load_octet(const float* from) {
+  if constexpr (MOVE == Move::BY_FLOATS) return {EACH(load(from + i))};
+  return {join(load4(from + half_offset<MOVE>(0)), load4(from + half_offset<MOVE>(1)))};
+}
+
+// The two lanes of a pair must agree on `wanted`.
+template <Move MOVE>
+DEVICE void store_octet(const Octet& own, float* to, bool wanted) {
+  const Octet x = MOVE == Move::BY_PAIRS ? swap_in_pair(own) : own;
+  if (!wanted) return;
+  *reinterpret_cast<float4*>(to + half_offset<MOVE>(0)) = make_float4(x.at[0], x.at[1], x.at[2], x.at[3]);
+  *reinterpret_cast<float4*>(to + half_offset<MOVE>(1)) = make_float4(x.at[4], x.at[5], x.at[6], x.at[7]);
+}
+
 // f32 rows, `stride` apart. If `plane` is not zero, the value is the sum of SPLIT_PARTS of them, that far apart.
 struct Floats {
   const float* first;
   u32 stride, plane;
+  // Known when the kernel is compiled. A branch on `plane` would keep later loads waiting for these.
+  bool may_have_planes = false;
 
-  template <bool ALIGNED>
-  METHOD static Octet octet(const float* from) {
-    if constexpr (ALIGNED) return join(load4(from), load4(from + 4));
-    return EACH(load(from + i));
-  }
-
-  template <bool ALIGNED>
-  METHOD Octet read(u32 row, u32 column) const {
+  template <Move MOVE>
+  METHOD Loaded<MOVE> read(u32 row, u32 column) const {
     const float* from = first + u64(row) * stride + column;
-    Octet sum = octet<ALIGNED>(from);
-    if (plane != 0) {
+    Octet sum = load_octet<MOVE>(from).floats;
+    if (may_have_planes) {
       Octet parts[SPLIT_PARTS];
-      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) parts[part] = octet<ALIGNED>(from + part * plane);
-      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) sum = EACH(sum.at[i] + parts[part].at[i]);
+      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) parts[part] = load_octet<MOVE>(from + part * plane).floats;
+      UNROLL for (int part = 1; part < SPLIT_PARTS; part++) sum = EACH(plane != 0 ? sum.at[i] + parts[part].at[i] : sum.at[i]);
     }
-    return sum;
+    return {sum};
   }
 
   METHOD float one(u32 row, u32 column) const {

@@ -7,74 +7,35 @@
 // The order of an output's sum is fixed by its matrix alone: PARTS runs of inputs, each one chain of tensor-core
 // steps from zero, added in order. With few rows (PLANES == PARTS) different blocks compute the parts and the reader
 // adds them; with many (PLANES == 1) one block does.
-#include "maths.cuh"
+//
+// With many rows, L2 cannot feed every block its own inputs, so a CLUSTER of blocks shares each copy of them.
+// With FP8_INPUTS both operands are FP8: a block and a panel then hold 128 inputs in the same bytes, and each row has a
+// scale.
+#include "epilogue.cuh"
 #include "tensor.cuh"
 #include "weights.cuh"
 
-// EPILOGUE: f32 sums; or bf16 panels of ACTIVATE(sum), or of ACTIVATE(gate) * up with the two interleaved by eights.
-#define SUMS 0
-#define ACTIVATED 1
-#define GATED 2
-
-constexpr u32 COUNT = TILE_ROWS / 2;
-constexpr u32 PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
+// Shared memory holds the ring's panels and weights, the staged output, the rows' scales, and the barriers.
+constexpr u32 PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES, SCALES_BYTES = TILE_ROWS * sizeof(float);
 constexpr u32 SLOT_PANEL_BYTES = SLOT_BLOCKS * PANEL_BYTES, SLOT_TILE_BYTES = SLOT_BLOCKS * BLOCK_BYTES;
-constexpr u32 WEIGHTS_AT = SLOTS * SLOT_PANEL_BYTES;
-constexpr u32 BARRIERS_AT = WEIGHTS_AT + SLOTS * WARPGROUPS * SLOT_TILE_BYTES;
-constexpr u32 PARTS_IN_JOB = PARTS / PLANES;
+constexpr u32 STAGING_AT = SLOTS * SLOT_PANEL_BYTES, WEIGHTS_AT = STAGING_AT + (STAGED ? PANEL_BYTES : 0);
+constexpr u32 SCALES_AT = WEIGHTS_AT + SLOTS * WARPGROUPS * SLOT_TILE_BYTES;
+constexpr u32 BARRIERS_AT = SCALES_AT + (FP8_INPUTS ? SCALES_BYTES : 0);
 // Small blocks are loaded one ahead, which hides the latency of shared memory.
 constexpr bool READS_AHEAD = BLOCK_BYTES < 4096 && TILE_ROWS <= 64;
 constexpr Reuse WEIGHT_REUSE = WIDE ? Reuse::AGAIN : Reuse::ONCE;
 
-struct Problem {
-  // [tile][block][BLOCK_BYTES], and a scale and a bias for each output. A mixture has `tiles` tiles for each expert.
-  const u8* weights;
-  const float2* finishes;
-  const u8* input;
-  u8* output;
-  const Batch* batches;
-  // Tiles are dealt evenly into `groups` groups of at most WARPGROUPS.
-  u32 tiles, blocks, groups;
-  u32 rows, row_tiles, panel_rows;
-
-  METHOD u32 jobs() const { return row_tiles * PLANES * groups; }
-  METHOD u32 part_start(u32 part) const { return part * blocks / PARTS; }
-};
-
-// Neighbouring jobs share weights, so that with many rows each weight leaves memory once.
-struct Job {
-  u32 first_row, end_row, first_part, first_tile, tiles, expert = 0;
-
-  METHOD Job(const Problem& p, u32 index) {
-    const u32 row_tile = MIXTURE ? index / p.groups : index % p.row_tiles;
-    const u32 group = MIXTURE ? index % p.groups : index / p.row_tiles / PLANES;
-    first_part = index / p.row_tiles % PLANES;
-    first_tile = group * p.tiles / p.groups;
-    tiles = (group + 1) * p.tiles / p.groups - first_tile;
-    first_row = row_tile * TILE_ROWS, end_row = p.rows;
-    if constexpr (MIXTURE) {
-      const Batch* batch = p.batches + row_tile;
-      expert = load(&batch->expert), first_row = load(&batch->first_row), end_row = first_row + load(&batch->rows);
-    }
-  }
-
-  // A mixture's batches end with empty ones.
-  METHOD bool is_empty() const { return MIXTURE && end_row == first_row; }
-
-  METHOD u32 stored_tile(const Problem& p) const { return expert * p.tiles + first_tile; }
-};
+typedef Ring<SLOTS, CLUSTER> Slots;
 
 struct Producer {
   const Problem& p;
   const u32 shared;
-  Ring<SLOTS> ring;
+  Slots ring;
 
   // Calls `fill(job, block, count)` for each slot.
   template <typename Fill>
   METHOD void run(Fill fill) {
-    for (u32 index = blockIdx.x; index < p.jobs(); index += gridDim.x) {
-      const Job job(p, index);
-      if (job.is_empty()) break;
+    for_each_job(p, [&](const Job& job) {
       _Pragma("unroll 1") for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
         const u32 end = p.part_start(part + 1);
         _Pragma("unroll 1") for (u32 block = p.part_start(part); block < end; block += SLOT_BLOCKS) {
@@ -82,7 +43,7 @@ struct Producer {
           ring.close();
         }
       }
-    }
+    });
     ring.finish();
   }
 
@@ -105,27 +66,54 @@ struct Producer {
     });
   }
 
+  // Each block of a cluster asks for its share of the bytes, on behalf of all.
+  METHOD void copy_input(u32 to, const u8* from, u32 bytes) const {
+    if constexpr (CLUSTER == 1) {
+      ring.copy<Reuse::AGAIN>(to, from, bytes);
+    } else {
+      const u32 offset = blockIdx.x % CLUSTER * (bytes / CLUSTER);
+      ring.broadcast(to + offset, from + offset, bytes / CLUSTER);
+    }
+  }
+
   METHOD void stream_input() {
     run([&](const Job& job, u32 block, u32 count) {
       const u32 to = shared + ring.slot * SLOT_PANEL_BYTES;
       ring.open(count * PANEL_BYTES);
       if constexpr (WHOLE_INPUT) {
-        ring.copy<Reuse::AGAIN>(to, p.input + block * PANEL_BYTES, count * PANEL_BYTES);
+        copy_input(to, p.input + block * PANEL_BYTES, count * PANEL_BYTES);
       } else {
         UNROLL for (u32 i = 0; i < SLOT_BLOCKS; i++) {
           const u8* from = p.input + (u64(block + i) * p.panel_rows + job.first_row) * PANEL_ROW_BYTES;
-          if (i < count) ring.copy<Reuse::AGAIN>(to + i * PANEL_BYTES, from, PANEL_BYTES);
+          if (i < count) copy_input(to + i * PANEL_BYTES, from, PANEL_BYTES);
         }
       }
     });
   }
 };
 
+// Serves each job's two ends: brings its rows' scales, and sends its staged output.
+DEVICE void stream_ends(const Problem& p, u32 shared, Ring<1> scales, Ring<1> staging) {
+  for_each_job(p, [&](const Job& job) {
+    if constexpr (FP8_INPUTS) {
+      scales.open(SCALES_BYTES);
+      scales.copy<Reuse::AGAIN>(shared + SCALES_AT, reinterpret_cast<const u8*>(p.input_scales + job.first_row), SCALES_BYTES);
+      scales.close();
+    }
+    if constexpr (STAGED) {
+      u8* to = p.output + (u64(job.first_tile / 2) * p.panel_rows + job.first_row) * PANEL_ROW_BYTES;
+      staging.send(to, shared + STAGING_AT, min(TILE_ROWS, job.end_row - job.first_row) * PANEL_ROW_BYTES);
+    }
+  });
+  if constexpr (STAGED) staging.finish_sending();
+}
+
 struct Consumer {
   const Problem& p;
   const u8* const shared;
   const u32 warpgroup;
-  Ring<SLOTS> ring;
+  Slots ring;
+  Ring<1> scales, staging;
 
   METHOD Block read(u32 index) const {
     Block block;
@@ -141,7 +129,13 @@ struct Consumer {
     const u32 panel = shared_address(shared) + ring.slot * SLOT_PANEL_BYTES + index * PANEL_BYTES;
     pin(a);
     begin_products();
-    UNROLL for (int step = 0; step < 4; step++) multiply(sums, a[step], panel, step);
+    UNROLL for (int step = 0; step < 4; step++) {
+#if FP8_INPUTS
+      multiply_fp8(sums, a[step], panel, step);
+#else
+      multiply(sums, a[step], panel, step, false);
+#endif
+    }
     end_products();
     await_products<1>();
   }
@@ -177,74 +171,75 @@ struct Consumer {
     pin(sums);
   }
 
-  METHOD void store(const float (&sums)[COUNT], const Job& job) const {
-    const u32 warp = threadIdx.x % WARPGROUP / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const u32 tile = job.first_tile + warpgroup;
-#if EPILOGUE == SUMS
-    const u32 stride = p.tiles * 64, row = job.first_row + 2 * t;
-    float* to = reinterpret_cast<float*>(p.output) + u64(job.first_part * p.panel_rows + row) * stride;
-    to += tile * 64 + warp * 16 + g;
-    UNROLL for (int i = 0; i < COUNT; i++) {
-      const u32 down = i / 4 * 8 + i % 2;
-      if (row + down < job.end_row) to[down * stride + i % 4 / 2 * 8] = sums[i];
-    }
-#else
-    constexpr int HALVES = EPILOGUE == GATED ? 1 : 2;
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      const u32 row = job.first_row + g, column = ((tile * 4 + warp) * HALVES + half) * 8 + 2 * t;
-      u8* to = p.output + panel_offset(p.panel_rows, row, column);
-      UNROLL for (int j = 0; j < COUNT / 4; j++) {
-        float first = ACTIVATE(sums[4 * j + 2 * half]), second = ACTIVATE(sums[4 * j + 2 * half + 1]);
-        if constexpr (EPILOGUE == GATED) first *= sums[4 * j + 2], second *= sums[4 * j + 3];
-        // From two rows of one column to two columns of one row.
-        u32 pair = pack_bf16(first, second);
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-        if (row + 8 * j < job.end_row) *reinterpret_cast<u32*>(to + 8 * j * PANEL_ROW_BYTES) = pair;
-      }
-    }
-#endif
+  // Multiplies each row's sums by the scale of its inputs.
+  METHOD void scale_rows(float (&sums)[COUNT]) const {
+    scales.acquire();
+    const float2* own = reinterpret_cast<const float2*>(shared + SCALES_AT) + threadIdx.x % 4;
+    UNROLL for (int i = 0; i < COUNT; i += 2) sums[i] *= own[i / 4 * 4].x, sums[i + 1] *= own[i / 4 * 4].y;
   }
 
-  METHOD void run() {
-    for (u32 index = blockIdx.x; index < p.jobs(); index += gridDim.x) {
-      const Job job(p, index);
-      if (job.is_empty()) break;
-      if (warpgroup >= job.tiles) {
-        for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
-          for (u32 block = p.part_start(part); block < p.part_start(part + 1); block += SLOT_BLOCKS) ring.skip();
-        }
-        continue;
-      }
-      const u32 output = (job.stored_tile(p) + warpgroup) * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
-      const float2 finish[2] = {p.finishes[output], p.finishes[output + 8]};
-      float total[COUNT];
-      _Pragma("unroll 1") for (u32 done = 0; done < PARTS_IN_JOB; done++) {
-        const u32 part = job.first_part + done;
-        float sums[COUNT];
-        sum_part(sums, p.part_start(part + 1) - p.part_start(part));
-        UNROLL for (int i = 0; i < COUNT; i++) {
-          const float2 own = finish[i % 4 / 2];
-          const float value = fmaf(sums[i], own.x, part == 0 ? own.y : 0.0f);
-          total[i] = done == 0 ? value : total[i] + value;
-        }
-      }
-      store(total, job);
+  METHOD void skip(const Job& job) {
+    for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
+      for (u32 block = p.part_start(part); block < p.part_start(part + 1); block += SLOT_BLOCKS) ring.skip();
     }
+    if constexpr (FP8_INPUTS) scales.skip();
+  }
+
+  METHOD void run(const Job& job) {
+    if (warpgroup >= job.tiles) return skip(job);
+    const u32 output = (job.stored_tile(p) + warpgroup) * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
+    const float2 finish[2] = {p.finishes[output], p.finishes[output + 8]};
+    // Adding to minus zero changes no bit.
+    float total[COUNT];
+    UNROLL for (int i = 0; i < COUNT; i++) total[i] = -0.0f;
+    _Pragma("unroll 1") for (u32 done = 0; done < PARTS_IN_JOB; done++) {
+      const u32 part = job.first_part + done;
+      float sums[COUNT];
+      sum_part(sums, p.part_start(part + 1) - p.part_start(part));
+      if constexpr (FP8_INPUTS) scale_rows(sums);
+      UNROLL for (int i = 0; i < COUNT; i++) {
+        const float2 own = finish[i % 4 / 2];
+        total[i] += fmaf(sums[i], own.x, part == 0 ? own.y : 0.0f);
+      }
+    }
+    if constexpr (FP8_INPUTS) scales.release(0), scales.advance();
+#if STAGED
+    staging.await_room();
+    stage(total, shared_address(shared) + STAGING_AT);
+    staging.publish();
+#else
+    store(total, p, job, job.first_tile + warpgroup);
+#endif
   }
 };
 
+#if CLUSTER > 1
+#define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define CLUSTERED
+#endif
+
 // `upcoming` names the first bytes of each run of weights that the next product reads, to keep memory busy until then.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) product(STEP_PARAMETERS, PRODUCT_PARAMETERS) {
+extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) product(STEP_PARAMETERS, PRODUCT_PARAMETERS) {
   const Launch launch(trace, AWAITS_BATCHES);
   u8* const shared = shared_memory();
-  const Ring<SLOTS> ring(reinterpret_cast<u64*>(shared + BARRIERS_AT));
+  const u64* barriers = reinterpret_cast<u64*>(shared + BARRIERS_AT);
+  const Slots ring(barriers);
+  const Ring<1> scales(barriers + 2 * SLOTS), staging(barriers + 2 * SLOTS + 2);
   ring.initialise(2, WARPGROUPS * 4);
-  Problem p{weights, finishes, input, output, batches, tiles, blocks, groups, 0, MIXTURE ? most_batches : 1, panel_rows};
+  if constexpr (FP8_INPUTS) scales.initialise(1, WARPGROUPS * 4);
+  if constexpr (STAGED) staging.initialise(WARPGROUPS * 4, 1);
+  Problem p{weights, finishes, input, input_scales, output, batches, tiles, blocks, groups, 0, MIXTURE ? most_batches : 1,
+            panel_rows};
   if constexpr (!MIXTURE) {
     p.rows = step->count(picked);
     if constexpr (WIDE) p.row_tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
   }
-  __syncthreads();
+  if constexpr (CLUSTER > 1) {
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
   // The next kernel starts only once the batches are written, and so may read them at once.
   if constexpr (AWAITS_BATCHES) launch.wait(), launch.release();
 
@@ -261,11 +256,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) product(STEP_PARAMETERS
     } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
       launch.wait();
       producer.stream_input();
+    } else if ((FP8_INPUTS || STAGED) && warp == WARPGROUPS * 4 + 2 && produces()) {
+      launch.wait();
+      stream_ends(p, shared_address(shared), scales, staging);
     }
   } else {
     become_consumer();
     // Consumers touch activations only once input has come, which the producer asks for after its wait.
     if (trace) launch.wait();
-    Consumer{p, shared, warp / 4, ring}.run();
+    Consumer consumer{p, shared, warp / 4, ring, scales, staging};
+    for_each_job(p, [&](const Job& job) { consumer.run(job); });
   }
 }

@@ -4,12 +4,17 @@
 // Columns of the state are independent. A block has SLAB columns of one value head of one stream; LANES threads share
 // two columns, and split their keys.
 //
-// Defined by the host: DELTA, KEY_HEADS, KEY (a head's width), VALUE_HEADS, VALUE, LANES, JOURNAL_ROWS.
+// Rows are staged in shared memory, BATCH at a time and one batch ahead, from one segment into the next.
+//
+// Defined by the host: DELTA, KEY_HEADS, KEY (a head's width), VALUE_HEADS, VALUE, LANES, JOURNAL_ROWS, BATCH, and
+// BLOCKS_EACH (that share a processor).
 #include "maths.cuh"
 
 constexpr u32 THREADS = 128, SLAB = 2 * THREADS / LANES, SLABS = (VALUE + SLAB - 1) / SLAB, QUADS = KEY / LANES / 4;
-// Rows staged at a time, and the threads that move each.
-constexpr u32 BATCH = 8, MOVERS = THREADS / BATCH;
+// The threads that move each staged row.
+constexpr u32 MOVERS = THREADS / BATCH;
+// Rows that are computed with no branch between them. The code for more would not fit the instruction cache.
+constexpr u32 RUN = 8;
 
 // A column's threads are this far apart, so that neighbours read the same keys from shared memory.
 constexpr u32 SPACING = 32 / LANES;
@@ -29,8 +34,10 @@ struct Input {
   METHOD const float* row(u32 index) const { return first + u64(index) * stride; }
 };
 
-struct Inputs {
+struct Operands {
   Input queries, keys, values, log_decays, strengths;
+  float* output;
+  u32 output_stride;
 };
 
 // One row's inputs, as this block needs them.
@@ -41,8 +48,8 @@ struct __align__(16) Staged {
 
 // The block's work on one segment: `kept` rows from the journal, and then the segment's own.
 struct Walk {
-  const Inputs& in;
-  const Segment segment;
+  const Operands& in;
+  const Segment& segment;
   float* const slot;
   const u32 head = blockIdx.x / SLABS, key_head = head / (VALUE_HEADS / KEY_HEADS), first_column = blockIdx.x % SLABS * SLAB;
 
@@ -83,6 +90,15 @@ struct Walk {
                        load(source(own, in.strengths, STRENGTHS_AT) + head));
   }
 
+  METHOD float4* stored_state() const { return reinterpret_cast<float4*>(slot + blockIdx.x * BLOCK_FLOATS) + threadIdx.x; }
+
+  // Brings the block's part of the state into L2, a line of 32 floats to a thread.
+  METHOD void prefetch_state() const {
+    for (u32 at = 32 * threadIdx.x; at < BLOCK_FLOATS; at += 32 * THREADS) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(slot + blockIdx.x * BLOCK_FLOATS + at));
+    }
+  }
+
   // The journal holds decays, and fresh rows their logarithms.
   METHOD void stage_scalars(Staged* to, u32 first, float2 scalars) const {
     if (threadIdx.x >= BATCH) return;
@@ -93,7 +109,7 @@ struct Walk {
   // Blocks that share an input write the same bytes.
   METHOD void write_journal(const Staged* batch, u32 first) const {
     const u32 item = first + threadIdx.x / MOVERS, lane = threadIdx.x % MOVERS;
-    if (item < settled() || item >= items()) return;
+    if (item < max(settled(), segment.kept) || item >= items()) return;
     const Staged& row = batch[item - first];
     float* entry = journal(item);
     const auto copy = [&](float* to, const float* from, u32 count) {
@@ -106,25 +122,32 @@ struct Walk {
     if (lane == 0) entry[DECAYS_AT + head] = row.decay, entry[STRENGTHS_AT + head] = row.strength;
   }
 
-  // Adds up each row's shares by the tree of `lane_sum`. At each level two threads swap half of their rows, so it takes
+  METHOD void write_output(u32 item, float2 sums) const {
+    const u32 row = item - segment.kept, column = first_column + own_column();
+    float* to = in.output + u64(segment.first_row + row) * in.output_stride + head * VALUE + column;
+    if (row < segment.rows && column < VALUE) *reinterpret_cast<float2*>(to) = sums;
+  }
+
+  // Adds up a run's shares by the tree of `column_sum`. At each level two threads swap half of their rows, so it takes
   // one shuffle for each value instead of three.
-  METHOD void write_outputs(float2 (&shares)[BATCH], u32 first, float* output, u32 stride) const {
+  METHOD void write_outputs(float2 (&shares)[RUN], u32 first) const {
     UNROLL for (u32 level = 1; level < LANES; level *= 2) {
-      UNROLL for (u32 i = 0; i < BATCH; i += 2 * level) {
+      UNROLL for (u32 i = 0; i < RUN; i += 2 * level) {
         const bool upper = key_lane() & level;
         const float2 kept = upper ? shares[i + level] : shares[i], given = upper ? shares[i] : shares[i + level];
         shares[i] = make_float2(kept.x + __shfl_xor_sync(ALL_LANES, given.x, level * SPACING),
                                 kept.y + __shfl_xor_sync(ALL_LANES, given.y, level * SPACING));
       }
     }
-    const u32 column = first_column + own_column();
-    UNROLL for (u32 i = 0; i < BATCH; i += LANES) {
-      const u32 row = first + i + key_lane() - segment.kept;
-      float* to = output + u64(segment.first_row + row) * stride + head * VALUE + column;
-      if (row < segment.rows && column < VALUE) *reinterpret_cast<float2*>(to) = shares[i];
-    }
+    UNROLL for (u32 i = 0; i < RUN; i += LANES) write_output(first + i + key_lane(), shares[i]);
   }
 };
+
+// The sum of the shares of a column's threads, by a fixed tree.
+DEVICE float column_sum(float share) {
+  UNROLL for (u32 level = 1; level < LANES; level *= 2) share += __shfl_xor_sync(ALL_LANES, share, level * SPACING);
+  return share;
+}
 
 struct State {
   float4 at[QUADS][2];
@@ -143,17 +166,11 @@ struct State {
     UNROLL for (u32 q = 0; q < QUADS; q++) vector[q] = reinterpret_cast<const float4*>(from)[q * LANES + key_lane()];
   }
 
-  // Returns this thread's share of the row's output.
-  METHOD float2 advance(const Staged& row) {
-    float4 key[QUADS], query[QUADS];
-    read(key, row.key), read(query, row.query);
+  METHOD void advance(const Staged& row) {
+    float4 key[QUADS];
+    read(key, row.key);
     const float decay = row.decay;
-    float recalled[2] = {dot(key, 0), dot(key, 1)};
-    UNROLL for (u32 level = 1; level < LANES && DELTA; level *= 2) {
-      UNROLL for (int column = 0; column < 2; column++) {
-        recalled[column] += __shfl_xor_sync(ALL_LANES, recalled[column], level * SPACING);
-      }
-    }
+    const float recalled[2] = {DELTA ? column_sum(dot(key, 0)) : 0.0f, DELTA ? column_sum(dot(key, 1)) : 0.0f};
     UNROLL for (int column = 0; column < 2; column++) {
       const float value = row.value[own_column() + column];
       const float update = row.strength * (DELTA ? fmaf(-decay, recalled[column], value) : value);
@@ -163,50 +180,72 @@ struct State {
                         fmaf(key[q].z, update, s.z * decay), fmaf(key[q].w, update, s.w * decay));
       }
     }
+  }
+
+  // This thread's share of the output of the row that came last.
+  METHOD float2 recall(const Staged& row) const {
+    float4 query[QUADS];
+    read(query, row.query);
     return make_float2(dot(query, 0), dot(query, 1));
   }
 };
 
+// Takes `state` through the batch that starts at item `first`, and stores it once it has taken the last settled one.
+DEVICE void run_batch(const Walk& walk, State& state, const Staged* batch, u32 first) {
+  const u32 end = min(first + BATCH, walk.items()), settled = walk.settled();
+  if (end > settled) walk.write_journal(batch, first);
+  u32 item = first;
+  // With no branches, one row's loads and output overlap its neighbours' shuffles.
+  _Pragma("unroll 1") for (; item + RUN <= end && item + RUN < settled; item += RUN) {
+    const Staged* rows = batch + (item - first);
+    float2 shares[RUN];
+    UNROLL for (u32 i = 0; i < RUN; i++) state.advance(rows[i]), shares[i] = state.recall(rows[i]);
+    walk.write_outputs(shares, item);
+  }
+  _Pragma("unroll 1") for (; item < end; item++) {
+    state.advance(batch[item - first]);
+    if (item + 1 == settled) {
+      UNROLL for (u32 i = 0; i < 2 * QUADS; i++) walk.stored_state()[i * THREADS] = state.at[i / 2][i % 2];
+    }
+    if (item < walk.segment.kept) continue;
+    const float2 shares = state.recall(batch[item - first]), sums = make_float2(column_sum(shares.x), column_sum(shares.y));
+    if (key_lane() == 0) walk.write_output(item, sums);
+  }
+}
+
 // The grid is [value head, slab][segments, in turn].
-extern "C" __global__ void __launch_bounds__(THREADS, QUADS > 4 ? 2 : 4) recur(STEP_PARAMETERS, RECUR_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) recur(STEP_PARAMETERS, RECUR_PARAMETERS) {
   const Launch launch(trace);
-  __shared__ Staged staged[2][BATCH];
-  const Inputs in{{queries, query_stride}, {keys, key_stride}, {values, value_stride}, {log_decays, decay_stride},
-                  {strengths, strength_stride}};
-  for (u32 index = blockIdx.y; index < step->segments.count; index += gridDim.y) {
-    const Walk walk{in, step->segment(index), slots + step->segment(index).slot * slot_floats};
+  extern __shared__ Staged staged[];
+  const Operands in{{queries, query_stride},     {keys, key_stride}, {values, value_stride}, {log_decays, decay_stride},
+                    {strengths, strength_stride}, output,             output_stride};
+  const auto walk_of = [&](u32 index) { return Walk{in, step->segment(index), slots + step->segment(index).slot * slot_floats}; };
+  const u32 segments = step->segments.count;
+  Staged *current = staged, *coming = staged + BATCH;
+  float2 scalars;
+  for (u32 index = blockIdx.y; index < segments; index += gridDim.y) {
+    const Walk walk = walk_of(index);
     const Segment& segment = walk.segment;
-    float4* const stored = reinterpret_cast<float4*>(walk.slot + blockIdx.x * BLOCK_FLOATS) + threadIdx.x;
     // The state was written by an earlier step, so it may be read before the wait.
     State state = {};
     if (segment.start != segment.kept) {
-      UNROLL for (u32 i = 0; i < 2 * QUADS; i++) state.at[i / 2][i % 2] = load4(&stored[i * THREADS].x);
+      UNROLL for (u32 i = 0; i < 2 * QUADS; i++) state.at[i / 2][i % 2] = load4(&walk.stored_state()[i * THREADS].x);
     }
-    if (index == blockIdx.y) launch.wait();
+    if (index == blockIdx.y) launch.wait(), scalars = walk.fetch(current, 0);
 
-    float2 scalars = walk.fetch(staged[0], 0);
     for (u32 first = 0; first < walk.items(); first += BATCH) {
-      Staged* const batch = staged[first / BATCH % 2];
-      walk.stage_scalars(batch, first, scalars);
+      walk.stage_scalars(current, first, scalars);
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncthreads();
-      scalars = walk.fetch(staged[1 - first / BATCH % 2], first + BATCH);
-      float2 shares[BATCH] = {};
-      if (first + BATCH < walk.settled()) {
-        // With no branches, one row's loads and output overlap its neighbours' shuffles.
-        UNROLL for (u32 i = 0; i < BATCH; i++) shares[i] = state.advance(batch[i]);
-      } else {
-        walk.write_journal(batch, first);
-        UNROLL for (u32 i = 0; i < BATCH; i++) {
-          if (first + i >= walk.items()) break;
-          shares[i] = state.advance(batch[i]);
-          if (first + i + 1 == walk.settled()) {
-            UNROLL for (u32 j = 0; j < 2 * QUADS; j++) stored[j * THREADS] = state.at[j / 2][j % 2];
-          }
-        }
+      const bool ends_segment = first + BATCH >= walk.items();
+      if (!ends_segment || index + gridDim.y < segments) {
+        const Walk next = walk_of(ends_segment ? index + gridDim.y : index);
+        scalars = next.fetch(coming, ends_segment ? 0 : first + BATCH);
+        if (ends_segment) next.prefetch_state();
       }
-      walk.write_outputs(shares, first, output, output_stride);
+      run_batch(walk, state, current, first);
+      Staged* const used = current;
+      current = coming, coming = used;
     }
-    __syncthreads();
   }
 }

@@ -3,13 +3,15 @@
 #pragma once
 #include "common.cuh"
 
-// Dynamic shared memory, from the first address that suits the swizzle.
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Dynamic shared memory, from the first address that suits the swizzle. The shuffle keeps it in a register: the
+// assembler would rather work it out again in every loop, from a slow special register.
 DEVICE u8* shared_memory() {
   extern __shared__ __align__(16) u8 dynamic_shared[];
-  return dynamic_shared + (0u - u32(__cvta_generic_to_shared(dynamic_shared))) % 1024;
+  const u32 aligned = (shared_address(dynamic_shared) + 1023) / 1024 * 1024;
+  return static_cast<u8*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, aligned, 0)));
 }
-
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The thread's warp, in a form that the compiler knows to be the same across the warp.
 DEVICE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
@@ -35,18 +37,14 @@ DEVICE bool produces() {
 #endif
 }
 
-// Asks for bytes to be brought into L2. Both arguments are multiples of 16.
-DEVICE void prefetch(const u8* from, u32 bytes) {
-#if HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
 // Whether copied bytes will be read again before L2 would drop them anyway.
 enum class Reuse { ONCE, AGAIN };
 
 // Each thread keeps its own place in the ring. `barriers` points to 2 * LENGTH words of 8 bytes.
-template <u32 LENGTH>
+//
+// The rings of a cluster of BLOCKS blocks move together, so that one copy can fill a slot in all of them: a slot is
+// drained only when every block's consumers have released it.
+template <u32 LENGTH, u32 BLOCKS = 1>
 struct Ring {
   u32 barriers, slot = 0, lap = 0;
 
@@ -56,7 +54,7 @@ struct Ring {
   METHOD void initialise(u32 producer_warps, u32 consumer_warps) const {
     if (threadIdx.x < LENGTH) {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(producer_warps * (HOPPER ? 1 : 32)));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(threadIdx.x)), "r"(consumer_warps));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(threadIdx.x)), "r"(consumer_warps * BLOCKS));
 #if HOPPER
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -89,6 +87,12 @@ struct Ring {
 #endif
   }
 
+  // Copies to the same place in every block of the cluster. Each of them counts the bytes in its own `open`.
+  METHOD void broadcast(u32 to, const u8* from, u32 bytes) const {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(filled(slot)), "h"(u16((1 << BLOCKS) - 1)) : "memory");
+  }
+
   METHOD void close() {
 #if !HOPPER
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(slot)) : "memory");
@@ -96,11 +100,14 @@ struct Ring {
     advance();
   }
 
-  // The producer must outlive its copies.
-  METHOD static void finish() {
+  // The producer must outlive its copies, and its block the other blocks' releases.
+  METHOD void finish() {
 #if !HOPPER
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+    if constexpr (BLOCKS > 1) {
+      for (u32 count = 0; count < LENGTH; count++, advance()) await(drained(slot), lap ^ 1);
+    }
   }
 
   // The consumers' side. Every consumer warp acquires and releases every slot.
@@ -108,8 +115,13 @@ struct Ring {
 
   METHOD void release(u32 used) const {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) {
+    const u32 lane = threadIdx.x % 32;
+    if (lane >= BLOCKS) return;
+    if constexpr (BLOCKS == 1) {
       asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(drained(used)) : "memory");
+    } else {
+      asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+                   "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(drained(used)), "r"(lane) : "memory");
     }
   }
 
@@ -118,6 +130,26 @@ struct Ring {
     release(slot);
     advance();
   }
+
+  // The other way round: warps fill a slot with ordinary stores, and one thread sends it out.
+  METHOD void await_room() const { await(drained(slot), lap ^ 1); }
+
+  METHOD void publish() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled(slot)) : "memory");
+    advance();
+  }
+
+  METHOD void send(u8* to, u32 from, u32 bytes) {
+    acquire();
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(drained(slot)) : "memory");
+    advance();
+  }
+
+  METHOD static void finish_sending() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
  private:
   METHOD u32 filled(u32 index) const { return barriers + 8 * index; }

@@ -1,7 +1,10 @@
 // The pieces from which `src/stage/rowwise` writes one kernel for a whole run of ops that stay within a row.
 // Values are f32 in registers as they are in memory, so fusing changes no bit.
+//
+// Defined by the host: THREADS, and ADDS_PLANES (whether a split product may have left its sums in parts).
 #pragma once
 #include "floats.cuh"
+#include "fp8.cuh"
 #include "maths.cuh"
 
 DEVICE uint4 to_bf16(const Octet& x) {
@@ -9,15 +12,18 @@ DEVICE uint4 to_bf16(const Octet& x) {
                     pack_bf16(x.at[6], x.at[7]));
 }
 
-DEVICE void store(const Octet& x, float* to) {
-  reinterpret_cast<float4*>(to)[0] = make_float4(x.at[0], x.at[1], x.at[2], x.at[3]);
-  reinterpret_cast<float4*>(to)[1] = make_float4(x.at[4], x.at[5], x.at[6], x.at[7]);
-}
+template <Move MOVE>
+struct Turn {
+  Loaded<MOVE> cosines, sines;
+};
 
 // A thread's place in a row of WIDTH columns, of which a block takes CHUNK: whole norm groups and whole heads.
 // Threads past the end take part in barriers, read the row's start and write nothing.
 template <u32 WIDTH, u32 CHUNK>
 struct Place {
+  static constexpr bool IS_PAIRED = WIDTH % 16 == 0 && CHUNK % 16 == 0;
+  static constexpr Move MOVE = IS_PAIRED ? Move::BY_PAIRS : Move::BY_HALVES;
+
   u32 row, column;
   bool live;
   // Eight floats for each thread.
@@ -26,7 +32,7 @@ struct Place {
   METHOD Place(u32 chunk, float* exchange) : row(blockIdx.x), exchange(exchange) {
     column = chunk * CHUNK + threadIdx.x * 8;
     live = threadIdx.x * 8 < CHUNK && column < WIDTH;
-    if (!live) column = 0;
+    if (!live) column = IS_PAIRED ? threadIdx.x % 2 * 8 : 0;
   }
 
   // Constants are padded to whole octets, and repeat every PERIOD columns.
@@ -39,8 +45,8 @@ struct Place {
 
   // MISALIGNMENT is `start` modulo 4.
   template <u32 MISALIGNMENT>
-  METHOD Octet read(const Floats& from, u32 source_row, u32 start = 0) const {
-    return from.read<MISALIGNMENT == 0>(source_row, start + column);
+  METHOD auto read(const Floats& from, u32 source_row, u32 start = 0) const {
+    return from.read<MISALIGNMENT == 0 ? MOVE : Move::BY_FLOATS>(source_row, start + column);
   }
 
   METHOD Octet broadcast(const Floats& from) const {
@@ -75,36 +81,45 @@ struct Place {
     return EACH(x.at[i] * factor);
   }
 
+  // The angles of this thread's columns. A row of `angles` is PAIRS cosines and then as many sines.
   template <u32 HEAD, u32 PAIRS>
-  METHOD Octet rotate(const Octet& x, const float* angles) const {
-    const u32 within = column % HEAD;
+  METHOD auto turn(const float* angles) const {
     const float* cosines = angles + 2 * row * PAIRS;
-    if constexpr (HEAD == 2 * PAIRS && HEAD <= 256 && HEAD >= 16 && (HEAD & (HEAD - 1)) == 0) {
-      const Octet cosine = Floats::octet<true>(cosines + within % PAIRS);
-      const Octet sine = Floats::octet<true>(cosines + PAIRS + within % PAIRS);
-      const Octet other = EACH(__shfl_xor_sync(ALL_LANES, x.at[i], PAIRS / 8));
-      return EACH(fmaf(within < PAIRS ? -other.at[i] : other.at[i], sine.at[i], x.at[i] * cosine.at[i]));
+    const u32 within = column % HEAD;
+    if constexpr (PAIRS % 8 == 0) {
+      constexpr Move ANGLES = PAIRS % 16 == 0 && HEAD % 16 == 0 ? MOVE : Move::BY_HALVES;
+      return Turn<ANGLES>{load_octet<ANGLES>(cosines + within % PAIRS), load_octet<ANGLES>(cosines + PAIRS + within % PAIRS)};
     } else {
-      return rotate_by_exchange<HEAD, PAIRS>(x, cosines, within);
+      return Turn<Move::BY_FLOATS>{{EACH(load(cosines + (within + i) % PAIRS))},
+                                   {EACH(load(cosines + PAIRS + (within + i) % PAIRS))}};
     }
   }
 
+  // Each of a head's first PAIRS columns turns with the one PAIRS after it. Any further columns stay.
+  template <u32 HEAD, u32 PAIRS, Move ANGLES>
+  METHOD Octet rotate(const Octet& x, const Turn<ANGLES>& turn) const {
+    const u32 within = column % HEAD;
+    const Octet other = partners<HEAD, PAIRS>(x, within), cosine = turn.cosines.take(), sine = turn.sines.take();
+    const Octet turned = EACH(fmaf(within + i < PAIRS ? -other.at[i] : other.at[i], sine.at[i], x.at[i] * cosine.at[i]));
+    return EACH(within + i < 2 * PAIRS ? turned.at[i] : x.at[i]);
+  }
+
   template <u32 HEAD, u32 PAIRS>
-  METHOD Octet rotate_by_exchange(const Octet& x, const float* cosines, u32 within) const {
-    // Stored [element][thread], so that neighbouring threads use neighbouring banks.
-    UNROLL for (int i = 0; i < 8; i++) exchange[i * THREADS + threadIdx.x] = x.at[i];
-    __syncthreads();
-    Octet result = x;
-    UNROLL for (int i = 0; i < 8; i++) {
-      if (live && within + i < 2 * PAIRS) {
-        const bool first = within + i < PAIRS;
-        const u32 pair = (within + i) % PAIRS, partner = threadIdx.x * 8 + i + (first ? PAIRS : -PAIRS);
-        const float other = exchange[partner % 8 * THREADS + partner / 8];
-        result.at[i] = fmaf(first ? -other : other, load(cosines + PAIRS + pair), x.at[i] * load(cosines + pair));
+  METHOD Octet partners(const Octet& x, u32 within) const {
+    if constexpr (PAIRS >= 8 && PAIRS <= 128 && (PAIRS & (PAIRS - 1)) == 0 && HEAD % (2 * PAIRS) == 0) {
+      return EACH(__shfl_xor_sync(ALL_LANES, x.at[i], PAIRS / 8));
+    } else {
+      // Stored [element][thread], so that neighbouring threads use neighbouring banks.
+      UNROLL for (int i = 0; i < 8; i++) exchange[i * THREADS + threadIdx.x] = x.at[i];
+      __syncthreads();
+      Octet other = x;
+      UNROLL for (int i = 0; i < 8; i++) {
+        const u32 partner = threadIdx.x * 8 + i + (within + i < PAIRS ? PAIRS : -PAIRS);
+        if (live && within + i < 2 * PAIRS) other.at[i] = exchange[partner % 8 * THREADS + partner / 8];
       }
+      __syncthreads();
+      return other;
     }
-    __syncthreads();
-    return result;
   }
 
   // A convolution's columns from `start`. Its weights are [tap][CHANNELS] and then the biases. A slot keeps the latest
@@ -118,21 +133,23 @@ struct Place {
       const float4* from = reinterpret_cast<const float4*>(weights + tap * CHANNELS + channel);
       return join(from[0], from[1]);
     };
-    Octet sum = weight(TAPS), x;
+    // Each tap's input is loaded with no branch, from the step's rows or from the ring, so that all are in flight at once.
+    Loaded<MOVE> inputs[TAPS];
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
       const u32 back = TAPS - 1 - tap;
-      if (back > position) {
-        x = EACH(0.0f);
-      } else if (position - back >= segment.start) {
-        x = input.read<true>(row - back, channel);
-      } else {
-        x = Floats::octet<true>(ring + (position - back - segment.skipped_before) % RING * CHANNELS);
-      }
-      const Octet factor = weight(tap);
-      sum = EACH(fmaf(factor.at[i], x.at[i], sum.at[i]));
+      const bool is_fresh = back <= position - segment.start;
+      const float* fresh = input.first + u64(row - back) * input.stride + channel;
+      const float* kept = ring + (position - back - segment.skipped_before) % RING * CHANNELS;
+      inputs[tap] = Floats{is_fresh ? fresh : kept, 0, is_fresh ? input.plane : 0, input.may_have_planes}.read<MOVE>(0, 0);
     }
-    if (live && position - segment.start >= segment.skipped - segment.skipped_before) {
-      store(x, ring + (position - segment.skipped) % RING * CHANNELS);
+    Octet sum = weight(TAPS), x;
+    UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
+      x = inputs[tap].take();
+      const Octet factor = weight(tap);
+      sum = EACH(fmaf(factor.at[i], TAPS - 1 - tap > position ? 0.0f : x.at[i], sum.at[i]));
+    }
+    if (position - segment.start >= segment.skipped - segment.skipped_before) {
+      store_octet<MOVE>(x, ring + (position - segment.skipped) % RING * CHANNELS, live);
     }
     return sum;
   }
@@ -145,7 +162,7 @@ struct Place {
     Octet sum = EACH(0.0f);
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
       if (tap > row - first_row) break;
-      const Octet x = input.read<true>(row - tap, column);
+      const Octet x = input.read<MOVE>(row - tap, column).take();
       Octet added;
       UNROLL for (int i = 0; i < 8; i++) {
         added.at[i] = GROUP % 8 == 0 && i > 0 ? added.at[0] : dynamic.one(row, tap * GROUPS + (column + i) / GROUP);
@@ -170,14 +187,14 @@ struct Place {
     }
     Octet sum = EACH(0.0f);
     UNROLL for (u32 k = 0; k < ACTIVE; k++) {
-      const Octet x = outputs.read<true>(rows[k], column);
+      const Octet x = outputs.read<MOVE>(rows[k], column).floats;
       sum = EACH(weights[k] == 0.0f ? sum.at[i] : fmaf(weights[k], x.at[i], sum.at[i]));
     }
-    return sum;
+    return Loaded<MOVE>{sum}.take();
   }
 
   METHOD void write(const Octet& x, float* to) const {
-    if (live) store(x, to + u64(row) * ((WIDTH + 7) / 8 * 8) + column);
+    store_octet<MOVE>(x, to + u64(row) * ((WIDTH + 7) / 8 * 8) + column, live);
   }
 
   // Writes column `within` of a row of EXTENT columns in panels. The last thread fills the last panel with zeros.
@@ -194,6 +211,12 @@ struct Place {
 
   METHOD void write_operand(const Octet& x, u8* to, u32 panel_rows) const {
     write_panels<WIDTH>(to_bf16(trimmed(x)), to, panel_rows, row, column);
+  }
+
+  // The chunk is the whole row.
+  METHOD void write_fp8(const Octet& x, u8* codes, float* scales, u32 panel_rows) const {
+    const uint4 octets[1] = {live ? to_bf16(trimmed(x)) : make_uint4(0, 0, 0, 0)};
+    write_fp8_row<WIDTH>(octets, row, codes, scales, panel_rows);
   }
 
   // Queries are [cache head][panel][row, SHARERS][64]: the heads that share keys are rows of one product.

@@ -11,9 +11,17 @@
 // A panel of 64 rows.
 constexpr u32 TILE_BYTES = 64 * PANEL_ROW_BYTES;
 
+// Reads a step's first operand from a panel of 64 rows.
+DEVICE void read_operand(u32 (&a)[4], u32 panel, u32 step) {
+  const u32 lane = threadIdx.x % 32, row = threadIdx.x % WARPGROUP / 32 * 16 + lane % 16;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(panel + swizzled(row, 16 * step + lane / 16 * 8)) : "memory");
+}
+
 #if HOPPER && !SYNC_MMA
 
-// Written by `src/source.rs`, because each N needs its own list of operands.
+// Written by `src/kernel/headers.rs`, because each N needs its own list of operands.
 #include "wgmma.cuh"
 
 // 128-byte swizzle; 1,024 bytes between groups of eight rows; TILE_BYTES between panels.
@@ -31,22 +39,28 @@ DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// `b` is a panel of N rows, each a column of the product.
+// `b` is a panel of N rows, each a column of the product. With `fresh`, the sums start from zero.
 template <int COUNT>
-DEVICE void multiply(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
-  wgmma<0>(sums, a, descriptor(b) + 2 * step);
+DEVICE void multiply(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step, bool fresh) {
+  wgmma<0>(sums, a, descriptor(b) + 2 * step, !fresh);
 }
 
-// `a` is a panel too. With `fresh`, the sums start from zero.
+// The same bytes as FP8, so that a step sums 32 columns. Only Hopper has these bits.
+template <int COUNT>
+DEVICE void multiply_fp8(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
+  wgmma_fp8(sums, a, descriptor(b) + 2 * step);
+}
+
+// `a` is a panel too.
 template <int COUNT>
 DEVICE void multiply_panels(float (&sums)[COUNT], u32 a, u32 b, u32 step, bool fresh) {
-  wgmma(sums, descriptor(a) + 2 * step, descriptor(b) + 2 * step, fresh ? 0 : 1);
+  wgmma(sums, descriptor(a) + 2 * step, descriptor(b) + 2 * step, !fresh);
 }
 
 // `b` is N / 64 panels of 64 rows, summed over their rows.
 template <int COUNT>
-DEVICE void multiply_across(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
-  wgmma<1>(sums, a, descriptor(b) + 16 * PANEL_ROW_BYTES / 16 * step);
+DEVICE void multiply_across(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step, bool fresh) {
+  wgmma<1>(sums, a, descriptor(b) + 16 * PANEL_ROW_BYTES / 16 * step, !fresh);
 }
 
 #else
@@ -64,7 +78,13 @@ DEVICE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 template <int COUNT>
-DEVICE void multiply(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
+DEVICE void clear_if(bool fresh, float (&sums)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; i++) sums[i] = fresh ? 0.0f : sums[i];
+}
+
+template <int COUNT>
+DEVICE void multiply(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step, bool fresh) {
+  clear_if(fresh, sums);
   const u32 lane = threadIdx.x % 32, from = b + swizzled(lane % 8, 16 * step + (lane & 8));
   UNROLL for (int j = 0; j < COUNT / 4; j++) {
     u32 b0, b1;
@@ -76,17 +96,14 @@ DEVICE void multiply(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
 
 template <int COUNT>
 DEVICE void multiply_panels(float (&sums)[COUNT], u32 a, u32 b, u32 step, bool fresh) {
-  const u32 lane = threadIdx.x % 32, row = threadIdx.x % WARPGROUP / 32 * 16 + lane % 16;
   u32 held[4];
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(held[0]), "=r"(held[1]), "=r"(held[2]), "=r"(held[3])
-               : "r"(a + swizzled(row, 16 * step + lane / 16 * 8)) : "memory");
-  UNROLL for (int i = 0; i < COUNT; i++) sums[i] = fresh ? 0.0f : sums[i];
-  multiply(sums, held, b, step);
+  read_operand(held, a, step);
+  multiply(sums, held, b, step, fresh);
 }
 
 template <int COUNT>
-DEVICE void multiply_across(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step) {
+DEVICE void multiply_across(float (&sums)[COUNT], const u32 (&a)[4], u32 b, u32 step, bool fresh) {
+  clear_if(fresh, sums);
   const u32 row = 16 * step + threadIdx.x % 16;
   UNROLL for (int j = 0; j < COUNT / 4; j++) {
     u32 b0, b1;
@@ -104,6 +121,7 @@ DEVICE void pin(float (&sums)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-DEVICE void pin(u32 (&a)[4][4]) {
-  UNROLL for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+template <int STEPS>
+DEVICE void pin(u32 (&a)[STEPS][4]) {
+  UNROLL for (int i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }

@@ -61,6 +61,7 @@ DEVICE u32 spread(u32 pair, bool high) {
 DEVICE u32 shift(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
 
 // `Block` is a thread's part of a block as stored: `read` loads it, and `widen` gives its weights.
+// FP8 weights that meet FP8 inputs need no widening either, and are laid out as if each two were a bf16.
 #if FORMAT == BF16
 
 struct Block {

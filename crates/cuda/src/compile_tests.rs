@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use verbatim_contract::Suite;
-use verbatim_program::{Limits, Program};
+use verbatim_program::{Arithmetic, Limits, Program};
 
 use crate::ceilings;
 use crate::compile::Compiler;
@@ -34,10 +34,16 @@ fn programs() -> Vec<(String, Program)> {
     Suite::programs().unwrap().into_iter().chain(models).collect()
 }
 
+/// The arithmetic with the most kernels that this GPU can run.
+fn arithmetic_for(gpu: &GpuSpec) -> Arithmetic {
+    if gpu.hopper { Arithmetic::CUDA_1_FP8 } else { Arithmetic::CUDA_1 }
+}
+
 fn launches(programs: &[(String, Program)], gpu: &GpuSpec) -> Vec<Launch> {
     let mut launches = Vec::new();
     for (name, program) in programs {
-        let passes = Passes::new(program, &LIMITS, gpu).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let passes =
+            Passes::new(program, arithmetic_for(gpu), &LIMITS, gpu).unwrap_or_else(|error| panic!("{name}: {error}"));
         for plan in passes.plans() {
             launches.extend(StepShape::covering(&LIMITS).iter().flat_map(|shape| plan.stages.launches(shape)));
         }
@@ -76,7 +82,8 @@ fn the_contract_reaches_every_kernel_and_row_op() {
 }
 
 /// The settings that select code in a kernel, as opposed to sizes.
-const SWITCHES: &str = "SYNC_MMA FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS HEAD \
+const SWITCHES: &str = "SYNC_MMA FP8_INPUTS STAGED CLUSTER FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE \
+                        MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS BLOCKS_EACH ADDS_PLANES HEAD \
                         FOLDS LAST_KEY DELTA LANES SOFTMAX";
 
 /// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a

@@ -7,17 +7,30 @@ use verbatim_program::{Adjustment, Pick, Segment, SlotId, Step, Token, Transfer}
 
 use crate::kernel::constants::NONE;
 use crate::kernel::records::{AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
+use crate::layout::state::MOST_WAITING_ROWS;
 use crate::passes::Passes;
 use crate::plan::LaunchPlan;
 use crate::shape::{StepShape, bucket};
 use crate::stage::attention::work::{self, PlacedSegment};
 
+/// With fewer streams, going through a journal again costs more than writing their states.
+const FEWEST_WAITING_SEGMENTS: usize = 4;
+
 #[derive(Default)]
 pub struct Encoder {
     /// The newest step.
     words: Vec<u32>,
-    /// For each slot, [`SegmentRecord::skipped`] after its last segment. It is part of the slot's state, kept on the host.
-    skipped: HashMap<SlotId, u32>,
+    slots: HashMap<SlotId, SlotCounts>,
+}
+
+/// The part of a slot's state that is kept on the host, as it is after the slot's last segment.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct SlotCounts {
+    /// See [`SegmentRecord::skipped`].
+    skipped: u32,
+    /// The rows in the recurrences' journals, before any tentative ones, that are sure to be kept and not yet folded.
+    waiting: u32,
 }
 
 /// Where and how a step's picks are made.
@@ -34,19 +47,19 @@ impl Encoder {
         &self.words
     }
 
-    pub fn skipped(&self, slot: SlotId) -> u32 {
-        self.skipped.get(&slot).copied().unwrap_or(0)
+    pub fn slot_counts(&self, slot: SlotId) -> SlotCounts {
+        self.slots.get(&slot).copied().unwrap_or_default()
     }
 
-    pub fn set_skipped(&mut self, slot: SlotId, skipped: u32) {
-        self.skipped.insert(slot, skipped);
+    pub fn set_slot_counts(&mut self, slot: SlotId, counts: SlotCounts) {
+        self.slots.insert(slot, counts);
     }
 
     /// Replaces the words with those of `step`, which has been checked against `plan`, and returns its shape.
     pub fn encode(&mut self, passes: &Passes, plan: &LaunchPlan, step: &Step, picks: PickSettings) -> StepShape {
         for transfer in &step.transfers {
             if let Transfer::Slot { from, to } = *transfer {
-                self.set_skipped(to, self.skipped(from));
+                self.set_slot_counts(to, self.slot_counts(from));
             }
         }
         self.words.clear();
@@ -70,7 +83,8 @@ impl Encoder {
         self.words[..header.len()].copy_from_slice(header);
 
         let draws = step.segments.iter().flat_map(|segment| &segment.picks).any(|pick| pick.sampler.temperature != 0.0);
-        StepShape { rows: bucket(step.rows()), picks: bucket(step.picks()), attention, merges, draws }
+        let (rows, picks) = (bucket(step.rows()), bucket(step.picks()));
+        StepShape { rows, picks, is_one_row: step.rows() == 1, attention, merges, draws }
     }
 
     fn append<T: Pod>(&mut self, records: impl IntoIterator<Item = T>) -> List {
@@ -99,11 +113,12 @@ impl Encoder {
 
     /// `history` is the most earlier rows that a convolution reads.
     fn append_segments(&mut self, segments: &[PlacedSegment], history: usize) -> List {
-        let records: Vec<_> = segments.iter().map(|placed| self.segment_record(placed, history)).collect();
+        let may_wait = segments.len() >= FEWEST_WAITING_SEGMENTS;
+        let records: Vec<_> = segments.iter().map(|placed| self.segment_record(placed, history, may_wait)).collect();
         self.append(records)
     }
 
-    fn segment_record(&mut self, placed: &PlacedSegment, history: usize) -> SegmentRecord {
+    fn segment_record(&mut self, placed: &PlacedSegment, history: usize, may_wait: bool) -> SegmentRecord {
         let (segment, rows) = (placed.segment, placed.segment.tokens.len());
         let mut record = SegmentRecord {
             first_row: placed.first_row as u32,
@@ -112,14 +127,22 @@ impl Encoder {
             tentative: segment.tentative as u32,
             ..Zeroable::zeroed()
         };
-        if let Some(folded) = segment.folded {
-            let unstored_rows = rows.saturating_sub(segment.tentative + history);
-            record.slot = folded.slot;
-            record.kept = folded.kept as u32;
-            record.skipped_before = if segment.start == 0 { 0 } else { self.skipped(folded.slot) };
-            record.skipped = record.skipped_before + unstored_rows as u32;
-            self.set_skipped(folded.slot, record.skipped);
+        let Some(folded) = segment.folded else { return record };
+        let before = if segment.start == 0 { SlotCounts::default() } else { self.slot_counts(folded.slot) };
+        let unstored_rows = rows.saturating_sub(segment.tentative + history) as u32;
+        record.slot = folded.slot;
+        record.kept = before.waiting + folded.kept as u32;
+        record.skipped_before = before.skipped;
+        record.skipped = before.skipped + unstored_rows;
+
+        // Rows wait by being treated as tentative, together with all the journal's before them.
+        let sure_rows = record.kept + record.rows - record.tentative;
+        let waits = may_wait && unstored_rows == 0 && sure_rows as usize <= MOST_WAITING_ROWS;
+        if waits {
+            record.tentative += sure_rows;
         }
+        let waiting = if waits { sure_rows } else { 0 };
+        self.set_slot_counts(folded.slot, SlotCounts { skipped: record.skipped, waiting });
         record
     }
 

@@ -22,7 +22,7 @@ pub const FAULTS: [Fault; 13] = [
     Fault {
         name: "a split chosen by row count",
         cases: "siblings/q4g64+q4g64+q4g64/width",
-        file: "product.cu",
+        file: "jobs.cuh",
         right: "return part * blocks / PARTS;",
         wrong: "return part * blocks / PARTS + (PARTS > 1 && TILE_ROWS > 16 && part == 1);",
     },

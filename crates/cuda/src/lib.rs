@@ -40,7 +40,9 @@ mod stage;
 
 use std::sync::Arc;
 
-use verbatim_program::{Backend, Ceilings, Executor, Footprint, Limits, Pools, Program, Progress, Result};
+use verbatim_program::{
+    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result,
+};
 
 use crate::driver::Gpu;
 pub use crate::executor::{CudaExecutor, KernelTime};
@@ -57,6 +59,7 @@ pub type Control = (&'static str, &'static str, Box<dyn Backend>);
 #[derive(Clone)]
 pub struct Cuda {
     library: Arc<Library>,
+    arithmetic: Arithmetic,
 }
 
 impl Cuda {
@@ -64,7 +67,15 @@ impl Cuda {
     pub fn new() -> Result<Self> {
         let gpu = Gpu::open()?;
         let spec = gpu.spec;
-        Ok(Self { library: Arc::new(Library::new(gpu, spec, None)?) })
+        Ok(Self { library: Arc::new(Library::new(gpu, spec, None)?), arithmetic: ARITHMETIC })
+    }
+
+    /// The same GPU with another arithmetic, which rounds inputs to FP8 where a checkpoint asks for that.
+    pub fn with_fp8_inputs(&self) -> Result<Self> {
+        if !self.library.spec.hopper {
+            return Err(Error::Unsupported(format!("FP8 inputs on {}: they need an H100 or H200", self.describe())));
+        }
+        Ok(Self { library: self.library.clone(), arithmetic: Arithmetic::CUDA_1_FP8 })
     }
 
     /// The same GPU with the instructions that every supported one has. It gives the same bits.
@@ -82,7 +93,10 @@ impl Cuda {
     }
 
     fn variant(&self, spec: GpuSpec, fault: Option<&Fault>) -> Result<Self> {
-        Ok(Self { library: Arc::new(Library::new(self.library.gpu.clone(), spec, fault)?) })
+        Ok(Self {
+            library: Arc::new(Library::new(self.library.gpu.clone(), spec, fault)?),
+            arithmetic: self.arithmetic,
+        })
     }
 
     /// As [`Backend::load`], with the executor's own type, which can also profile.
@@ -93,7 +107,7 @@ impl Cuda {
         pools: &Pools,
         progress: Progress,
     ) -> Result<CudaExecutor> {
-        CudaExecutor::load(&self.library, program, limits, pools, progress)
+        CudaExecutor::load(&self.library, self.arithmetic, program, limits, pools, progress)
     }
 }
 
@@ -103,7 +117,7 @@ impl Backend for Cuda {
     }
 
     fn arithmetic(&self) -> String {
-        format!("{}-sm{}", ARITHMETIC.name, self.library.spec.capability)
+        format!("{}-sm{}", self.arithmetic.name, self.library.spec.capability)
     }
 
     fn free_memory(&self) -> Result<usize> {
@@ -111,8 +125,8 @@ impl Backend for Cuda {
         self.library.gpu.free_memory()
     }
 
-    fn rules(&self) -> Option<verbatim_program::Arithmetic> {
-        Some(ARITHMETIC)
+    fn rules(&self) -> Option<Arithmetic> {
+        Some(self.arithmetic)
     }
 
     fn saturation(&self) -> verbatim_program::Saturation {
@@ -124,7 +138,7 @@ impl Backend for Cuda {
     }
 
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
-        Ok(Passes::new(program, limits, &self.library.spec)?.footprint())
+        Ok(Passes::new(program, self.arithmetic, limits, &self.library.spec)?.footprint())
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {

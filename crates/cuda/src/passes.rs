@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use verbatim_program::{Error, Footprint, Limits, Program, Result};
+use verbatim_program::{Arithmetic, Error, Footprint, Limits, Program, Result};
 
 use crate::kernel::constants::OCTET;
 use crate::kernel::source::Kernel;
@@ -34,11 +34,16 @@ pub struct Passes {
 }
 
 impl Passes {
-    pub fn new(program: &Program, limits: &Limits, gpu: &GpuSpec) -> Result<Self> {
+    pub fn new(program: &Program, arithmetic: Arithmetic, limits: &Limits, gpu: &GpuSpec) -> Result<Self> {
         let (mut weights, state) = (WeightLayout::default(), StreamState::new(program, limits));
         let mut lower_pass = |pass: &Program| {
             let scratch = ScratchBuffers::new(limits);
-            lower(pass, gpu, Reservations { limits: *limits, weights: &mut weights, state: &state, scratch })
+            lower(
+                pass,
+                arithmetic,
+                gpu,
+                Reservations { limits: *limits, weights: &mut weights, state: &state, scratch },
+            )
         };
         let target = lower_pass(program)?;
         let draft = program.draft_pass().map(|draft| lower_pass(&draft.program)).transpose()?;

@@ -16,6 +16,8 @@ pub struct StepShape {
     /// The step's rows and picks, each rounded up by [`bucket`]. Panels have this many rows.
     pub rows: usize,
     pub picks: usize,
+    /// Whether the step has just one row, which meets too few of a mixture's experts to fill the GPU.
+    pub is_one_row: bool,
     pub attention: AttentionMode,
     /// Whether some query's keys were divided between blocks, so that the merge kernel must run.
     pub merges: bool,
@@ -41,7 +43,7 @@ impl StepShape {
     /// The shape that launches every kernel and uses every buffer to the full.
     pub fn largest(limits: &Limits) -> Self {
         let (rows, picks) = (bucket(limits.rows), bucket(limits.picks));
-        Self { rows, picks, attention: AttentionMode::MergeInPlace, merges: true, draws: true }
+        Self { rows, picks, is_one_row: false, attention: AttentionMode::MergeInPlace, merges: true, draws: true }
     }
 
     /// Shapes that between them use every kernel that a step within `limits` can.
@@ -55,7 +57,13 @@ impl StepShape {
             }
             rows = bucket(rows + 1);
         }
+        shapes.extend([shapes[0], shapes[1]].map(|shortest| Self { is_one_row: true, ..shortest }));
         shapes
+    }
+
+    /// Whether the step is likely to hold a run of prompt rows.
+    pub fn has_long_segment(&self) -> bool {
+        self.attention == AttentionMode::MergeInPlace
     }
 
     /// The rounded number of these rows.

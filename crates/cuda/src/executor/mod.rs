@@ -13,7 +13,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use verbatim_program::{
-    Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step, Transfer,
+    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
+    Transfer,
 };
 
 use self::mailbox::Mailbox;
@@ -22,7 +23,7 @@ pub use self::profile::KernelTime;
 use self::profile::{Trace, kernel_times};
 use self::upload::upload_weights;
 use crate::driver::{Call, Graph, Memory, Scalar, Stream};
-use crate::encode::{Encoder, PickSettings};
+use crate::encode::{Encoder, PickSettings, SlotCounts};
 use crate::kernel::argument::Region;
 use crate::library::Library;
 use crate::passes::{Pass, Passes};
@@ -53,13 +54,14 @@ pub struct CudaExecutor {
 impl CudaExecutor {
     pub(crate) fn load(
         library: &Arc<Library>,
+        arithmetic: Arithmetic,
         program: &Program,
         limits: &Limits,
         pools: &Pools,
         progress: Progress,
     ) -> Result<Self> {
         let gpu = &library.gpu;
-        let passes = Passes::new(program, limits, &library.spec)?;
+        let passes = Passes::new(program, arithmetic, limits, &library.spec)?;
         gpu.bind()?;
         let stream = Stream::new(gpu)?;
         // Before the weights are read, so that too little memory is found at once.
@@ -241,7 +243,7 @@ impl Executor for CudaExecutor {
         let place = self.memory.locate(unit)?;
         let mut saved = self.stream.read(place.pool, place.offset(), place.bytes)?;
         if let StateUnit::Slot(slot) = unit {
-            saved.extend(self.encoder.skipped(slot).to_le_bytes());
+            saved.extend(bytemuck::bytes_of(&self.encoder.slot_counts(slot)));
         }
         Ok(saved)
     }
@@ -251,9 +253,9 @@ impl Executor for CudaExecutor {
         let place = self.memory.locate(unit)?;
         match (unit, saved.split_at_checked(place.bytes)) {
             (StateUnit::Page { .. }, Some((page, []))) => self.stream.write(place.pool, place.offset(), page),
-            (StateUnit::Slot(slot), Some((state, &[a, b, c, d]))) => {
+            (StateUnit::Slot(slot), Some((state, counts))) if counts.len() == size_of::<SlotCounts>() => {
                 self.stream.write(place.pool, place.offset(), state)?;
-                self.encoder.set_skipped(slot, u32::from_le_bytes([a, b, c, d]));
+                self.encoder.set_slot_counts(slot, bytemuck::pod_read_unaligned(counts));
                 Ok(())
             }
             _ => Err(Error::InvalidStep(format!("{} bytes do not fit {unit:?}", saved.len()))),

@@ -23,6 +23,7 @@ const fn entry<A>(file: &'static str, name: &'static str) -> KernelEntry<A> {
 
 pub const ANGLES: KernelEntry<AnglesArguments> = entry("angles.cu", "angles");
 pub const EMBED: KernelEntry<EmbedArguments> = entry("embed.cu", "embed");
+pub const ROUND_INPUTS: KernelEntry<RoundInputsArguments> = entry("fp8.cu", "round_inputs");
 pub const PRODUCT: KernelEntry<ProductArguments> = entry("product.cu", "product");
 pub const ATTENTION: KernelEntry<AttentionArguments> = entry("attention.cu", "attention");
 pub const MERGE: KernelEntry<MergeArguments> = entry("merge.cu", "merge");
@@ -100,11 +101,21 @@ parameters! {
         blocks: usize,
     }
 
+    RoundInputsArguments as ROUND_INPUTS_PARAMETERS {
+        picked: RowSet,
+        /// Panels of `panel_rows` rows: of bf16, and of FP8.
+        input: Pointer<u8>,
+        output: Pointer<u8> as Written,
+        scales: Pointer<f32> as Written,
+        panel_rows: usize,
+    }
+
     ProductArguments as PRODUCT_PARAMETERS {
         weights: Pointer<u8>,
         finishes: Pointer<Finish>,
-        /// Panels.
+        /// Panels, and a scale for each row if they are FP8.
         input: Pointer<u8>,
+        input_scales: Option<Pointer<f32>>,
         /// Rows of f32, or panels if the kernel applies an activation.
         output: Pointer<u8> as Written,
         /// A mixture's batches, and the most that there can be.

@@ -17,14 +17,18 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "ceilings.cu",
         "common.cuh",
         "embed.cu",
+        "epilogue.cuh",
         "floats.cuh",
-        "recur.cu",
-        "route.cu",
+        "fp8.cu",
+        "fp8.cuh",
+        "jobs.cuh",
         "maths.cuh",
         "merge.cu",
         "picking.cuh",
         "product.cu",
+        "recur.cu",
         "ring.cuh",
+        "route.cu",
         "rowwise.cuh",
         "sample.cu",
         "select.cu",
@@ -42,33 +46,41 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     written.into_iter().chain(generated).collect()
 });
 
-/// `wgmma` with its first operand in registers for each tile width, and in shared memory for a tile of scores.
+/// The widths of the products that kernels ask for.
+const WGMMA_COLUMNS: [usize; 9] = [8, 16, 32, 64, 96, 128, 176, 192, 256];
+
+/// For each width, `wgmma` in bf16 and in FP8 with its first operand in registers; and one with it in shared memory, for
+/// a tile of scores. Unless `keep` is set, the sums start from zero.
 fn wgmma_header() -> String {
     let list = |count: usize, item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    let parts = |columns: usize| {
-        let count = columns / 2;
-        let sums = list(count, &|index| format!("%{index}"));
-        let instruction = format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {{{sums}}}");
-        (count, instruction, list(count, &|index| format!("\"+f\"(sums[{index}])")))
-    };
+    // The operands of an `asm` are numbered in order, and the sums come first.
+    let numbered = |first: usize, count: usize| list(count, &|index| format!("%{}", first + index));
+    let outputs = |count: usize| list(count, &|index| format!("\"+f\"(sums[{index}])"));
     let mut text = String::new();
-    for columns in [8, 16, 32, 64, 96, 128, 176, 192, 256] {
-        let (count, instruction, sums) = parts(columns);
-        let (a, b, transposed) = (list(4, &|index| format!("%{}", count + index)), count + 4, count + 5);
+    for columns in WGMMA_COLUMNS {
+        let count = columns / 2;
+        let operands = format!("{{{}}}, {{{}}}, %{}", numbered(0, count), numbered(count, 4), count + 4);
+        let (keep, transposed, outputs) = (count + 5, count + 6, outputs(count));
         let _ = writeln!(
             text,
-            r#"template <int TRANSPOSED> DEVICE void wgmma(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
-  asm volatile("{instruction}, {{{a}}}, %{b}, 1, 1, 1, %{transposed};"
-               : {sums} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED));
+            r#"template <int TRANSPOSED> DEVICE void wgmma(float (&sums)[{count}], const u32 (&a)[4], u64 b, u32 keep) {{
+  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %{keep}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {operands}, keep, 1, 1, %{transposed}; }}"
+               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(keep), "n"(TRANSPOSED));
+}}
+DEVICE void wgmma_fp8(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k32.f32.e4m3.e4m3 {operands}, 1, 1, 1;"
+               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }}"#
         );
     }
-    let (_, instruction, sums) = parts(64);
+    let (sums, outputs) = (numbered(0, 32), outputs(32));
     let _ = writeln!(
         text,
         r#"DEVICE void wgmma(float (&sums)[32], u64 a, u64 b, u32 keep) {{
-  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %34, 0; {instruction}, %32, %33, keep, 1, 1, 0, 0; }}"
-               : {sums} : "l"(a), "l"(b), "r"(keep));
+  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %34, 0;"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {{{sums}}}, %32, %33, keep, 1, 1, 0, 0; }}"
+               : {outputs} : "l"(a), "l"(b), "r"(keep));
 }}"#
     );
     text

@@ -67,7 +67,9 @@ records! {
         rows: u32,
         start: u32,
         slot: u32,
+        /// Rows of the journal that come before the segment's own.
         kept: u32,
+        /// How many of the last of all those rows are not folded into the stored state.
         tentative: u32,
         /// How many of the stream's positions were never stored in the slot's rings, before this segment and with it.
         /// A ring is indexed by position less that count, so a segment's last rows land just after the earlier rows

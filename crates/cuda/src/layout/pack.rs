@@ -8,7 +8,7 @@ use crate::kernel::constants::WARPGROUP;
 use crate::kernel::records::Finish;
 use crate::kernel::source::Defines;
 
-/// Outputs in a tile, and inputs in a block.
+/// Outputs in a tile, and inputs in a block. A block that meets FP8 inputs has twice as many.
 pub const TILE: usize = 64;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +24,8 @@ pub struct Pack {
     /// If set, members come in pairs of gate and up, whose rows alternate by eights so that one thread gets both.
     /// Either way each member is padded to whole tiles.
     pub interleaved: bool,
+    /// Whether the weights are FP8 and meet FP8 inputs, so that tensor cores take them as they are.
+    pub fp8_inputs: bool,
 }
 
 /// Buffers that one thread reuses from tile to tile.
@@ -35,11 +37,12 @@ pub struct Workspace {
 
 impl Pack {
     pub fn stacked(matrices: impl IntoIterator<Item = Matrix>) -> Self {
-        Self { members: matrices.into_iter().map(|matrix| Member { matrix, bias: None }).collect(), interleaved: false }
+        let members = matrices.into_iter().map(|matrix| Member { matrix, bias: None }).collect();
+        Self { members, interleaved: false, fp8_inputs: false }
     }
 
     pub fn encoding(&self) -> Encoding {
-        Encoding(self.members[0].matrix.format())
+        Encoding { format: self.members[0].matrix.format(), fp8_inputs: self.fp8_inputs }
     }
 
     pub fn tiles(&self) -> usize {
@@ -47,7 +50,7 @@ impl Pack {
     }
 
     pub fn blocks(&self) -> usize {
-        self.members[0].matrix.columns().div_ceil(TILE)
+        self.members[0].matrix.columns().div_ceil(self.encoding().block_columns())
     }
 
     pub fn tile_bytes(&self) -> usize {
@@ -97,16 +100,28 @@ impl Pack {
 
 /// A format as it lies on the device. Floats of every type become bf16, which is what tensor cores multiply.
 #[derive(Debug, Clone, Copy)]
-pub struct Encoding(Format);
+pub struct Encoding {
+    format: Format,
+    fp8_inputs: bool,
+}
 
 impl Encoding {
+    /// Whether tensor cores take the weights with no widening. Two FP8 weights then count as one code of 16 bits.
+    fn is_direct(self) -> bool {
+        self.fp8_inputs || matches!(self.format, Format::Float(_))
+    }
+
+    pub fn block_columns(self) -> usize {
+        if self.fp8_inputs { 2 * TILE } else { TILE }
+    }
+
     fn code_words(self) -> usize {
-        WARPGROUP * if let Format::Float(_) = self.0 { 16 } else { self.0.code_bits() }
+        WARPGROUP * if self.is_direct() { 16 } else { self.format.code_bits() }
     }
 
     /// Words of scales for the two rows that four threads share.
     fn record_words(self) -> usize {
-        match self.0 {
+        match self.format {
             Format::Float(_) | Format::Fp8 => 0,
             Format::Affine { group, scale_type, .. } => TILE.div_ceil(group) * scale_type.bytes(),
             Format::Nvfp4 | Format::Fp8Block => 2,
@@ -115,7 +130,7 @@ impl Encoding {
 
     /// The kernel widens weights to their value over two to this power.
     fn shrink(self) -> i32 {
-        match self.0 {
+        match self.format {
             Format::Affine { .. } => 32,
             Format::Nvfp4 => 20,
             Format::Float(_) | Format::Fp8 | Format::Fp8Block => 0,
@@ -128,7 +143,7 @@ impl Encoding {
 
     pub fn defines(self) -> Defines {
         let defines = Defines::default().with("BLOCK_BYTES", self.block_bytes());
-        match self.0 {
+        match self.format {
             Format::Float(_) => defines.with("FORMAT", "BF16"),
             Format::Affine { bits, group, scale_type } => defines
                 .with("FORMAT", "AFFINE")
@@ -136,6 +151,7 @@ impl Encoding {
                 .with("GROUPS", TILE.div_ceil(group))
                 .with("SCALE_TYPE", scale_type.to_string().to_uppercase()),
             Format::Nvfp4 => defines.with("FORMAT", "NVFP4"),
+            Format::Fp8 if self.fp8_inputs => defines.with("FORMAT", "BF16"),
             Format::Fp8 => defines.with("FORMAT", "FP8"),
             Format::Fp8Block => defines.with("FORMAT", "FP8_BLOCK"),
         }
@@ -144,11 +160,11 @@ impl Encoding {
     /// Puts row `index` of the workspace's rows at `place` in a tile. Returns the factor of its sums.
     fn write_row(self, work: &mut Workspace, index: usize, columns: usize, place: usize, tile: &mut [u32]) -> f32 {
         let Workspace { rows, codes } = work;
-        let stored = &rows.codes[index * self.0.code_bytes(columns)..][..self.0.code_bytes(columns)];
+        let stored = &rows.codes[index * self.format.code_bytes(columns)..][..self.format.code_bytes(columns)];
         self.unpack(stored, columns, codes);
-        let groups = index * self.0.groups(columns)..(index + 1) * self.0.groups(columns);
+        let groups = index * self.format.groups(columns)..(index + 1) * self.format.groups(columns);
         let (scales, biases) = (&rows.scales[groups.clone()], rows.biases.get(groups).unwrap_or_default());
-        if self.0 == Format::Nvfp4 {
+        if self.format == Format::Nvfp4 {
             // The kernel's scales are positive.
             for (codes, &scale) in codes.chunks_mut(NVFP4_GROUP).zip(scales).filter(|(_, scale)| **scale <= 0.0) {
                 codes.iter_mut().for_each(|code| *code = if scale == 0.0 { 0 } else { *code ^ 8 });
@@ -163,7 +179,7 @@ impl Encoding {
             self.write_scales(owner.half, block, scales, biases, record);
         }
         // The kernel's decoding has no NaN, so a row that holds one gets it as its factor.
-        let is_e4m3 = matches!(self.0, Format::Fp8 | Format::Fp8Block);
+        let is_e4m3 = matches!(self.format, Format::Fp8 | Format::Fp8Block);
         if (is_e4m3 && stored.iter().any(|code| code & 0x7f == 0x7f)) || scales.iter().any(|scale| scale.is_nan()) {
             return f32::NAN;
         }
@@ -173,23 +189,26 @@ impl Encoding {
     /// One code for each column, padded with zeros to whole blocks.
     fn unpack(self, stored: &[u8], columns: usize, codes: &mut Vec<u16>) {
         codes.clear();
-        match (self.0, self.0.code_bits()) {
+        match (self.format, self.format.code_bits()) {
             (Format::Float(FloatType::Bf16), _) => {
                 codes.extend(stored.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)))
             }
             (Format::Float(float), _) => {
                 codes.extend((0..columns).map(|at| bf16::from_f32(float.read(stored, at)).to_bits()))
             }
+            _ if self.fp8_inputs => {
+                codes.extend(stored.chunks(2).map(|two| u16::from_le_bytes([two[0], *two.get(1).unwrap_or(&0)])))
+            }
             (_, 8) => codes.extend(stored.iter().map(|&code| u16::from(code))),
             (_, 4) => codes.extend(stored.iter().flat_map(|&pair| [u16::from(pair & 15), u16::from(pair >> 4)])),
             (_, bits) => codes.extend((0..columns).map(|at| u16::from(affine_code(stored, bits, at)))),
         }
-        codes.resize(columns.next_multiple_of(TILE), 0);
+        codes.resize(columns.div_ceil(self.block_columns()) * TILE, 0);
     }
 
     fn write_codes(self, owner: Owner, codes: &[u16; TILE], planes: &mut [u32]) {
-        match (self.0, self.0.code_bits()) {
-            (Format::Float(_), _) => owner.write_plane::<16>(codes, 0, planes),
+        match (self.format, self.format.code_bits()) {
+            _ if self.is_direct() => owner.write_plane::<16>(codes, 0, planes),
             (Format::Nvfp4, _) => owner.write_pairs::<4>(codes, planes, e2m1_bits),
             (_, 8) => owner.write_plane::<8>(codes, 0, planes),
             (_, bits) => {
@@ -209,11 +228,11 @@ impl Encoding {
     }
 
     fn write_scales(self, half: usize, block: usize, scales: &[f32], biases: &[f32], record: &mut [u32]) {
-        let Some(group) = self.0.group() else { return };
+        let Some(group) = self.format.group() else { return };
         let first = block * TILE / group;
         for (index, &scale) in scales[first..].iter().take(TILE.div_ceil(group)).enumerate() {
             let entry = 2 * index + half;
-            match self.0 {
+            match self.format {
                 Format::Affine { bits, scale_type, .. } => {
                     let both = [scale, biases[first + index]];
                     let join = |[low, high]: [u16; 2]| u32::from(low) | u32::from(high) << 16;

@@ -42,7 +42,18 @@ pub struct ScratchBuffers {
     bytes: Vec<usize>,
 }
 
+/// Rows in FP8, as panels in which two codes take the place of one bf16, and a scale for each row.
+#[derive(Debug, Clone, Copy)]
+pub struct Fp8Rows {
+    pub codes: Panels,
+    pub scales: Pointer<f32>,
+}
+
 impl ScratchBuffers {
+    pub fn fp8_rows(&mut self, rows: RowSet, width: usize) -> Fp8Rows {
+        Fp8Rows { codes: self.panels(rows, width.div_ceil(2)), scales: self.for_each_row(rows, 1) }
+    }
+
     pub fn new(limits: &Limits) -> Self {
         Self { largest: StepShape::largest(limits), bytes: Vec::new() }
     }

@@ -11,6 +11,10 @@ use crate::kernel::constants::{ARITHMETIC, OCTET, PANEL_COLUMNS, PANEL_ROW_BYTES
 pub const PAGE_PANEL_BYTES: usize = PAGE_TOKENS * PANEL_ROW_BYTES;
 /// The threads in a block of `kernels/recur.cu`, in whose order a recurrence's state is stored.
 pub const RECURRENCE_THREADS: usize = 128;
+/// The most rows that may wait in a recurrence's journal after they are sure to be kept. With many streams a step is
+/// bound by moving their states, and a state that is folded only every few steps is not written in between. Each step goes
+/// through the waiting rows again, and past this many that costs more than it saves.
+pub const MOST_WAITING_ROWS: usize = 3;
 /// Each op's folded state starts on a cache line.
 const FOLD_ALIGNMENT: usize = 128;
 
@@ -70,7 +74,7 @@ impl Rings {
 
     /// The rows in a recurrence's journal.
     pub fn journal_rows(&self) -> usize {
-        if self.tentative == 0 { 0 } else { self.history + 2 * self.tentative }
+        MOST_WAITING_ROWS + self.history + 2 * self.tentative
     }
 
     fn floats_of(&self, fold: &FoldSpec) -> usize {

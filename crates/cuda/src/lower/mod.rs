@@ -10,12 +10,12 @@ mod rows;
 use std::collections::{BTreeSet, HashMap};
 
 use verbatim_program::{
-    Attend, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur, Result, Rotary, Route,
-    Sight, Value,
+    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur, Result,
+    Rotary, Route, RowSet, Sight, Value,
 };
 
 use crate::kernel::argument::Pointer;
-use crate::kernel::constants::{ARITHMETIC, OCTET, PANEL_COLUMNS};
+use crate::kernel::constants::{OCTET, PANEL_COLUMNS};
 use crate::kernel::records::MOST_PAGE_GROUPS;
 use crate::layout::Reservations;
 use crate::layout::scratch::{Floats, Panels};
@@ -29,14 +29,15 @@ use crate::stage::recurrence::{Recurrence, RecurrenceInputs};
 use crate::stage::rowwise::chain::{ChainInputs, Sink};
 use crate::stage::sample::{Sample, Select};
 
-pub fn lower(program: &Program, gpu: &GpuSpec, memory: Reservations) -> Result<LaunchPlan> {
+pub fn lower(program: &Program, arithmetic: Arithmetic, gpu: &GpuSpec, memory: Reservations) -> Result<LaunchPlan> {
     if program.page_groups().len() > MOST_PAGE_GROUPS {
         return Err(Error::Unsupported(format!("more than {MOST_PAGE_GROUPS} attention windows on CUDA")));
     }
     let mut lowering = Lowering {
         program,
         dataflow: Dataflow::new(program),
-        orders: ARITHMETIC.stamp(program),
+        arithmetic,
+        orders: arithmetic.stamp(program),
         memory,
         stages: Stages::new(*gpu),
         attention_kinds: Vec::new(),
@@ -62,6 +63,7 @@ pub fn lower(program: &Program, gpu: &GpuSpec, memory: Reservations) -> Result<L
 struct Lowering<'a, 'm> {
     program: &'a Program,
     dataflow: Dataflow<'a>,
+    arithmetic: Arithmetic,
     orders: Orders,
     memory: Reservations<'m>,
     stages: Stages,
@@ -151,7 +153,11 @@ impl Lowering<'_, '_> {
         let (width, cache) = (self.program.node(value).width, self.program.caches()[attend.cache.0]);
         let (head_width, sharers) = (cache.head_width, width / (cache.heads * cache.head_width));
         let span_tiles = self.orders.attention(value).span_keys / PAGE_TOKENS;
-        let kind = AttentionKind { cache, group: self.program.page_groups()[cache.group], sharers, sight, span_tiles };
+        // In the last layer, only the rows that want a pick are read on.
+        let selects = |&reader: &Value| matches!(self.program.node(reader).op, Op::SelectRows { .. });
+        let wanted = if self.dataflow.readers(value).iter().all(selects) { RowSet::Picked } else { RowSet::All };
+        let group = self.program.page_groups()[cache.group];
+        let kind = AttentionKind { cache, group, sharers, sight, span_tiles, wanted };
 
         // Attention does not fill the rest of a last panel with zeros, so it writes only whole ones.
         let output = if width.is_multiple_of(PANEL_COLUMNS) && self.dataflow.feeds_only_products(value) {

@@ -4,36 +4,47 @@ use verbatim_program::{Activation, Format, GatedPair, Linear, Result, Value};
 
 use super::Lowering;
 use crate::layout::pack::{Member, Pack, TILE};
-use crate::layout::scratch::Panels;
-use crate::stage::product::{Epilogue, Product};
+use crate::stage::product::{Epilogue, Product, ProductInput};
 
 /// What products must have in common to be packed as one matrix.
 #[derive(Clone, Copy, PartialEq)]
 struct PackClass {
     format: Format,
     split: bool,
+    fp8_inputs: bool,
 }
 
 impl<'a> Lowering<'a, '_> {
     /// Adds a stage for each gated pair among the products of `input`, and then one for each class of the others.
     pub(super) fn products_of(&mut self, input: Value) -> Result<()> {
-        let panels = self.in_panels(input)?;
         let mut waiting = self.dataflow.siblings(input);
         self.lowered_products.extend(waiting.iter().map(|linear| linear.node));
+        let (takes_fp8, takes_bf16): (Vec<Linear>, Vec<Linear>) =
+            waiting.iter().partition(|linear| self.class(linear).fp8_inputs);
+        let panels = if takes_bf16.is_empty() { None } else { Some(self.in_panels(input)?.into()) };
+        let rounded = if takes_fp8.is_empty() { None } else { Some(self.in_fp8(input, &takes_fp8)?.into()) };
+        let input_for = |class: PackClass| -> ProductInput {
+            let form = if class.fp8_inputs { rounded } else { panels };
+            form.expect("the input was stored for each of its products")
+        };
         while let Some((pair, activation)) = waiting.iter().find_map(|&gate| self.fusable_pair(gate)) {
             waiting.retain(|linear| linear.node != pair.gate.node && linear.node != pair.up.node);
-            self.gated_product(panels, pair, activation);
+            self.gated_product(input_for(self.class(&pair.gate)), pair, activation);
         }
         while let Some(first) = waiting.first() {
             let class = self.class(first);
             let alike: Vec<Linear> = waiting.extract_if(.., |linear| self.class(linear) == class).collect();
-            self.stacked_product(panels, &alike, class);
+            self.stacked_product(input_for(class), &alike, class);
         }
         Ok(())
     }
 
     fn class(&self, linear: &Linear) -> PackClass {
-        PackClass { format: linear.weight.format(), split: self.orders.product_parts(linear.node) > 1 }
+        PackClass {
+            format: linear.weight.format(),
+            split: self.orders.product_parts(linear.node) > 1,
+            fp8_inputs: self.arithmetic.takes_fp8_inputs(linear.weight),
+        }
     }
 
     /// The pair that `gate` leads, and its activation, if the product's kernel can finish it. For that, one thread must
@@ -45,16 +56,21 @@ impl<'a> Lowering<'a, '_> {
         if fits { Some((pair, pair.activation?)) } else { None }
     }
 
-    fn gated_product(&mut self, input: Panels, pair: GatedPair, activation: Activation) {
-        let pack = Pack { members: vec![member(&pair.gate), member(&pair.up)], interleaved: true };
+    fn gated_product(&mut self, input: ProductInput, pair: GatedPair, activation: Activation) {
+        let pack = Pack {
+            members: vec![member(&pair.gate), member(&pair.up)],
+            interleaved: true,
+            fp8_inputs: input.scales.is_some(),
+        };
         let rows = self.program.node(pair.gate.input).rows;
         let epilogue = Epilogue::Activated(activation, self.output_panels(pair.output));
         self.stages.push(Product::new(self.memory.weights, pack, rows, input, epilogue));
     }
 
     /// One launch writes the outputs of all of `linears` side by side, each from the start of a tile.
-    fn stacked_product(&mut self, input: Panels, linears: &[Linear], class: PackClass) {
-        let pack = Pack { members: linears.iter().map(member).collect(), interleaved: false };
+    fn stacked_product(&mut self, input: ProductInput, linears: &[Linear], class: PackClass) {
+        let pack =
+            Pack { members: linears.iter().map(member).collect(), interleaved: false, fp8_inputs: class.fp8_inputs };
         let (rows, width) = (self.program.node(linears[0].input).rows, pack.tiles() * TILE);
         let scratch = &mut self.memory.scratch;
         let output = if class.split { scratch.split_floats(rows, width) } else { scratch.floats(rows, width) };

@@ -3,11 +3,12 @@
 
 use std::collections::BTreeSet;
 
-use verbatim_program::{DraftOp, Op, Result, Value};
+use verbatim_program::{DraftOp, Linear, Op, Result, Value};
 
 use super::Lowering;
 use crate::kernel::constants::OCTET;
-use crate::layout::scratch::{Floats, Panels};
+use crate::layout::scratch::{Floats, Fp8Rows, Panels};
+use crate::stage::fp8::RoundInputs;
 use crate::stage::rowwise::Rowwise;
 use crate::stage::rowwise::chain::{Chain, Sink};
 
@@ -33,6 +34,23 @@ impl Lowering<'_, '_> {
             self.run_rowwise(vec![sink], &[])?;
         }
         Ok(self.panels[&value])
+    }
+
+    /// Puts `value` in memory as FP8, for these of its `products`.
+    pub(super) fn in_fp8(&mut self, value: Value, products: &[Linear]) -> Result<Fp8Rows> {
+        let node = self.program.node(value);
+        let output = self.memory.scratch.fp8_rows(node.rows, node.width);
+        // The block that normalises a whole row can round it too.
+        let norms_whole_rows =
+            |&owed: &Value| matches!(self.program.node(owed).op, Op::Norm { group, .. } if group == node.width);
+        if !self.panels.contains_key(&value) && self.owed_nodes(&[value]).iter().any(norms_whole_rows) {
+            let served: Vec<Value> = products.iter().map(|linear| linear.node).collect();
+            self.run_rowwise(vec![Sink::Fp8(value, output)], &served)?;
+        } else {
+            let input = self.in_panels(value)?;
+            self.stages.push(RoundInputs { rows: node.rows, width: node.width, input, output });
+        }
+        Ok(output)
     }
 
     /// Makes sure that `value` is in memory as f32, whole or in planes.

@@ -150,8 +150,14 @@ impl Mixture {
             input,
             input_panels,
             sorted,
-            inward: Product::new(memory.weights, inward, rows, sorted, Epilogue::Activated(op.activation, hidden)),
-            outward: Product::new(memory.weights, outward, rows, hidden, Epilogue::Sums(outputs)),
+            inward: Product::new(
+                memory.weights,
+                inward,
+                rows,
+                sorted.into(),
+                Epilogue::Activated(op.activation, hidden),
+            ),
+            outward: Product::new(memory.weights, outward, rows, hidden.into(), Epilogue::Sums(outputs)),
             outputs: ExpertOutputs { outputs, routes },
         }
     }

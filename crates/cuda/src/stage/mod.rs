@@ -5,6 +5,7 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod fp8;
 pub mod inputs;
 pub mod mixture;
 pub mod product;
@@ -22,7 +23,7 @@ use crate::shape::StepShape;
 use crate::spec::GpuSpec;
 
 /// The dynamic shared memory that a kernel takes beyond its tiles: room to align them, and their barriers.
-pub const SHARED_OVERHEAD: usize = 1024 + 256;
+pub const SHARED_OVERHEAD: usize = 1024 + 320;
 
 pub trait Stage: Send + Sync {
     /// The rows that it computes. It is skipped in a step that has none of them.
@@ -88,7 +89,7 @@ impl Launch {
     }
 }
 
-/// The threads of a block that has consumer warpgroups, which compute, and two producer warps, which copy.
+/// The threads of a block that has consumer warpgroups, which compute, and up to four producer warps, which copy.
 pub struct WarpRoles {
     pub threads: usize,
     /// The registers that each consumer thread has once a whole producer warpgroup has given up its own.
@@ -98,7 +99,7 @@ pub struct WarpRoles {
 
 impl WarpRoles {
     /// `wanted_registers` is what a consumer thread needs so as not to spill.
-    pub fn new(gpu: &GpuSpec, warpgroups: usize, wanted_registers: usize) -> Self {
+    pub fn new(gpu: &GpuSpec, warpgroups: usize, producers: usize, wanted_registers: usize) -> Self {
         /// A processor's 64K registers over a warpgroup's threads. A quarter of them serves every fourth warp, so a
         /// producer warp costs as much as a warpgroup.
         const REGISTERS: usize = (64 << 10) / WARPGROUP;
@@ -112,7 +113,7 @@ impl WarpRoles {
         let with_producers = warpgroups + 1;
         let even_share = round_down(REGISTERS / with_producers);
         if !gpu.hopper || wanted_registers <= even_share {
-            return Self { threads: warpgroups * WARPGROUP + 2 * WARP, shifted_registers: 0 };
+            return Self { threads: warpgroups * WARPGROUP + producers * WARP, shifted_registers: 0 };
         }
         let for_consumers = even_share * with_producers - PRODUCER_REGISTERS;
         Self { threads: with_producers * WARPGROUP, shifted_registers: round_down(for_consumers / warpgroups) }

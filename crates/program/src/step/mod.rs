@@ -8,7 +8,7 @@ use crate::{Outcome, PAGE_TOKENS, Pick};
 
 /// The version of the layout of pages and slots, as [`Executor::save`](crate::Executor::save) gives them. State that
 /// was saved under another version is not read, so any change to [`PAGE_TOKENS`] or to a back end's layout raises it.
-pub const STATE_LAYOUT: u32 = 1;
+pub const STATE_LAYOUT: u32 = 2;
 
 /// A page in one page group's pool. A page handed to a stream may hold anything that an earlier stream left.
 pub type PageId = u32;

@@ -149,6 +149,12 @@ fn cuda_kernels_pass_the_gates() {
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_kernels_with_fp8_inputs_pass_the_gates() {
+    kernels(&cuda().with_fp8_inputs().unwrap());
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_planted_faults_are_caught() {
     controls(&cuda().controls().unwrap());

@@ -30,6 +30,15 @@ fn cuda_subjects_give_the_recorded_bits() {
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_subjects_with_fp8_inputs_give_the_recorded_bits() {
+    let cuda = Cuda::new().unwrap().with_fp8_inputs().unwrap();
+    for chunk in [290, 19] {
+        check_subject_goldens(&cuda, chunk, &records()).unwrap_or_else(|cause| panic!("{cause}"));
+    }
+}
+
+#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_gives_a_wide_model_the_recorded_bits() {
     let wide = |(name, bits): (&str, Option<usize>)| {

@@ -28,6 +28,10 @@ const MOST_PARTIAL_BYTES: usize = 128 << 20;
 const PARTIAL_TOTALS_FLOATS: usize = 4;
 /// What a consumer thread needs for two sets of sums, a tile of scores and its weights.
 const CONSUMER_REGISTERS: usize = 232;
+/// A tensor-core step takes 16 of a panel's columns.
+const PANEL_STEPS: usize = 4;
+/// The steps of its queries that such a thread has room to hold in registers. With all eight of a head of 128, it spills.
+const MOST_HELD_STEPS: usize = 6;
 /// The window that stands for full attention: past any position, and still a `u32`.
 const NO_WINDOW: usize = 1 << 31;
 /// Blocks of the merge kernel for each processor. Each is one warp.
@@ -43,6 +47,8 @@ pub struct AttentionKind {
     pub sight: Sight,
     /// The pages in a span of keys, from the node's stamp.
     pub span_tiles: usize,
+    /// The rows whose output is read. The others' queries are passed over.
+    pub wanted: RowSet,
 }
 
 impl AttentionKind {
@@ -152,7 +158,7 @@ impl Attention {
     fn attend(&self, context: &LaunchContext) -> Launch {
         let (kind, LaunchContext { shape, gpu, .. }) = (&self.kind, context);
         let warpgroups = warpgroups(gpu, shape.attention);
-        let roles = WarpRoles::new(gpu, warpgroups, CONSUMER_REGISTERS);
+        let roles = WarpRoles::new(gpu, warpgroups, 2, CONSUMER_REGISTERS);
 
         // Shared memory holds the block's queries, and a ring of slices of keys and values.
         let (most_ring_slots, blocks_each) = match shape.attention {
@@ -173,6 +179,7 @@ impl Attention {
             .flag("FOLDS", shape.attention == AttentionMode::MergeInPlace)
             .with("FIRST_KEY", format_args!("{}u", kind.sight.first))
             .with("LAST_KEY", format_args!("{:?}", kind.sight.last))
+            .with("HELD_STEPS", if warpgroups > 1 { MOST_HELD_STEPS.min(PANEL_STEPS * kind.panels()) } else { 0 })
             .with("WARPGROUPS", warpgroups);
         let defines = roles.define(defines).with("SLOTS", ring_slots);
         let (output, output_panel_rows) = self.output(context);
@@ -203,7 +210,7 @@ impl Attention {
 
 impl Stage for Attention {
     fn rows(&self) -> RowSet {
-        RowSet::All
+        self.kind.wanted
     }
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {

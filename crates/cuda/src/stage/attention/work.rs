@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use verbatim_program::{LastKey, Limits, PAGE_TOKENS, Segment};
+use verbatim_program::{LastKey, Limits, PAGE_TOKENS, RowSet, Segment};
 
 use super::{AttentionKind, warpgroups};
 use crate::kernel::constants::{NONE, SWIZZLE_ROWS};
@@ -105,7 +105,11 @@ impl Cutter<'_> {
         let position_of = |query: usize| segment.start + query / kind.sharers - first_row;
         let segment_end_query = (first_row + segment.tokens.len()) * kind.sharers;
 
-        let mut first_query = first_row * kind.sharers;
+        let unwanted_rows = match kind.wanted {
+            RowSet::All => 0,
+            RowSet::Picked => segment.tokens.len() - segment.picks.len(),
+        };
+        let mut first_query = (first_row + unwanted_rows) * kind.sharers;
         while first_query < segment_end_query {
             let first_copied = first_query / SWIZZLE_ROWS * SWIZZLE_ROWS;
             let end_query = (first_copied + most_queries).min(segment_end_query);

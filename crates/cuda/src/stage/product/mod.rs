@@ -4,7 +4,7 @@ pub mod tiling;
 
 use verbatim_program::{Activation, RowSet};
 
-use self::tiling::Tiling;
+use self::tiling::{MOST_SYNC_MMA_ROWS, Tiling};
 use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles, WeightRuns};
 use crate::kernel::argument::{Pointer, Region};
 use crate::kernel::constants::{PANEL_ROW_BYTES, SPLIT_PARTS};
@@ -12,13 +12,11 @@ use crate::kernel::entries::{PRODUCT, ProductArguments};
 use crate::kernel::records::Batch;
 use crate::kernel::source::{Defines, activation_call};
 use crate::layout::pack::{Pack, TILE};
-use crate::layout::scratch::{Floats, Panels};
+use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::layout::weights::{PlacedPack, WeightLayout};
 use crate::spec::GpuSpec;
 
-/// Up to this many rows in a tile, `mma.sync` is faster than `wgmma`.
-const MOST_SYNC_MMA_ROWS: usize = 16;
-/// The shared memory of a block with so few rows. It leaves room on the processor for the small kernels between two
+/// The shared memory of a block whose tiles are short enough for `mma.sync`. It leaves room on the processor for the small kernels between two
 /// products, and none for a second block of the same product.
 const FEW_ROWS_SHARED_BYTES: usize = 140 << 10;
 /// Up to this many rows in a tile, a product waits only for memory, so it paces its requests and fetches ahead.
@@ -26,6 +24,8 @@ const MOST_MEMORY_BOUND_ROWS: usize = 32;
 /// How much of the next product's weights to fetch into L2. A kernel ends only when its prefetches have, so more than
 /// covers its own tail is a loss.
 const PREFETCH_BYTES: usize = 2 << 20;
+/// The rows that meet all the weights before any later ones do. Their inputs stay in L2 meanwhile.
+const BAND_ROWS: usize = 2048;
 const CACHE_LINE_BYTES: usize = 128;
 /// A bulk copy's addresses and sizes are multiples of this.
 const COPY_ALIGNMENT: usize = 16;
@@ -45,11 +45,31 @@ pub enum Epilogue {
     Activated(Activation, Panels),
 }
 
+/// The rows that a product multiplies.
+#[derive(Debug, Clone, Copy)]
+pub struct ProductInput {
+    pub panels: Panels,
+    /// A scale for each row, if the panels hold FP8.
+    pub scales: Option<Pointer<f32>>,
+}
+
+impl From<Panels> for ProductInput {
+    fn from(panels: Panels) -> Self {
+        Self { panels, scales: None }
+    }
+}
+
+impl From<Fp8Rows> for ProductInput {
+    fn from(rows: Fp8Rows) -> Self {
+        Self { panels: rows.codes, scales: Some(rows.scales) }
+    }
+}
+
 pub struct Product {
     pack: Pack,
     weights: PlacedPack,
     rows: RowSet,
-    input: Panels,
+    input: ProductInput,
     epilogue: Epilogue,
 }
 
@@ -78,13 +98,14 @@ struct Ring {
 }
 
 impl Product {
-    pub fn new(weights: &mut WeightLayout, pack: Pack, rows: RowSet, input: Panels, epilogue: Epilogue) -> Self {
+    pub fn new(weights: &mut WeightLayout, pack: Pack, rows: RowSet, input: ProductInput, epilogue: Epilogue) -> Self {
         Self { weights: weights.pack(&pack), pack, rows, input, epilogue }
     }
 
     /// The launch for a pack of experts.
     pub fn for_experts(&self, experts: ExpertBatches, context: &LaunchContext) -> Launch {
-        let tiling = Tiling::usual(experts.tile_rows, experts.most_batches, self.pack.tiles() / experts.experts);
+        let size = [self.pack.tiles() / experts.experts, self.pack.blocks()];
+        let tiling = Tiling::for_experts(experts.tile_rows, experts.most_batches, size, context);
         self.launch(tiling, Some(experts), context)
     }
 
@@ -96,13 +117,27 @@ impl Product {
         }
     }
 
+    /// Whether a job's output is put together in shared memory, and sent by one copy.
+    fn is_staged(&self, tiling: &Tiling, gpu: &GpuSpec) -> bool {
+        gpu.hopper && self.pack.interleaved && tiling.is_wide
+    }
+
     fn ring(&self, tiling: &Tiling, gpu: &GpuSpec) -> Ring {
-        let has_few_rows = tiling.tile_rows <= MOST_SYNC_MMA_ROWS;
-        let shared_bytes = if has_few_rows { gpu.shared_bytes.min(FEW_ROWS_SHARED_BYTES) } else { gpu.shared_bytes };
-        let room = shared_bytes - SHARED_OVERHEAD;
+        let shared_bytes = if tiling.blocks_each > 1 {
+            gpu.shared_bytes / tiling.blocks_each - SHARED_OVERHEAD
+        } else if tiling.tile_rows <= MOST_SYNC_MMA_ROWS {
+            gpu.shared_bytes.min(FEW_ROWS_SHARED_BYTES)
+        } else {
+            gpu.shared_bytes
+        };
+        let staging_bytes = if self.is_staged(tiling, gpu) { tiling.tile_rows * PANEL_ROW_BYTES } else { 0 };
+        let scales_bytes = if self.pack.fp8_inputs { tiling.tile_rows * size_of::<f32>() } else { 0 };
+        let room = shared_bytes - SHARED_OVERHEAD - staging_bytes - scales_bytes;
         // One block of inputs: each warpgroup's weights, and the panel that they share.
         let block_bytes = tiling.warpgroups * self.pack.encoding().block_bytes() + tiling.tile_rows * PANEL_ROW_BYTES;
-        let slot_blocks = 1 << (room / FEWEST_RING_SLOTS / block_bytes).clamp(1, MOST_SLOT_BLOCKS).ilog2();
+        // A wide product's blocks are large enough alone, and finer slots keep more of the ring in flight.
+        let most_slot_blocks = if tiling.is_wide { 1 } else { MOST_SLOT_BLOCKS };
+        let slot_blocks = 1 << (room / FEWEST_RING_SLOTS / block_bytes).clamp(1, most_slot_blocks).ilog2();
         Ring { shared_bytes, slots: (room / (slot_blocks * block_bytes)).min(MOST_RING_SLOTS), slot_blocks }
     }
 
@@ -110,10 +145,13 @@ impl Product {
         // A block that computes all the parts of a sum keeps their total beside the current one.
         let sets_of_sums = if tiling.planes == self.parts() { 1 } else { 2 };
         // A warpgroup's 128 threads share the sums of 64 outputs for each row.
-        WarpRoles::new(gpu, tiling.warpgroups, sets_of_sums * tiling.tile_rows / 2 + OTHER_REGISTERS)
+        let registers = sets_of_sums * tiling.tile_rows / 2 + OTHER_REGISTERS;
+        // One warp streams weights, one inputs, and a third the scales and the staged output.
+        let producers = if self.pack.fp8_inputs || self.is_staged(tiling, gpu) { 3 } else { 2 };
+        WarpRoles::new(gpu, tiling.warpgroups, producers, registers)
     }
 
-    fn defines(&self, tiling: &Tiling, experts: Option<ExpertBatches>, roles: &WarpRoles, ring: &Ring) -> Defines {
+    fn defines(&self, tiling: &Tiling, experts: Option<ExpertBatches>, gpu: &GpuSpec) -> Defines {
         let defines = self.pack.encoding().defines();
         let defines = match self.epilogue {
             Epilogue::Sums(_) => defines.with("EPILOGUE", "SUMS"),
@@ -125,23 +163,28 @@ impl Product {
             Some(experts) => experts.shared_input.is_some(),
             None => tiling.row_tiles == 1,
         };
-        let defines = defines
-            .flag("SYNC_MMA", tiling.tile_rows <= MOST_SYNC_MMA_ROWS)
+        defines
+            .with("BLOCKS_EACH", tiling.blocks_each)
+            .flag("FP8_INPUTS", self.pack.fp8_inputs)
+            // `mma.sync` adds FP8 otherwise than `wgmma` does.
+            .flag("SYNC_MMA", tiling.tile_rows <= MOST_SYNC_MMA_ROWS && !self.pack.fp8_inputs)
             .with("TILE_ROWS", tiling.tile_rows)
-            .flag("WIDE", tiling.row_tiles > 1 && experts.is_none())
+            .flag("WIDE", tiling.is_wide)
+            .with("BAND_TILES", format_args!("{}u", BAND_ROWS.div_ceil(tiling.tile_rows)))
+            .with("CLUSTER", tiling.cluster)
+            .flag("STAGED", self.is_staged(tiling, gpu))
             .flag("MIXTURE", experts.is_some())
             .flag("AWAITS_BATCHES", experts.is_some_and(|experts| experts.awaits_batches))
             .flag("WHOLE_INPUT", every_job_takes_all_rows)
             .with("PARTS", self.parts())
             .with("PLANES", tiling.planes)
-            .with("WARPGROUPS", tiling.warpgroups);
-        roles.define(defines).with("SLOTS", ring.slots).with("SLOT_BLOCKS", ring.slot_blocks)
+            .with("WARPGROUPS", tiling.warpgroups)
     }
 
     fn launch(&self, tiling: Tiling, experts: Option<ExpertBatches>, context: &LaunchContext) -> Launch {
         let gpu = context.gpu;
         let (roles, ring) = (self.roles(&tiling, gpu), self.ring(&tiling, gpu));
-        let blocks = gpu.processors.min(tiling.jobs());
+        let blocks = (tiling.blocks_each * gpu.processors / tiling.cluster * tiling.cluster).min(tiling.jobs());
         let grid = Grid { blocks: [blocks, 1], threads: roles.threads, shared_bytes: ring.shared_bytes };
 
         let is_memory_bound = gpu.hopper && tiling.tile_rows <= MOST_MEMORY_BOUND_ROWS;
@@ -162,7 +205,8 @@ impl Product {
         let arguments = ProductArguments {
             weights: self.weights.codes,
             finishes: self.weights.finishes,
-            input: experts.and_then(|experts| experts.shared_input).unwrap_or(self.input).0,
+            input: experts.and_then(|experts| experts.shared_input).unwrap_or(self.input.panels).0,
+            input_scales: self.input.scales,
             output: match self.epilogue {
                 Epilogue::Sums(floats) => floats.first.cast(),
                 Epilogue::Activated(_, panels) => panels.0,
@@ -180,9 +224,11 @@ impl Product {
             upcoming_stride: upcoming.bytes,
             upcoming_bytes: upcoming.bytes.min(prefetch_per_run),
         };
+        let defines = roles.define(self.defines(&tiling, experts, gpu));
+        let defines = defines.with("SLOTS", ring.slots).with("SLOT_BLOCKS", ring.slot_blocks);
         Launch {
-            label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * TILE),
-            ..Launch::new(PRODUCT, &self.defines(&tiling, experts, &roles, &ring), grid, arguments)
+            label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * self.pack.encoding().block_columns()),
+            ..Launch::new(PRODUCT, &defines, grid, arguments)
         }
     }
 }

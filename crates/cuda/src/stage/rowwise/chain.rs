@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use verbatim_program::{CacheId, Value};
 
 use crate::kernel::argument::Pointer;
-use crate::layout::scratch::{Floats, Panels};
+use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::stage::convolution::ConvolvedColumns;
 use crate::stage::mixture::ExpertOutputs;
 
@@ -29,6 +29,8 @@ impl Chain {
 pub enum Sink {
     Floats(Value, Floats),
     Panels(Value, Panels),
+    /// A row's scale depends on all its columns, so one block must hold them.
+    Fp8(Value, Fp8Rows),
     /// The rows that are kept for the next step.
     Carry(Value),
     /// Attention's queries, in panels whose rows are the `sharers` heads of each of the step's rows.
@@ -49,7 +51,7 @@ impl Sink {
     /// The values that it stores.
     pub fn values(&self) -> Vec<Value> {
         match *self {
-            Self::Floats(value, _) | Self::Panels(value, _) | Self::Carry(value) => vec![value],
+            Self::Floats(value, _) | Self::Panels(value, _) | Self::Fp8(value, _) | Self::Carry(value) => vec![value],
             Self::Queries { query, .. } => vec![query],
             Self::Cache { key, value, .. } => vec![key, value],
         }

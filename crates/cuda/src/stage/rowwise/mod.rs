@@ -26,7 +26,9 @@ const MOST_THREADS: usize = 1024;
 pub struct Rowwise {
     label: String,
     rows: RowSet,
-    kernel: Kernel,
+    /// Reading several planes at once takes registers, so steps that leave none have a kernel of their own.
+    adding_planes: Kernel,
+    without_planes: Kernel,
     threads: usize,
     /// Of all the chains.
     chunks: usize,
@@ -52,13 +54,13 @@ impl Rowwise {
             let width = program.node(chain.result()).width;
             let chunk_columns = threads * OCTET / unit * unit;
             let end_chunk = first_chunk + width.div_ceil(chunk_columns);
-            let Statements { before_wait, after_wait, .. } = writer.chain(chain);
+            let Statements { before_wait, loads, work, .. } = writer.chain(chain);
             let _ = write!(
                 body,
                 "  if (blockIdx.y < {end_chunk}) {{
     const Place<{width}, {chunk_columns}> at(blockIdx.y - {first_chunk}, exchange);
 {before_wait}    launch.wait();
-{after_wait}    return;
+{loads}{work}    return;
   }}
 "
             );
@@ -74,14 +76,18 @@ impl Rowwise {
 {body}}}
 "#
         );
-        let kernel = Defines::default().with("THREADS", threads).kernel("rowwise.cuh", &function, "rowwise");
+        let kernel = |adds_planes| {
+            let defines = Defines::default().with("THREADS", threads).flag("ADDS_PLANES", adds_planes);
+            defines.kernel("rowwise.cuh", &function, "rowwise")
+        };
 
         let nodes = chains.iter().flat_map(|chain| &chain.nodes);
         let names: Vec<_> = nodes.map(|&node| program.node(node).op.name()).collect();
         Ok(Self {
             label: format!("rowwise [{}]", names.join(", ")),
             rows,
-            kernel,
+            adding_planes: kernel(true),
+            without_planes: kernel(false),
             threads,
             chunks: first_chunk,
             operands,
@@ -146,9 +152,11 @@ impl Stage for Rowwise {
             Operand::PanelRows => shape.count(self.rows).into_argument(),
             Operand::Plane(rows, floats) => floats.plane(shape, rows).into_argument(),
         };
+        let has_planes = |operand: &Operand| matches!(*operand, Operand::Plane(rows, _) if shape.leaves_parts(rows));
+        let kernel = if self.operands.iter().any(has_planes) { &self.adding_planes } else { &self.without_planes };
         vec![Launch {
             label: self.label.clone(),
-            kernel: self.kernel.clone(),
+            kernel: kernel.clone(),
             grid: Grid::new([shape.count(self.rows), self.chunks], self.threads),
             arguments: self.operands.iter().map(argument).collect(),
         }]

@@ -34,7 +34,9 @@ pub enum Operand {
 pub struct Statements {
     /// Reads of constants and of the step, which need not wait for earlier kernels.
     pub before_wait: String,
-    pub after_wait: String,
+    /// Reads of what earlier kernels wrote. They come first after the wait, so that they are all in flight at once.
+    pub loads: String,
+    pub work: String,
     /// The variable that holds each value that is in registers.
     variables: HashMap<Value, String>,
 }
@@ -47,10 +49,22 @@ impl Statements {
         name
     }
 
-    /// Computes an octet after the wait, and returns its variable.
+    /// Computes `expression` among the loads, and returns its variable.
+    fn load(&mut self, expression: &str) -> String {
+        let name = format!("m{}", self.loads.lines().count());
+        let _ = writeln!(self.loads, "    const auto {name} = {expression};");
+        name
+    }
+
+    /// The same for a read of an octet. Returns the expression for that octet.
+    fn load_octet(&mut self, read: &str) -> String {
+        format!("{}.take()", self.load(read))
+    }
+
+    /// Computes an octet after the loads, and returns its variable.
     fn octet(&mut self, expression: &str) -> String {
-        let name = format!("v{}", self.after_wait.lines().count());
-        let _ = writeln!(self.after_wait, "    const Octet {name} = {expression};");
+        let name = format!("v{}", self.work.lines().count());
+        let _ = writeln!(self.work, "    const Octet {name} = {expression};");
         name
     }
 }
@@ -88,7 +102,7 @@ impl<'a, 'm> Writer<'a, 'm> {
         }
         for sink in &chain.sinks {
             let statement = self.store(&mut code, sink);
-            let _ = writeln!(code.after_wait, "    {statement};");
+            let _ = writeln!(code.work, "    {statement};");
         }
         code
     }
@@ -119,7 +133,7 @@ impl<'a, 'm> Writer<'a, 'm> {
                 each_pair(&self.in_registers(code, *left), '+', &self.in_registers(code, *right))
             }
             Op::Mul { left, right } if self.program.node(*right).width != node.width => {
-                let factor = code.octet(&format!("at.broadcast({})", self.in_memory(*right)));
+                let factor = code.load(&format!("at.broadcast({})", self.in_memory(*right)));
                 each_pair(&self.in_registers(code, *left), '*', &factor)
             }
             Op::Mul { left, right } => {
@@ -130,19 +144,23 @@ impl<'a, 'm> Writer<'a, 'm> {
             }
             Op::Columns { input, start } => {
                 let first_column = self.read(*start);
-                format!("at.read<{}>({}, at.row, {first_column})", start % ALIGNED_FLOATS, self.in_memory(*input))
+                let (misalignment, input) = (start % ALIGNED_FLOATS, self.in_memory(*input));
+                code.load_octet(&format!("at.read<{misalignment}>({input}, at.row, {first_column})"))
             }
             Op::SelectRows { input } => {
                 let row = code.early("step->at<Pick>(step->picks.first)[at.row].row");
-                format!("at.read<0>({}, {row})", self.in_memory(*input))
+                code.load_octet(&format!("at.read<0>({}, {row})", self.in_memory(*input)))
             }
             Op::Rope { input, rotary } => {
                 let (input, angles) = (self.in_registers(code, *input), self.read(self.inputs.angles[&value]));
-                format!("at.rotate<{}, {}>({input}, {angles})", rotary.head_width, rotary.frequencies.len())
+                let sizes = format!("{}, {}", rotary.head_width, rotary.frequencies.len());
+                let turn = code.load(&format!("at.turn<{sizes}>({angles})"));
+                format!("at.rotate<{sizes}>({input}, {turn})")
             }
             Op::Draft(DraftOp::Carried) => {
                 let (first, pick) = (self.read(CARRIED), code.early("~step->row(at.row).token"));
-                format!("at.read<0>(Floats{{{first}, {}, 0}}, {pick})", node.width.next_multiple_of(OCTET))
+                let stride = node.width.next_multiple_of(OCTET);
+                code.load_octet(&format!("at.read<0>(Floats{{{first}, {stride}, 0}}, {pick})"))
             }
             Op::Draft(DraftOp::SegmentConv { input, dynamic, taps, base }) => {
                 let groups = self.program.node(*dynamic).width / taps;
@@ -199,6 +217,10 @@ impl<'a, 'm> Writer<'a, 'm> {
                 let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
                 format!("at.write_operand({values}, {to}, {rows})")
             }
+            Sink::Fp8(_, rounded) => {
+                let (codes, scales) = (self.written(rounded.codes.0), self.written(rounded.scales));
+                format!("at.write_fp8({values}, {codes}, {scales}, {})", self.count_of_step(Operand::PanelRows))
+            }
             Sink::Queries { panels, head_width, sharers, .. } => {
                 let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
                 format!("at.write_queries<{head_width}, {sharers}>({values}, {to}, {rows})")
@@ -216,7 +238,8 @@ impl<'a, 'm> Writer<'a, 'm> {
     /// The variable that holds a thread's octet of `value`, which is loaded if no node of the chain makes it.
     fn in_registers(&mut self, code: &mut Statements, value: Value) -> String {
         if !code.variables.contains_key(&value) {
-            let variable = code.octet(&format!("at.read<0>({}, at.row)", self.in_memory(value)));
+            let loaded = code.load_octet(&format!("at.read<0>({}, at.row)", self.in_memory(value)));
+            let variable = code.octet(&loaded);
             code.variables.insert(value, variable);
         }
         code.variables[&value].clone()
@@ -226,12 +249,11 @@ impl<'a, 'm> Writer<'a, 'm> {
     fn in_memory(&mut self, value: Value) -> String {
         let floats = self.inputs.floats[&value];
         let first = self.read(floats.first);
-        let plane = if floats.split {
-            self.count_of_step(Operand::Plane(self.program.node(value).rows, floats))
-        } else {
-            "0".to_owned()
-        };
-        format!("Floats{{{first}, {}, {plane}}}", floats.stride)
+        if !floats.split {
+            return format!("Floats{{{first}, {}, 0}}", floats.stride);
+        }
+        let plane = self.count_of_step(Operand::Plane(self.program.node(value).rows, floats));
+        format!("Floats{{{first}, {}, {plane}, ADDS_PLANES}}", floats.stride)
     }
 
     /// Places `values` among the weights, and returns the variable that holds a thread's octet of them.
