@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::saved_files::chat_model;
-use crate::support::{Server, assert_mentions, command, copy_folder, tiny_model, verbatim};
+use crate::support::{Server, assert_mentions, command, copy_folder, testdata, tiny_model, verbatim};
 
 fn fingerprint(arguments: &[&str]) -> String {
     let reply = Server::start(arguments).post("/v1/completions", &json!({"prompt": [5, 6, 7], "max_tokens": 1}));
@@ -36,6 +36,27 @@ fn what_quantize_wrote_has_the_fingerprint_of_bits() {
     let stored = fingerprint(&[&out]);
     assert_eq!(stored, fingerprint(&[&model, "--bits", "4"]));
     assert_ne!(stored, without_template);
+}
+
+/// The first release wrote these from the tiny Qwen3.5 with an MTP head, with `flags` below and `--size 32`.
+#[test]
+fn a_checkpoint_and_a_draft_vocabulary_of_the_first_release_open_whole() {
+    let flags = ["--bits", "4", "--group-size", "32", "--module-bits", "down_proj=6"];
+    let path = |name: &str| testdata().join(name).display().to_string();
+    let (model, vocabulary) = (path("released/quantized"), path("released/draft-vocab.json"));
+    verbatim(0, &["replay", &path("released/quantized-receipt.json"), "--model", &model, "--backend", "cpu"]);
+
+    let head_parameters = |flags: &[&str]| {
+        let info = verbatim(0, &[&["info", &model, "--json", "--backend", "cpu"], flags].concat());
+        serde_json::from_str::<Value>(&info).unwrap()["drafter"]["parameters"].as_u64().unwrap()
+    };
+    assert_eq!(head_parameters(&["--draft-vocab", &vocabulary]), head_parameters(&[]) + 32 * 64);
+
+    let scratch = tempfile::tempdir().unwrap();
+    let anew = scratch.path().join("anew").display().to_string();
+    verbatim(0, &[&["quantize", &path("drafters/qwen3_5-mtp"), &anew], &flags[..]].concat());
+    let [old, new] = [&model, &anew].map(|folder| fs::read(format!("{folder}/model.safetensors")).unwrap());
+    assert!(old == new, "the quantiser writes other weights than it did");
 }
 
 #[test]
