@@ -181,6 +181,7 @@ impl Arithmetic {
         match id {
             "cpu-1" => Some(Self::CPU_1),
             "cuda1-sm90" => Some(Self::CUDA_1),
+            "cuda1fp8-sm90" => Some(Self::CUDA_1_FP8),
             _ => None,
         }
     }

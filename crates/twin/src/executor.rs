@@ -1,0 +1,99 @@
+//! Runs steps on a twin.
+//!
+//! State is not saved or restored: its saved layout belongs to the arithmetic's id, and so to the GPU.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rayon::ThreadPool;
+use rayon::prelude::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
+use verbatim_program::{
+    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, Token,
+};
+
+use crate::grid::Grid;
+use crate::interpreter::Interpreter;
+use crate::ops::sample;
+use crate::state::State;
+
+pub struct TwinExecutor {
+    arithmetic: Arithmetic,
+    threads: Arc<ThreadPool>,
+    program: Program,
+    limits: Limits,
+    pools: Pools,
+    state: State,
+    /// Of the last step.
+    logits: Grid,
+    picked_tokens: Vec<u32>,
+    waiting: VecDeque<Vec<Outcome>>,
+}
+
+impl TwinExecutor {
+    pub fn new(
+        arithmetic: Arithmetic,
+        threads: Arc<ThreadPool>,
+        program: Program,
+        limits: Limits,
+        pools: Pools,
+    ) -> Self {
+        let (state, logits) = (State::new(&program, &pools), Grid::default());
+        Self {
+            arithmetic,
+            threads,
+            program,
+            limits,
+            pools,
+            state,
+            logits,
+            picked_tokens: Vec::new(),
+            waiting: VecDeque::new(),
+        }
+    }
+
+    /// `step` has been checked.
+    fn compute(&mut self, step: &Step) -> Result<Vec<Outcome>> {
+        let (arithmetic, segments) = (self.arithmetic, &step.segments[..]);
+        step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer));
+        let id = |token: &Token| match *token {
+            Token::Known(id) => id,
+            Token::Picked(index) => self.picked_tokens[index],
+        };
+        let tokens: Vec<u32> = segments.iter().flat_map(|segment| &segment.tokens).map(id).collect();
+        self.logits = Grid::default();
+        self.logits =
+            Interpreter { arithmetic, program: &self.program, state: &mut self.state, segments, tokens: &tokens }
+                .run()?;
+        let picks: Vec<_> =
+            segments.iter().flat_map(|segment| segment.picked_positions().zip(&segment.picks)).collect();
+        let outcome = |(row, (position, pick)): (usize, (usize, _))| {
+            sample::pick(self.logits.row(row), pick, position + 1, arithmetic.sampler)
+        };
+        Ok(picks.into_par_iter().enumerate().map(outcome).collect())
+    }
+}
+
+impl Executor for TwinExecutor {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        if self.waiting.len() == STEPS_IN_FLIGHT {
+            return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
+        }
+        step.check(&self.program, &self.limits, &self.pools, self.picked_tokens.len())?;
+        let outcomes = self.threads.clone().install(|| self.compute(step))?;
+        self.picked_tokens = outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect();
+        self.waiting.push_back(outcomes);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Outcome>> {
+        self.waiting.pop_front().ok_or_else(|| Error::InvalidStep("no step is waiting to be collected".to_owned()))
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>> {
+        Ok(self.logits.values().to_vec())
+    }
+
+    fn runs_ahead(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,141 @@
+//! Computes a program's nodes for one step, one after another.
+
+use verbatim_program::{
+    Arithmetic, Attend, AttentionOrder, Dataflow, DraftOp, Error, FoldSpec, Limits, Node, Op, Orders, Program, Recur,
+    RecurrenceOrder, Result, RowSet, Segment, Value,
+};
+
+use crate::grid::Grid;
+use crate::hardware::tensor_core::TensorCore;
+use crate::maths::activate;
+use crate::ops::attention::Attention;
+use crate::ops::folded::{Recurrence, convolve, fold_rows};
+use crate::ops::product::{self, Sums};
+use crate::ops::{mixture, rowwise};
+use crate::state::State;
+
+pub struct Interpreter<'a> {
+    pub arithmetic: Arithmetic,
+    pub program: &'a Program,
+    pub state: &'a mut State,
+    pub segments: &'a [Segment],
+    /// Of each row.
+    pub tokens: &'a [u32],
+}
+
+impl Interpreter<'_> {
+    /// The logits of the rows that want a pick.
+    pub fn run(mut self) -> Result<Grid> {
+        let (mut values, spent) = (Vec::new(), spent_after(self.program));
+        let has_picks = self.segments.iter().any(|segment| !segment.picks.is_empty());
+        let orders = self.arithmetic.stamp(self.program);
+        for (index, (node, spent)) in self.program.nodes().iter().zip(spent).enumerate() {
+            let is_wanted = !self.tokens.is_empty() && (node.rows == RowSet::All || has_picks);
+            values.push(if is_wanted { self.compute(Value(index), &orders, &values)? } else { Grid::default() });
+            spent.into_iter().for_each(|value| values[value.0] = Grid::default());
+        }
+        Ok(values.swap_remove(self.program.logits().0))
+    }
+
+    /// `values` holds the earlier nodes that are still read.
+    fn compute(&mut self, output: Value, orders: &Orders, values: &[Grid]) -> Result<Grid> {
+        let node = self.program.node(output);
+        let of = |value: &Value| &values[value.0];
+        Ok(match &node.op {
+            Op::Embed { table } => product::embed(table, self.tokens)?,
+            Op::Norm { input, group, epsilon, weight } => {
+                let normalised = rowwise::norm(of(input), *group, *epsilon, orders.norm(output));
+                rowwise::scale(&normalised, weight.as_deref().unwrap_or(&[1.0]))
+            }
+            Op::Linear { input, weight, bias } => {
+                let core = if self.arithmetic.takes_fp8_inputs(weight) { TensorCore::Fp8 } else { TensorCore::Bf16 };
+                let sums = Sums::new(core, orders.product_parts(output), self.arithmetic.split);
+                product::linear(of(input), weight, bias.as_deref(), sums)?
+            }
+            Op::Activate { input, function } => of(input).map(|x| activate(*function, x)),
+            Op::Add { left, right } => of(left).combine(of(right), |a, b| a + b),
+            Op::Mul { left, right } => of(left).combine(of(right), |a, b| a * b),
+            Op::Scale { input, factors } => rowwise::scale(of(input), factors),
+            Op::Columns { input, start } => {
+                Grid::from_rows(node.width, of(input).rows().map(|row| row[*start..][..node.width].iter().copied()))
+            }
+            Op::Rope { input, rotary } => {
+                let positions: Vec<usize> = self.segments.iter().flat_map(Segment::positions).collect();
+                rowwise::rope(of(input), rotary, &positions)
+            }
+            Op::Attend(attend) => self.attend(attend, orders.attention(output), values),
+            Op::Conv(conv) => {
+                let (slots, spec) = (&mut self.state.folds[conv.fold.0], &self.program.folds()[conv.fold.0]);
+                let advance = |history: &mut [f32], row: &Vec<Vec<f32>>| convolve(conv, history, &row[0]);
+                Grid::from_rows(node.width, fold_rows(slots, spec, self.segments, &[of(&conv.input)], advance))
+            }
+            Op::Recur(recur) => Grid::from_rows(node.width, self.recur(recur, orders.recurrence(output), values)),
+            Op::Route(route) => Grid::from_rows(
+                node.width,
+                of(&route.logits).rows().map(|logits| mixture::route(route, logits, self.arithmetic.router_lanes)),
+            ),
+            Op::Experts(experts) => mixture::experts(experts, of(&experts.input), of(&experts.routes))?,
+            Op::SelectRows { input } => of(input).select_rows(&self.picked_rows()),
+            Op::Draft(DraftOp::Spread { input, tokens }) => rowwise::spread(of(input), tokens, node.width),
+            // Only a draft pass would read what these keep.
+            Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. }) => Grid::default(),
+            Op::Draft(DraftOp::Carried | DraftOp::Attend { .. } | DraftOp::SegmentConv { .. }) => {
+                return Err(Error::Unsupported(format!("a draft pass's {} op on a twin", node.op.name())));
+            }
+        })
+    }
+
+    fn attend(&mut self, attend: &Attend, order: AttentionOrder, values: &[Grid]) -> Grid {
+        let cache = &mut self.state.caches[attend.cache.0];
+        if let Some((key, value)) = attend.fresh {
+            cache.store(self.segments, &values[key.0], &values[value.0]);
+        }
+        Attention { cache, queries: &values[attend.query.0], scale: attend.scale, order }.run(self.segments)
+    }
+
+    fn recur(&mut self, recur: &Recur, order: RecurrenceOrder, values: &[Grid]) -> Vec<Vec<f32>> {
+        let spec @ &FoldSpec::Recur { key_width, .. } = &self.program.folds()[recur.fold.0] else {
+            unreachable!("the builder gives a recurrence its own kind of state");
+        };
+        let recurrence = Recurrence { rule: recur.rule, key_width, order };
+        let inputs =
+            [recur.query, recur.key, recur.value, recur.log_decay, recur.strength].map(|input| &values[input.0]);
+        let slots = &mut self.state.folds[recur.fold.0];
+        fold_rows(slots, spec, self.segments, &inputs, |state, row| recurrence.advance(state, row))
+    }
+
+    fn picked_rows(&self) -> Vec<usize> {
+        let (mut rows, mut end) = (Vec::new(), 0);
+        for segment in self.segments {
+            end += segment.tokens.len();
+            rows.extend(end - segment.picks.len()..end);
+        }
+        rows
+    }
+}
+
+/// For each node, the values that nothing reads after it.
+fn spent_after(program: &Program) -> Vec<Vec<Value>> {
+    let mut spent = vec![Vec::new(); program.nodes().len()];
+    let dataflow = Dataflow::new(program);
+    for value in (0..spent.len()).map(Value).filter(|&value| value != program.logits()) {
+        spent[dataflow.readers(value).last().unwrap_or(&value).0].push(value);
+    }
+    spent
+}
+
+/// About the most memory that a step takes: the live values, and room for the node at hand to copy its input and output.
+pub fn scratch_bytes(program: &Program, limits: &Limits) -> usize {
+    let floats = |value: &Value| match program.node(*value) {
+        Node { width, rows: RowSet::All, .. } => width * limits.rows,
+        Node { width, rows: RowSet::Picked, .. } => width * limits.picks,
+    };
+    let (mut live, mut most) = (0, 0);
+    for (index, spent) in spent_after(program).iter().enumerate() {
+        let (output, inputs) = (floats(&Value(index)), program.nodes()[index].op.inputs());
+        live += output;
+        most = most.max(live + output + 2 * inputs.iter().map(floats).sum::<usize>());
+        live -= spent.iter().map(floats).sum::<usize>();
+    }
+    most * size_of::<f32>()
+}

@@ -1,0 +1,99 @@
+//! Matrix products and embeddings: `product.cu`, `fp8.cu` and `embed.cu`.
+
+use std::ops::Range;
+
+use rayon::prelude::{IntoParallelIterator, ParallelIterator, ParallelSlice};
+use verbatim_program::{Matrix, Result, SplitRule};
+
+use super::weights::Widened;
+use crate::grid::Grid;
+use crate::hardware::panel::{self, LANES, Panel};
+use crate::hardware::tensor_core::TensorCore;
+use crate::hardware::{LARGEST_E4M3, power_of_two, round_to_bf16, round_to_e4m3};
+
+/// Of a row of FP8 inputs.
+const SMALLEST_SCALE: f32 = power_of_two(-100);
+
+/// How a product's sums are made: in `parts` that are added in order, each a chain of `core`'s instructions over whole
+/// blocks of `block` inputs.
+#[derive(Clone, Copy)]
+pub struct Sums {
+    core: TensorCore,
+    parts: usize,
+    block: usize,
+}
+
+impl Sums {
+    pub const ONE_CHAIN: Self = Self { core: TensorCore::Bf16, parts: 1, block: TensorCore::Bf16.depth() };
+
+    /// A block is as many instructions, whatever the type of their factors.
+    pub fn new(core: TensorCore, parts: usize, rule: Option<SplitRule>) -> Self {
+        let instructions = rule.map_or(1, |rule| rule.block / TensorCore::Bf16.depth());
+        Self { core, parts, block: instructions * core.depth() }
+    }
+
+    /// What each part takes of a panel's `columns`.
+    fn ranges(self, columns: usize) -> impl Iterator<Item = Range<usize>> {
+        let start = move |part: usize| (part * columns.div_ceil(self.block) / self.parts * self.block).min(columns);
+        (0..self.parts).map(move |part| start(part)..start(part + 1))
+    }
+}
+
+pub fn embed(table: &Matrix, tokens: &[u32]) -> Result<Grid> {
+    let mut output = Grid::zeros(tokens.len(), table.columns());
+    for (row, &token) in tokens.iter().enumerate() {
+        let Widened { weights, factors } = Widened::read(table, token as usize..token as usize + 1)?;
+        output.row_mut(row).iter_mut().zip(weights.values()).for_each(|(value, weight)| *value = weight * factors[0]);
+    }
+    Ok(output)
+}
+
+/// The rows of a grid, [`LANES`] to a panel.
+pub fn panels(core: TensorCore, grid: &Grid) -> Vec<Panel> {
+    grid.values().par_chunks(LANES * grid.width()).map(|rows| panel::pack(core, rows, grid.width())).collect()
+}
+
+/// `matrix * x + bias` for each row `x` of `input`.
+pub fn linear(input: &Grid, matrix: &Matrix, bias: Option<&[f32]>, how: Sums) -> Result<Grid> {
+    let rows = input.height();
+    let (inputs, scales) = match how.core {
+        TensorCore::Bf16 => (panels(how.core, input), vec![1.0; rows]),
+        TensorCore::Fp8 => {
+            let scales: Vec<f32> = input.rows().map(fp8_scale).collect();
+            let code =
+                |row: usize, column: usize| round_to_e4m3(round_to_bf16(input.row(row)[column]) * scales[row].recip());
+            (panels(how.core, &Grid::from_fn(rows, input.width(), code)), scales)
+        }
+    };
+    // One task computes a panel of outputs, for every row.
+    let task = |index: usize| -> Result<Vec<[f32; LANES]>> {
+        let outputs = index * LANES..matrix.rows().min((index + 1) * LANES);
+        let Widened { weights, factors } = Widened::read(matrix, outputs.clone())?;
+        let weights = panel::pack(how.core, weights.values(), weights.width());
+        // Adding to minus zero changes no bit.
+        let mut totals = vec![[-0.0; LANES]; rows];
+        for ((totals, scales), inputs) in totals.chunks_mut(LANES).zip(scales.chunks(LANES)).zip(&inputs) {
+            for (part, columns) in how.ranges(weights.len()).enumerate() {
+                let mut sums = [[0.0; LANES]; LANES];
+                panel::multiply_add(how.core, &mut sums[..totals.len()], &inputs[columns.clone()], &weights[columns]);
+                let bias = bias.filter(|_| part == 0);
+                for ((totals, sums), scale) in totals.iter_mut().zip(sums).zip(scales) {
+                    for (lane, output) in outputs.clone().enumerate() {
+                        totals[lane] +=
+                            (sums[lane] * scale).mul_add(factors[lane], bias.map_or(0.0, |bias| bias[output]));
+                    }
+                }
+            }
+        }
+        Ok(totals)
+    };
+    let totals: Vec<_> = (0..matrix.rows().div_ceil(LANES)).into_par_iter().map(task).collect::<Result<_>>()?;
+    Ok(Grid::from_fn(rows, matrix.rows(), |row, output| totals[output / LANES][row][output % LANES]))
+}
+
+/// What makes a row's largest magnitude the largest E4M3.
+fn fp8_scale(row: &[f32]) -> f32 {
+    // As integers, infinity and NaN are the largest.
+    let largest = f32::from_bits(row.iter().map(|&value| round_to_bf16(value).abs().to_bits()).fold(0, u32::max));
+    if largest.is_finite() { (largest / LARGEST_E4M3).max(SMALLEST_SCALE) } else { f32::NAN }
+}

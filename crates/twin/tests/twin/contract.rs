@@ -1,0 +1,30 @@
+//! The gates for what recorded hashes do not reach: several streams, state that is taken back or copied, values that
+//! are not finite, and every setting of the sampler.
+
+use verbatim_contract::Suite;
+use verbatim_twin::Twin;
+
+use crate::{h100, h100_with_fp8};
+
+fn check(twin: &Twin, cases: &str) {
+    let report = Suite::new(twin).filter(cases).threads(2).run(&|_| ());
+    assert!(report.passed(), "{report}");
+}
+
+#[test]
+fn streams_and_their_state_keep_the_contract() {
+    let gates = ["batch", "rollback", "transfer", "run-ahead", "non-finite", "stale"];
+    let subjects = ["model/hybrid", "attend/shared/window100", "recur/additive/2x16x6x8"];
+    check(&h100(), &subjects.map(|subject| gates.map(|gate| format!("{subject}/{gate}"))).as_flattened().join(","));
+}
+
+#[test]
+fn the_sampler_keeps_the_contract() {
+    check(&h100(), "sampler/50/,sampler/4099/");
+}
+
+/// With no GPU, this is also what tries the contract's bound for them.
+#[test]
+fn products_with_fp8_inputs_keep_the_contract() {
+    check(&h100_with_fp8(), "fp8-inputs/");
+}
