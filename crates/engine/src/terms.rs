@@ -1,10 +1,10 @@
 //! A request that has been validated, in the form that its choices share.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
 
-use crate::masks::SharedConstraint;
+use crate::masks::{HeavyWork, SharedConstraint};
 use crate::prompt::Prompt;
 use crate::request::{Penalties, Refusal, Request};
 
@@ -42,18 +42,19 @@ impl Terms {
     }
 }
 
-/// Turns requests into terms, for one model.
+/// Turns the requests of one submission into terms.
 pub struct Validator {
     vocabulary: usize,
     /// What the pools hold, so that whatever is accepted can run, if need be alone.
     context: usize,
     /// The last request's bias, and its sorted form. The prompts of a list all have one bias, which may be large.
     last_bias: Option<(Bias, Bias)>,
+    heavy_work: HeavyWork,
 }
 
 impl Validator {
     pub fn new(vocabulary: usize, context: usize) -> Self {
-        Self { vocabulary, context, last_bias: None }
+        Self { vocabulary, context, last_bias: None, heavy_work: HeavyWork::default() }
     }
 
     pub fn accept(&mut self, request: Request) -> Result<Terms, Refusal> {
@@ -65,6 +66,7 @@ impl Validator {
         if prompt_length + usize::from(wants_reply) > self.context {
             return Err(Refusal::TooLong { prompt: prompt_length, context: self.context });
         }
+        let constraint = request.constraint.filter(|_| wants_reply);
         Ok(Terms {
             prompt: request.prompt,
             choices: request.choices,
@@ -73,7 +75,7 @@ impl Validator {
             penalties: request.penalties,
             logit_bias,
             end_tokens: request.end_tokens,
-            constraint: request.constraint.filter(|_| wants_reply).map(|constraint| Arc::new(Mutex::new(constraint))),
+            constraint: constraint.map(|start| SharedConstraint::new(start, self.heavy_work.clone())),
             top_logprobs: request.top_logprobs,
             prompt_logprobs: request.prompt_logprobs,
             snapshots: request.snapshots,

@@ -2,16 +2,35 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::event::Failure;
 use crate::request::Constraint;
 
+/// Usual schemas take under a millisecond for a mask, and a few for the first of a kind. Those must not wait in line.
+const HEAVY_MASK: Duration = Duration::from_millis(10);
+
 /// The tokens that a row may pick, as [`Pick::allowed`](verbatim_program::Pick::allowed).
 pub type Mask = Option<Arc<[u32]>>;
 
-/// A request's constraint before any token, which each of its choices forks.
-pub type SharedConstraint = Arc<Mutex<Box<dyn Constraint>>>;
+/// What the choices of a constrained request share.
+#[derive(Clone)]
+pub struct SharedConstraint {
+    /// The constraint before any token, which each choice forks.
+    start: Arc<Mutex<Box<dyn Constraint>>>,
+    heavy_work: HeavyWork,
+}
+
+impl SharedConstraint {
+    pub fn new(start: Box<dyn Constraint>, heavy_work: HeavyWork) -> Self {
+        Self { start: Arc::new(Mutex::new(start)), heavy_work }
+    }
+}
+
+/// One submission's lock, which a choice holds while it computes a mask if its last was [heavy](HEAVY_MASK). So a
+/// costly grammar takes one core from the other clients, however many choices it has.
+#[derive(Clone, Default)]
+pub struct HeavyWork(Arc<Mutex<()>>);
 
 pub fn allows(mask: &Mask, token: u32) -> bool {
     let Some(words) = mask else { return true };
@@ -38,12 +57,15 @@ pub struct Cursor {
     constraint: Box<dyn Constraint>,
     scout: Option<Scout>,
     wants_drafts: bool,
+    heavy_work: HeavyWork,
+    last_mask_was_heavy: bool,
 }
 
 impl Cursor {
-    pub fn new(start: &SharedConstraint, wants_drafts: bool) -> Result<Self, Failure> {
-        let constraint = guarded(|| Ok(start.lock().unwrap_or_else(PoisonError::into_inner).fork()))?;
-        Ok(Self { constraint, scout: None, wants_drafts })
+    pub fn new(shared: &SharedConstraint, wants_drafts: bool) -> Result<Self, Failure> {
+        let constraint = guarded(|| Ok(shared.start.lock().unwrap_or_else(PoisonError::into_inner).fork()))?;
+        let heavy_work = shared.heavy_work.clone();
+        Ok(Self { constraint, scout: None, wants_drafts, heavy_work, last_mask_was_heavy: false })
     }
 
     /// Consumes the reply's newest `tokens`, and looks at the next.
@@ -54,10 +76,13 @@ impl Cursor {
             self.constraint = scout.constraint;
             tokens = rest;
         }
+        let _in_line = self.last_mask_was_heavy.then(|| self.heavy_work.0.lock());
+        let started = Instant::now();
         let mask = guarded(|| {
             tokens.iter().try_for_each(|&token| self.constraint.consume(token))?;
             self.constraint.allowed()
         })?;
+        self.last_mask_was_heavy = started.elapsed() >= HEAVY_MASK;
         // Plain decoding does not ask for this, so a panic here must not fail the reply.
         let proposal = guarded(|| {
             let takes_drafts = self.wants_drafts && self.constraint.takes_drafts();

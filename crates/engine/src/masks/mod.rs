@@ -10,7 +10,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::event::Failure;
-pub use cursor::{Cursor, Mask, Outlook, SharedConstraint, allows};
+pub use cursor::{Cursor, HeavyWork, Mask, Outlook, SharedConstraint, allows};
 
 /// Work for a masker's thread. Each job has its own channel back, so a late answer goes nowhere.
 enum MaskJob {

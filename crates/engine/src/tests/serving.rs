@@ -1,5 +1,6 @@
 //! The engine thread, through its public handle.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -145,6 +146,42 @@ fn a_slow_constraint_holds_up_only_its_own_stream() {
     // It can be stopped in the middle of a mask.
     drop(ticket);
     assert!(ends(&events).eq([(0, Finish::Stopped)]));
+}
+
+/// Allows everything, slowly, and counts the masks after the first that its forks are computing.
+#[derive(Clone, Default)]
+struct Heavy {
+    consumed: usize,
+    at_work: Arc<AtomicUsize>,
+    most_at_work: Arc<AtomicUsize>,
+}
+
+impl Constraint for Heavy {
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+
+    fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
+        let counted = usize::from(self.consumed > 0);
+        self.most_at_work.fetch_max(self.at_work.fetch_add(counted, SeqCst) + counted, SeqCst);
+        std::thread::sleep(Duration::from_millis(15));
+        self.at_work.fetch_sub(counted, SeqCst);
+        Ok(None)
+    }
+
+    fn consume(&mut self, _: u32) -> Result<(), String> {
+        self.consumed += 1;
+        Ok(())
+    }
+}
+
+#[test]
+fn the_choices_of_a_costly_constraint_take_one_core_between_them() {
+    let heavy = Heavy::default();
+    let request = Request { constraint: Some(heavy.fork()), choices: 6, drafts: false, ..request(vec![4, 5], 4) };
+    let reply = start(&options()).complete(request).unwrap();
+    assert!(reply.choices.iter().all(|choice| choice.ids() == [6, 7, 8, 9]));
+    assert_eq!(heavy.most_at_work.load(SeqCst), 1);
 }
 
 struct Panicking;
