@@ -20,7 +20,7 @@ done
     head -c 64 /dev/zero
 } >corpus/cache_entry/zeros
 
-cp ../testdata/receipts/llama.json corpus/receipt/
+cp replies/* ../testdata/receipts/llama.json corpus/receipt/
 index=0
 for format in null '{"regex":"[a-z]+x?"}' '{"choice":["a","b"]}' '{"lark":"start: \\"a\\"+"}' \
     '{"json_schema":{"type":"array","items":{"type":"integer","minimum":1}}}'; do

@@ -1,8 +1,9 @@
 //! A request as it was sent, and the part of it that each of its receipts holds.
 
-use std::collections::BTreeMap;
+use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 use verbatim_chat::Conversation;
 
@@ -11,8 +12,9 @@ use crate::{Error, Job, Profile, Result, Settings};
 /// The names of the cache's salt. It changes no reply, and whoever knows it can probe the sender's cache.
 const SECRET_FIELDS: [&str; 2] = ["cache_salt", "extra_key"];
 
-/// A body's fields, each as it was written. The order of keys inside them reaches the prompt and the grammar.
-type Fields<'a> = BTreeMap<String, &'a RawValue>;
+/// A body's fields as they were written, repeated names included, so that what is made of them reads as the body did.
+#[derive(Default)]
+struct Fields<'a>(Vec<(String, &'a RawValue)>);
 
 /// A request as it was sent.
 #[derive(Debug, Clone)]
@@ -61,7 +63,7 @@ impl Sent {
         let (mut prompts, mut first) = (Vec::new(), None);
         for body in bodies {
             let mut fields: Fields = parse(body)?;
-            prompts.extend(take_prompts(&mut fields)?);
+            prompts.extend(fields.take_prompts()?);
             first.get_or_insert(fields);
         }
         let body = to_json(&WithPrompts { prompt: &prompts, rest: &first.unwrap_or_default() });
@@ -83,14 +85,14 @@ impl SentParts {
     /// Divides a request that has `prompts` prompts.
     pub(crate) fn new(sent: Sent, prompts: usize) -> Result<Self> {
         let mut fields: Fields = parse(&sent.body)?;
-        let count = fields.len();
-        fields.retain(|name, _| !SECRET_FIELDS.contains(&name.as_str()));
-        let listed = if prompts > 1 { take_prompts(&mut fields)? } else { Vec::new() };
+        let count = fields.0.len();
+        fields.0.retain(|(name, _)| !SECRET_FIELDS.contains(&name.as_str()));
+        let listed = if prompts > 1 { fields.take_prompts()? } else { Vec::new() };
         if prompts > 1 && listed.len() != prompts {
             return Err(Error::invalid("prompt", format!("must list {prompts} prompts")));
         }
         let prompts = listed.into_iter().map(RawValue::to_owned).collect();
-        let shared = if fields.len() < count { to_json(&fields) } else { sent.body };
+        let shared = if fields.0.len() < count { to_json(&fields) } else { sent.body };
         Ok(Self { route: sent.route, shared, prompts })
     }
 
@@ -105,8 +107,39 @@ impl SentParts {
     }
 }
 
-fn take_prompts<'a>(fields: &mut Fields<'a>) -> Result<Vec<&'a RawValue>> {
-    parse(fields.remove("prompt").ok_or_else(|| Error::invalid("prompt", "is required"))?.get())
+impl<'a> Fields<'a> {
+    /// Of a repeated name, the last that is not null counts.
+    fn take_prompts(&mut self) -> Result<Vec<&'a RawValue>> {
+        let given = self.0.extract_if(.., |(name, _)| name == "prompt").map(|(_, prompts)| prompts.get());
+        parse(given.filter(|&prompts| prompts != "null").last().ok_or_else(|| Error::invalid("prompt", "is required"))?)
+    }
+}
+
+impl Serialize for Fields<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+impl<'a> Deserialize<'a> for Fields<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'a> Visitor<'a> for Fields<'a> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(field) = map.next_entry()? {
+            self.0.push(field);
+        }
+        Ok(self)
+    }
 }
 
 fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T> {
@@ -135,5 +168,8 @@ mod tests {
         let bodies = [list.body(0), list.body(1)];
         assert_eq!(bodies, [r#"{"prompt":["a"],"n":2}"#, r#"{"prompt":[[1, 2]],"n":2}"#]);
         assert_eq!(Sent::join("/", &[&bodies[0], &bodies[1]]).unwrap().body, r#"{"prompt":["a",[1, 2]],"n":2}"#);
+
+        let repeated = parts(r#"{"n": 2, "prompt": ["a", "b"], "n": null, "prompt": null}"#, 2);
+        assert_eq!(repeated.body(1), r#"{"prompt":["b"],"n":2,"n":null}"#);
     }
 }

@@ -253,12 +253,16 @@ fn excuse(receipt: &Receipt) -> Option<String> {
 
 /// The verdict on a receipt against which nothing was found.
 fn confirmation(receipt: &Receipt, has_reply: bool) -> Verdict {
-    let scored = if receipt.prompt_logprobs_sha256.is_some() { receipt.prompt_token_ids.len() - 1 } else { 0 };
-    let checked = match (receipt.token_ids.len(), scored) {
-        (0, 0) => return Verdict::Uncheckable("it has no tokens and no scores, so the model has said nothing".into()),
-        (0, _) => format!("all {scored} scores of the prompt"),
-        (tokens, 0) => format!("all {tokens} tokens and their logprobs"),
-        (tokens, _) => format!("all {tokens} tokens, their logprobs and {scored} scores of the prompt"),
+    let has_scores = receipt.prompt_logprobs_sha256.is_some() && receipt.prompt_token_ids.len() > 1;
+    let checked = match (receipt.token_ids.len(), has_scores) {
+        (0, false) => {
+            return Verdict::Uncheckable("it has no tokens and no scores, so the model has said nothing".into());
+        }
+        (0, true) => "the prompt's scores".to_owned(),
+        (1, false) => "the one token and its logprob".to_owned(),
+        (1, true) => "the one token, its logprob and the prompt's scores".to_owned(),
+        (tokens, false) => format!("all {tokens} tokens and their logprobs"),
+        (tokens, true) => format!("all {tokens} tokens, their logprobs and the prompt's scores"),
     };
     let scope = match (receipt.version, has_reply) {
         (1, _) => "; version 1 does not cover the text",

@@ -3,6 +3,8 @@
 //! Nothing here lists what is checked. It removes the few fields that differ between two sendings of one request, joins
 //! a stream's events however they were cut, and all that is left must be equal.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::difference::{self, Blanks, Difference, is_blank};
@@ -21,7 +23,10 @@ const INDEXED: [&str; 2] = ["choices", "tool_calls"];
 const SHOWN_AT_THE_TOP: [&str; 9] =
     ["choices", "content", "output", "output_text", "usage", "error", "token_ids", "prompt_token_ids", "logprobs"];
 /// What SDKs add inside a reply, from their own reading of its text.
-const ADDED_BY_CLIENTS: [&str; 4] = ["parsed", "parsed_arguments", "parsed_output", "provider_specific_fields"];
+const ADDED_BY_CLIENTS: [&str; 5] =
+    ["parsed", "parsed_arguments", "parsed_output", "snapshot", "provider_specific_fields"];
+/// Fields that OpenAI's Python SDK saves with an underscore after their names, which are reserved there.
+const RENAMED_BY_CLIENTS: [&str; 2] = ["schema", "async"];
 
 /// As JSON text, since a whole run is held at once and a tree of values takes ten times as much.
 pub struct Visible(String);
@@ -31,7 +36,7 @@ pub struct Comparison {
     /// The first difference in each choice, and the first outside them all, which has no index.
     pub differences: Vec<(Option<usize>, Difference)>,
     /// The fields that whoever saved the reply has added.
-    pub added: Vec<String>,
+    pub added: BTreeSet<String>,
 }
 
 impl Visible {
@@ -76,8 +81,7 @@ impl Visible {
             comparison.added.extend(added.map(|(name, _)| name.clone()));
             theirs.retain(|name, _| is_checked(name));
         }
-        remove_added(&mut found, &expected, &mut comparison.added);
-        comparison.added.dedup();
+        undo_clients(&mut found, &expected, &mut comparison.added);
 
         if let (Some(Value::Array(ours)), Some(Value::Array(theirs))) =
             (expected.get_mut("choices"), found.get_mut("choices"))
@@ -173,21 +177,31 @@ fn output_text(output: Option<&Value>) -> String {
     parts.filter(|part| part["type"] == "output_text").filter_map(|part| part["text"].as_str()).collect()
 }
 
-/// Removes what SDKs add to a message or a call, and notes its names. Maps of tokens and of arguments are left alone.
-fn remove_added(found: &mut Value, expected: &Value, added: &mut Vec<String>) {
+/// Undoes what SDKs do to a reply, and notes the names of what they added. Maps of tokens and of arguments are left alone.
+fn undo_clients(found: &mut Value, expected: &Value, added: &mut BTreeSet<String>) {
     match found {
         Value::Array(items) => {
-            items.iter_mut().enumerate().for_each(|(index, item)| remove_added(item, &expected[index], added));
+            items.iter_mut().enumerate().for_each(|(index, item)| undo_clients(item, &expected[index], added));
         }
-        Value::Object(fields) => fields.retain(|name, value| {
-            let is_added = ADDED_BY_CLIENTS.contains(&name.as_str()) && expected.get(name).is_none();
-            if is_added && !is_blank(value) {
-                added.push(name.clone());
-            } else if !matches!(name.as_str(), "input" | "logprobs") {
-                remove_added(value, &expected[name], added);
+        Value::Object(fields) => {
+            for name in RENAMED_BY_CLIENTS {
+                if expected.get(name).is_some()
+                    && !fields.contains_key(name)
+                    && let Some(value) = fields.shift_remove(&format!("{name}_"))
+                {
+                    fields.insert(name.to_owned(), value);
+                }
             }
-            !is_added
-        }),
+            fields.retain(|name, value| {
+                let is_added = ADDED_BY_CLIENTS.contains(&name.as_str()) && expected.get(name).is_none();
+                if is_added && !is_blank(value) {
+                    added.insert(name.clone());
+                } else if !matches!(name.as_str(), "input" | "logprobs") {
+                    undo_clients(value, &expected[name], added);
+                }
+                !is_added
+            });
+        }
         _ => {}
     }
 }

@@ -47,6 +47,8 @@ fn requests(seed: u64) -> Vec<(&'static str, Value)> {
         (CHAT, calling(json!({"tools": [{"type": "function", "function": function}], "tool_choice": "required"}))),
         (COMPLETIONS, json!({"prompt": ["One", "Two é"], "n": 2, "echo": true, "logprobs": 2, "max_tokens": 6})),
         (COMPLETIONS, json!({"prompt": "Scores alone", "echo": true, "logprobs": 1, "max_tokens": 0})),
+        (CHAT, ask(json!({"prompt_logprobs": 1, "max_tokens": 2}))),
+        (COMPLETIONS, json!({"prompt": ["One", "Two"], "prompt_logprobs": 0, "max_tokens": 2})),
         ("/v1/messages", ask(json!({}))),
         (
             "/v1/messages",
@@ -158,6 +160,7 @@ fn any_single_edit_is_refuted_and_the_reply_as_it_was_is_confirmed() {
         "partial_json",
         "/output/*/arguments",
         "text_offset",
+        "prompt_logprobs",
         "/seeds",
     ];
     for field in shown {

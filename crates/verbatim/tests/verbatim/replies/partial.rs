@@ -85,6 +85,18 @@ fn what_a_receipt_cannot_vouch_for_is_named_even_when_quiet() {
     replay(&reply.to_string(), &JSON).assert(1, &["refuted"; 2]);
 }
 
+#[test]
+fn what_openais_python_sdk_renames_and_adds_refutes_nothing() {
+    let scratch = tempfile::tempdir().unwrap();
+    let format = json!({"type": "json_schema", "name": "answer", "schema": {"enum": ["yes", "no"]}});
+    let request = json!({"input": "Hi", "text": {"format": format}, "stream": true, "receipt": true});
+    let stream = Server::start(&[&text_model(scratch.path())]).post_for_text("/v1/responses", &request);
+    let saved = stream.replace("\"schema\":", "\"schema_\":").replace("\"delta\":", "\"snapshot\":\"y\",\"delta\":");
+    let replayed = replay(&saved, &JSON);
+    replayed.assert(0, &[CONFIRMED]);
+    assert_eq!(replayed.findings()[0]["not_covered"], json!(["snapshot, which the server did not write"]));
+}
+
 /// Version 1 does not cover the text, so it must not stand in for a receipt that does.
 #[test]
 fn an_old_receipt_does_not_excuse_the_rest_of_a_reply() {
