@@ -1,10 +1,14 @@
-//! The one place where `replay` picks a back end for a receipt's arithmetic.
+//! Picks a back end for a receipt's arithmetic.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use verbatim_program::Backend;
+use verbatim_twin::Twin;
 
 use crate::device::Device;
 use crate::{BackendChoice, DeviceOptions};
+
+/// A twin reads the weights again in each step, and at this many rows that costs little beside its products.
+const TWIN_STEP_ROWS: usize = 512;
 
 /// A back end that computes the bits of some arithmetic.
 pub struct Checker {
@@ -13,14 +17,22 @@ pub struct Checker {
     pub step_rows: usize,
 }
 
-/// The CPU for its own receipts, even beside a GPU; otherwise the device that `options` name, if it has this arithmetic.
+/// The device that has this arithmetic, or else its twin.
 pub fn for_arithmetic(arithmetic: &str, options: &DeviceOptions) -> Result<Checker> {
-    let mut device = Device::cpu(options)?;
-    if device.backend().arithmetic() != arithmetic && options.backend != BackendChoice::Cpu {
-        device = Device::open(options)?;
-    }
-    if device.backend().arithmetic() == arithmetic {
+    if let Some(device) = device_with(arithmetic, options)? {
         return Ok(Checker { step_rows: device.engine_defaults(0).prefill_chunk_solo, backend: device.into_backend() });
     }
-    bail!("it was made with the arithmetic {arithmetic:?}, which nothing here computes")
+    let twin = Twin::for_id(arithmetic, options.threads).context("no device here has the receipt's arithmetic")?;
+    tracing::info!("checking on {}", twin.describe());
+    Ok(Checker { backend: Box::new(twin), step_rows: TWIN_STEP_ROWS })
+}
+
+/// The CPU for its own receipts, even beside a GPU, and otherwise the device that `options` name.
+fn device_with(arithmetic: &str, options: &DeviceOptions) -> Result<Option<Device>> {
+    let has_it = |device: &Device| device.backend().arithmetic() == arithmetic;
+    let cpu = Some(Device::cpu(options)?).filter(has_it);
+    if cpu.is_some() || options.backend == BackendChoice::Cpu {
+        return Ok(cpu);
+    }
+    Ok(Some(Device::open(options)?).filter(has_it))
 }
