@@ -1,12 +1,12 @@
 //! The only place that names a back end.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use verbatim_contract::Control;
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_cuda::Cuda;
-use verbatim_program::{Backend, Error, Saturation};
+use verbatim_program::{Arithmetic, Backend, Error, Matrix, Program, Saturation};
 
-use crate::{BackendChoice, CpuIsa, DeviceOptions};
+use crate::{BackendChoice, CpuIsa, DeviceOptions, Precision};
 
 pub enum Device {
     Cpu(Cpu),
@@ -39,6 +39,28 @@ impl Device {
             CpuIsa::Neon => Some(Isa::Neon),
         };
         Ok(Self::Cpu(Cpu::new(options.threads, isa)?))
+    }
+
+    /// This device with the arithmetic that `precision` gives `program`. Where the checkpoint asks for no rounding, that
+    /// is the device's usual one, so that fingerprints and receipts are those of `full`.
+    pub fn at_precision(self, precision: Option<Precision>, program: &Program) -> Result<Self> {
+        let asking: Vec<&Matrix> = program.matrices().into_iter().filter(|matrix| matrix.wants_fp8_inputs()).collect();
+        if precision != Some(Precision::Checkpoint) || asking.is_empty() {
+            return Ok(self);
+        }
+        let rounding = || match asking.iter().find(|matrix| !Arithmetic::CUDA_1_FP8.takes_fp8_inputs(matrix)) {
+            Some(matrix) => bail!("no back end rounds the inputs of {} weights to FP8", matrix.format()),
+            None => self.with_fp8_inputs(),
+        };
+        rounding().context("cannot use --precision checkpoint with this model; use --precision full")
+    }
+
+    /// The same device with the arithmetic that rounds inputs to FP8.
+    pub fn with_fp8_inputs(&self) -> Result<Self> {
+        match self {
+            Self::Cpu(_) => bail!("the cpu back end does not round inputs to FP8"),
+            Self::Cuda(cuda) => Ok(Self::Cuda(cuda.with_fp8_inputs()?)),
+        }
     }
 
     pub fn backend(&self) -> &dyn Backend {

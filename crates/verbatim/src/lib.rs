@@ -20,7 +20,9 @@ mod source;
 
 pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
-pub use options::{BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, WeightOptions};
+pub use options::{
+    BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, Precision, WeightOptions,
+};
 #[doc(hidden)] // For the fuzzer.
 pub use replay::fuzz_receipts;
 pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};

@@ -39,6 +39,9 @@ impl Model {
         let device = Device::open(&options.device).map_err(|cause| ErrorKind::Device.of(cause))?;
         let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
+        let device = device
+            .at_precision(options.device.precision, &sources.target.model.program)
+            .map_err(|cause| ErrorKind::Device.of(cause))?;
         if options.weights.random_weights {
             tracing::warn!("the weights are random, so replies mean nothing");
         }

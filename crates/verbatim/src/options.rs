@@ -30,13 +30,16 @@ pub struct Options {
     pub chat: ChatOptions,
 }
 
-/// Where a model runs. Only the back end changes a reply's bits.
+/// Where a model runs. Only the back end and the precision change a reply's bits.
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
     /// `auto` takes a usable GPU, and says why when it does not. A named back end never falls back
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
+    /// `checkpoint` also rounds activations to FP8 where the checkpoint asks for it, on an H100 or H200 [default: full]
+    #[arg(long, value_enum)]
+    pub precision: Option<Precision>,
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub threads: Option<usize>,
@@ -52,6 +55,13 @@ pub enum BackendChoice {
     Auto,
     Cpu,
     Cuda,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum Precision {
+    Full,
+    Checkpoint,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

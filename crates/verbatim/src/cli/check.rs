@@ -12,7 +12,7 @@ use super::say;
 use crate::device::Device;
 use crate::options::positive;
 use crate::source::{Source, Sources};
-use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
+use crate::{DeviceOptions, EngineOptions, Precision, WeightOptions, progress};
 
 /// Text that models continue in predictable ways, so that drafts are accepted too.
 const PROMPTS: [&str; 4] = [
@@ -50,16 +50,20 @@ pub struct Command {
 impl Command {
     pub fn run(self) -> Result<()> {
         let device = Device::open(&self.device)?;
-        say!("{}, arithmetic {}", device.backend().describe(), device.backend().arithmetic())?;
         match (&self.model, self.prompt_tokens) {
-            (Some(model), Some(length)) => self.long_prompt(&device, model, length),
-            (Some(model), None) => self.promises(&device, model),
+            (Some(model), Some(length)) => self.long_prompt(device, model, length),
+            (Some(model), None) => self.promises(device, model),
+            (None, _) if self.device.precision == Some(Precision::Checkpoint) => {
+                self.kernels(&device.with_fp8_inputs()?)
+            }
             (None, _) => self.kernels(&device),
         }
     }
 
-    fn long_prompt(&self, device: &Device, model: &str, length: usize) -> Result<()> {
+    fn long_prompt(&self, device: Device, model: &str, length: usize) -> Result<()> {
         let model = Source::open(model, &self.weights, Fetch::Everything)?.model;
+        let device = device.at_precision(self.device.precision, &model.program)?;
+        announce(&device)?;
         let options = self.engine.over(device.engine_defaults(model.context));
         let wide = options.prefill_chunk_solo.min(length);
         let chunks = [wide, self.engine.prefill_chunk.unwrap_or(wide.div_ceil(4)).min(length)];
@@ -71,6 +75,7 @@ impl Command {
     }
 
     fn kernels(&self, device: &Device) -> Result<()> {
+        announce(device)?;
         let started = Instant::now();
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(12);
         let suite = Suite::new(device.backend()).filter(self.only.as_deref().unwrap_or("")).threads(threads);
@@ -95,8 +100,10 @@ impl Command {
         Ok(())
     }
 
-    fn promises(&self, device: &Device, model: &str) -> Result<()> {
+    fn promises(&self, device: Device, model: &str) -> Result<()> {
         let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
+        let device = device.at_precision(self.device.precision, &sources.target.model.program)?;
+        announce(&device)?;
         let options = self.engine.over(device.engine_defaults(sources.target.model.context));
         let workload = workload(&sources.target, self.max_tokens.into())?;
         let report = check_promises(device.backend(), sources.programs(), &options, &workload)?;
@@ -110,6 +117,10 @@ impl Command {
             None => bail!("a promise does not hold, though every op gives one stream the same bits at each width"),
         }
     }
+}
+
+fn announce(device: &Device) -> Result<()> {
+    say!("{}, arithmetic {}", device.backend().describe(), device.backend().arithmetic())
 }
 
 fn workload(source: &Source, reply_tokens: usize) -> Result<Workload> {

@@ -75,6 +75,7 @@ impl Command {
         let device = Device::open(&self.device)?;
         let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Settings)?;
         let (model, program) = (&sources.target.model, &sources.target.model.program);
+        let device = device.at_precision(self.device.precision, program)?;
         let options = self.engine.over(device.engine_defaults(model.context));
         let (fits, plan) = match plan(device.backend(), sources.programs(), &options) {
             Err(StartError::DoesNotFit { needed, budget }) => {

@@ -1,11 +1,11 @@
 //! Picks a back end for a receipt's arithmetic.
 
 use anyhow::{Context, Result};
-use verbatim_program::Backend;
+use verbatim_program::{Arithmetic, Backend};
 use verbatim_twin::Twin;
 
 use crate::device::Device;
-use crate::{BackendChoice, DeviceOptions};
+use crate::{BackendChoice, DeviceOptions, Precision};
 
 /// A twin reads the weights again in each step, and at this many rows that costs little beside its products.
 const TWIN_STEP_ROWS: usize = 512;
@@ -34,5 +34,14 @@ fn device_with(arithmetic: &str, options: &DeviceOptions) -> Result<Option<Devic
     if cpu.is_some() || options.backend == BackendChoice::Cpu {
         return Ok(cpu);
     }
-    Ok(Some(Device::open(options)?).filter(has_it))
+    let device = Device::open(options)?;
+    Ok(match precision_of(arithmetic) {
+        Precision::Full => Some(device).filter(has_it),
+        Precision::Checkpoint => device.with_fp8_inputs().ok().filter(has_it),
+    })
+}
+
+/// The precision that gives this arithmetic.
+pub fn precision_of(arithmetic: &str) -> Precision {
+    if arithmetic.starts_with(Arithmetic::CUDA_1_FP8.name) { Precision::Checkpoint } else { Precision::Full }
 }

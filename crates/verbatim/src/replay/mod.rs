@@ -35,8 +35,8 @@ pub use self::finding::{Finding, Verdict};
 pub use self::input::read;
 use self::prefill::Prefill;
 use self::subject::Subject;
-use crate::DeviceOptions;
 use crate::source::Source;
+use crate::{DeviceOptions, Precision};
 
 pub struct Options {
     /// Where the weights are, if not where the receipts say.
@@ -61,7 +61,9 @@ struct ModelKey {
     /// A folder or a Hugging Face id.
     place: String,
     load: Load,
+    /// Empty for a rerun, which takes the device that is there.
     arithmetic: String,
+    precision: Precision,
 }
 
 /// Reports on every entry, loading each model once. So the entries of one model come together, and not in order.
@@ -100,7 +102,9 @@ impl ModelKey {
             None => subject::locate(receipt, !options.rerun)?,
         };
         let arithmetic = if options.rerun { String::new() } else { receipt.arithmetic.clone() };
-        Ok(Self { place, load: receipt.load, arithmetic })
+        let asked = options.device.precision.filter(|_| options.rerun);
+        let precision = asked.unwrap_or_else(|| backend::precision_of(&receipt.arithmetic));
+        Ok(Self { place, load: receipt.load, arithmetic, precision })
     }
 }
 

@@ -10,7 +10,7 @@ use super::claim::Claim;
 use super::difference::{self, Blanks};
 use super::reread::reread;
 use super::{Account, Batch, Finding, Options, Report, Verdict};
-use crate::{ChatOptions, Model};
+use crate::{ChatOptions, DeviceOptions, Model};
 
 /// The requests of a batch, of which a few are in flight at a time.
 struct Reruns<'a> {
@@ -22,7 +22,7 @@ struct Reruns<'a> {
 
 pub fn rerun(batch: Batch, options: &Options, report: Report) -> Result<()> {
     let loading = crate::Options {
-        device: options.device.clone(),
+        device: DeviceOptions { precision: Some(batch.key.precision), ..options.device.clone() },
         weights: batch.key.load.into(),
         chat: ChatOptions { chat_template: options.chat_template.clone() },
         ..crate::Options::default()

@@ -13,6 +13,7 @@ mod drafting;
 mod goldens;
 mod hosts;
 mod library;
+mod precision;
 mod real;
 mod receipts;
 mod released;

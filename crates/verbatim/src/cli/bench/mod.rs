@@ -55,6 +55,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         let device = Device::open(&self.device)?;
         let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Everything)?;
+        let device = device.at_precision(self.device.precision, &sources.target.model.program)?;
         let parts = self.parts.or_usual(device.backend().saturation(), sources.drafter.is_some());
         ensure!(parts.rounds.is_empty() || sources.drafter.is_some(), "--rounds needs --drafter or an MTP head");
         let (backend, model) = (device.backend(), &sources.target.model);
