@@ -1,6 +1,7 @@
 //! Jinja set up as transformers sets it up, with bounded work and no access to files.
 
 mod python;
+mod source;
 
 use jiff::Timestamp;
 use jiff::civil::Date;
@@ -44,8 +45,7 @@ impl Template {
         jinja.add_test("sequence", |value: &Value| {
             matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
         });
-        // Python's Jinja reads every kind of line end as a line feed.
-        jinja.add_template_owned(NAME, without_generation_blocks(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
+        jinja.add_template_owned(NAME, source::prepared(source))?;
         Ok(Self(jinja))
     }
 
@@ -75,17 +75,4 @@ fn strftime_now(state: &State, format: &str) -> Result<String, minijinja::Error>
     };
     now.and_then(|now| jiff::fmt::strtime::format(format, &now))
         .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
-}
-
-/// `{% generation %}` marks text for training and prints its body, as a block that is always taken does.
-fn without_generation_blocks(source: &str) -> String {
-    let rewrite = |tag: &str| {
-        let word = tag.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
-        match word {
-            Some("generation") => tag.replacen("generation", "if true", 1),
-            Some("endgeneration") => tag.replacen("endgeneration", "endif", 1),
-            _ => tag.to_owned(),
-        }
-    };
-    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
