@@ -84,7 +84,11 @@ def render(template: str, request: Json) -> str | None:
         if "tools" not in request:
             raise
         return None
-    return str(prompts[0])
+    prompt = str(prompts[0])
+    # The server also switches thinking off where the template always opens the block.
+    if request.get("chat_template_kwargs", {}).get("enable_thinking") is False and prompt.rstrip().endswith("<think>"):
+        prompt += "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
+    return prompt
 
 
 def main() -> None:

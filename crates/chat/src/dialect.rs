@@ -26,6 +26,32 @@ pub(crate) enum CallSyntax {
 }
 
 impl CallSyntax {
+    /// The syntax whose marks are in the text of `template`.
+    pub(crate) fn suggested_by(template: &str) -> Option<Self> {
+        let has = |text: &str| template.contains(text);
+        if has("<|tool_call>") {
+            Some(Self::Gemma)
+        } else if has("<tool_call>") && has("<parameter=") {
+            Some(Self::Xml)
+        } else if has("<tool_call>") && (has("\"arguments\"") || has("\\\"arguments\\\"")) {
+            Some(Self::TaggedJson)
+        } else if has("tool_calls") && has("\"parameters\": ") {
+            Some(Self::BareJson)
+        } else {
+            None
+        }
+    }
+
+    /// How a call to `name` begins, without white space.
+    pub(crate) fn head(self, name: &str) -> String {
+        match self {
+            Self::TaggedJson => format!("<tool_call>{{\"name\":\"{name}\""),
+            Self::BareJson => format!("{{\"name\":\"{name}\",\"parameters\""),
+            Self::Xml => format!("<tool_call><function={name}>"),
+            Self::Gemma => format!("<|tool_call>call:{name}{{"),
+        }
+    }
+
     pub(crate) fn markers(self) -> Option<Markers> {
         match self {
             Self::TaggedJson | Self::Xml => Some(Markers { open: "<tool_call>", close: "</tool_call>" }),
@@ -55,32 +81,18 @@ pub(crate) struct Dialect {
     /// Whether the template knows reasoning. If not, a reply may still begin with it, unless a grammar binds it.
     pub(crate) reasons: bool,
     pub(crate) calls: CallSyntax,
-    /// Whether the template prints tools and calls. If not, they are written into the messages' text.
-    pub(crate) native_tools: bool,
     /// The levels that the template names.
     efforts: Vec<Effort>,
 }
 
 impl Dialect {
-    pub(crate) fn of(template: &str) -> Self {
+    pub(crate) fn of(template: &str, calls: CallSyntax) -> Self {
         let has = |text: &str| template.contains(text);
-        let native = if has("<|tool_call>") {
-            Some(CallSyntax::Gemma)
-        } else if has("<tool_call>") && has("<parameter=") {
-            Some(CallSyntax::Xml)
-        } else if has("<tool_call>") && (has("\"arguments\"") || has("\\\"arguments\\\"")) {
-            Some(CallSyntax::TaggedJson)
-        } else if has("tool_calls") && has("\"parameters\": ") {
-            Some(CallSyntax::BareJson)
-        } else {
-            None
-        };
         let named = |level: &Effort| has(&format!("'{}'", level.name())) || has(&format!("\"{}\"", level.name()));
         Self {
             reasoning: if has("<|channel>") { THOUGHT_CHANNEL } else { THINK },
             reasons: has("<|channel>") || has("think>"),
-            calls: native.unwrap_or(CallSyntax::TaggedJson),
-            native_tools: native.is_some(),
+            calls,
             efforts: Effort::ALL.into_iter().filter(named).collect(),
         }
     }

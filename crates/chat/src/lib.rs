@@ -15,6 +15,7 @@ mod reader;
 mod rules;
 mod schema;
 mod template;
+mod templates;
 mod tokenizer;
 
 use std::borrow::Cow;
@@ -28,28 +29,28 @@ pub use self::conversation::{Call, Conversation, Effort, Ending, Format, Message
 use self::dialect::Dialect;
 pub use self::error::{Error, Result};
 pub use self::files::SamplingDefaults;
-use self::files::{Configs, file_error};
+use self::files::{Configs, sampling_defaults, suppressed_tokens};
 use self::grammar::Compiler;
 pub use self::grammar::Guide;
-use self::history::Habits;
 pub use self::offsets::TextOffsets;
 pub use self::prompt::Prompt;
 pub use self::reader::{Piece, Reader, Summary};
 pub use self::rules::{Edition, Opening, Rules};
-use self::template::Template;
+use self::templates::Templates;
 use self::tokenizer::Tokenizer;
 
 /// All that a checkpoint says about text.
 pub struct Chat {
     tokenizer: Option<Arc<Tokenizer>>,
-    template: Option<Template>,
+    templates: Templates,
     dialect: Dialect,
-    habits: Habits,
     named_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
     /// Tokens that replies are parsed by.
     marker_tokens: Vec<u32>,
     sampling: SamplingDefaults,
+    suppressed_tokens: Vec<u32>,
+    warnings: Vec<String>,
     context: usize,
     compiler: OnceLock<Result<Compiler>>,
 }
@@ -64,31 +65,33 @@ impl Chat {
     /// `vocabulary` is the model's, which may be larger than the tokenizer's.
     pub fn read(files: &ModelFiles, template: Option<&TextFile>, vocabulary: usize) -> Result<Self> {
         let configs = Configs::read(files)?;
-        let file = match template {
-            Some(TextFile { path, text }) => Some((path.clone(), text.clone())),
-            None => configs.template()?,
+        let templates = match template {
+            Some(file) => Templates::given(file)?,
+            None => Templates::compile(configs.template("default")?.as_ref(), configs.template("tool_use")?.as_ref())?,
         };
-        let source = file.as_ref().map_or("", |(_, source)| source);
-        let template =
-            file.as_ref().map(|(path, _)| Template::compile(source).map_err(|error| file_error(path, error)));
-        let template = template.transpose()?;
-        let tokenizer = Tokenizer::load(files, vocabulary, source)?;
+        let warnings: Vec<String> = templates.warning.clone().into_iter().chain(configs.warning()).collect();
+        for warning in &warnings {
+            tracing::warn!("{warning}");
+        }
+        let tokenizer =
+            configs.tokenizer(vocabulary)?.map(|inner| Tokenizer::new(inner, vocabulary, &templates.source));
         let id = |text: &str| tokenizer.as_ref()?.id(text);
 
-        let (dialect, named_tokens) = (Dialect::of(source), configs.named_tokens());
-        let mut end_tokens = configs.end_token_ids();
+        let (dialect, named_tokens) = (templates.dialect(), configs.named_tokens());
+        let mut end_tokens = configs.end_token_ids()?;
         end_tokens.extend(named_tokens.get("eos_token").and_then(Value::as_str).and_then(id));
         end_tokens.retain(|&token| (token as usize) < vocabulary);
         end_tokens.sort_unstable();
         end_tokens.dedup();
         Ok(Self {
-            habits: template.as_ref().map(|template| Habits::of(template, dialect.native_tools)).unwrap_or_default(),
             marker_tokens: dialect.marker_texts().into_iter().filter_map(id).collect(),
             tokenizer: tokenizer.map(Arc::new),
-            sampling: configs.sampling()?,
+            sampling: sampling_defaults(&configs.generation)?,
+            suppressed_tokens: suppressed_tokens(&configs.generation, vocabulary)?,
             context: usize::MAX,
             compiler: OnceLock::new(),
-            template,
+            warnings,
+            templates,
             dialect,
             named_tokens,
             end_tokens,
@@ -107,6 +110,16 @@ impl Chat {
 
     pub fn sampling_defaults(&self) -> SamplingDefaults {
         self.sampling
+    }
+
+    /// The tokens that the publisher bans from every reply, sorted.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.suppressed_tokens
+    }
+
+    /// What works less well than it might with this model. Each was logged when it was read.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// `bos_token`, `eos_token` and their like, as text.

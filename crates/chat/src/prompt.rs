@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use crate::history::{self, message_value, tool_value};
+use crate::history::{self, Habits, message_value, tool_value};
 use crate::template::{CLOCK, Template};
+use crate::templates::ChatTemplate;
 use crate::tokenizer::{Tokenizer, unguarded};
 use crate::{Chat, Conversation, Edition, Ending, Error, Message, Opening, Result, Role, Rules, Tool, ToolChoice};
 
@@ -36,9 +37,10 @@ impl Chat {
     pub fn prompt_at(&self, conversation: &Conversation, clock: i64) -> Result<Prompt> {
         let (tools, tool_choice) = callable_tools(conversation)?;
         let tokenizer = self.tokenizer()?;
-        let (mut variables, ending) = (self.variables(conversation)?, ending(conversation)?);
+        let ChatTemplate { jinja: template, habits, .. } = self.templates.choose(conversation)?;
+        let (mut variables, ending) = (self.variables(conversation, habits)?, ending(conversation)?);
         variables.insert(CLOCK.into(), clock.into());
-        let text = self.render_to_end(&mut variables, ending)?;
+        let text = self.render_to_end(template, &mut variables, ending)?;
         tokenizer.check_length(&text, self.context)?;
         let tokens = tokenizer.encode_guarded(&text)?;
 
@@ -53,15 +55,17 @@ impl Chat {
             only_listed_tools: conversation.allowed_tools.is_some(),
             single_call: conversation.single_call,
         };
-        let shared = self.shared_bytes(variables, &text);
+        let shared = self.shared_bytes(template, variables, &text);
         let branch_points = shared.into_iter().map(|bytes| tokens_within(tokenizer, &tokens, &text[..bytes])).collect();
-        let clock = self.template.as_ref().is_some_and(Template::reads_clock).then_some(clock);
+        let clock = template.reads_clock().then_some(clock);
         Ok(Prompt { tokens, branch_points, rules, clock })
     }
 
     /// The prompt as text.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
-        let mut text = self.render_to_end(&mut self.variables(conversation)?, ending(conversation)?)?;
+        let ChatTemplate { jinja: template, habits, .. } = self.templates.choose(conversation)?;
+        let mut text =
+            self.render_to_end(template, &mut self.variables(conversation, habits)?, ending(conversation)?)?;
         text.retain(unguarded());
         Ok(text)
     }
@@ -79,13 +83,12 @@ impl Chat {
         }
     }
 
-    fn variables(&self, conversation: &Conversation) -> Result<Variables> {
+    fn variables(&self, conversation: &Conversation, habits: &Habits) -> Result<Variables> {
         let has_documents = !conversation.documents.is_empty();
         let mut reserved = RESERVED_ARGUMENTS.into_iter().chain(has_documents.then_some("documents"));
         if let Some(name) = reserved.find(|&name| conversation.template_arguments.contains_key(name)) {
             return Err(Error::ReservedArgument(name.to_owned()));
         }
-        let habits = &self.habits;
         let tokenizer = self.tokenizer()?;
         let guarded = |value: Value| guard(tokenizer, value, &|_| conversation.parse_control_tokens);
         let message = |message: &Message| {
@@ -115,13 +118,13 @@ impl Chat {
         let messages = history::shape(conversation, self.dialect.calls, habits);
         variables.insert("messages".into(), messages.iter().map(message).collect());
         let has_tools = habits.tools && !conversation.tools.is_empty();
-        let tools = has_tools.then(|| guarded(conversation.tools.iter().map(tool_value).collect()));
+        let tool = |tool| tool_value(tool, habits.needs_whole_tools);
+        let tools = has_tools.then(|| guarded(conversation.tools.iter().map(tool).collect()));
         variables.insert("tools".into(), tools.into());
         Ok(variables)
     }
 
-    fn render_to_end(&self, variables: &mut Variables, ending: Ending) -> Result<String> {
-        let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
+    fn render_to_end(&self, template: &Template, variables: &mut Variables, ending: Ending) -> Result<String> {
         variables.insert("add_generation_prompt".into(), (ending == Ending::NewTurn).into());
         if ending != Ending::Continue {
             let mut text = template.render(variables)?;
@@ -143,7 +146,7 @@ impl Chat {
 
     /// How much of `text` the prompts of some likely later requests begin with. Only rendering can tell, since a
     /// template may put anything anywhere.
-    fn shared_bytes(&self, mut variables: Variables, text: &str) -> Vec<usize> {
+    fn shared_bytes(&self, template: &Template, mut variables: Variables, text: &str) -> Vec<usize> {
         let Value::Array(messages) = variables["messages"].take() else { return Vec::new() };
         let system = messages.iter().take_while(|message| message["role"] == "system").cloned();
         let other_question = system.chain([json!({"role": "user", "content": CONTINUE_HERE})]).collect();
@@ -151,7 +154,7 @@ impl Chat {
         let to_last_user = last_user.filter(|at| at + 1 < messages.len()).map(|at| messages[..=at].to_vec());
         let shared = |messages: Vec<Value>| {
             variables["messages"] = messages.into();
-            let other = self.render_to_end(&mut variables, Ending::Closed).ok()?;
+            let other = self.render_to_end(template, &mut variables, Ending::Closed).ok()?;
             Some(text.floor_char_boundary(text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count()))
         };
         [Some(other_question), to_last_user, Some(messages)].into_iter().flatten().filter_map(shared).collect()

@@ -4,9 +4,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
-use verbatim_checkpoint::{ModelFiles, TextFile};
 
-use crate::files::file_error;
 use crate::{Error, Result};
 
 /// Stands inside a control token's text to keep it from being read as that token, and is removed before the text is
@@ -29,13 +27,8 @@ pub(crate) struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// `None` if there is no such file. Added tokens that `template` prints count as control tokens.
-    pub(crate) fn load(files: &ModelFiles, vocabulary: usize, template: &str) -> Result<Option<Self>> {
-        let Some(file) = files.text("tokenizer.json")? else { return Ok(None) };
-        let TextFile { path, text } = &*file;
-        let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(|error| file_error(path, error))?;
-        inner.with_padding(None).with_truncation(None).map_err(|error| file_error(path, error))?;
-
+    /// Added tokens that `template` prints count as control tokens.
+    pub(crate) fn new(inner: tokenizers::Tokenizer, vocabulary: usize, template: &str) -> Self {
         let mut bytes = token_bytes(&inner, vocabulary);
         let mut special = vec![false; vocabulary];
         let mut control = Vec::new();
@@ -54,7 +47,7 @@ impl Tokenizer {
         let mut control_starts: Vec<char> = control.iter().filter_map(|text| text.chars().next()).collect();
         control_starts.dedup();
         let first_token = inner.encode_fast("", true).ok().and_then(|empty| empty.get_ids().first().copied());
-        Ok(Some(Self { inner, bytes, special, control, control_starts, first_token }))
+        Self { inner, bytes, special, control, control_starts, first_token }
     }
 
     pub(crate) fn vocabulary(&self) -> usize {

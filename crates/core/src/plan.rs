@@ -12,6 +12,8 @@ use crate::{Error, Job, Profile, Result, fresh_seed};
 
 /// Of all a request's prompts together.
 const MAX_CHOICES: usize = 1024;
+/// The bias of a token that is never to be picked. It is far below any logit, and stays finite at any useful temperature.
+const BANNED: f32 = -1e9;
 
 /// A job that has been checked, with everything decided that it left open. But for its seeds, it depends only on the
 /// job and the profile.
@@ -33,6 +35,7 @@ pub(crate) struct JobPlan {
 
 impl JobPlan {
     pub(crate) fn new(profile: Arc<Profile>, mut job: Job) -> Result<Self> {
+        ban(profile.chat.suppressed_tokens(), &mut job.settings.logit_bias);
         let (settings, prompts) = (&job.settings, job.prompts.len());
         settings.check(profile.vocabulary)?;
         if prompts == 0 {
@@ -111,4 +114,10 @@ impl JobPlan {
     pub(crate) fn grammar_field(&self) -> &'static str {
         if self.rules.format.is_some() { "response_format" } else { "tools" }
     }
+}
+
+/// Bans the sorted `tokens`, whatever bias they were given. As a bias, the ban is in receipts.
+fn ban(tokens: &[u32], logit_bias: &mut Vec<(u32, f32)>) {
+    logit_bias.retain(|(token, _)| tokens.binary_search(token).is_err());
+    logit_bias.extend(tokens.iter().map(|&token| (token, BANNED)));
 }

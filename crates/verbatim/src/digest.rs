@@ -37,7 +37,7 @@ pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<
 /// Of the settings on the text side that `config.json` may give. Its file is not hashed, since most of it is about how
 /// the weights are stored.
 pub fn of_defaults(chat: &Chat, context: usize) -> String {
-    sha256([json!([chat.end_tokens(), chat.sampling_defaults(), context]).to_string()])
+    sha256([json!([chat.end_tokens(), chat.sampling_defaults(), chat.suppressed_tokens(), context]).to_string()])
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.

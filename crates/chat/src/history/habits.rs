@@ -3,19 +3,36 @@
 use serde_json::{Map, Value, json};
 
 use super::{message_value, tool_value};
+use crate::dialect::CallSyntax;
 use crate::template::Template;
 use crate::{Call, Message, Tool};
 
 /// The text that each trial looks for.
 const SOUGHT: &str = "SOUGHT";
+const OFFERED: &str = "offered_tool";
+const CALLED: &str = "called_tool";
+/// Some templates insist on nine letters or digits.
+const CALL_ID: &str = "call00001";
 
-/// Each field but the first says whether the template prints that part of a conversation. One that raises an error
+/// From `system` on, each field says whether the template prints that part of a conversation. One that raises an error
 /// at it does not.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Habits {
     /// Whether it pastes a call's arguments in as they are, and so needs them as JSON text.
     pub(crate) arguments_as_text: bool,
+    /// Whether it leaves out even a lone user message.
+    pub(crate) drops_questions: bool,
+    /// Whether it fails on a tool that has no description or no properties.
+    pub(crate) needs_whole_tools: bool,
+    /// Whether it fails on, or leaves out, a turn of the same role as the one before.
+    pub(super) needs_alternation: bool,
+    /// The same, for an assistant's turn before the user's first.
+    pub(super) needs_question_first: bool,
+    /// The same, for a conversation in which the user has no turn.
+    pub(super) needs_question: bool,
     pub(super) system: bool,
+    /// The system message of a conversation that ends with an assistant's turn.
+    pub(super) system_with_answer_last: bool,
     pub(super) user_names: bool,
     pub(super) assistant_names: bool,
     pub(crate) documents: bool,
@@ -28,36 +45,43 @@ pub(crate) struct Habits {
 }
 
 impl Habits {
+    /// Whether the template prints a call, and not in `syntax`.
+    pub(crate) fn contradict(template: &Template, syntax: CallSyntax) -> bool {
+        let prompt = Trial::new(template, true).render(&[question(), calling("", "x")], Value::Null);
+        let bare: String = prompt.unwrap_or_default().split_whitespace().collect();
+        // Tagged JSON may have its keys in any order.
+        let has_name_later = syntax == CallSyntax::TaggedJson && bare.contains("<tool_call>{\"arguments\":{\"key\"");
+        bare.contains(CALLED) && !bare.contains(&syntax.head(CALLED)) && !has_name_later
+    }
+
     /// `knows_tools` is whether the template has a syntax of calls that replies can be read in. If not, it is given no
     /// tools, calls or results.
     pub(crate) fn of(template: &Template, knows_tools: bool) -> Self {
-        let mut trial = Trial { template, knows_tools, arguments_as_text: false };
-        let question = || Message::user("?");
-        let Some(plain) = trial.render(&[question()], Value::Null) else {
+        let trial = Trial::new(template, knows_tools);
+        let Some(plain) = trial.render(&[Message::user(SOUGHT)], Value::Null) else {
             // Its own error tells the user more than a rewritten conversation would.
-            return Self { system: true, ..Self::default() };
+            return Self { system: true, system_with_answer_last: true, ..Self::default() };
         };
-        let calling = |text: &str, value: &str| {
-            let arguments = json!({"key": value}).to_string();
-            let call = Call { id: "call00001".into(), name: "f".into(), arguments };
-            Message { calls: vec![call], ..Message::assistant(text) }
-        };
-        let takes_arguments = |arguments_as_text| {
-            let prompt = Trial { arguments_as_text, ..trial }.render(&[question(), calling("", "x")], Value::Null);
-            prompt.is_some_and(|prompt| !prompt.contains("{'key'"))
-        };
-        trial.arguments_as_text = knows_tools && !takes_arguments(false) && takes_arguments(true);
-
         let named = |message| Message { name: SOUGHT.into(), ..message };
-        let result = || Message::tool("call00001", SOUGHT);
+        let result = || Message::tool(CALL_ID, SOUGHT);
         let documents = json!([{"title": "title", "text": SOUGHT}]);
+        let toolless = Trial { tool: None, ..trial.clone() };
+        let bare_tool = Tool { name: OFFERED.into(), description: None, parameters: None, strict: false };
+        let system = trial.prints(&[Message::system(SOUGHT), question()]);
         Self {
+            needs_whole_tools: knows_tools
+                && !Trial { tool: Some(bare_tool), ..trial.clone() }.prints(&[Message::user(SOUGHT)]),
+            needs_alternation: !toolless.prints(&[question(), Message::user(SOUGHT)]),
+            needs_question_first: !toolless.prints(&[Message::assistant(SOUGHT), question()]),
+            needs_question: system && !toolless.prints(&[Message::system(SOUGHT)]),
             arguments_as_text: trial.arguments_as_text,
-            system: trial.prints(&[Message::system(SOUGHT), question()]),
+            drops_questions: !plain.contains(SOUGHT),
+            system,
+            system_with_answer_last: trial.prints(&[Message::system(SOUGHT), question(), Message::assistant("!")]),
             user_names: trial.prints(&[named(question())]),
             assistant_names: trial.prints(&[question(), named(Message::assistant("!")), question()]),
             documents: trial.render(&[question()], documents).is_some_and(|prompt| prompt.contains(SOUGHT)),
-            tools: knows_tools && plain.contains(Trial::TOOL),
+            tools: knows_tools && plain.contains(OFFERED),
             calls: knows_tools && trial.prints(&[question(), calling("", SOUGHT)]),
             text_beside_calls: knows_tools && trial.prints(&[question(), calling(SOUGHT, "x")]),
             results: knows_tools && trial.prints(&[question(), calling("", "x"), result()]),
@@ -66,28 +90,40 @@ impl Habits {
     }
 }
 
-#[derive(Clone, Copy)]
+fn question() -> Message {
+    Message::user("?")
+}
+
+/// An assistant's `text`, with a call whose one argument is `value`.
+fn calling(text: &str, value: &str) -> Message {
+    let call = Call { id: CALL_ID.into(), name: CALLED.into(), arguments: json!({"key": value}).to_string() };
+    Message { calls: vec![call], ..Message::assistant(text) }
+}
+
+#[derive(Clone)]
 struct Trial<'a> {
     template: &'a Template,
-    knows_tools: bool,
+    tool: Option<Tool>,
     arguments_as_text: bool,
 }
 
-impl Trial<'_> {
-    /// The name of the tool that is on offer.
-    const TOOL: &'static str = "offered_tool";
+impl<'a> Trial<'a> {
+    fn new(template: &'a Template, knows_tools: bool) -> Self {
+        let parameters = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}});
+        let (name, description) = (OFFERED.to_owned(), Some("A tool.".to_owned()));
+        let tool = knows_tools.then_some(Tool { name, description, parameters: Some(parameters), strict: false });
+        let trial = |arguments_as_text| Self { template, tool: tool.clone(), arguments_as_text };
+        let takes_arguments = |as_text| {
+            let prompt = trial(as_text).render(&[question(), calling("", "x")], Value::Null);
+            prompt.is_some_and(|prompt| !prompt.contains("{'key'"))
+        };
+        trial(knows_tools && !takes_arguments(false) && takes_arguments(true))
+    }
 
     fn render(&self, messages: &[Message], documents: Value) -> Option<String> {
-        let parameters = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}});
-        let tool = Tool {
-            name: Self::TOOL.into(),
-            description: Some("A tool.".into()),
-            parameters: Some(parameters),
-            strict: false,
-        };
         let variables = [
             ("messages", messages.iter().map(|message| message_value(message, self.arguments_as_text)).collect()),
-            ("tools", self.knows_tools.then(|| vec![tool_value(&tool)]).into()),
+            ("tools", self.tool.as_ref().map(|tool| vec![tool_value(tool, false)]).into()),
             ("documents", documents),
             ("add_generation_prompt", true.into()),
             ("bos_token", "".into()),

@@ -1,6 +1,6 @@
 //! Rewrites a conversation's messages into a shape that the template takes, with whatever it would drop written into
-//! their text. Each rewrite depends only on the turns up to it, so that a longer conversation still begins with the
-//! shorter one's prompt.
+//! their text. As far as the template allows, a rewrite depends only on the turns up to it, so that a longer
+//! conversation still begins with the shorter one's prompt.
 
 mod habits;
 mod results;
@@ -32,9 +32,14 @@ pub(crate) fn shape(conversation: &Conversation, syntax: CallSyntax, habits: &Ha
     if !habits.tools && !conversation.tools.is_empty() {
         instruct(&mut messages, &tool_instructions(&conversation.tools));
     }
-    if !habits.system {
+    let ends_with_answer = messages.last().is_some_and(|last| last.role == Role::Assistant);
+    if !habits.system || (ends_with_answer && !habits.system_with_answer_last) {
         speak_system_as_user(&mut messages);
     }
+    if habits.needs_alternation {
+        messages.dedup_by(join_turns);
+    }
+    add_missing_question(&mut messages, habits);
     messages
 }
 
@@ -144,7 +149,7 @@ fn tool_instructions(tools: &[Tool]) -> String {
     format!(
         "You can call these tools:\n{}\n\nTo call one, write:\n\
          <tool_call>\n{{\"name\": \"NAME\", \"arguments\": {{\"KEY\": \"VALUE\"}}}}\n</tool_call>",
-        lines(tools.iter().map(|tool| json_line(&tool_value(tool)["function"])))
+        lines(tools.iter().map(|tool| json_line(&tool_value(tool, false)["function"])))
     )
 }
 
@@ -169,6 +174,27 @@ fn speak_system_as_user(messages: &mut Vec<Message>) {
     }
 }
 
+/// Moves the text of `later` to the end of `earlier` if they are turns of one speaker, and says whether they are.
+fn join_turns(later: &mut Message, earlier: &mut Message) -> bool {
+    let is_plain = later.role != Role::Tool && later.calls.is_empty() && earlier.calls.is_empty();
+    let is_joined = is_plain && (later.role, &later.name) == (earlier.role, &earlier.name);
+    if is_joined {
+        append(&mut earlier.text, PARAGRAPH, &later.text);
+        append(&mut earlier.reasoning, PARAGRAPH, &later.reasoning);
+    }
+    is_joined
+}
+
+/// Puts an empty user turn after the system message, if the template cannot do without one there.
+fn add_missing_question(messages: &mut Vec<Message>, habits: &Habits) {
+    let start = usize::from(messages.first().is_some_and(|first| first.role == Role::System));
+    let opens_with_answer = messages.get(start).is_some_and(|first| first.role == Role::Assistant);
+    let has_no_question = messages.iter().all(|message| message.role != Role::User);
+    if (habits.needs_question_first && opens_with_answer) || (habits.needs_question && has_no_question) {
+        messages.insert(start, Message::user(""));
+    }
+}
+
 /// A call's arguments as an object. Text that is not one, as after a cut-off reply, is kept under one key.
 fn arguments(call: &Call) -> Value {
     match serde_json::from_str(&call.arguments) {
@@ -178,13 +204,17 @@ fn arguments(call: &Call) -> Value {
     }
 }
 
-pub(crate) fn tool_value(tool: &Tool) -> Value {
+/// A tool as transformers' callers write it. A `whole` one has a description and properties, if only empty ones.
+pub(crate) fn tool_value(tool: &Tool, whole: bool) -> Value {
     let mut function = json!({"name": tool.name});
-    if let Some(description) = &tool.description {
-        function["description"] = description.as_str().into();
+    if let Some(description) = tool.description.as_deref().or(whole.then_some("")) {
+        function["description"] = description.into();
     }
-    if let Some(parameters) = &tool.parameters {
-        function["parameters"] = parameters.clone();
+    if let Some(mut parameters) = tool.parameters.clone().or(whole.then(|| json!({"type": "object"}))) {
+        if let Some(keywords) = parameters.as_object_mut().filter(|_| whole) {
+            keywords.entry("properties").or_insert(json!({}));
+        }
+        function["parameters"] = parameters;
     }
     json!({"type": "function", "function": function})
 }
@@ -202,7 +232,9 @@ pub(crate) fn message_value(message: &Message, arguments_as_text: bool) -> Value
         value["name"] = message.name.as_str().into();
     }
     if !message.reasoning.is_empty() {
-        value["reasoning_content"] = message.reasoning.as_str().into();
+        for key in ["reasoning_content", "thinking"] {
+            value[key] = message.reasoning.as_str().into();
+        }
     }
     if !message.calls.is_empty() {
         let call_value = |call: &Call| {

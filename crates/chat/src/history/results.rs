@@ -8,6 +8,8 @@ use crate::{Call, Message, Role};
 
 /// Stands for the result of a call that has none, where a later call of the same turn has one.
 const NO_RESULT: &str = "[no result]";
+/// Of a name that is taken from an earlier call, which any number of results may refer to.
+const MAX_NAME_BYTES: usize = 256;
 
 /// What can tie a result to a call.
 #[derive(Clone, Copy)]
@@ -96,7 +98,8 @@ fn answer(call: &Call, result: Option<Message>) -> Message {
 
 fn stray(mut result: Message, earlier_names: &HashMap<String, String>) -> Message {
     if result.name.is_empty() {
-        result.name = earlier_names.get(&result.call_id).cloned().unwrap_or_default();
+        let name = earlier_names.get(&result.call_id).map_or("", String::as_str);
+        result.name = name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
     }
     label(&mut result.text, &result.name);
     result

@@ -35,7 +35,7 @@ impl GemmaCall {
 
     fn end_word(&mut self, found: &mut Found) {
         let word = std::mem::take(&mut self.word);
-        match literal(&word).filter(|(_, value)| !self.in_key || value.is_string()) {
+        match literal(&word).filter(|&(_, kind)| !self.in_key || kind == "string") {
             Some((json, _)) => found.arguments.push_str(json),
             None if word.trim().is_empty() => {}
             None => push_quoted(&mut found.arguments, word.trim()),

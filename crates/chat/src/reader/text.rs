@@ -100,13 +100,23 @@ pub(super) fn push_quoted(out: &mut String, text: &str) {
     out.push('"');
 }
 
-/// `text` as a JSON value, if it is one or is Python's spelling of one.
-pub(super) fn literal(text: &str) -> Option<(&str, serde_json::Value)> {
+/// `text` as JSON, with the name of its type, if it is a JSON value or Python's spelling of one. Only the syntax is
+/// checked, so a number may be too large for a double.
+pub(super) fn literal(text: &str) -> Option<(&str, &'static str)> {
     let text = match text.trim() {
         "True" => "true",
         "False" => "false",
         "None" => "null",
         other => other,
     };
-    Some((text, serde_json::from_str(text).ok()?))
+    serde_json::from_str::<serde::de::IgnoredAny>(text).ok()?;
+    let kind = match text.chars().next()? {
+        '{' => "object",
+        '[' => "array",
+        '"' => "string",
+        't' | 'f' => "boolean",
+        'n' => "null",
+        _ => "number",
+    };
+    Some((text, kind))
 }

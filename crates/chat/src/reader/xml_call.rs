@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::call::{CallParser, Found, Progress, read_name};
 use super::text::{Prefix, find_marker, literal, prefix, push_escaped, push_quoted};
 use crate::Tool;
-use crate::schema::{parameter_types, type_of};
+use crate::schema::parameter_types;
 
 const PARAMETER: &str = "<parameter=";
 const VALUE_ENDS: [&str; 2] = ["\n</parameter>", "</parameter>"];
@@ -104,8 +104,13 @@ impl XmlCall {
         let State::Held(value) = std::mem::replace(&mut self.state, State::Between) else {
             return found.arguments.push('"');
         };
-        let fits = |kind| kind != "string" && (self.types.is_empty() || self.types.contains(&kind));
-        match literal(&value).filter(|(_, parsed)| fits(type_of(parsed))) {
+        let fits = |&(json, kind): &(&str, &str)| match self.types[..] {
+            _ if kind == "string" => false,
+            // With no schema to go by, `12e3456` is likelier a hash than a number.
+            [] => kind != "number" || json.parse().is_ok_and(f64::is_finite),
+            _ => self.types.contains(&kind),
+        };
+        match literal(&value).filter(fits) {
             Some((json, _)) => found.arguments.push_str(json),
             None => push_quoted(&mut found.arguments, &value),
         }
