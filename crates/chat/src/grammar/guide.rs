@@ -4,13 +4,13 @@
 
 use std::sync::Arc;
 
-use llguidance::Matcher;
-
-use super::Vocabulary;
+use super::parser::Parser;
+use super::vocabulary::Vocabulary;
 use crate::Opening;
 
 /// Line-break tokens that may stand between reasoning and a constrained answer.
 const GAP_TOKENS: u8 = 2;
+const PROSE: Phase = Phase::Prose { marker: 0, lead: 0 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -26,35 +26,41 @@ enum Phase {
     /// The budget is spent, and this many of the closing tokens have come.
     Closing(usize),
     Gap(u8),
-    /// Prose, of which this many bytes at the end begin the marker of a call.
-    Prose(usize),
+    /// Prose that ends with so many bytes of the trigger's marker, and of its lead.
+    Prose {
+        marker: usize,
+        lead: usize,
+    },
     Grammar,
     Free,
 }
 
-/// The grammar of the answer.
-pub(super) struct Answer {
-    pub(super) matcher: Matcher,
-    /// If given, the answer is free until this marker, and the grammar is of what follows it.
-    pub(super) trigger: Option<&'static str>,
+/// What ends free prose and starts the grammar of calls.
+#[derive(Clone, Copy)]
+pub(super) struct Trigger {
+    /// The grammar is of what follows it.
+    pub(super) marker: &'static str,
+    /// The beginning of that grammar, which starts a call even with no marker before it.
+    pub(super) lead: Option<&'static str>,
 }
 
+/// The grammar of the answer.
+#[derive(Clone)]
+pub(super) struct Answer {
+    pub(super) parser: Parser,
+    /// If given, the answer is free until then.
+    pub(super) trigger: Option<Trigger>,
+}
+
+/// All that it says, failures included, depends only on its rules and on the tokens that it has consumed.
+///
+/// It cannot go back. To try drafts, clone it: that is free until one of the two consumes a token of the grammar.
+#[derive(Clone)]
 pub struct Guide {
     vocabulary: Arc<Vocabulary>,
     answer: Option<Answer>,
     budget: Option<usize>,
     phase: Phase,
-    /// How many tokens the matcher has consumed.
-    fed: usize,
-    /// The phase and `fed` before each token.
-    history: Vec<(Phase, usize)>,
-}
-
-impl Clone for Guide {
-    fn clone(&self) -> Self {
-        let answer = self.answer.as_ref().map(|answer| Answer { matcher: answer.matcher.deep_clone(), ..*answer });
-        Self { vocabulary: self.vocabulary.clone(), answer, history: self.history.clone(), ..*self }
-    }
 }
 
 impl Guide {
@@ -64,7 +70,7 @@ impl Guide {
         budget: Option<usize>,
         answer: Option<Answer>,
     ) -> Self {
-        let mut guide = Self { vocabulary, answer, budget, phase: Phase::Free, fed: 0, history: Vec::new() };
+        let mut guide = Self { vocabulary, answer, budget, phase: Phase::Free };
         guide.phase = match opening {
             Opening::Thinking => guide.thinking(0, 0),
             Opening::MayThink if !guide.vocabulary.opening.is_empty() => Phase::MayOpen,
@@ -73,9 +79,10 @@ impl Guide {
         guide
     }
 
-    /// A bit for each token that may come next, in words of 32; `None` allows all.
-    pub fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        let vocabulary = self.vocabulary.clone();
+    /// A bit for each token that may come next, in words of 32; `None` allows all. An error is the fault of the
+    /// request's grammar, and is worded for its author.
+    pub fn allowed(&self) -> Result<Option<Arc<[u32]>>, String> {
+        let vocabulary = &self.vocabulary;
         let whole_answer = self.answer_phase() == Phase::Grammar;
         let also: &[u32] = match self.phase {
             Phase::Thinking { .. } if whole_answer => return Ok(Some(vocabulary.all_but_end.clone())),
@@ -86,40 +93,36 @@ impl Guide {
             Phase::Grammar => &[],
             _ => return Ok(None),
         };
-        let Some(answer) = &mut self.answer else { return Ok(None) };
-        let mask = answer.matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
-        Ok(Some(with(mask.as_slice().to_vec(), also)))
+        let Some(answer) = &self.answer else { return Ok(None) };
+        let next =
+            answer.parser.next().map_err(|reason| format!("the grammar cannot be followed further: {reason}"))?;
+        Ok(Some(if also.is_empty() { next.mask.clone() } else { with(next.mask.to_vec(), also) }))
     }
 
-    /// Consumes an allowed token, which is not an end token.
-    pub fn consume(&mut self, token: u32) -> Result<(), String> {
-        self.history.push((self.phase, self.fed));
-        self.phase = self.after(self.phase, token)?;
-        Ok(())
-    }
-
-    pub fn roll_back(&mut self, tokens: usize) -> Result<(), String> {
-        let kept = self.history.len().checked_sub(tokens).ok_or("rolled back past the start of the reply")?;
-        let Some((phase, fed)) = self.history.drain(kept..).next() else { return Ok(()) };
-        if let Some(answer) = self.answer.as_mut().filter(|_| self.fed > fed) {
-            answer.matcher.rollback(self.fed - fed).map_err(|error| error.to_string())?;
-        }
-        (self.phase, self.fed) = (phase, fed);
-        Ok(())
+    /// Consumes an allowed token, which is not an end token. This is where the next mask is computed, and if that
+    /// fails, [`allowed`](Self::allowed) says so.
+    pub fn consume(&mut self, token: u32) {
+        self.phase = self.after(self.phase, token);
     }
 
     /// The tokens that must come next.
-    pub fn forced(&mut self) -> Vec<u32> {
-        match (self.phase, &mut self.answer) {
+    pub fn forced(&self) -> Vec<u32> {
+        match (self.phase, &self.answer) {
             (Phase::Closing(done), _) => self.vocabulary.closing[done..].to_vec(),
-            (Phase::Grammar, Some(answer)) if !answer.matcher.is_stopped() => answer.matcher.compute_ff_tokens(),
+            (Phase::Grammar, Some(answer)) => answer.parser.next().map(|next| next.forced.to_vec()).unwrap_or_default(),
             _ => Vec::new(),
         }
     }
 
+    /// Whether a clone to try drafts on costs less than they can save.
+    pub fn takes_drafts(&self) -> bool {
+        let answer = self.answer.as_ref().filter(|_| self.phase == Phase::Grammar);
+        answer.is_none_or(|answer| answer.parser.next().is_ok_and(|next| next.is_cheap_to_copy))
+    }
+
     fn answer_phase(&self) -> Phase {
         match &self.answer {
-            Some(Answer { trigger: Some(_), .. }) => Phase::Prose(0),
+            Some(Answer { trigger: Some(_), .. }) => PROSE,
             Some(_) => Phase::Grammar,
             None => Phase::Free,
         }
@@ -137,11 +140,11 @@ impl Guide {
         }
     }
 
-    fn after(&mut self, phase: Phase, token: u32) -> Result<Phase, String> {
+    fn after(&mut self, phase: Phase, token: u32) -> Phase {
         let vocabulary = self.vocabulary.clone();
         let bytes = vocabulary.tokenizer.bytes(token);
-        Ok(match phase {
-            Phase::MayOpen if token == vocabulary.opening[0] => self.after(Phase::Opening(0), token)?,
+        match phase {
+            Phase::MayOpen if token == vocabulary.opening[0] => self.after(Phase::Opening(0), token),
             Phase::Opening(done) if done + 1 < vocabulary.opening.len() => Phase::Opening(done + 1),
             Phase::Opening(_) => self.thinking(0, 0),
             Phase::Gap(left) if vocabulary.line_breaks.contains(&token) => {
@@ -151,43 +154,34 @@ impl Guide {
                     Phase::Grammar
                 }
             }
-            Phase::MayOpen | Phase::Gap(_) => self.after(self.answer_phase(), token)?,
+            Phase::MayOpen | Phase::Gap(_) => self.after(self.answer_phase(), token),
             Phase::Thinking { spent, matched } => match watch(vocabulary.reasoning_close, matched, bytes) {
                 Ok(_) => self.after_thinking(),
                 Err(matched) => self.thinking(spent + 1, matched),
             },
             Phase::Closing(done) if done + 1 < vocabulary.closing.len() => Phase::Closing(done + 1),
             Phase::Closing(_) => self.after_thinking(),
-            Phase::Prose(matched) => {
-                let trigger = self.answer.as_ref().and_then(|answer| answer.trigger).unwrap_or_default();
-                match watch(trigger, matched, bytes) {
-                    // A token that ends the marker may go on with text that no call begins with.
-                    Ok(rest) if self.try_feed(&vocabulary.trie.greedy_tokenize(rest))? => Phase::Grammar,
-                    Ok(_) => Phase::Prose(0),
-                    Err(matched) => Phase::Prose(matched),
-                }
-            }
+            Phase::Prose { marker, lead } => self.after_prose(marker, lead, bytes),
             Phase::Grammar => {
-                self.feed(&[token])?;
+                if let Some(answer) = &mut self.answer {
+                    answer.parser.consume(&[token]);
+                }
                 Phase::Grammar
             }
             Phase::Free => Phase::Free,
-        })
-    }
-
-    fn feed(&mut self, tokens: &[u32]) -> Result<(), String> {
-        self.fed += tokens.len();
-        let Some(answer) = &mut self.answer else { return Ok(()) };
-        answer.matcher.consume_tokens(tokens).map_err(|error| error.to_string())
-    }
-
-    fn try_feed(&mut self, tokens: &[u32]) -> Result<bool, String> {
-        let Some(answer) = self.answer.as_mut().filter(|_| !tokens.is_empty()) else { return Ok(true) };
-        let is_valid = answer.matcher.validate_tokens(tokens).map_err(|error| error.to_string())? == tokens.len();
-        if is_valid {
-            self.feed(tokens)?;
         }
-        Ok(is_valid)
+    }
+
+    fn after_prose(&mut self, marker: usize, lead: usize, bytes: &[u8]) -> Phase {
+        let Some(Answer { parser, trigger: Some(trigger) }) = &mut self.answer else { return Phase::Free };
+        let whole_lead = trigger.lead.map_or(Err(0), |text| Ok([text.as_bytes(), watch(text, lead, bytes)?].concat()));
+        let call_so_far = match (watch(trigger.marker, marker, bytes), whole_lead) {
+            (Ok(rest), _) => rest.to_vec(),
+            (_, Ok(begun)) => begun,
+            (Err(marker), Err(lead)) => return Phase::Prose { marker, lead },
+        };
+        // A token that ends the marker may go on with text that no call begins with.
+        if parser.try_consume(&self.vocabulary.trie.greedy_tokenize(&call_so_far)) { Phase::Grammar } else { PROSE }
     }
 }
 

@@ -1,11 +1,14 @@
 //! Writes the Lark grammar of a reply: its format, its calls, or either.
 
+use std::collections::HashMap;
+
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
+use super::fault::Fault;
 use super::values::Values;
 use crate::dialect::CallSyntax;
-use crate::{Format, Tool};
+use crate::{Edition, Format, Tool};
 
 /// One space, or one line break and its indent: room to lay JSON out, and none to loop in.
 const JSON_WHITE_SPACE: &str = r"\x20|\n[\x20\t]{0,20}";
@@ -13,20 +16,43 @@ pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 #[derive(Default)]
 pub(super) struct Lark {
+    pub(super) edition: Edition,
     definitions: Vec<String>,
     subgrammars: Vec<GrammarWithLexer>,
+    /// The rule of each `%json` body, which is compiled once however many tools or parameters have it.
+    json_rules: HashMap<String, String>,
+    json_bytes: usize,
+    holds_foreign_lark: bool,
 }
 
 pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+/// Unlike [`ANY_TEXT`], the lexer knows at once that nothing is outside it. It would otherwise find that out by trying
+/// each length up to a string's limit.
+const ANY_BYTES: &str = r#"(~("a" & "b"))"#;
+
 /// A terminal expression for the texts of `body` that do not contain `marker`.
 pub(super) fn without(body: &str, marker: &str) -> String {
-    format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", quoted(marker))
+    format!("({body} & ~({ANY_TEXT} {} {ANY_BYTES}))", quoted(marker))
 }
 
 impl Lark {
+    pub(super) fn new(edition: Edition) -> Self {
+        Self { edition, ..Self::default() }
+    }
+
+    /// The size of the JSON schemas in it.
+    pub(super) fn json_bytes(&self) -> usize {
+        self.json_bytes
+    }
+
+    /// Whether part of it is the request's own text, to which the places in errors then refer.
+    pub(super) fn holds_foreign_lark(&self) -> bool {
+        self.holds_foreign_lark
+    }
+
     /// Names a rule that is defined later, so that it can refer to itself.
     pub(super) fn declare(&mut self) -> usize {
         self.definitions.push(String::new());
@@ -56,7 +82,14 @@ impl Lark {
             true => json!({"whitespace_pattern": JSON_WHITE_SPACE}),
             false => json!({"whitespace_flexible": false}),
         };
-        self.rule(&format!("%json {schema}"))
+        let body = format!("%json {schema}");
+        if let Some(rule) = self.json_rules.get(&body) {
+            return rule.clone();
+        }
+        let rule = self.rule(&body);
+        self.json_bytes += body.len();
+        self.json_rules.insert(body, rule.clone());
+        rule
     }
 
     pub(super) fn format(&mut self, format: &Format) -> String {
@@ -68,23 +101,24 @@ impl Lark {
             Format::Regex(regex) => GrammarWithLexer::from_regex(regex),
             Format::Lark(source) => GrammarWithLexer::from_lark(source.clone()),
         };
+        self.holds_foreign_lark = matches!(format, Format::Lark(_));
         subgrammar.name = Some("answer".into());
         self.subgrammars.push(subgrammar);
         self.rule("@answer")
     }
 
-    /// One call, between its markers. Unless `checked`, it may have any arguments.
-    pub(super) fn call(&mut self, syntax: CallSyntax, tool: &Tool, checked: bool) -> Result<String, String> {
-        let schema = if checked { arguments_schema(tool) } else { json!({"type": "object"}) };
-        let name = &tool.name;
+    /// One call, between its markers. With no `schema`, it may have any arguments.
+    pub(super) fn call(&mut self, syntax: CallSyntax, name: &str, schema: Option<&Value>) -> Result<String, Fault> {
+        let any_object = json!({"type": "object"});
+        let schema = schema.unwrap_or(&any_object);
         let json_head = |key: &str| quoted(&format!("{{\"name\": {}, \"{key}\": ", quoted(name)));
         let (head, arguments, tail) = match syntax {
-            CallSyntax::TaggedJson => (json_head("arguments"), self.json(&schema, true), "}"),
-            CallSyntax::BareJson => (json_head("parameters"), self.json(&schema, true), "}"),
+            CallSyntax::TaggedJson => (json_head("arguments"), self.json(schema, true), "}"),
+            CallSyntax::BareJson => (json_head("parameters"), self.json(schema, true), "}"),
             CallSyntax::Xml => {
-                (quoted(&format!("<function={name}>\n")), Values::new(self, &schema).xml_parameters()?, "</function>")
+                (quoted(&format!("<function={name}>\n")), Values::new(self, schema).xml_parameters()?, "</function>")
             }
-            CallSyntax::Gemma => (quoted(&format!("call:{name}")), Values::new(self, &schema).gemma_arguments()?, ""),
+            CallSyntax::Gemma => (quoted(&format!("call:{name}")), Values::new(self, schema).gemma_arguments()?, ""),
         };
         let tail = if tail.is_empty() { String::new() } else { quoted(tail) };
         Ok(self.rule(&format!("{head} {arguments} {tail}")))
@@ -111,7 +145,7 @@ impl Lark {
 }
 
 /// The tool's schema, narrowed to an object with no keys but those it lists, if it lists any.
-fn arguments_schema(tool: &Tool) -> Value {
+pub(super) fn arguments_schema(tool: &Tool) -> Value {
     let mut schema = tool.parameters.clone().filter(Value::is_object).unwrap_or_else(|| json!({"properties": {}}));
     if schema.get("type").is_none() {
         schema["type"] = "object".into();
