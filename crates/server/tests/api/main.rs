@@ -13,5 +13,6 @@ mod properties;
 mod replies;
 mod spellings;
 mod table;
+mod text_side;
 mod tools;
 mod wire;

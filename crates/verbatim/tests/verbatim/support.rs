@@ -96,15 +96,21 @@ impl Server {
     }
 
     pub fn post_for_text(&self, route: &str, body: &Value) -> String {
-        let (mut connection, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let (status, reply) = self.exchange("POST", route, &body.to_string());
+        assert_eq!(status, 200, "{reply}");
+        reply
+    }
+
+    /// The status and the body of the response.
+    pub fn exchange(&self, method: &str, route: &str, body: &str) -> (u16, String) {
+        let mut connection = TcpStream::connect(&self.address).unwrap();
         let headers =
             format!("Host: {}\r\nContent-Type: application/json\r\nContent-Length: {}", self.address, body.len());
-        write!(connection, "POST {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
+        write!(connection, "{method} {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
         let mut reply = String::new();
         connection.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-        assert!(head.contains(" 200 "), "{reply}");
-        body.to_owned()
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
     }
 }
 
