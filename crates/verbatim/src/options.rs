@@ -130,7 +130,7 @@ pub struct EngineOptions {
     /// Most that the cache's files in that folder may take [default: 16]
     #[arg(long, value_name = "X", value_parser = gib, requires = "prompt_cache_disk")]
     pub prompt_cache_disk_gib: Option<f64>,
-    /// Requests that may wait [default: 1024]
+    /// Choices that may wait [default: 1024]
     #[arg(long, value_name = "N")]
     pub max_queue: Option<usize>,
     /// Prompt rows in a step while others decode
