@@ -42,6 +42,7 @@ struct Info {
     model_context: usize,
     drafter: Option<DrafterInfo>,
     device: String,
+    arithmetic: String,
     fits: bool,
     /// What serving would have. If the model does not fit, what it would have with enough memory.
     context: usize,
@@ -103,6 +104,7 @@ impl Command {
             model_context: model.context,
             drafter: sources.drafter.as_ref().map(|it| DrafterInfo { kind: it.kind, parameters: own_parameters }),
             device: device.backend().describe(),
+            arithmetic: device.backend().arithmetic(),
             fits,
             context: plan.context,
             parallel: plan.parallel,
@@ -147,6 +149,7 @@ impl Info {
             ("context", count(self.model_context).to_string()),
             ("drafter", drafter.unwrap_or_else(|| "none".to_owned())),
             ("device", self.device.clone()),
+            ("arithmetic", self.arithmetic.clone()),
             ("weights", bytes(weights).to_string()),
             ("scratch", bytes(scratch).to_string()),
             ("a stream", format!("{} and {} a token", bytes(per_stream), bytes(per_token))),

@@ -2,7 +2,7 @@
 //! compiler that building Verbatim needs anyway.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 use std::{env, fs};
 
 use serde_json::Value;
@@ -38,7 +38,15 @@ fn build(library: &Path, defines: &str) {
 }
 
 /// What `info --json` prints, and its log, with each of `compilers` in a folder of its own on the library path.
-fn info(Gpu { driver, capability, integrated, init_status }: Gpu, compilers: &[Nvrtc]) -> (Value, String) {
+fn info(gpu: Gpu, compilers: &[Nvrtc]) -> (Value, String) {
+    let output = run_beside(gpu, compilers, &["info", &tiny_model("llama"), "--json"]);
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    (serde_json::from_slice(&output.stdout).unwrap(), log)
+}
+
+fn run_beside(gpu: Gpu, compilers: &[Nvrtc], arguments: &[&str]) -> Output {
+    let Gpu { driver, capability, integrated, init_status } = gpu;
     let root = tempfile::tempdir().unwrap();
     let mut folders: Vec<PathBuf> = Vec::new();
     for (index, &(name, [major, minor], newest)) in compilers.iter().enumerate() {
@@ -54,12 +62,8 @@ fn info(Gpu { driver, capability, integrated, init_status }: Gpu, compilers: &[N
     build(&root.path().join("libcuda.so"), &format!("DRIVER={driver} INIT_STATUS={init_status} {card}"));
     folders.push(root.path().into());
 
-    let mut info = command(&["info", &tiny_model("llama"), "--json"]);
-    let output = info.env("LD_LIBRARY_PATH", env::join_paths(folders).unwrap()).env("VERBATIM_LOG", "debug").output();
-    let output = output.unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{log}");
-    (serde_json::from_slice(&output.stdout).unwrap(), log)
+    let libraries = env::join_paths(folders).unwrap();
+    command(arguments).env("LD_LIBRARY_PATH", libraries).env("VERBATIM_LOG", "debug").output().unwrap()
 }
 
 fn uses_the_gpu(info: &Value) -> bool {
@@ -125,4 +129,16 @@ fn an_integrated_gpu_has_the_hosts_available_memory() {
     };
     assert!(budget(false) <= DRIVERS_FREE_BYTES);
     assert!(budget(true) > 2 * DRIVERS_FREE_BYTES);
+}
+
+#[test]
+fn the_precision_selects_an_arithmetic_where_the_checkpoint_and_the_card_have_fp8() {
+    let said = |gpu: Gpu, model: &str, precision: &str| {
+        let output = run_beside(gpu, &[NVRTC_13], &["info", &tiny_model(model), "--json", "--precision", precision]);
+        String::from_utf8(if output.status.success() { output.stdout } else { output.stderr }).unwrap()
+    };
+    assert_mentions(&said(H100, "nemotron_h-modelopt", "checkpoint"), "\"cuda1fp8-sm90\"");
+    assert_mentions(&said(H100, "nemotron_h-modelopt", "full"), "\"cuda1-sm90\"");
+    assert_mentions(&said(H100, "llama", "checkpoint"), "\"cuda1-sm90\"");
+    assert_mentions(&said(Gpu { capability: 80, ..H100 }, "nemotron_h-modelopt", "checkpoint"), "H100");
 }
