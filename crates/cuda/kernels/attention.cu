@@ -29,14 +29,26 @@ struct Job {
   u32 head, slice;
 };
 
-// Pieces come longest first. Blocks take them back and forth, which evens out their totals.
+// The heads whose jobs run side by side. A long prompt's keys and values overflow L2, and every piece reads them all, so
+// it takes two heads at a time. That needs many rounds of jobs, or the blocks' totals would be uneven.
+DEVICE u32 heads_in_sweep(const Step* step, List pieces) {
+  constexpr u32 FEWEST_ROUNDS = 6, L2_TILES = (16 << 20) / (HEADS * 2 * PANELS * TILE_BYTES);
+  if (!FOLDS || HEADS % 2 != 0 || pieces.count * HEADS * SLICES <= FEWEST_ROUNDS * gridDim.x) return HEADS;
+  const Piece& longest = *step->at<Piece>(pieces.first);
+  return longest.end_tile - longest.first_tile > L2_TILES ? 2 : HEADS;
+}
+
+// Pieces come longest first. Each sweep goes through them the other way from the last, and blocks take jobs back and
+// forth, which evens out their totals.
 template <typename Work>
 DEVICE void for_each_job(const Step* step, List pieces, Work work) {
-  const u32 jobs = pieces.count * HEADS * SLICES;
+  const u32 jobs = pieces.count * HEADS * SLICES, heads = heads_in_sweep(step, pieces);
   for (u32 round = 0; round * gridDim.x < jobs; round++) {
     const u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= jobs) break;
-    work(Job{step->at<Piece>(pieces.first)[index / (HEADS * SLICES)], index / SLICES % HEADS, index % SLICES});
+    const u32 order = index / SLICES / heads, sweep = FOLDS ? order / pieces.count : 0, place = order - sweep * pieces.count;
+    const Piece& piece = step->at<Piece>(pieces.first)[sweep % 2 ? pieces.count - 1 - place : place];
+    work(Job{piece, sweep * heads + index / SLICES % heads, index % SLICES});
   }
 }
 
