@@ -1,12 +1,19 @@
 """What the client checks share: they talk only to a server on this machine."""
 
+import contextlib
 import json
 import re
+import subprocess
+import threading
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from http.client import HTTPResponse
+from pathlib import Path
 from typing import Any
 
+CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+RESIDENT, PEAK = "process_resident_memory_bytes", "verbatim:peak_resident_bytes"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -34,3 +41,31 @@ def metrics(url: str) -> dict[str, float]:
     with OPENER.open(f"{url}/metrics", timeout=60) as reply:
         samples = re.findall(r"^([\w:]+)\{.*\} (\S+)$", reply.read().decode(), re.MULTILINE)
     return {name: float(value) for name, value in samples}
+
+
+@contextlib.contextmanager
+def serving(command: list[str]) -> Iterator[tuple[str, int]]:
+    """Starts a server, and gives its URL and its process's id."""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr
+        # The rest of the log is read so that the server never waits to write it.
+        drain = threading.Thread(target=server.stderr.read)
+        try:
+            log = ""
+            for line in server.stderr:
+                log += line
+                if "listening on" in line:
+                    break
+            else:
+                raise SystemExit(f"the server did not start:\n{log}")
+            drain.start()
+            yield base_url(log.split()[-1]), server.pid
+        finally:
+            server.kill()
+            if drain.ident:
+                drain.join()
+
+
+def reset_peak(pid: int) -> None:
+    """Makes Linux forget the most memory that a process has had so far."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")

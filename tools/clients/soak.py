@@ -1,29 +1,38 @@
 """Keep a server busy with clients that talk, stall, leave and send nonsense, and check every reply that finishes.
 
 usage: soak.py BASE_URL [--seconds 600] [--clients 64] [--solo SECONDS] [--tokens 32] [--ids VOCABULARY]
+               [--hostile SECONDS] [--cap-gib 2]
 
 First, seeded conversations are run one request at a time, with no drafts and no cache, for as long as --solo allows.
 The clients then replay them in random ways, and each reply must have its solo run's tokens and logprob bits. It also
 fails on an unexpected status, on memory that grows in the second half, and if the server never had to evict: start it
 with a small --memory-gib or --prompt-cache-gib. It needs only the standard library.
+
+With --hostile, which needs SmolLM2, the clients then go on beside the requests of `hostile.py`, and beside long ones
+that outgrow the server's memory. It also fails if no stream had to be paused, if `/health` ever takes over 0.2 s, or if
+resident memory ever passed --cap-gib.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
+import multiprocessing
 import random
 import re
+import threading
 import time
 import urllib.parse
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from loopback import base_url, metrics, post
+import hostile
+from loopback import CHAT, COMPLETIONS, MESSAGES, PEAK, RESIDENT, RESPONSES, base_url, metrics, post
 
 Json = dict[str, Any]
 
-CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
 WORDS = ["river", "stone", "clock", "apple", "violin", "north", "seven", "glass", "fox", "paper", "été", "東京"]
 TASKS = ["Repeat this list twice:", "Write a story with these words:", "Sort these words:"]
 BAD_FIELDS: list[Json] = [{"temperature": -1}, {"n": 10**6}, {"logit_bias": {"999999999": 1}}, {"guided_regex": "(a"}]
@@ -37,9 +46,11 @@ COUNTERS = {
     "failed": "verbatim:choices_failed_total",
 }
 BUSY = ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
-RESIDENT = "process_resident_memory_bytes"
 # Beyond this, growth over the second half is a leak and not the allocator's noise.
 LEAK_BYTES = 16 << 20
+HEALTH_SECONDS = 0.2
+# Hostile clients at a time, and the seconds after which each hangs up.
+NEIGHBOURS, PATIENCE = 3, 4
 
 # A reply is searched and not parsed, so that one process keeps up with a GPU. Quotes in a model's text are escaped.
 DIGEST = re.compile(rb'"token_sha256":"(\w+)"')
@@ -160,16 +171,63 @@ class Soak:
                     await self.misbehave(rng, turn)
                 await self.replay(rng, turn)
 
-    async def crowd(self, conversations: list[list[Turn]]) -> list[float]:
+    async def crowd(self, conversations: list[list[Turn]], seconds: float) -> list[float]:
         """The server's resident memory through the run."""
-        end, resident = time.monotonic() + self.args.seconds, []
+        end, resident = time.monotonic() + seconds, []
         clients = (self.client(random.Random(seed), conversations, end) for seed in range(self.args.clients))
-        done = asyncio.ensure_future(asyncio.wait_for(asyncio.gather(*clients), self.args.seconds + 120))
+        done = asyncio.ensure_future(asyncio.wait_for(asyncio.gather(*clients), seconds + 120))
         while not done.done():
-            await asyncio.wait([done], timeout=self.args.seconds / 20)
+            await asyncio.wait([done], timeout=seconds / 20)
             resident.append((await asyncio.to_thread(metrics, self.args.url))[RESIDENT])
         await done
         return resident
+
+    def neighbour(self, requests: list[hostile.Hostile], enough: threading.Event) -> None:
+        """Sends each of `requests` at least once. Any may be refused, but none may be the server's fault."""
+        for sent, request in enumerate(itertools.cycle(requests)):
+            if enough.is_set() and sent >= len(requests):
+                return
+            for _ in range(request.copies):
+                status, _ = hostile.attempt(self.args.url, request, PATIENCE)
+                self.counts["hostile requests"] += 1
+                if status not in (None, 200, 400, 429):
+                    self.faults.append(f"{status} for {request.name}")
+
+    def hog(self, enough: threading.Event) -> None:
+        """Forces pauses. Its choices share their prompt's pages when they are let in, and then each needs its own."""
+        rng = random.Random(0)
+        while not enough.is_set():
+            request = {"prompt": [rng.randrange(1000) for _ in range(60)], "n": 32, "max_tokens": 500}
+            body = json.dumps(request | {"ignore_eos": True}).encode()
+            hostile.attempt(self.args.url, hostile.Hostile("hog", COMPLETIONS, body), 4 * PATIENCE)
+
+    def siege(self, conversations: list[list[Turn]]) -> dict[str, bool]:
+        """The crowd again, with hostile neighbours. Returns what may have gone wrong, and whether it did."""
+        requests, replies = hostile.requests(), self.counts["replies"]
+        # `/health` is timed from a process of its own, which does not wait for this one's threads.
+        with (
+            multiprocessing.Manager() as manager,
+            ProcessPoolExecutor(1) as apart,
+            ThreadPoolExecutor(NEIGHBOURS + 1) as pool,
+        ):
+            enough = manager.Event()
+            health = apart.submit(hostile.slowest_health, self.args.url, enough)
+            others = [pool.submit(self.neighbour, requests[first::NEIGHBOURS], enough) for first in range(NEIGHBOURS)]
+            others.append(pool.submit(self.hog, enough))
+            try:
+                asyncio.run(self.crowd(conversations, self.args.hostile))
+            finally:
+                enough.set()
+        for other in others:
+            other.result()
+        now, replies = metrics(self.args.url), self.counts["replies"] - replies
+        print(f"hostile: {replies} replies, /health in {health.result():.3f} s, peak {now[PEAK] / 2**20:.0f} MiB")
+        return {
+            f"/health took over {HEALTH_SECONDS} s": health.result() > HEALTH_SECONDS,
+            "memory passed the cap": now[PEAK] > self.args.cap_gib * 2**30,
+            "no reply finished beside the hostile requests": replies == 0,
+            "no stream was paused: give the server less memory": now[COUNTERS["pauses"]] == 0,
+        }
 
     def run(self) -> None:
         rng, end = random.Random(0), time.monotonic() + (self.args.solo or self.args.seconds / 6)
@@ -178,16 +236,21 @@ class Soak:
             conversations.append(self.solo_conversation(rng))
         print(f"solo: {len(conversations)} conversations, {sum(map(len, conversations))} turns", flush=True)
         before = metrics(self.args.url)
-        resident = asyncio.run(self.crowd(conversations))
+        resident = asyncio.run(self.crowd(conversations, self.args.seconds))
         time.sleep(1)
+        print("resident MiB:", *(round(size / 2**20) for size in resident), flush=True)
+        checks = {
+            "memory grew": metrics(self.args.url)[RESIDENT] > max(resident[: len(resident) // 2 + 1]) + LEAK_BYTES
+        }
+        if self.args.hostile:
+            checks |= self.siege(conversations)
+            time.sleep(1)
         after = metrics(self.args.url)
 
         for label, name in COUNTERS.items():
             self.counts[label] = int(after[name] - before[name])
         print(", ".join(f"{count} {label}" for label, count in self.counts.items()))
-        print("resident MiB:", *(round(size / 2**20) for size in resident))
-        checks = {
-            "memory grew": after[RESIDENT] > max(resident[: len(resident) // 2 + 1]) + LEAK_BYTES,
+        checks |= {
             "streams outlived their clients": any(after[name] for name in BUSY),
             "the engine failed a choice": self.counts["failed"] > 0,
             "nothing was evicted: give the server less memory": self.counts["evictions"] == 0,
@@ -204,6 +267,8 @@ def main() -> None:
     parser.add_argument("--solo", type=float, help="seconds for the solo runs; a sixth of --seconds if left out")
     parser.add_argument("--tokens", type=int, default=32, help="scales the lengths of messages and replies")
     parser.add_argument("--ids", type=int, metavar="VOCABULARY", help="send ids below this, for lack of a tokenizer")
+    parser.add_argument("--hostile", type=float, metavar="SECONDS", help="then go on beside hostile requests")
+    parser.add_argument("--cap-gib", type=float, default=2, help="with --hostile, the most resident memory")
     soak = Soak(parser.parse_args())
     soak.run()
     if soak.faults:
