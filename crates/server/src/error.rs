@@ -24,6 +24,10 @@ impl Error {
         verbatim_core::Error::Busy(cause.into()).into()
     }
 
+    pub(crate) fn internal(what: &str) -> Self {
+        verbatim_core::Error::Failed(format!("internal error: {what}")).into()
+    }
+
     pub(crate) fn is_too_long(&self) -> bool {
         matches!(self, Self::Request(verbatim_core::Error::TooLong { .. }))
     }

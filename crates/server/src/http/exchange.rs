@@ -10,15 +10,15 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::{FutureExt, stream};
 use tokio::task::coop::consume_budget;
-use tokio::task::{block_in_place, yield_now};
+use tokio::task::{block_in_place, spawn_blocking, yield_now};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use verbatim_core::{Reply, Update};
 
 use super::guard::Key;
-use super::intake::{Intake, Share, blocking};
-use crate::Result;
+use super::intake::{Intake, Share};
 use crate::api::{Events, Exchange, Route, Spellings, Understood, Wire};
 use crate::served::{Observed, Served};
+use crate::{Error, Result};
 
 /// The longest silence on a stream.
 const BEAT: Duration = Duration::from_secs(2);
@@ -99,11 +99,11 @@ impl Exchanges {
             observed.generation.next().await.map_err(|error| spellings.respell(error))?;
             consume_budget().await;
         }
-        blocking(move || {
+        let written = spawn_blocking(move || {
             let bytes = wire.whole(observed.generation.reply());
-            Ok(json(Bytes::from_owner(Held { bytes, _hold: (share, observed.generation.reservation()) })))
-        })
-        .await
+            json(Bytes::from_owner(Held { bytes, _hold: (share, observed.generation.reservation()) }))
+        });
+        written.await.map_err(|_| Error::internal("the reply could not be written"))
     }
 }
 

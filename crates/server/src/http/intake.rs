@@ -2,15 +2,17 @@
 //!
 //! Bodies go by size in three lanes, so that large ones can neither shut out nor hold up smaller ones.
 
-use std::sync::Arc;
+use std::io;
 use std::time::Duration;
 
 use axum::body::Body;
 use futures_util::StreamExt;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::Semaphore;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::STACK_BYTES;
 use crate::{Error, Result};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -22,8 +24,10 @@ struct Lane {
     max_body_bytes: usize,
     /// A body of this lane is refused when all those in flight take more than this.
     max_total_bytes: usize,
-    /// One for each body that may be parsed at a time, which takes a few times its size.
-    readers: Arc<Semaphore>,
+    /// A thread for each body that may be parsed at a time, which takes a few times its size. They are always the same
+    /// threads because the allocator keeps freed memory for the thread that had it: were large bodies to go to any
+    /// thread of a wide pool, each of those would come to hold as much as the largest needed.
+    readers: ThreadPool,
 }
 
 pub(super) struct Intake {
@@ -53,20 +57,21 @@ impl Drop for Share {
 }
 
 impl Intake {
-    pub(super) fn new(total_bytes: Gauge) -> Self {
+    pub(super) fn new(total_bytes: Gauge) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let lane = |max_body_bytes, max_total_bytes, readers| Lane {
-            max_body_bytes,
-            max_total_bytes,
-            readers: Arc::new(Semaphore::new(readers)),
+        let lane = |max_body_bytes, max_total_bytes, readers| {
+            let pool = ThreadPoolBuilder::new().num_threads(readers).stack_size(STACK_BYTES);
+            // A reader that panics drops its channel, which fails its own request.
+            let pool = pool.thread_name(|_| "verbatim-intake".into()).panic_handler(drop).build();
+            pool.map(|readers| Lane { max_body_bytes, max_total_bytes, readers }).map_err(io::Error::other)
         };
         // A chat turn, an agent's long session, and a batch or a history with pictures.
         let lanes = [
-            lane(64 << 10, 320 << 20, cores.clamp(4, 16)),
-            lane(2 << 20, 256 << 20, cores.clamp(2, 16)),
-            lane(MAX_BODY_BYTES, 192 << 20, (cores / 4).clamp(1, 4)),
+            lane(64 << 10, 320 << 20, cores.clamp(4, 16))?,
+            lane(2 << 20, 256 << 20, cores.clamp(2, 16))?,
+            lane(MAX_BODY_BYTES, 192 << 20, (cores / 4).clamp(1, 4))?,
         ];
-        Self { lanes, total_bytes }
+        Ok(Self { lanes, total_bytes })
     }
 
     /// Receives a body, and gives it to `read` on a thread that may block. `read` shrinks the share to what it keeps.
@@ -77,13 +82,14 @@ impl Intake {
     ) -> Result<T> {
         let received = timeout(BODY_TIME, self.receive(body)).await;
         let (bytes, share) = received.map_err(|_| Error::rejected(408, "the body took too long to arrive"))??;
-        // The permit goes with the work, which runs on even if the client leaves.
-        let permit = self.lane(bytes.len())?.readers.clone().acquire_owned().await;
-        blocking(move || {
-            let _permit = permit;
-            read(&bytes, share)
-        })
-        .await
+        let (sender, outcome) = oneshot::channel();
+        self.lane(bytes.len())?.readers.spawn_fifo(move || {
+            // The client may have left while its body waited.
+            if !sender.is_closed() {
+                _ = sender.send(read(&bytes, share));
+            }
+        });
+        outcome.await.map_err(|_| Error::internal("the request could not be read"))?
     }
 
     fn lane(&self, body_bytes: usize) -> Result<&Lane> {
@@ -108,9 +114,4 @@ impl Intake {
         let most = self.lane(length)?.max_total_bytes >> 20;
         kept.ok_or_else(|| Error::busy(format!("the bodies in flight have reached {most} MiB")))
     }
-}
-
-pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let failed = |error| verbatim_core::Error::Failed(format!("internal error: {error}"));
-    tokio::task::spawn_blocking(work).await.map_err(failed)?
 }

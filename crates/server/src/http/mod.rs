@@ -37,6 +37,8 @@ const FIRST_REQUEST_TIME: Duration = Duration::from_secs(20);
 const IDLE_TIME: Duration = Duration::from_secs(300);
 /// Kubernetes kills a process after 30 s, and the engine needs the rest to save its prompt cache.
 const DRAIN_TIME: Duration = Duration::from_secs(20);
+/// Templates and the writers of JSON recurse over a request's schemas.
+const STACK_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
 pub struct Options {
@@ -115,16 +117,19 @@ impl Server {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads((cores / 4).clamp(1, 4))
-            // The intake bounds how many read bodies. The rest write replies.
+            // A task that takes in a large body runs for milliseconds at a time, and by default a worker would run 61
+            // of those before it looked for new connections.
+            .event_interval(4)
+            // These write replies.
             .max_blocking_threads(64)
-            .thread_stack_size(16 << 20)
+            .thread_stack_size(STACK_BYTES)
             .thread_name("verbatim-http")
             .enable_all()
             .build()?;
         let listener = runtime.block_on(async { Listener::bind(options) })?;
         let (served, address) = (Arc::new(Served::new(service.clone())), listener.address()?);
         let (stop_accepting, stopped) = oneshot::channel();
-        let connections = runtime.spawn(accept(listener, routes::router(served, options), stopped));
+        let connections = runtime.spawn(accept(listener, routes::router(served, options)?, stopped));
         Ok(Self { runtime, service, address, stop_accepting, connections })
     }
 

@@ -1,5 +1,6 @@
 //! The routes, and the one way in and out that they share.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
@@ -28,8 +29,8 @@ const HEALTH: &str = "/health";
 
 type Shared = State<Arc<Served>>;
 
-pub(super) fn router(served: Arc<Served>, options: &Options) -> Router {
-    let intake = Intake::new(served.metrics.request_bytes.clone());
+pub(super) fn router(served: Arc<Served>, options: &Options) -> io::Result<Router> {
+    let intake = Intake::new(served.metrics.request_bytes.clone())?;
     let exchanges = Arc::new(Exchanges { served: served.clone(), intake, stream_interval: options.stream_interval });
     let mut router = page::router();
     for route in &api::GENERATING {
@@ -58,7 +59,7 @@ pub(super) fn router(served: Arc<Served>, options: &Options) -> Router {
     if let Some(cors) = guard.cors() {
         router = router.layer(cors);
     }
-    router.layer(middleware::from_fn_with_state((served.clone(), guard), gate)).with_state(served)
+    Ok(router.layer(middleware::from_fn_with_state((served.clone(), guard), gate)).with_state(served))
 }
 
 fn json(value: &Value) -> Response {
