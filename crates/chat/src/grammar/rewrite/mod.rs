@@ -42,7 +42,7 @@ fn gather_definitions(root: &mut Value) {
         let name = reference.strip_prefix("#/$defs/").or(reference.strip_prefix("#/definitions/"));
         name.is_some_and(|name| !name.contains(['/', '%', '~']))
     };
-    if root.get("$defs").is_some_and(|definitions| !definitions.is_object()) {
+    if !root.is_object() || root.get("$defs").is_some_and(|definitions| !definitions.is_object()) {
         return;
     }
     let mut names: BTreeMap<String, String> = BTreeMap::new();
