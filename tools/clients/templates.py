@@ -67,7 +67,7 @@ def with_parts_joined(message: Json) -> Json:
 def render(template: str, request: Json) -> str | None:
     """None where the server departs on purpose: it makes calls work where the template refuses or ignores them."""
     if "tools" in request and not any(
-        mark in template for mark in ('"arguments"', '"parameters"', "<parameter=", "call:")
+        mark in template for mark in ('"arguments"', '"parameters"', "<parameter=", "<arg_key>", "call:")
     ):
         return None
     try:

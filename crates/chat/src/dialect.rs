@@ -23,7 +23,22 @@ pub(crate) enum CallSyntax {
     Xml,
     /// `<|tool_call>call:NAME{KEY:VALUE}<tool_call|>`
     Gemma,
+    /// `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`
+    Glm,
 }
+
+/// The tags around an argument whose value is a raw string, or JSON of another type, as its template prints them.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct ArgumentTags {
+    pub(crate) before_key: &'static str,
+    pub(crate) before_value: &'static str,
+    pub(crate) after_value: &'static str,
+}
+
+pub(crate) const XML_TAGS: ArgumentTags =
+    ArgumentTags { before_key: "<parameter=", before_value: ">\n", after_value: "\n</parameter>\n" };
+pub(crate) const GLM_TAGS: ArgumentTags =
+    ArgumentTags { before_key: "<arg_key>", before_value: "</arg_key><arg_value>", after_value: "</arg_value>" };
 
 impl CallSyntax {
     /// The syntax whose marks are in the text of `template`.
@@ -33,6 +48,8 @@ impl CallSyntax {
             Some(Self::Gemma)
         } else if has("<tool_call>") && has("<parameter=") {
             Some(Self::Xml)
+        } else if has("<tool_call>") && has("<arg_key>") {
+            Some(Self::Glm)
         } else if has("<tool_call>") && (has("\"arguments\"") || has("\\\"arguments\\\"")) {
             Some(Self::TaggedJson)
         } else if has("tool_calls") && has("\"parameters\": ") {
@@ -48,13 +65,14 @@ impl CallSyntax {
             Self::TaggedJson => format!("<tool_call>{{\"name\":\"{name}\""),
             Self::BareJson => format!("{{\"name\":\"{name}\",\"parameters\""),
             Self::Xml => format!("<tool_call><function={name}>"),
+            Self::Glm => format!("<tool_call>{name}<arg_key>"),
             Self::Gemma => format!("<|tool_call>call:{name}{{"),
         }
     }
 
     pub(crate) fn markers(self) -> Option<Markers> {
         match self {
-            Self::TaggedJson | Self::Xml => Some(Markers { open: "<tool_call>", close: "</tool_call>" }),
+            Self::TaggedJson | Self::Xml | Self::Glm => Some(Markers { open: "<tool_call>", close: "</tool_call>" }),
             Self::Gemma => Some(Markers { open: "<|tool_call>", close: "<tool_call|>" }),
             Self::BareJson => None,
         }
@@ -71,6 +89,7 @@ impl CallSyntax {
             Self::TaggedJson | Self::BareJson => "{",
             Self::Xml => "<function=",
             Self::Gemma => "call:",
+            Self::Glm => "",
         }
     }
 }
@@ -114,8 +133,12 @@ impl Dialect {
     /// The texts that replies are parsed by, which stay visible even where the tokenizer calls them special.
     pub(crate) fn marker_texts(&self) -> Vec<&'static str> {
         let calls = self.calls.markers().into_iter().flat_map(|markers| [markers.open, markers.close]);
-        let quote = (self.calls == CallSyntax::Gemma).then_some(GEMMA_QUOTE);
-        [self.reasoning_opener(), self.reasoning.close].into_iter().chain(calls).chain(quote).collect()
+        let inner: &[&str] = match self.calls {
+            CallSyntax::Gemma => &[GEMMA_QUOTE],
+            CallSyntax::Glm => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+            CallSyntax::TaggedJson | CallSyntax::BareJson | CallSyntax::Xml => &[],
+        };
+        [self.reasoning_opener(), self.reasoning.close].into_iter().chain(calls).chain(inner.iter().copied()).collect()
     }
 
     /// The tag with which reasoning opens, without the channel name that may follow.

@@ -47,8 +47,8 @@ impl Rules {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Edition {
-    /// A schema is enforced as it is or not at all, the call syntaxes that are not JSON know fewer keywords, and only a
-    /// call's opening marker starts its grammar.
+    /// A schema is enforced as it is or not at all, the call syntaxes that are not JSON know fewer keywords, GLM's
+    /// calls are tagged JSON, and only a call's opening marker starts its grammar.
     First,
     /// Schemas are rewritten to what can be enforced, and grammars are checked against the limits beforehand.
     #[default]

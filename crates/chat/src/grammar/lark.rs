@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::fault::Fault;
 use super::values::Values;
-use crate::dialect::CallSyntax;
+use crate::dialect::{CallSyntax, GLM_TAGS, XML_TAGS};
 use crate::{Edition, Format, Tool};
 
 /// One space, or one line break and its indent: room to lay JSON out, and none to loop in.
@@ -115,9 +115,12 @@ impl Lark {
         let (head, arguments, tail) = match syntax {
             CallSyntax::TaggedJson => (json_head("arguments"), self.json(schema, true), "}"),
             CallSyntax::BareJson => (json_head("parameters"), self.json(schema, true), "}"),
-            CallSyntax::Xml => {
-                (quoted(&format!("<function={name}>\n")), Values::new(self, schema).xml_parameters()?, "</function>")
-            }
+            CallSyntax::Xml => (
+                quoted(&format!("<function={name}>\n")),
+                Values::new(self, schema).tagged_arguments(&XML_TAGS)?,
+                "</function>",
+            ),
+            CallSyntax::Glm => (quoted(name), Values::new(self, schema).tagged_arguments(&GLM_TAGS)?, ""),
             CallSyntax::Gemma => (quoted(&format!("call:{name}")), Values::new(self, schema).gemma_arguments()?, ""),
         };
         let tail = if tail.is_empty() { String::new() } else { quoted(tail) };
@@ -128,7 +131,7 @@ impl Lark {
     pub(super) fn calls_after_marker(&mut self, syntax: CallSyntax, calls: &[String], single: bool) -> String {
         let call = self.rule(&calls.join(" | "));
         let Some(markers) = syntax.markers() else { return call };
-        let line = if syntax == CallSyntax::Gemma { "" } else { "\n" };
+        let line = if matches!(syntax, CallSyntax::Gemma | CallSyntax::Glm) { "" } else { "\n" };
         let lead = if line.is_empty() { "" } else { r#""\n"?"# };
         let closed = self.rule(&format!("{lead} {call} {}", quoted(&format!("{line}{}", markers.close))));
         if single {

@@ -49,7 +49,11 @@ impl Chat {
             return Ok(None);
         }
         let compiler = self.compiler.get_or_init(|| Compiler::new(self)).as_ref().map_err(Error::clone)?;
-        let job = Job { factory: &compiler.factory, syntax: self.dialect.calls, rules };
+        let syntax = match (self.dialect.calls, rules.edition) {
+            (CallSyntax::Glm, Edition::First) => CallSyntax::TaggedJson,
+            (syntax, _) => syntax,
+        };
+        let job = Job { factory: &compiler.factory, syntax, rules };
         let answer = rules.binds_answer().then(|| on_a_deep_stack(|| job.answer())).transpose()?;
         Ok(Some(Guide::new(compiler.vocabulary.clone(), rules.opening, rules.budget(), answer)))
     }
@@ -108,7 +112,7 @@ impl Job<'_> {
 
     /// Whether arguments are in a syntax that is not JSON, and their schemas are to be rewritten for it.
     fn respells_calls(&self) -> bool {
-        matches!(self.syntax, CallSyntax::Xml | CallSyntax::Gemma) && !self.is_first_edition()
+        matches!(self.syntax, CallSyntax::Xml | CallSyntax::Gemma | CallSyntax::Glm) && !self.is_first_edition()
     }
 
     fn answer(&self) -> Result<Answer> {

@@ -1,4 +1,4 @@
-//! JSON schemas as grammars for the two call syntaxes that are not JSON.
+//! JSON schemas as grammars for the call syntaxes that are not JSON.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -8,10 +8,9 @@ use super::combined::{combinator, parts};
 use super::fault::{Fault, TOO_LARGE};
 use super::lark::{ANY_TEXT, Lark, quoted, without};
 use crate::Edition;
-use crate::dialect::GEMMA_QUOTE;
+use crate::dialect::{ArgumentTags, GEMMA_QUOTE};
 use crate::schema::{as_list, declared_types, listed_values, pointer_of, required_keys, resolve, type_of, walk};
 
-const VALUE_END: &str = "\n</parameter>\n";
 const MAX_DEPTH: usize = 64;
 /// Each JSON value has its own copy of the definitions that it needs, so a small schema can make a large grammar.
 const MAX_JSON_BYTES: usize = 2 << 20;
@@ -51,7 +50,7 @@ type Expression = Result<String, Fault>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Syntax {
     /// A parameter's value with its closing tag: a raw string, or JSON.
-    Xml,
+    Xml(&'static ArgumentTags),
     Gemma,
 }
 
@@ -76,25 +75,29 @@ impl<'a> Values<'a> {
         self.lark.edition == Edition::First
     }
 
-    pub(super) fn xml_parameters(&mut self) -> Expression {
-        self.parameters(self.root)
+    pub(super) fn tagged_arguments(&mut self, tags: &'static ArgumentTags) -> Expression {
+        self.parameters(self.root, tags)
     }
 
-    fn parameters(&mut self, schema: &Value) -> Expression {
+    fn parameters(&mut self, schema: &Value, tags: &'static ArgumentTags) -> Expression {
+        let ArgumentTags { before_key, before_value, .. } = tags;
         // A lone `$ref` or `anyOf` is taken apart too, since parameters are no value that a rule could stand for.
         let keyword = ["$ref", "anyOf", "allOf"].into_iter().find(|keyword| schema.get(keyword).is_some());
         if let Some(keyword) = keyword.filter(|_| !self.is_first_edition()) {
-            return self.nested(|values| values.each_part(schema, keyword, Self::parameters));
+            return self
+                .nested(|values| values.each_part(schema, keyword, |values, part| values.parameters(part, tags)));
         }
         self.check_keywords(schema, &[])?;
         self.refuse(schema, &["anyOf", "$ref"])?;
         let mut parameters = Vec::new();
         for (key, schema, required) in self.properties(schema)? {
-            let (open, value) = (quoted(&format!("<parameter={key}>\n")), self.value(schema, Syntax::Xml)?);
+            let open = quoted(&format!("{before_key}{key}{before_value}"));
+            let value = self.value(schema, Syntax::Xml(tags))?;
             parameters.push(format!("({open} {value}){}", if required { "" } else { "?" }));
         }
         if let Some(schema) = free_values(schema) {
-            parameters.push(format!(r#"("<parameter=" /[^>\n]{{1,64}}>\n/ {})*"#, self.value(schema, Syntax::Xml)?));
+            let key = self.lark.terminal(&format!(r"/[^{}\n]{{1,64}}/ {}", &before_value[..1], quoted(before_value)));
+            parameters.push(format!("({} {key} {})*", quoted(before_key), self.value(schema, Syntax::Xml(tags))?));
         }
         Ok(parameters.join(" "))
     }
@@ -162,7 +165,7 @@ impl<'a> Values<'a> {
         }
         let mut types = declared_types(schema);
         if let Some(listed) = listed_values(schema) {
-            let fitting = listed.iter().filter(|value| is_first_edition || has_type(value, &types));
+            let fitting = listed.iter().filter(|value| is_first_edition || fits(value, schema));
             let texts: Vec<String> = fitting.map(|value| quoted(&spelled(value, syntax))).collect();
             // As one lexeme, they take one of the parser's items however many they are.
             return Ok((!texts.is_empty()).then(|| self.lark.terminal(&texts.join(" | "))).into_iter().collect());
@@ -175,7 +178,7 @@ impl<'a> Values<'a> {
             self.check_keywords(schema, &[])?;
             return Ok(vec![match syntax {
                 _ if schema.get("properties").is_some() => self.typed(schema, "object", syntax)?,
-                Syntax::Xml => self.string(schema, syntax)?,
+                Syntax::Xml(_) => self.string(schema, syntax)?,
                 Syntax::Gemma => self.any_gemma_value()?,
             }]);
         }
@@ -201,10 +204,13 @@ impl<'a> Values<'a> {
             ("string", _) => self.string(schema, syntax),
             ("array", Syntax::Gemma) => self.gemma_array(schema),
             ("object", Syntax::Gemma) => self.gemma_object(schema),
-            _ => {
+            (_, Syntax::Gemma) => {
                 let narrowed = self.narrowed(schema, kind);
-                let json = self.lark.json(&narrowed, syntax == Syntax::Xml);
-                Ok(if syntax == Syntax::Xml { format!("{json} {}", quoted(VALUE_END)) } else { json })
+                Ok(self.lark.json(&narrowed, false))
+            }
+            (_, Syntax::Xml(tags)) => {
+                let narrowed = self.narrowed(schema, kind);
+                Ok(format!("{} {}", self.lark.json(&narrowed, true), quoted(tags.after_value)))
             }
         }
     }
@@ -219,7 +225,7 @@ impl<'a> Values<'a> {
             body = format!("({body} & {})", self.searched(pattern));
         }
         Ok(self.lark.terminal(&match syntax {
-            Syntax::Xml => format!("{} {}", without(&body, VALUE_END.trim()), quoted(VALUE_END)),
+            Syntax::Xml(tags) => format!("{} {}", without(&body, tags.after_value.trim()), quoted(tags.after_value)),
             Syntax::Gemma => format!("{0} {1} {0}", quoted(GEMMA_QUOTE), without(&body, GEMMA_QUOTE)),
         }))
     }
@@ -398,17 +404,24 @@ fn separated(item: &str, least: u64, most: Option<u64>) -> String {
     format!("({items}){}", if least == 0 { "?" } else { "" })
 }
 
-/// Whether `value` has one of `types`, if there are any.
-fn has_type(value: &Value, types: &[&str]) -> bool {
-    let is_whole = value.as_f64().is_some_and(|number| number.fract() == 0.0);
-    types.is_empty() || types.contains(&type_of(value)) || (is_whole && types.contains(&"integer"))
+/// Whether a listed value has the type, the length and the size that its schema asks for.
+fn fits(value: &Value, schema: &Value) -> bool {
+    let (types, number) = (declared_types(schema), value.as_f64());
+    let is_whole = number.is_some_and(|number| number.fract() == 0.0);
+    let is_within = |size: Option<f64>, least: &str, most: &str| {
+        let bound = |keyword: &str, otherwise: f64| schema[keyword].as_f64().unwrap_or(otherwise);
+        size.is_none_or(|size| (bound(least, f64::MIN)..=bound(most, f64::MAX)).contains(&size))
+    };
+    (types.is_empty() || types.contains(&type_of(value)) || (is_whole && types.contains(&"integer")))
+        && is_within(value.as_str().map(|text| text.chars().count() as f64), "minLength", "maxLength")
+        && is_within(number, "minimum", "maximum")
 }
 
 fn spelled(value: &Value, syntax: Syntax) -> String {
     let list = |items: Vec<String>| items.join(",");
     match (value, syntax) {
-        (Value::String(text), Syntax::Xml) => format!("{text}{VALUE_END}"),
-        (_, Syntax::Xml) => format!("{value}{VALUE_END}"),
+        (Value::String(text), Syntax::Xml(tags)) => format!("{text}{}", tags.after_value),
+        (_, Syntax::Xml(tags)) => format!("{value}{}", tags.after_value),
         (Value::String(text), _) => format!("{GEMMA_QUOTE}{text}{GEMMA_QUOTE}"),
         (Value::Array(items), _) => format!("[{}]", list(items.iter().map(|item| spelled(item, syntax)).collect())),
         (Value::Object(fields), _) => {

@@ -2,7 +2,7 @@
 
 use super::text::{Prefix, prefix};
 
-const MAX_NAME_BYTES: usize = 256;
+pub(super) const MAX_NAME_BYTES: usize = 256;
 
 /// What a parser has found since the reader last looked.
 #[derive(Default)]

@@ -332,6 +332,7 @@ impl Reader {
             CallSyntax::BareJson => Box::new(JsonCall::bare(self.tools.clone())),
             CallSyntax::Xml if open == syntax.lead() => Box::new(XmlCall::unmarked(self.tools.clone())),
             CallSyntax::Xml => Box::new(XmlCall::new(self.tools.clone())),
+            CallSyntax::Glm => Box::new(XmlCall::glm(self.tools.clone())),
             CallSyntax::Gemma => Box::<GemmaCall>::default(),
         };
         if !self.is_stopped() {

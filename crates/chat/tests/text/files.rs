@@ -116,7 +116,7 @@ fn a_syntax_of_calls_that_cannot_be_read_is_warned_of_and_replaced() {
         let talk = Conversation { tools: vec![tool("f", json!({}))], ..conversation([Message::user("hi")]) };
         assert!(chat.render(&talk).unwrap().contains("You can call these tools"));
     }
-    for known in ["plain", "tagged", "xml", "gemma", "bare"] {
+    for known in ["plain", "tagged", "xml", "gemma", "bare", "glm"] {
         assert!(load(&[("chat_template.jinja", template(known).into())]).unwrap().warnings().is_empty(), "{known}");
     }
 }

@@ -5,7 +5,7 @@ use verbatim_chat::{Conversation, Ending, Error, Message, Opening, Thinking, Too
 
 use crate::support::{accepts, calling, chat, conversation, tool, with_source};
 
-const TEMPLATES: [&str; 5] = ["plain", "tagged", "xml", "gemma", "bare"];
+const TEMPLATES: [&str; 6] = ["plain", "tagged", "xml", "gemma", "bare", "glm"];
 
 fn named(name: &str, message: Message) -> Message {
     Message { name: name.into(), ..message }

@@ -151,6 +151,24 @@ fn a_value_has_the_type_that_its_schema_gives_it() {
 }
 
 #[test]
+fn glms_calls_are_read_with_or_without_line_breaks() {
+    let (chat, rules) = (chat("glm"), Rules { opening: Opening::Thinking, ..with_tools() });
+    let call = "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>";
+    let spaced = call.replace("<arg_", "\n<arg_").replace("</tool", "\n</tool");
+    let (one, mention) = (r#"f{"a": 1}"#, "the <tool_call> tag, <tool_call></tool_call> or <tool_call>this<b>");
+    for (reply, reasoning, text, calls) in [
+        (format!("hm</think>So:{call}{spaced}<tool_call>g</tool_call>"), "hm", "So:", vec![one, one, "g{}"]),
+        (format!("hm{call}"), "hm", "", vec![one]),
+        (format!("{call}</think>{mention}"), call, mention, vec![]),
+        (format!("</think>{}", call.replace('1', "\n</arg_value>x\n")), "", "", vec![r#"f{"a": "\n</arg_value>x\n"}"#]),
+    ] {
+        let read = read_text(&chat, &rules, &[], false, &reply);
+        assert_eq!([read.reasoning, read.text], [reasoning, text], "{reply}");
+        assert_eq!(read.calls, calls, "{reply}");
+    }
+}
+
+#[test]
 fn bare_calls_may_be_joined_by_a_separator() {
     let (chat, call) = (chat("bare"), r#"{"name": "f", "parameters": {"a": 1}}"#);
     for (reply, text, calls) in [

@@ -40,11 +40,16 @@ fn gemma_value(value: &Value) -> String {
 /// A call to `f` in the syntax of a template.
 fn call(template: &str, arguments: &Value) -> String {
     let parameter = |(key, value): (&String, &Value)| {
-        format!("<parameter={key}>\n{}\n</parameter>\n", value.as_str().map_or(value.to_string(), str::to_owned))
+        let value = value.as_str().map_or(value.to_string(), str::to_owned);
+        match template {
+            "glm" => format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
+            _ => format!("<parameter={key}>\n{value}\n</parameter>\n"),
+        }
     };
     let parameters: String = arguments.as_object().unwrap().iter().map(parameter).collect();
     match template {
         "xml" => format!("<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"),
+        "glm" => format!("<tool_call>f{parameters}</tool_call>"),
         "gemma" => format!("<|tool_call>call:f{}<tool_call|>", gemma_value(arguments)),
         _ => format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>"),
     }
@@ -86,6 +91,7 @@ fn ordinary_strings_and_numbers_are_enforced_in_every_syntax() {
         (text("pattern", json!(r"^[^][a[\]]{x}\<$")), json!("?[{x}<"), json!("?b{x}<")),
         (text("pattern", json!("(?i)^ab$")), json!("AB"), json!("cab")),
         (text("enum", json!(["a", 3])), json!("a"), json!(3)),
+        (of(json!({"enum": ["a", "bc"], "minLength": 2})), json!("bc"), json!("a")),
         (text("enum", json!(many)), json!("v2999"), json!("v3000")),
         (of(json!({"type": "string", "minLength": 1, "maxLength": 500_000})), json!("a"), json!("")),
         (of(json!({"type": "string", "minLength": 1, "maxLength": 1_u64 << 53, "enum": null})), json!("a"), json!("")),
@@ -157,7 +163,7 @@ fn ordinary_unions_are_enforced_in_every_syntax() {
 
 /// Each case is a schema, a value of `v` that it allows, and one that it does not.
 fn assert_enforced(cases: Vec<(Value, Value, Value)>) {
-    let chats = ["tagged", "xml", "gemma"].map(|template| (template, chat(template)));
+    let chats = ["tagged", "xml", "gemma", "glm"].map(|template| (template, chat(template)));
     for (schema, valid, invalid) in cases {
         let values = [valid, invalid].map(|value| json!({"v": value}));
         let plain = &chats[0].1;
@@ -184,7 +190,7 @@ fn with_look_ahead() -> Value {
 
 #[test]
 fn a_forced_call_loses_only_the_keyword_that_cannot_be_enforced() {
-    for template in ["tagged", "xml", "gemma"] {
+    for template in ["tagged", "xml", "gemma", "glm"] {
         let mut schema = with_look_ahead();
         schema["properties"]["set"] = json!({"type": "array", "uniqueItems": true, "items": {"type": "integer"}});
         let chat = chat(template);
@@ -203,6 +209,8 @@ fn rules_from_released_receipts_keep_their_meaning() {
     });
     let (chat, rules) = (chat("tagged"), serde_json::from_value::<Rules>(stored).unwrap());
     assert!(accepts(&chat, &chat.guide(&rules).unwrap().unwrap(), &call("tagged", &json!({"any": "thing"}))));
+    let glm = crate::support::chat("glm");
+    assert!(accepts(&glm, &glm.guide(&rules).unwrap().unwrap(), &call("tagged", &json!({}))));
     for rules in [rules, Rules::default()] {
         assert_eq!(serde_json::from_value::<Rules>(json!(rules)).unwrap(), rules);
     }
@@ -232,7 +240,7 @@ fn a_refusal_names_the_tool_the_keyword_its_place_and_the_reason() {
     let mut inside_a_union = pets();
     inside_a_union["properties"]["v"]["oneOf"][1] = json!({"type": "string", "pattern": "(a"});
     let of = |value: Value| object(json!({"a/b": value}));
-    for template in ["tagged", "xml", "gemma"] {
+    for template in ["tagged", "xml", "gemma", "glm"] {
         let chat = chat(template);
         for (schema, expected) in [
             (with_look_ahead(), "`pattern` at #/properties/to/pattern: look-around, including look-ahead"),

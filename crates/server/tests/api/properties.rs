@@ -67,7 +67,11 @@ fn any_grouping_gives_one_reply_that_every_api_takes_back_as_one_prompt() {
     let accepted = Cell::new(0);
     for template in TEMPLATES {
         let model = Model::new(template);
-        let prefilled = if template == "xml" { "<think>\n" } else { "" };
+        let prefilled = match template {
+            "xml" => "<think>\n",
+            "glm" => "<think>",
+            _ => "",
+        };
         let outcome = runner(30).run(&(scripts(template), 1..150_usize), |(script, limit)| {
             // The reply stands in the prompt, from where it is drafted in runs of several tokens.
             let messages = json!([{"role": "user", "content": script}]);

@@ -24,6 +24,7 @@ pub fn offer() -> Value {
 pub fn write_call(template: &str, text: &str) -> String {
     match template {
         "xml" => xml_call("text", &format!("\n{text}\n")),
+        "glm" => format!("<tool_call>write<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>"),
         "gemma" => format!("<|tool_call>call:write{{text:<|\"|>{text}<|\"|>}}<tool_call|>"),
         "bare" => format!("{{\"name\": \"write\", \"parameters\": {{\"text\": {}}}}}", json!(text)),
         _ => {
@@ -38,10 +39,14 @@ fn xml_call(key: &str, value: &str) -> String {
 
 /// What comes before the answer.
 pub fn lead(template: &str) -> &'static str {
-    if template == "xml" { "<think>\nhm\n</think>\n\n" } else { "" }
+    match template {
+        "xml" => "<think>\nhm\n</think>\n\n",
+        "glm" => "<think>hm</think>",
+        _ => "",
+    }
 }
 
-pub const TEMPLATES: [&str; 5] = ["plain", "tagged", "xml", "gemma", "bare"];
+pub const TEMPLATES: [&str; 6] = ["plain", "tagged", "xml", "gemma", "bare", "glm"];
 
 #[test]
 fn a_value_arrives_byte_for_byte() {
