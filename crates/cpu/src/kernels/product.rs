@@ -7,7 +7,8 @@ use verbatim_program::{FP8_BLOCK, FloatType, Format};
 use super::Frame;
 use super::math::{activate, map_columns};
 use super::quantise::{BlockKind, quantised_width};
-use super::tile::{Ahead, Tile, Tiling, widen_fp8};
+use super::tile::{Ahead, Tile, Tiling, unpack, unpacked_vectors, widen_fp8};
+use crate::arithmetic::BLOCK;
 use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
@@ -33,6 +34,8 @@ const SHORT_TILE_LEAD: usize = 4 << 10;
 const CUT_COLUMNS: usize = FP8_BLOCK;
 /// Columns of FP8 that are widened at a time.
 const WIDENED_COLUMNS: usize = 4 * CUT_COLUMNS;
+/// The most columns of affine codes that are unpacked at a time. Fewer would make tiles resume their chains too often.
+const UNPACKED_COLUMNS: usize = 16 * CUT_COLUMNS;
 
 /// A product for some rows of its output.
 #[derive(Clone)]
@@ -156,6 +159,7 @@ impl<'a> Patch<'a> {
         let (at_once, width) = match matrix.format {
             _ if tiling.tiles == 1 => (self.panels.len(), matrix.columns),
             Format::Fp8 | Format::Fp8Block => return self.multiply_widened(),
+            Format::Affine { bits: ..8, group, .. } if tiling.unpacks() => return self.multiply_unpacked(group),
             _ => self.shared_block(),
         };
         let mut tile = Tile::new(matrix.format, matrix.panel_bytes, 0, self.stride);
@@ -169,7 +173,11 @@ impl<'a> Patch<'a> {
                 tile.weights = self.weights(first, tile.panels)[offset..].as_ptr();
                 (tile.columns, tile.resume) = (end - start, start > 0);
                 // SAFETY: those are columns of panels that are the patch's own.
-                unsafe { self.run_tiles(&mut tile, first, start, Some(next - offset)) };
+                unsafe {
+                    self.run_tiles(&mut tile, first, start, |tile, rows| {
+                        ahead(tiling, rows, tile, next - offset, matrix)
+                    })
+                };
             }
         }
     }
@@ -199,7 +207,41 @@ impl<'a> Patch<'a> {
                     }
                     (tile.weights, tile.columns, tile.resume) = (widened.as_ptr().cast(), columns.len(), start > 0);
                     // SAFETY: the scratch holds those columns of panels that are the patch's own.
-                    unsafe { self.run_tiles(&mut tile, first, start, None) };
+                    unsafe { self.run_tiles(&mut tile, first, start, |tile, _| tile.ahead_by(0)) };
+                }
+            }
+        });
+    }
+
+    /// Taking codes out of their bit fields is an eighth of a tile's work or more, so many tiles share it.
+    fn multiply_unpacked(&self, group: usize) {
+        let Self { frame, matrix, tiling, .. } = *self;
+        let cuts = matrix.columns.div_ceil(UNPACKED_COLUMNS);
+        let width = matrix.columns.div_ceil(cuts).next_multiple_of(CUT_COLUMNS);
+        let (panel_floats, packed_bytes) =
+            (width / group * unpacked_vectors(group) * LANES, matrix.offset_of_column(width));
+        let mut tile =
+            Tile { unpacked: true, ..Tile::new(matrix.format, panel_floats * size_of::<f32>(), 0, self.stride) };
+        with_scratch(tiling.panels * panel_floats, |unpacked| {
+            for first in self.panels.clone().step_by(tiling.panels) {
+                tile.panels = tiling.panels.min(self.panels.end - first);
+                let packed = self.weights(first, tile.panels);
+                for start in (0..matrix.columns).step_by(width) {
+                    let end = matrix.columns.min(start + width);
+                    for (panel, into) in packed.chunks(matrix.panel_bytes).zip(unpacked.chunks_mut(panel_floats)) {
+                        vectorised!(frame.vectors, v => unpack(v, matrix, panel, start..end, into));
+                    }
+                    (tile.weights, tile.columns, tile.resume) = (unpacked.as_ptr().cast(), end - start, start > 0);
+                    // Each tile fetches its share of the packed weights that come next, a line for each of its blocks.
+                    let next = if end < matrix.columns { matrix.offset_of_column(end) } else { packed.len() };
+                    let to_next = (packed.as_ptr().addr() + next).wrapping_sub(tile.weights.addr());
+                    let ahead = |tile: &Tile, rows: Range<usize>| Ahead {
+                        offset: to_next.wrapping_add(packed_bytes * rows.start / tiling.rows),
+                        step: (packed_bytes * rows.len()).div_ceil(tiling.rows * tile.columns / BLOCK),
+                        across: matrix.panel_bytes,
+                    };
+                    // SAFETY: the scratch holds those columns of panels that are the patch's own.
+                    unsafe { self.run_tiles(&mut tile, first, start, ahead) };
                 }
             }
         });
@@ -210,13 +252,18 @@ impl<'a> Patch<'a> {
         unsafe { self.frame.weights.bytes(self.matrix.offset_of(first), panels * self.matrix.panel_bytes) }
     }
 
-    /// Takes all the rows through the weights of `tile`. The weights that follow are `next` bytes further on, unless
-    /// the tile's are a copy.
+    /// Takes all the rows through the weights of `tile`. `ahead` says what the tile of some rows prefetches.
     ///
     /// # Safety
     /// They must be readable, and stand for some of the patch's panels and columns, from `first_panel` and
     /// `first_column` on. That column must be a multiple of [`CUT_COLUMNS`].
-    unsafe fn run_tiles(&self, tile: &mut Tile, first_panel: usize, first_column: usize, next: Option<usize>) {
+    unsafe fn run_tiles(
+        &self,
+        tile: &mut Tile,
+        first_panel: usize,
+        first_column: usize,
+        ahead: impl Fn(&Tile, Range<usize>) -> Ahead,
+    ) {
         let Self { frame, job, tiling, .. } = *self;
         let skipped = BlockKind::of(tile.format).map_or(first_column, |_| quantised_width(first_column));
         for index in 0..tiling.tiles {
@@ -227,7 +274,7 @@ impl<'a> Patch<'a> {
             tile.rows = rows.len();
             tile.output =
                 self.output.wrapping_add(rows.start * self.stride + (first_panel - self.panels.start) * LANES);
-            tile.ahead = next.map_or(tile.ahead_by(0), |next| ahead(tiling, rows, tile, next, self.matrix));
+            tile.ahead = ahead(tile, rows);
             // SAFETY: the caller's promise and that of `new`. The inputs are in bounds, and nobody writes them.
             unsafe {
                 match frame.fault {

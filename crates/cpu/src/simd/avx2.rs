@@ -102,6 +102,7 @@ unsafe impl Simd for Avx2 {
     const REGISTERS: usize = 8;
     const SHORT_SUMS: bool = true;
     const CENTRES_BYTES: bool = true;
+    const GAINS_FROM_UNPACKING: bool = true;
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {

@@ -6,7 +6,7 @@ use verbatim_program::{
     Backend, Builder, Error, FloatType, Format, Limits, Matrix, MatrixSource, Pools, Program, Rows,
 };
 
-use crate::cpu;
+use crate::{cpu, vector_sets};
 
 const COLUMNS: usize = 128;
 const LIMITS: Limits = Limits { rows: 2, picks: 2, segments: 1, tentative: 0, context: 64 };
@@ -46,6 +46,39 @@ fn the_largest_products_do_not_overflow_short_sums() {
         let [first, second] = weights.map(|weight| (weight * 127 * COLUMNS as i32) as f32);
         for (isa, got) in outputs(format, &filled(format, bytes)) {
             assert_eq!(got, [first, second, -first, -second], "{format} on {isa}");
+        }
+    }
+}
+
+/// 24 rows or more share one unpacking of the codes, and a last tile of one row takes two panels at once.
+#[test]
+fn unpacked_codes_give_the_bits_of_packed_ones() {
+    const SHAPE: [usize; 2] = [40, 4224];
+    let numbers = |seed, count| random_tokens(seed, count, 255).into_iter().map(|n| (n as f32 - 127.0) / 64.0);
+    // Token 0 and the first output are the largest that there are, which fills the short sums.
+    let inputs: Vec<f32> = std::iter::repeat_n(2.0, SHAPE[1]).chain(numbers(1, 7 * SHAPE[1])).collect();
+    let table = Matrix::from_values("inputs", [8, SHAPE[1]], FloatType::F32, &inputs).unwrap();
+    let tokens: Vec<u32> = (0..49).map(|row| row % 8).collect();
+    let (f16, f32) = (FloatType::F16, FloatType::F32);
+    for (bits, group, scale_type) in
+        [(2, 32, f32), (3, 128, f16), (4, 64, FloatType::Bf16), (5, 32, f16), (6, 128, f32)]
+    {
+        let format = Format::Affine { bits, group, scale_type };
+        let (row_bytes, groups) = (format.code_bytes(SHAPE[1]), SHAPE[0] * format.groups(SHAPE[1]));
+        let mut codes: Vec<u8> = random_tokens(2, SHAPE[0] * row_bytes, 256).iter().map(|&byte| byte as u8).collect();
+        codes[..row_bytes].fill(0xff);
+        let [scales, biases] = [3, 4].map(|seed| numbers(seed, groups).collect());
+        let weight = Matrix::from_rows("weight", SHAPE, format, Rows { codes, scales, biases, ..Rows::default() });
+        let mut builder = Builder::new();
+        let embedded = builder.embed(table.clone());
+        let logits = builder.linear(embedded, weight.unwrap(), None);
+        let program = builder.finish(logits).unwrap();
+        for isa in vector_sets() {
+            let mut rig = Rig::for_one_stream(&cpu(1, isa), &program, [25, 25], tokens.len()).unwrap();
+            assert!(
+                rig.solo(0, &tokens, &[24, 25]).unwrap() == rig.solo(0, &tokens, &[1]).unwrap(),
+                "{format} on {isa}"
+            );
         }
     }
 }

@@ -4,12 +4,14 @@
 //! `sum = fma(integer, weight scale * input scale, sum)` in order, and `fma(bias, sum of inputs, sum)` after each
 //! affine group.
 
+use std::ops::Range;
+
 use verbatim_program::{FloatType, Format};
 
 use super::{Chain, Tile};
 use crate::arithmetic::BLOCK;
 use crate::kernels::quantise::{Block, E2M1_OFFSET};
-use crate::panels::{NVFP4_BLOCK_BYTES, Plane, planes};
+use crate::panels::{NVFP4_BLOCK_BYTES, Panels, Plane, QUADS, planes};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 /// Twice each E2M1 value, plus [`E2M1_OFFSET`].
@@ -24,18 +26,19 @@ trait Codes {
     unsafe fn quad<V: Simd>(v: V, block: *const u8, quad: usize) -> V::Ints;
 }
 
-pub struct Affine<const BITS: usize>;
+/// Codes of `BITS` bits, of which each takes `STORED`: as many, or a byte after [`unpack`].
+pub struct Affine<const BITS: usize, const STORED: usize = BITS>;
 pub struct Nvfp4;
 
-impl<const BITS: usize> Codes for Affine<BITS> {
+impl<const BITS: usize, const STORED: usize> Codes for Affine<BITS, STORED> {
     const LARGEST: usize = (1 << BITS) - 1;
 
     #[inline(always)]
     unsafe fn quad<V: Simd>(v: V, block: *const u8, quad: usize) -> V::Ints {
-        let [low, high] = const { planes(BITS) };
+        let [low, high] = const { planes(STORED) };
         // SAFETY: both planes lie in the block.
         unsafe {
-            if const { BITS.is_power_of_two() } {
+            if const { STORED.is_power_of_two() } {
                 field(v, block, low, quad)
             } else {
                 field(v, block, low, quad) | field(v, block, high, quad)
@@ -200,7 +203,7 @@ fn advanced<const P: usize>(mut pointers: [*const u8; P], bytes: usize) -> [*con
     pointers
 }
 
-impl<const BITS: usize> Chain for Affine<BITS> {
+impl<const BITS: usize, const STORED: usize> Chain for Affine<BITS, STORED> {
     const INTEGER: bool = true;
 
     #[inline(always)]
@@ -211,6 +214,8 @@ impl<const BITS: usize> Chain for Affine<BITS> {
         sums: &mut [[V::Floats; P]; R],
     ) {
         let Format::Affine { group, scale_type, .. } = tile.format else { unreachable!("an affine tile") };
+        let is_unpacked = STORED > BITS;
+        let scale_type = if is_unpacked { FloatType::F32 } else { scale_type };
         let (header, correction) = (LANES * scale_type.bytes(), (BITS == 8 && V::CENTRES_BYTES).then_some(0));
         let (mut ahead, inputs, mut at, mut block) = (tile.ahead, tile.inputs, panels, 0);
         // SAFETY: the reads follow the layout of a panel, and end with the tile's last block.
@@ -218,18 +223,20 @@ impl<const BITS: usize> Chain for Affine<BITS> {
             while block < tile.columns / BLOCK {
                 let (start, scales) = (at, load_each(v, scale_type, at, 0));
                 at = advanced(at, 2 * header);
-                ahead.fetch(v, panels, 1);
-                if scale_type == FloatType::F32 {
+                if !is_unpacked {
                     ahead.fetch(v, panels, 1);
+                    if scale_type == FloatType::F32 {
+                        ahead.fetch(v, panels, 1);
+                    }
                 }
                 for _ in 0..group / BLOCK {
                     let blocks = input_blocks::<R>(inputs, block);
-                    ahead.fetch(v, panels, BITS);
+                    ahead.fetch(v, panels, if is_unpacked { 1 } else { BITS });
                     let mut dots = Dots::new(v, blocks, correction);
                     dots.add_half::<Self, 0>(v, at, blocks);
                     dots.add_half::<Self, 4>(v, at, blocks);
                     dots.scale_into::<Self>(v, scales, blocks, sums);
-                    (at, block) = (advanced(at, BITS * VECTOR_BYTES), block.wrapping_add(1));
+                    (at, block) = (advanced(at, STORED * VECTOR_BYTES), block.wrapping_add(1));
                 }
                 let (biases, last) =
                     (load_each(v, scale_type, start, header), input_blocks::<R>(inputs, block.wrapping_sub(1)));
@@ -238,6 +245,47 @@ impl<const BITS: usize> Chain for Affine<BITS> {
                         sums[r][p] = v.fma(biases[p], v.splat(last[r].group_sum), sums[r][p]);
                     }
                 }
+            }
+        }
+    }
+}
+
+/// The vectors that a group takes after [`unpack`]: its scales, its biases, and one for each quad.
+pub const fn unpacked_vectors(group: usize) -> usize {
+    2 + group / BLOCK * QUADS
+}
+
+/// Writes some whole groups of an affine panel in the layout of one with 8 bits and f32 scales.
+#[inline(always)]
+pub fn unpack<V: Simd>(v: V, matrix: &Panels, panel: &[u8], columns: Range<usize>, into: &mut [f32]) {
+    let Format::Affine { bits, group, scale_type } = matrix.format else { unreachable!("an affine matrix") };
+    let packed = &panel[matrix.offset_of_column(columns.start)..matrix.offset_of_column(columns.end)];
+    match bits {
+        2 => unpack_groups::<V, 2>(v, group, scale_type, packed, into),
+        3 => unpack_groups::<V, 3>(v, group, scale_type, packed, into),
+        4 => unpack_groups::<V, 4>(v, group, scale_type, packed, into),
+        5 => unpack_groups::<V, 5>(v, group, scale_type, packed, into),
+        6 => unpack_groups::<V, 6>(v, group, scale_type, packed, into),
+        _ => unreachable!("codes of {bits} bits are not packed"),
+    }
+}
+
+#[inline(always)]
+fn unpack_groups<V: Simd, const BITS: usize>(v: V, group: usize, float: FloatType, packed: &[u8], into: &mut [f32]) {
+    let (header, blocks) = (LANES * float.bytes(), group / BLOCK);
+    let groups = packed.chunks_exact(2 * header + blocks * BITS * VECTOR_BYTES);
+    for (packed, into) in groups.zip(into.as_chunks_mut().0.chunks_exact_mut(unpacked_vectors(group))) {
+        let (floats, quads) = into.split_at_mut(2);
+        for (index, into) in floats.iter_mut().enumerate() {
+            // SAFETY: a group starts with its scales and its biases.
+            v.store(unsafe { load_each(v, float, [packed.as_ptr()], index * header) }[0], into);
+        }
+        for (block, into) in
+            packed[2 * header..].chunks_exact(BITS * VECTOR_BYTES).zip(quads.as_chunks_mut::<QUADS>().0)
+        {
+            for quad in 0..QUADS {
+                // SAFETY: that is a whole block.
+                v.store(v.as_floats(unsafe { Affine::<BITS>::quad(v, block.as_ptr(), quad) }), &mut into[quad]);
             }
         }
     }

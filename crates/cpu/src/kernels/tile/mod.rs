@@ -14,6 +14,7 @@ use verbatim_program::{FloatType, Format};
 pub use self::float::widen_fp8;
 use self::float::{Bf16, F16, F32, Fp8};
 use self::integer::{Affine, Nvfp4};
+pub use self::integer::{unpack, unpacked_vectors};
 use super::quantise::BlockKind;
 use crate::isa::{Vectors, with_token};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
@@ -23,6 +24,8 @@ pub const MAX_ROWS: usize = 6;
 #[derive(Clone, Copy)]
 pub struct Tile {
     pub format: Format,
+    /// Whether the weights are affine ones as [`unpack`] leaves them. Only if [`Tiling::unpacks`].
+    pub unpacked: bool,
     /// The first of `panels` panels, `panel_bytes` apart.
     pub weights: *const u8,
     pub panel_bytes: usize,
@@ -90,14 +93,16 @@ pub struct Tiling {
     pub panels: usize,
     /// How many bytes in front of its reads a tile should prefetch, if it is the only one.
     pub lead: usize,
+    gains_from_unpacking: bool,
 }
 
 impl Tiling {
     pub fn new(vectors: Vectors, format: Format, rows: usize) -> Self {
-        fn registers<V: Simd>(_: V) -> usize {
-            V::REGISTERS
+        fn traits<V: Simd>(_: V) -> (usize, bool) {
+            (V::REGISTERS, V::GAINS_FROM_UNPACKING)
         }
-        let (registers, integer) = (with_token!(vectors, v => registers(v)), BlockKind::of(format).is_some());
+        let (registers, gains_from_unpacking) = with_token!(vectors, v => traits(v));
+        let integer = BlockKind::of(format).is_some();
         let height = max_rows(registers, integer);
         let tiles = rows.div_ceil(height);
         let panels = panels_at_once(registers, integer, rows - (tiles - 1) * height);
@@ -107,7 +112,12 @@ impl Tiling {
             (32, _) => 2048,
             _ => 1024,
         };
-        Self { rows, height, tiles, panels, lead }
+        Self { rows, height, tiles, panels, lead, gains_from_unpacking }
+    }
+
+    /// Whether to [`unpack`] affine codes once for all the tiles. With fewer than six, the copy costs what it saves.
+    pub fn unpacks(self) -> bool {
+        self.gains_from_unpacking && self.tiles >= 6
     }
 
     pub fn rows_of(self, tile: usize) -> Range<usize> {
@@ -136,6 +146,7 @@ impl Tile {
     pub fn new(format: Format, panel_bytes: usize, columns: usize, output_stride: usize) -> Self {
         Self {
             format,
+            unpacked: false,
             weights: ptr::null(),
             panel_bytes,
             panels: 0,
@@ -169,6 +180,10 @@ impl Tile {
             Format::Float(FloatType::F32) => Self::by_rows::<V, F32>,
             Format::Fp8 | Format::Fp8Block => Self::by_rows::<V, Fp8>,
             Format::Nvfp4 => Self::by_rows::<V, Nvfp4>,
+            Format::Affine { bits, .. } if V::GAINS_FROM_UNPACKING && self.unpacked => {
+                // Unpacked codes differ only in how many of their products fit in a short sum.
+                if bits <= 4 { Self::by_rows::<V, Affine<4, 8>> } else { Self::by_rows::<V, Affine<6, 8>> }
+            }
             Format::Affine { bits: 2, .. } => Self::by_rows::<V, Affine<2>>,
             Format::Affine { bits: 3, .. } => Self::by_rows::<V, Affine<3>>,
             Format::Affine { bits: 4, .. } => Self::by_rows::<V, Affine<4>>,
