@@ -1,6 +1,7 @@
 //! What the machine offers this process, whichever device it computes on.
 
 mod cgroup;
+mod resource_limits;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use etcetera::BaseStrategy;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// The bytes that the process can still allocate: what the system has available, or less if a container, a service
-/// manager or a batch system limits it. Cached files count as free, since they give way.
+/// manager, a batch system or a shell limits it. Cached files count as free, since they give way.
 ///
 /// It is `None` if the system does not say how much memory it has.
 pub fn free_memory() -> Option<usize> {
@@ -18,7 +19,8 @@ pub fn free_memory() -> Option<usize> {
     if system.total_memory() == 0 {
         return None;
     }
-    let free = system.available_memory().min(cgroup::least_room(Path::new("/")).unwrap_or(u64::MAX));
+    let rooms = [cgroup::least_room(Path::new("/")), resource_limits::least_room()];
+    let free = rooms.into_iter().flatten().fold(system.available_memory(), u64::min);
     Some(usize::try_from(free).unwrap_or(usize::MAX))
 }
 

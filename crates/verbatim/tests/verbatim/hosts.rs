@@ -1,13 +1,13 @@
-//! What `--backend auto` makes of a machine's driver and compilers. `mock_nvidia.c` stands in for them, built by the C
-//! compiler that building Verbatim needs anyway.
+//! What Verbatim makes of a machine's driver, compilers and limits. `mock_nvidia.c` stands in for NVIDIA's libraries,
+//! built by the C compiler that building Verbatim needs anyway.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 use std::{env, fs};
 
 use serde_json::Value;
 
-use crate::support::{assert_mentions, command, tiny_model};
+use crate::support::{assert_mentions, command, text_model, tiny_model};
 
 const DRIVERS_FREE_BYTES: u64 = 64 << 20;
 
@@ -141,4 +141,20 @@ fn the_precision_selects_an_arithmetic_where_the_checkpoint_and_the_card_have_fp
     assert_mentions(&said(H100, "nemotron_h-modelopt", "full"), "\"cuda1-sm90\"");
     assert_mentions(&said(H100, "llama", "checkpoint"), "\"cuda1-sm90\"");
     assert_mentions(&said(Gpu { capability: 80, ..H100 }, "nemotron_h-modelopt", "checkpoint"), "H100");
+}
+
+/// With no limit, even a tiny model maps over 2 GiB for its prompt cache.
+#[test]
+fn the_default_budget_fits_a_limit_on_the_address_space_or_the_data() {
+    let scratch = tempfile::tempdir().unwrap();
+    let model = text_model(scratch.path());
+    for limit in ["-v", "-d"] {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("ulimit {limit} {} && exec \"$@\"", 2 << 20), "sh", env!("CARGO_BIN_EXE_verbatim")]);
+        shell.args(["run", &model, "--backend", "cpu", "--threads", "2", "--max-tokens", "4", "--prompt", "Hello"]);
+        // The allocator reserves room for each thread, so their number must not follow the machine's.
+        shell.env("RAYON_NUM_THREADS", "2").env("VERBATIM_CACHE", scratch.path());
+        let output = shell.stdin(Stdio::null()).output().unwrap();
+        assert!(output.status.success(), "ulimit {limit}: {}", String::from_utf8_lossy(&output.stderr));
+    }
 }
