@@ -1,7 +1,5 @@
 //! Judges one list of rows by another: to the bit, or by how far apart they are.
 
-use verbatim_program::{Op, Program};
-
 use crate::report::{Checked, Failure};
 
 /// Compares as many rows as `got` has, numbering them from `first`. Non-finite values are one class.
@@ -62,45 +60,29 @@ pub fn relative_error(got: &[f32], wanted: impl Iterator<Item = f64>) -> f64 {
 #[derive(Debug, Clone, Copy)]
 pub struct Closeness {
     median: f64,
-    /// Of every row, unless the model has a router.
     worst: f64,
-    has_router: bool,
 }
 
 impl Closeness {
-    /// Rounding can flip a router's near tie, which moves that row much further. One row in this many may be so moved,
-    /// by less than [`FLIPPED_ERROR`](Self::FLIPPED_ERROR).
-    const ROWS_FOR_A_FLIP: usize = 10;
-    const FLIPPED_ERROR: f64 = 0.75;
-
     /// Between a back end and the reference, which rounds the cache and the operands as the back end does.
-    pub fn to_reference(program: &Program) -> Self {
-        Self { median: 0.05, worst: 0.1, has_router: has_router(program) }
-    }
-
+    pub const TO_REFERENCE: Self = Self { median: 0.05, worst: 0.1 };
     /// Between two back ends that round differently.
-    pub fn between_backends(program: &Program) -> Self {
-        Self { median: 0.08, worst: 0.25, has_router: has_router(program) }
+    pub const BETWEEN_BACKENDS: Self = Self { median: 0.08, worst: 0.25 };
+
+    pub fn allows(self, error: f64) -> bool {
+        error < self.worst
     }
 
     /// `errors` has one for each row.
     pub fn require(self, mut errors: Vec<f64>) -> Checked {
         errors.sort_by(f64::total_cmp);
         let Some(&worst) = errors.last() else { return Err(Failure("no row was compared".to_owned())) };
-        let (median, far) = (errors[errors.len() / 2], errors.iter().filter(|&&error| error >= self.worst).count());
-        let flips = if self.has_router { errors.len() / Self::ROWS_FOR_A_FLIP } else { 0 };
-        if median < self.median && far <= flips && worst < Self::FLIPPED_ERROR {
+        let median = errors[errors.len() / 2];
+        if median < self.median && self.allows(worst) {
             return Ok(());
         }
-        let extent = format!("{far} of {} are off by {} or more", errors.len(), self.worst);
-        Err(Failure(format!(
-            "the median row is off by {median:.3} of its length, the worst by {worst:.3}, and {extent}"
-        )))
+        Err(Failure(format!("the median row is off by {median:.3} of its length, and the worst by {worst:.3}")))
     }
-}
-
-fn has_router(program: &Program) -> bool {
-    program.nodes().iter().any(|node| matches!(node.op, Op::Route(_)))
 }
 
 #[cfg(test)]
@@ -109,15 +91,8 @@ mod tests {
 
     #[test]
     fn one_wrong_row_among_close_ones_fails() {
-        let passes = |has_router, far_rows: &[f64]| {
-            let errors = [&[0.01; 28], far_rows].concat();
-            Closeness { median: 0.05, worst: 0.1, has_router }.require(errors).is_ok()
-        };
-        assert!(passes(false, &[0.09]) && !passes(false, &[0.11]));
-        assert!(passes(true, &[0.4, 0.4]) && !passes(true, &[0.4; 4]));
-        // A row of zeros, an unrelated row, and one that is not finite.
-        for wrong in [1.0, 1.4, f64::INFINITY] {
-            assert!(!passes(true, &[wrong]), "{wrong}");
-        }
+        let passes = |worst: f64| Closeness::TO_REFERENCE.require([&[0.01; 29][..], &[worst]].concat()).is_ok();
+        assert!(passes(0.09) && !passes(0.11) && !passes(f64::INFINITY));
+        assert!(Closeness::TO_REFERENCE.require(Vec::new()).is_err());
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::error::Error;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use sha2::{Digest, Sha256};
@@ -48,12 +48,32 @@ pub fn check_goldens(
 /// models do not: split sums, later spans, wide norms and large vocabularies. Draft passes are left out, since they
 /// decide no reply.
 pub fn check_subject_goldens(backend: &dyn Backend, chunk: usize, folder: &Path) -> Result<()> {
-    let path = folder.join(format!("{}-subjects.txt", backend.arithmetic()));
+    let path = subject_records(backend, folder);
     let mut subjects = subjects::all();
     subjects.retain(|subject| !subject.name.starts_with("draft/"));
     let hash = |subject: &Subject| Ok((subject.name.clone(), hash_subject(backend, subject, chunk)?));
     let computed = subjects.par_iter().map(hash).collect::<Result<Vec<_>>>()?;
     Ok(compare(&path, &computed).map_err(|cause| format!("on {} in steps of {chunk}: {cause}", backend.describe()))?)
+}
+
+/// The first subject whose name starts with `prefix` and whose hashes are not the recorded ones. It shows whether the
+/// records notice a change to the back end.
+pub fn first_moved_subject(backend: &dyn Backend, prefix: &str, folder: &Path) -> Result<Option<String>> {
+    const CHUNK: usize = 100;
+    let text = fs::read_to_string(subject_records(backend, folder))?;
+    let recorded: HashMap<_, _> =
+        text.lines().filter_map(|line| line.rsplit_once(' ')).map(|(hashes, name)| (name, hashes)).collect();
+    for subject in subjects::all().into_iter().filter(|subject| subject.name.starts_with(prefix)) {
+        let &known = recorded.get(subject.name.as_str()).ok_or_else(|| format!("{} is not recorded", subject.name))?;
+        if hash_subject(backend, &subject, CHUNK)? != known {
+            return Ok(Some(subject.name));
+        }
+    }
+    Ok(None)
+}
+
+fn subject_records(backend: &dyn Backend, folder: &Path) -> PathBuf {
+    folder.join(format!("{}-subjects.txt", backend.arithmetic()))
 }
 
 /// `computed` holds each program's name and hashes. A line of the file is the hashes and then the name.
@@ -152,8 +172,9 @@ impl HashedRun {
     fn decode(&mut self, token: u32, pick: Pick) -> Result<Outcome> {
         let mut segment = self.rig.segment(&mut self.stream, &[token], 1);
         segment.picks = vec![pick];
-        self.rig.executor.submit(&Step { transfers: Vec::new(), segments: vec![segment] })?;
-        let (mut outcomes, logits) = self.rig.collect(1)?;
+        let step = Step { transfers: Vec::new(), segments: vec![segment] };
+        self.rig.executor.submit(&step)?;
+        let (mut outcomes, logits) = self.rig.collect(&step)?;
         self.absorb(&logits[0]);
         let outcome = outcomes.remove(0);
         if let Ok(picked) = &outcome {

@@ -31,7 +31,7 @@ mod suite;
 mod trial;
 
 #[cfg(feature = "goldens")]
-pub use goldens::{check_goldens, check_subject_goldens};
+pub use goldens::{check_goldens, check_subject_goldens, first_moved_subject};
 pub use operands::random_tokens;
 pub use programs::{check_agreement, check_long_prompt, check_program, first_differing_op};
 pub use reference::{reference_draft_logits, reference_logits};

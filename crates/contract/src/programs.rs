@@ -1,6 +1,6 @@
 //! Checks of a program that the caller brings, such as a model family.
 
-use verbatim_program::{Backend, Program, Result, Value};
+use verbatim_program::{Backend, Op, Program, Result, Value};
 
 use crate::compare::{Closeness, relative_error, same_bits};
 use crate::operands::Random;
@@ -46,15 +46,66 @@ fn prompt_then_decode(rig: &mut Rig, prompt: &[u32], decoded: &[u32], chunk: usi
 }
 
 /// Every row of `tokens` must be as close on two back ends as rounding leaves it. They are loaded one after the other.
+///
+/// Rounding can flip a router's near tie, and other experts move that row by up to its whole length. So a far row is
+/// excused if it is shown to have had close logits at a router, and other experts from it. A tenth of the rows may be.
 pub fn check_agreement(first: &dyn Backend, second: &dyn Backend, program: &Program, tokens: &[u32]) -> Verdict {
-    let logits_on = |backend: &dyn Backend| {
-        Rig::for_one_stream(backend, program, [64, 64], tokens.len())?.solo(0, tokens, &[64, 1, 1, 9])
-    };
+    let (pair, closeness) = (Pair { backends: [first, second], tokens }, Closeness::BETWEEN_BACKENDS);
     judge(format!("{} against {}", first.arithmetic(), second.arithmetic()), || {
-        let rows = logits_on(first)?.into_iter().zip(logits_on(second)?);
-        let errors = rows.map(|(got, wanted)| relative_error(&got, wanted.into_iter().map(f64::from)));
-        Closeness::between_backends(program).require(errors.collect())
+        let errors = pair.errors(program)?;
+        let far_rows = (0..errors.len()).filter(|&row| errors[row].is_finite() && !closeness.allows(errors[row]));
+        let rerouted = pair.rerouted(program, far_rows.collect())?;
+        if 10 * rerouted.len() > errors.len() {
+            return Err(Failure(format!("{} of {} rows went to other experts", rerouted.len(), errors.len())));
+        }
+        closeness.require((0..errors.len()).filter(|row| !rerouted.contains(row)).map(|row| errors[row]).collect())
     })
+}
+
+/// One stream on two back ends.
+struct Pair<'a> {
+    backends: [&'a dyn Backend; 2],
+    tokens: &'a [u32],
+}
+
+impl Pair<'_> {
+    fn logits(&self, program: &Program) -> Result<[Logits; 2]> {
+        let [first, second] = self.backends.map(|backend| {
+            Rig::for_one_stream(backend, program, [64, 64], self.tokens.len())?.solo(0, self.tokens, &[64, 1, 1, 9])
+        });
+        Ok([first?, second?])
+    }
+
+    /// For each row.
+    fn errors(&self, program: &Program) -> Result<Vec<f64>> {
+        let [first, second] = self.logits(program)?;
+        Ok(first
+            .iter()
+            .zip(second)
+            .map(|(got, wanted)| relative_error(got, wanted.into_iter().map(f64::from)))
+            .collect())
+    }
+
+    /// Those of `suspects` whose logits were close at the first router that gave them other experts. It loads the
+    /// program up to each router, until all are accounted for.
+    fn rerouted(&self, program: &Program, mut suspects: Vec<usize>) -> Result<Vec<usize>> {
+        let mut rerouted = Vec::new();
+        for (value, node) in program.values() {
+            let Op::Route(route) = &node.op else { continue };
+            if suspects.is_empty() {
+                break;
+            }
+            let [first, second] = self.logits(&up_to(program, value)?)?;
+            let parts =
+                |row: &mut usize| first[*row].iter().zip(&second[*row]).any(|(&a, &b)| (a == 0.0) != (b == 0.0));
+            let parted: Vec<usize> = suspects.extract_if(.., parts).collect();
+            if !parted.is_empty() {
+                let errors = self.errors(&up_to(program, route.logits)?)?;
+                rerouted.extend(parted.into_iter().filter(|&row| Closeness::BETWEEN_BACKENDS.allows(errors[row])));
+            }
+        }
+        Ok(rerouted)
+    }
 }
 
 /// Describes the op at which steps of several rows part from one-row steps on `tokens`, if they do. It bisects, and

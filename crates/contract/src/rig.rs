@@ -130,25 +130,25 @@ impl Rig {
 
     pub fn step(&mut self, step: &Step) -> Result<Logits> {
         self.executor.submit(step)?;
-        Ok(self.collect(step.picks())?.1)
+        Ok(self.collect(step)?.1)
     }
 
     /// Runs a step of the draft pass. `ahead` is as for [`Executor::submit_draft`].
     pub fn draft(&mut self, segments: Vec<Segment>, ahead: usize) -> Result<(Vec<Outcome>, Logits)> {
         let step = Step { transfers: Vec::new(), segments };
         self.executor.submit_draft(&step, ahead)?;
-        self.collect(step.picks())
+        self.collect(&step)
     }
 
-    /// Waits for the one step in flight, which has `picks` picks.
-    pub fn collect(&mut self, picks: usize) -> Result<(Vec<Outcome>, Logits)> {
-        let outcomes = self.executor.collect()?;
-        let logits = if picks == 0 { Vec::new() } else { self.executor.logits()? };
-        if outcomes.len() != picks || logits.len() != picks * self.vocabulary {
-            let (outcomes, logits) = (outcomes.len(), logits.len());
-            return Err(Error::Device(format!("{outcomes} outcomes and {logits} logits for {picks} picks")));
+    /// Waits for `step`, which is the only one in flight.
+    pub fn collect(&mut self, step: &Step) -> Result<(Vec<Outcome>, Logits)> {
+        let output = self.executor.collect()?;
+        let logits = if step.picks() == 0 { Vec::new() } else { self.executor.logits()? };
+        let (got, wanted) = (output.segments.iter().map(|it| it.picks.len()).collect::<Vec<_>>(), step.pick_counts());
+        if got != wanted || logits.len() != step.picks() * self.vocabulary {
+            return Err(Error::Device(format!("{got:?} outcomes and {} logits for {wanted:?} picks", logits.len())));
         }
-        Ok((outcomes, logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect()))
+        Ok((output.into_picks(), logits.chunks(self.vocabulary).map(<[f32]>::to_vec).collect()))
     }
 
     /// Every page and slot of the pools.

@@ -131,7 +131,7 @@ fn time(rig: &mut Rig, settings: &Settings, [streams, rows]: [usize; 2]) -> Resu
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < 3 || start.elapsed().as_secs_f64() < settings.get("seconds")? {
         let begun = Instant::now();
-        rig.executor.run(&step)?.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+        rig.executor.run(&step)?.into_picks().into_iter().try_for_each(|outcome| outcome.map(drop))?;
         times.push(begun.elapsed().as_secs_f64());
     }
     open.into_iter().for_each(|stream| rig.close(stream));

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, OnceLock};
 
 use verbatim_program::{
-    Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step, Token,
+    Error, Executor, Limits, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step, StepOutput,
+    Token,
 };
 
 use crate::Cpu;
@@ -29,7 +30,7 @@ pub struct CpuExecutor {
     scratch: Region,
     state: State,
     last: LastStep,
-    waiting: VecDeque<Vec<Outcome>>,
+    waiting: VecDeque<StepOutput>,
 }
 
 #[derive(Default)]
@@ -72,7 +73,7 @@ impl CpuExecutor {
             carried: carried.map(<[f32]>::to_vec).collect(),
             logits: pass.buffers[pass.program.logits().0],
         };
-        self.waiting.push_back(outcomes);
+        self.waiting.push_back(StepOutput::new(&step.pick_counts(), outcomes));
         Ok(())
     }
 
@@ -126,7 +127,7 @@ impl Executor for CpuExecutor {
         self.run_pass(|plan| plan.draft.as_ref(), step, ahead)
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
+    fn collect(&mut self) -> Result<StepOutput> {
         self.waiting.pop_front().ok_or_else(|| Error::InvalidStep("no step is waiting to be collected".to_owned()))
     }
 

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use verbatim_engine::{DraftPolicy, Engine, Event, Options, Programs, Request, RowCheck, Sink};
 use verbatim_program::{
-    Backend, Builder, Ceilings, DraftPass, DraftStyle, Error, Executor, FloatType, Footprint, Limits, Matrix, Outcome,
-    Picked, Pools, Program, Progress, Result, Step,
+    Backend, Builder, Ceilings, DraftPass, DraftStyle, Error, Executor, FloatType, Footprint, Limits, Matrix, Picked,
+    Pools, Program, Progress, Result, Step, StepOutput,
 };
 
 const VOCABULARY: usize = 100_000;
@@ -15,7 +15,8 @@ const VOCABULARY: usize = 100_000;
 /// Picks pseudo-random tokens at once.
 #[derive(Default)]
 struct Idle {
-    steps: VecDeque<usize>,
+    /// The pick counts of each step in flight.
+    steps: VecDeque<Vec<usize>>,
     picks: u64,
 }
 
@@ -47,7 +48,7 @@ impl Backend for Idle {
 
 impl Executor for Idle {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.steps.push_back(step.picks());
+        self.steps.push_back(step.pick_counts());
         Ok(())
     }
 
@@ -55,10 +56,12 @@ impl Executor for Idle {
         self.submit(step)
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
-        let picks = self.picks..self.picks + self.steps.pop_front().unwrap_or(0) as u64;
+    fn collect(&mut self) -> Result<StepOutput> {
+        let counts = self.steps.pop_front().unwrap_or_default();
+        let picks = self.picks..self.picks + counts.iter().sum::<usize>() as u64;
         self.picks = picks.end;
-        Ok(picks.map(|pick| Ok(Picked { token: token(pick), logprob: 0.0, top: Vec::new(), scored: None })).collect())
+        let outcome = |pick| Ok(Picked { token: token(pick), logprob: 0.0, top: Vec::new(), scored: None });
+        Ok(StepOutput::new(&counts, picks.map(outcome)))
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {

@@ -1,6 +1,6 @@
 //! What a device must provide.
 
-use crate::{Arithmetic, Error, Outcome, PageId, Program, Result, SlotId, Step};
+use crate::{Arithmetic, Error, PageId, Program, Result, SlotId, Step, StepOutput};
 
 /// How many steps may be submitted and not yet collected: one running, and the next one ready behind it.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -121,8 +121,8 @@ pub trait Executor: Send {
         Err(Error::Unsupported("draft networks on this back end".to_owned()))
     }
 
-    /// Waits for the oldest submitted step, and returns an outcome for each of its picks, in order.
-    fn collect(&mut self) -> Result<Vec<Outcome>>;
+    /// Waits for the oldest submitted step, and returns the outcomes of each of its segments.
+    fn collect(&mut self) -> Result<StepOutput>;
 
     /// The raw logits `[picks, vocabulary]` of the last step submitted. For checks: serving needs only picks.
     fn logits(&mut self) -> Result<Vec<f32>>;
@@ -142,7 +142,7 @@ pub trait Executor: Send {
     fn runs_ahead(&self) -> bool;
 
     /// Runs a step when none is in flight.
-    fn run(&mut self, step: &Step) -> Result<Vec<Outcome>> {
+    fn run(&mut self, step: &Step) -> Result<StepOutput> {
         self.submit(step)?;
         self.collect()
     }

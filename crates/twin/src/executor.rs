@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rayon::ThreadPool;
 use rayon::prelude::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use verbatim_program::{
-    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, Token,
+    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, StepOutput, Token,
 };
 
 use crate::grid::Grid;
@@ -26,7 +26,7 @@ pub struct TwinExecutor {
     /// Of the last step.
     logits: Grid,
     picked_tokens: Vec<u32>,
-    waiting: VecDeque<Vec<Outcome>>,
+    waiting: VecDeque<StepOutput>,
 }
 
 impl TwinExecutor {
@@ -81,11 +81,11 @@ impl Executor for TwinExecutor {
         step.check(&self.program, &self.limits, &self.pools, self.picked_tokens.len())?;
         let outcomes = self.threads.clone().install(|| self.compute(step))?;
         self.picked_tokens = outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect();
-        self.waiting.push_back(outcomes);
+        self.waiting.push_back(StepOutput::new(&step.pick_counts(), outcomes));
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
+    fn collect(&mut self) -> Result<StepOutput> {
         self.waiting.pop_front().ok_or_else(|| Error::InvalidStep("no step is waiting to be collected".to_owned()))
     }
 

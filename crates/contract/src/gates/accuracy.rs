@@ -29,9 +29,9 @@ pub fn exact(trial: &mut Trial) -> Checked {
 
 /// For whole models, where derived bounds grow too wide to say anything.
 pub fn close(trial: &mut Trial) -> Checked {
-    let closeness = Closeness::to_reference(trial.program);
     against_reference(trial, |rows, got, wanted| {
-        closeness.require(rows.iter().zip(wanted).map(|(&row, wanted)| off_reference(&got[row], wanted)).collect())
+        Closeness::TO_REFERENCE
+            .require(rows.iter().zip(wanted).map(|(&row, wanted)| off_reference(&got[row], wanted)).collect())
     })
 }
 

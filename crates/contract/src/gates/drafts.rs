@@ -34,8 +34,7 @@ pub fn within_bounds(trial: &mut Trial) -> Checked {
 pub fn close(trial: &mut Trial) -> Checked {
     let guesses = guesses(trial)?;
     let rows = guesses.iter().flat_map(|guess| guess.logits.iter().zip(&guess.wanted.logits));
-    Closeness::to_reference(trial.program)
-        .require(rows.map(|(got, wanted)| accuracy::off_reference(got, wanted)).collect())
+    Closeness::TO_REFERENCE.require(rows.map(|(got, wanted)| accuracy::off_reference(got, wanted)).collect())
 }
 
 /// The target has the same bits between draft steps, and with no draft network at all.
@@ -57,14 +56,14 @@ pub fn run_ahead(trial: &mut Trial) -> Checked {
     let segment = trial.rig.segment(&mut stream, &ids, ids.len());
     let mut verify = Planned { step: Default::default(), ahead: None, owners: Vec::new() };
     verify.step.segments.push(segment);
-    waited.push(Answer { outcomes: trial.rig.executor.run(&verify.step)?, logits: Vec::new() });
+    waited.push(Answer { outcomes: trial.rig.executor.run(&verify.step)?.into_picks(), logits: Vec::new() });
     verify.step.segments[0].tokens = drafts;
     steps.push(verify);
 
     steps[0].submit(trial)?;
     for (index, wanted) in waited.iter().enumerate() {
         steps.get(index + 1).map_or(Ok(()), |next| next.submit(trial))?;
-        let got = trial.rig.executor.collect()?;
+        let got = trial.rig.executor.collect()?.into_picks();
         if got != wanted.outcomes {
             return Err(Failure(format!("step {index}: got {got:?}, wanted {:?}", wanted.outcomes)));
         }

@@ -173,7 +173,7 @@ pub fn run(trial: &mut Trial, steps: &[Planned]) -> Checked<Vec<Answer>> {
     let mut answers = Vec::new();
     for planned in steps {
         planned.submit(trial)?;
-        let (outcomes, logits) = trial.rig.collect(planned.step.picks())?;
+        let (outcomes, logits) = trial.rig.collect(&planned.step)?;
         let mut rows = logits.as_slice();
         for (segment, owner) in planned.step.segments.iter().zip(&planned.owners) {
             let own = rows.split_off(..segment.picks.len()).unwrap_or_default();

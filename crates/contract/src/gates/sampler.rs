@@ -10,7 +10,7 @@ use crate::trial::Trial;
 
 pub fn picks(trial: &mut Trial) -> Checked {
     let step = requests(trial);
-    let outcomes = trial.rig.executor.run(&step)?;
+    let outcomes = trial.rig.executor.run(&step)?.into_picks();
     let logits = trial.rig.executor.logits()?;
     let (mut clear, mut wrong) = (0, Vec::new());
     for ((segment, outcome), logits) in
@@ -39,16 +39,17 @@ pub fn require_most_judged(clear: usize, total: usize) -> Checked {
 /// A pick is the same alone as in company, and a token's logprob whatever else was asked.
 pub fn invariance(trial: &mut Trial) -> Checked {
     let step = requests(trial);
-    let together = trial.rig.executor.run(&step)?;
+    let together = trial.rig.executor.run(&step)?.into_picks();
     for (segment, wanted) in step.segments.iter().zip(together) {
         let mut alone =
             |segment: Segment| trial.rig.executor.run(&Step { transfers: Vec::new(), segments: vec![segment] });
-        let got = alone(segment.clone())?;
+        let got = alone(segment.clone())?.into_picks();
         if got != [wanted.clone()] {
             return Err(Failure(format!("{}: alone {got:?}, in a batch {wanted:?}", describe(segment))));
         }
         let Ok(Picked { token, logprob, .. }) = wanted else { continue };
-        let scored = alone(Segment { picks: vec![Pick { score: Some(token), ..Pick::default() }], ..segment.clone() })?;
+        let scored = alone(Segment { picks: vec![Pick { score: Some(token), ..Pick::default() }], ..segment.clone() })?
+            .into_picks();
         if !matches!(&scored[..], [Ok(picked)] if picked.scored == Some(logprob)) {
             return Err(Failure(format!("{}: token {token} picked at {logprob:e}, but {scored:?}", describe(segment))));
         }

@@ -181,11 +181,11 @@ fn generate(trial: &mut Trial, ahead: bool) -> Checked<Vec<Vec<Outcome>>> {
         }
         rig.executor.submit(&step)?;
         if turn > 0 || !ahead {
-            outcomes.push(rig.executor.collect()?);
+            outcomes.push(rig.executor.collect()?.into_picks());
         }
     }
     if ahead {
-        outcomes.push(rig.executor.collect()?);
+        outcomes.push(rig.executor.collect()?.into_picks());
     }
     streams.into_iter().for_each(|stream| rig.close(stream));
     Ok(outcomes)

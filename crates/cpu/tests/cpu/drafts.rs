@@ -66,7 +66,7 @@ fn run(cpu: &Cpu, program: &Program) -> (Vec<f32>, Vec<Outcome>, Vec<Vec<u8>>) {
     let (step, executor) = (Step { transfers: Vec::new(), segments: vec![block] }, &mut rig.executor);
     executor.submit_draft(&step, 0).unwrap();
     let saved = units.into_iter().map(|unit| executor.save(unit).unwrap()).collect();
-    (executor.logits().unwrap(), executor.collect().unwrap(), saved)
+    (executor.logits().unwrap(), executor.collect().unwrap().into_picks(), saved)
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use verbatim_program::{NoPick, Outcome, Pick, Picked, Program, Result, Step};
+use verbatim_program::{NoPick, Outcome, Pick, Picked, Program, Result, Step, StepOutput};
 
 use crate::driver::{Event, Gpu, Memory, Pinned, Stream};
 use crate::kernel::constants::{NON_FINITE, PICKED};
@@ -16,7 +16,9 @@ pub struct Mailbox {
     /// The sampler writes an [`OutcomeRecord`] for each pick straight into this host memory.
     outcomes: Pinned,
     done: Event,
+    /// For each pick, and how many of those each segment has.
     wanted: Vec<Wanted>,
+    pick_counts: Vec<usize>,
 }
 
 /// The parts of its record that a pick asked for. The rest are stale.
@@ -33,6 +35,7 @@ impl Mailbox {
             words: Pinned::zeroed(gpu, FIRST_STEP_BYTES / size_of::<u32>())?,
             done: Event::new(gpu)?,
             wanted: Vec::new(),
+            pick_counts: Vec::new(),
         })
     }
 
@@ -53,6 +56,7 @@ impl Mailbox {
             Some(_) => Wanted { top_logprobs: 0, scored: false },
             None => Wanted { top_logprobs: pick.top_logprobs.min(program.vocabulary()), scored: pick.score.is_some() },
         };
+        self.pick_counts = step.pick_counts();
         self.wanted.clear();
         self.wanted.extend(step.segments.iter().flat_map(|segment| &segment.picks).map(wanted));
     }
@@ -75,12 +79,13 @@ impl Mailbox {
         stream.record(&self.done)
     }
 
-    /// Waits for the step, and returns an outcome for each of its picks.
-    pub fn receive(&mut self) -> Result<Vec<Outcome>> {
+    /// Waits for the step, and returns the outcomes of each of its segments.
+    pub fn receive(&mut self) -> Result<StepOutput> {
         self.done.wait()?;
         // SAFETY: the only step that writes to this mailbox has ended.
         let records: &[OutcomeRecord] = bytemuck::cast_slice(unsafe { self.outcomes.words() });
-        Ok(records.iter().zip(&self.wanted).map(|(record, &wanted)| outcome(record, wanted)).collect())
+        let outcomes = records.iter().zip(&self.wanted).map(|(record, &wanted)| outcome(record, wanted));
+        Ok(StepOutput::new(&self.pick_counts, outcomes))
     }
 }
 

@@ -13,8 +13,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
-    Transfer,
+    Arithmetic, Error, Executor, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
+    StepOutput, Transfer,
 };
 
 use self::mailbox::Mailbox;
@@ -215,14 +215,14 @@ impl Executor for CudaExecutor {
         self.submit_to(Pass::Draft, step, ahead)
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
+    fn collect(&mut self) -> Result<StepOutput> {
         self.library.gpu.bind()?;
         let Some(mut mailbox) = self.in_flight.pop_front() else {
             return Err(Error::InvalidStep("no step is in flight".to_owned()));
         };
-        let outcomes = mailbox.receive()?;
+        let output = mailbox.receive()?;
         self.idle.push(mailbox);
-        Ok(outcomes)
+        Ok(output)
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {

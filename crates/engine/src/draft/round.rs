@@ -30,9 +30,8 @@ struct PassPart {
 /// A network's pass that has been submitted and not collected.
 #[derive(Debug)]
 pub struct PassInFlight {
-    /// One of each for each segment.
+    /// One for each segment.
     parts: Vec<PassPart>,
-    pick_counts: Vec<usize>,
     rows: usize,
     started: f64,
     /// The seconds that the round has been charged for it so far.
@@ -41,7 +40,7 @@ pub struct PassInFlight {
 
 impl PassInFlight {
     pub fn collect(&self, target: &mut Model, costs: &mut Costs, clock: &Clock) -> Result<StepOutput> {
-        let output = target.collect(&self.pick_counts)?;
+        let output = target.executor.collect()?;
         let seconds = clock() - self.started;
         costs.observe_pass(self.rows, seconds);
         costs.settle_pass(seconds, self.charged);
@@ -162,7 +161,7 @@ impl Round<'_> {
             started = (self.clock)();
         }
         let charged = self.costs.charge_pass(rows);
-        self.in_flight = Some(PassInFlight { parts, pick_counts: step.pick_counts(), rows, started, charged });
+        self.in_flight = Some(PassInFlight { parts, rows, started, charged });
         if is_read_back {
             self.read_guesses(chains)?;
         }

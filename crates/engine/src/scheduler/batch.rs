@@ -65,9 +65,8 @@ impl Batch {
 /// A step that has been submitted and not collected.
 #[derive(Debug)]
 pub struct StepInFlight {
-    /// One of each for each segment.
+    /// One for each segment.
     pub notes: Vec<SegmentNote>,
-    pub pick_counts: Vec<usize>,
     /// The earliest time at which the device can have begun it.
     pub started: f64,
     /// The rows of decoding streams, with their drafts.

@@ -19,7 +19,7 @@ impl Scheduler {
     /// Waits for the oldest step in flight, if there is one, and commits its picks.
     pub(super) fn collect(&mut self) -> Result<()> {
         let Some(step) = self.in_flight.pop_front() else { return Ok(()) };
-        let output = self.target.collect(&step.pick_counts)?;
+        let output = self.target.executor.collect()?;
         self.observe_time(&step);
         for (SegmentNote { stream, purpose }, segment) in step.notes.into_iter().zip(output.segments) {
             let mut picks = segment.picks;

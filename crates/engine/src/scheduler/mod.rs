@@ -195,13 +195,7 @@ impl Scheduler {
         }
         self.after_chunks(&notes)?;
         let decode_rows = step.rows() - prompt_rows;
-        self.in_flight.push_back(StepInFlight {
-            notes,
-            pick_counts: step.pick_counts(),
-            started,
-            decode_rows,
-            prompt_rows,
-        });
+        self.in_flight.push_back(StepInFlight { notes, started, decode_rows, prompt_rows });
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use verbatim_program::{
     DraftStyle, Error, Executor, Limits, NoPick, Outcome, PAGE_TOKENS, PageId, Pick, Picked, Pools, Program, Result,
-    STEPS_IN_FLIGHT, Segment, SlotId, StateUnit, Step, Token, Transfer,
+    STEPS_IN_FLIGHT, Segment, SlotId, StateUnit, Step, StepOutput, Token, Transfer,
 };
 
 use super::script::{DEVICE_FAULT, DRAFTER, NON_FINITE, Scripted, TARGET, digest, logprob};
@@ -41,7 +41,7 @@ pub struct Player {
     pages: HashMap<(usize, PageId), [u32; PAGE_TOKENS]>,
     slots: HashMap<SlotId, Slot>,
     previous_picks: Vec<Carried>,
-    uncollected: VecDeque<(&'static str, Vec<Outcome>)>,
+    uncollected: VecDeque<(&'static str, StepOutput)>,
 }
 
 impl Player {
@@ -190,10 +190,10 @@ impl Player {
         Ok(())
     }
 
-    fn end(&mut self, name: &'static str, played: Vec<Played>) {
-        let outcomes;
+    fn end(&mut self, name: &'static str, step: &Step, played: Vec<Played>) {
+        let outcomes: Vec<Outcome>;
         (self.previous_picks, outcomes) = played.into_iter().unzip();
-        self.uncollected.push_back((name, outcomes));
+        self.uncollected.push_back((name, StepOutput::new(&step.pick_counts(), outcomes)));
     }
 }
 
@@ -216,7 +216,7 @@ impl Executor for Player {
                 played.push(self.pick(self.name, found, pick, position + 1, faulty)?);
             }
         }
-        self.end(self.name, played);
+        self.end(self.name, step, played);
         Ok(())
     }
 
@@ -231,14 +231,14 @@ impl Executor for Player {
                 DraftStyle::Block { mask_token, .. } => played.extend(self.guess_block(segment, mask_token, ahead)?),
             }
         }
-        self.end(DRAFTER, played);
+        self.end(DRAFTER, step, played);
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
-        let (name, outcomes) = self.uncollected.pop_front().ok_or_else(|| misuse("no step is in flight"))?;
+    fn collect(&mut self) -> Result<StepOutput> {
+        let (name, output) = self.uncollected.pop_front().ok_or_else(|| misuse("no step is in flight"))?;
         self.backend.watcher.iter().for_each(|watcher| watcher(name, None));
-        Ok(outcomes)
+        Ok(output)
     }
 
     fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {

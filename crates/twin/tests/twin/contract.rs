@@ -19,6 +19,11 @@ fn streams_and_their_state_keep_the_contract() {
 }
 
 #[test]
+fn whole_models_are_close_to_the_reference() {
+    check(&h100(), "model/dense-bf16/closeness,model/dense-mixed/closeness,model/hybrid/closeness");
+}
+
+#[test]
 fn the_sampler_keeps_the_contract() {
     check(&h100(), "sampler/50/,sampler/4099/");
 }

@@ -8,7 +8,7 @@ use verbatim_models::{LoadOptions, Quantization, load};
 
 use crate::{h100, h100_with_fp8, root};
 
-fn records() -> PathBuf {
+pub fn records() -> PathBuf {
     root().join("crates/cuda/tests/goldens")
 }
 

@@ -3,6 +3,7 @@
 mod card;
 mod contract;
 mod goldens;
+mod perturbed;
 mod special;
 
 use std::path::PathBuf;

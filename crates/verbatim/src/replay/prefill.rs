@@ -35,16 +35,11 @@ pub struct Prefill<'a> {
     /// The step that is being filled, and for each of its segments whether it ends its pass.
     step: Step,
     ends_pass: Vec<bool>,
-    /// For each step that has not been collected, what its segments are.
-    in_flight: VecDeque<Vec<Sent>>,
+    /// For each step that has not been collected, the same.
+    in_flight: VecDeque<Vec<bool>>,
     /// The outcomes so far of the pass that the last collected step left unfinished.
     partial: Vec<Outcome>,
     finished: VecDeque<Vec<Outcome>>,
-}
-
-struct Sent {
-    picks: usize,
-    ends_pass: bool,
 }
 
 impl<'a> Prefill<'a> {
@@ -159,22 +154,21 @@ impl<'a> Prefill<'a> {
         }
         let step = mem::take(&mut self.step);
         self.executor()?.submit(&step)?;
-        let mut sent = Vec::new();
-        for (segment, ends_pass) in step.segments.into_iter().zip(self.ends_pass.drain(..)) {
-            sent.push(Sent { picks: segment.picks.len(), ends_pass });
+        let ends_pass = mem::take(&mut self.ends_pass);
+        for (segment, &ends_pass) in step.segments.into_iter().zip(&ends_pass) {
             if ends_pass {
                 self.free_pages.iter_mut().zip(segment.pages).for_each(|(free, table)| free.extend(table.pages));
                 self.free_slots.extend(segment.folded.map(|folded| folded.slot));
             }
         }
-        self.in_flight.push_back(sent);
+        self.in_flight.push_back(ends_pass);
         Ok(())
     }
 
     fn collect(&mut self) -> Result<()> {
-        let mut outcomes = self.executor()?.collect()?.into_iter();
-        for Sent { picks, ends_pass } in self.in_flight.pop_front().into_iter().flatten() {
-            self.partial.extend(outcomes.by_ref().take(picks));
+        let output = self.executor()?.collect()?;
+        for (segment, ends_pass) in output.segments.into_iter().zip(self.in_flight.pop_front().unwrap_or_default()) {
+            self.partial.extend(segment.picks);
             if ends_pass {
                 self.finished.push_back(mem::take(&mut self.partial));
             }

@@ -13,6 +13,7 @@ use verbatim_cuda::Cuda;
 use verbatim_engine::{Options, Programs, Workload, check_promises};
 use verbatim_models::{LoadOptions, Model, Quantization};
 use verbatim_program::{Backend, Format, Program};
+use verbatim_twin::Twin;
 
 use crate::support::{assert_mentions, tiny_model, tiny_models};
 
@@ -135,6 +136,13 @@ fn cpu_families_pass_the_gates() {
 #[test]
 fn cpu_long_prompts_ignore_the_chunk_size() {
     long_prompts(&cpu());
+}
+
+/// The twin has an H100's bits, so this is the comparison of that GPU with the CPU, on any machine.
+#[test]
+fn the_twin_agrees_with_the_cpu_on_tiny_models() {
+    let twin = Twin::for_id("cuda1-sm90", Some(2)).unwrap();
+    for_each_tiny_model(|_, program| agrees_with_cpu(&twin, &cpu(), program, 150));
 }
 
 #[test]

@@ -1,11 +1,16 @@
 //! The gates for draft passes and saved state must catch an executor that gets them slightly wrong.
 
-use verbatim_contract::{Control, check_controls};
+use verbatim_contract::{Control, Suite, check_agreement, check_controls, random_tokens};
 use verbatim_cpu::Cpu;
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Executor, Footprint, Limits, Outcome, Pools, Program, Progress, Result, StateUnit,
-    Step, Token, Transfer,
+    Arithmetic, Backend, Ceilings, Executor, Footprint, Limits, Pools, Program, Progress, Result, StateUnit, Step,
+    StepOutput, Token, Transfer,
 };
+
+use crate::support::{assert_mentions, tiny_model};
+
+/// Of the one step in which [`Fault::OneRowNegated`] is tried.
+const ROWS: usize = 40;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -17,6 +22,8 @@ enum Fault {
     SlotNotRestored,
     PageNotRestored,
     StrayWrite,
+    OneRowNegated,
+    OutcomesOfAnotherSegment,
 }
 
 /// The CPU back end, or its executor.
@@ -76,12 +83,24 @@ impl Executor for Faulty<Box<dyn Executor>> {
         self.0.submit_draft(&wrong, ahead + usize::from(self.1 == Fault::NoiseOfTheNextPosition))
     }
 
-    fn collect(&mut self) -> Result<Vec<Outcome>> {
-        self.0.collect()
+    fn collect(&mut self) -> Result<StepOutput> {
+        let mut output = self.0.collect()?;
+        if self.1 == Fault::OutcomesOfAnotherSegment
+            && let [first, second, ..] = &mut output.segments[..]
+        {
+            // The picks stay in their order, so only their count for each segment shows it.
+            first.picks.append(&mut second.picks);
+        }
+        Ok(output)
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
-        self.0.logits()
+        let mut logits = self.0.logits()?;
+        if self.1 == Fault::OneRowNegated {
+            let row = logits.len() / ROWS;
+            logits[..row].iter_mut().for_each(|logit| *logit = -*logit);
+        }
+        Ok(logits)
     }
 
     fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {
@@ -123,4 +142,20 @@ fn each_is_caught() {
         |(name, cases, fault)| -> Control { (name, cases, Box::new(Faulty(Cpu::new(Some(1), None).unwrap(), fault))) };
     let report = check_controls(&controls.map(control), 1, &|_| {});
     assert!(report.passed(), "{report}");
+}
+
+#[test]
+fn outcomes_must_come_with_their_own_segment() {
+    let faulty = Faulty(Cpu::new(Some(1), None).unwrap(), Fault::OutcomesOfAnotherSegment);
+    let report = Suite::new(&faulty).filter("conv/50x2/batch").run(&|_| {});
+    assert_mentions(&report.to_string(), "outcomes and");
+}
+
+#[test]
+fn one_wrong_row_of_a_mixture_is_not_taken_for_a_flipped_route() {
+    let cpu = Cpu::new(Some(1), None).unwrap();
+    let program = verbatim_models::load(tiny_model("qwen3_moe").as_ref(), &Default::default()).unwrap().program;
+    let tokens = random_tokens(1, ROWS, program.embedded_tokens());
+    let verdict = check_agreement(&Faulty(cpu.clone(), Fault::OneRowNegated), &cpu, &program, &tokens);
+    assert_mentions(&verdict.to_string(), "off by 0.000 of its length, and the worst by 2.000");
 }
