@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use verbatim_core::{Pass, Receipt, Recomputed, RecordedFinish, Retelling, Sent, Update, logprobs_digest};
+use verbatim_core::{Load, Pass, Receipt, Recomputed, RecordedFinish, Retelling, Sent, Update, logprobs_digest};
 use verbatim_program::Outcome;
 
 use super::claim::Claim;
@@ -269,5 +269,11 @@ fn confirmation(receipt: &Receipt, has_reply: bool) -> Verdict {
         (_, true) => ", and the reply shows just that",
         (_, false) => ", and the receipt's text is theirs",
     };
-    Verdict::Confirmed(format!("{checked} are what the model says{scope}"))
+    // A receipt may name a well-known model, and load other weights than those that its reader thinks of.
+    let weights = match receipt.load {
+        Load { random_weights: true, .. } => " with random weights".to_owned(),
+        Load { bits: Some(bits), .. } => format!(" at {bits} bits"),
+        Load { bits: None, .. } => String::new(),
+    };
+    Verdict::Confirmed(format!("{checked} are what the model says{weights}{scope}"))
 }

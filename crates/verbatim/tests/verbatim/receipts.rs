@@ -124,6 +124,15 @@ fn any_change_is_caught_and_named() {
 }
 
 #[test]
+fn the_verdict_says_if_the_weights_were_changed_while_loading() {
+    let llama = tiny_model("llama");
+    for (flag, said) in [("--bits=4", "says at 4 bits"), ("--random-weights", "says with random weights")] {
+        let reply = Server::start(&[&llama, flag]).post("/v1/completions", &request(1));
+        assert_mentions(&replay(0, &reply, &["--quiet"]), said);
+    }
+}
+
+#[test]
 fn one_bit_of_the_weights_is_caught_though_the_file_keeps_its_time() {
     let scratch = tempfile::tempdir().unwrap();
     let receipt = receipt(&copy_folder(&tiny_model("llama"), scratch.path()));
