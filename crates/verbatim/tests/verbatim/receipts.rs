@@ -35,6 +35,16 @@ fn committed_receipts_replay() {
     }
 }
 
+/// They have version 2, so they also hold its format and its digests still.
+#[test]
+fn an_h100s_receipts_replay_on_the_twin_at_each_precision() {
+    let receipts = fs::read_to_string(testdata().join("receipts/made-on-an-h100.jsonl")).unwrap();
+    let said = replay(0, &receipts, &["--model", &tiny_model("nemotron_h-modelopt")]);
+    for arithmetic in ["_cuda1-sm90\n", "_cuda1fp8-sm90\n"] {
+        assert_eq!(said.matches(arithmetic).count(), 2, "{said}");
+    }
+}
+
 #[test]
 fn a_receipt_of_version_1_says_what_it_does_not_cover() {
     let llama = ["--model", &tiny_model("llama")];
