@@ -66,6 +66,7 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input } | DraftOp::Store { key: input, .. }) => {
                 new(input)
             }
+            Op::Share(_) => return Err(Error::Unsupported("rewriting a rank's share of a program".to_owned())),
             Op::Draft(DraftOp::Carried | DraftOp::Attend { .. } | DraftOp::SegmentConv { .. }) => {
                 return Err(Error::InvalidProgram(format!("{} outside a draft pass", node.op.name())));
             }

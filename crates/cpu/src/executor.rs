@@ -1,15 +1,16 @@
 //! Loads a plan and runs steps on it.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use verbatim_program::{
-    Error, Executor, Limits, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step, StepOutput,
-    Token,
+    Error, Exchange, Executor, Limits, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step,
+    StepOutput, Token,
 };
 
 use crate::Cpu;
 use crate::arithmetic::RULES;
+use crate::kernels::share::Link;
 use crate::kernels::{Frame, sample};
 use crate::lower::lower;
 use crate::memory::{Grid, Region};
@@ -29,6 +30,7 @@ pub struct CpuExecutor {
     weights: Region,
     scratch: Region,
     state: State,
+    exchange: Option<Arc<dyn Exchange>>,
     last: LastStep,
     waiting: VecDeque<StepOutput>,
 }
@@ -43,13 +45,23 @@ struct LastStep {
 }
 
 impl CpuExecutor {
-    pub fn load(cpu: Cpu, program: &Program, limits: Limits, pools: Pools, progress: Progress) -> Result<Self> {
+    pub fn load(
+        cpu: Cpu,
+        program: &Program,
+        exchange: Option<Arc<dyn Exchange>>,
+        limits: Limits,
+        pools: Pools,
+        progress: Progress,
+    ) -> Result<Self> {
+        if program.rank().is_some() != exchange.is_some() {
+            return Err(Error::InvalidProgram("a rank's share goes with an exchange, and only with it".to_owned()));
+        }
         let plan = lower(program, &RULES, &limits)?;
         let state = State::new(StateLayout::new(program, &limits), &pools)?;
         let scratch = Region::new(plan.scratch_bytes, "activations")?;
         let weights = pack(&cpu.pool, &plan, progress)?;
         let (last, waiting) = (LastStep::default(), VecDeque::new());
-        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, last, waiting })
+        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, exchange, last, waiting })
     }
 
     fn run_pass(&mut self, choose: fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
@@ -64,7 +76,7 @@ impl CpuExecutor {
         }
         step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
         let frame = self.frame(pass, step);
-        pass.kernels.iter().for_each(|kernel| frame.run(kernel));
+        pass.kernels.iter().try_for_each(|kernel| frame.run(kernel))?;
         let outcomes = sample::run(&frame, ahead);
         let carried =
             pass.program.carry().into_iter().flat_map(|value| self.rows(pass.buffers[value.0], outcomes.len()));
@@ -87,6 +99,7 @@ impl CpuExecutor {
             weights: &self.weights,
             scratch: &self.scratch,
             state: &self.state,
+            link: pass.program.rank().zip(self.exchange.as_deref()).map(|(rank, exchange)| Link { rank, exchange }),
             segments: Vec::new(),
             tokens: Vec::new(),
             positions: Vec::new(),

@@ -26,7 +26,8 @@ use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result,
+    Arithmetic, Backend, Ceilings, Error, Exchange, Executor, Footprint, Limits, Pools, Program, Progress, RankBackend,
+    Result,
 };
 
 use crate::arithmetic::RULES;
@@ -35,6 +36,7 @@ use crate::faults::Fault;
 pub use crate::isa::Isa;
 use crate::isa::Vectors;
 use crate::pool::Pool;
+use crate::simd::LANES;
 use crate::state::StateLayout;
 
 const MAX_THREADS: usize = 1024;
@@ -111,6 +113,23 @@ impl Backend for Cpu {
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(CpuExecutor::load(self.clone(), program, *limits, pools.clone(), progress)?))
+        Ok(Box::new(CpuExecutor::load(self.clone(), program, None, *limits, pools.clone(), progress)?))
+    }
+}
+
+impl RankBackend for Cpu {
+    fn tile_outputs(&self) -> usize {
+        LANES
+    }
+
+    fn load_share(
+        &self,
+        share: &Program,
+        exchange: Arc<dyn Exchange>,
+        limits: &Limits,
+        pools: &Pools,
+        progress: Progress,
+    ) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(CpuExecutor::load(self.clone(), share, Some(exchange), *limits, pools.clone(), progress)?))
     }
 }

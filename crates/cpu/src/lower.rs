@@ -5,8 +5,8 @@ use std::mem::take;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Lifetime, Limits, Linear, Matrix, Op, Program, Result,
-    Rotary, RowSet, Sight, Value, place_buffers,
+    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Lifetime, Limits, Linear, Matrix, Op, Partition,
+    Program, Result, Rotary, RowSet, ShareOp, Sight, Value, place_buffers,
 };
 
 use crate::arithmetic::has_kernel_for;
@@ -14,7 +14,7 @@ use crate::kernels::attend::span_buffer;
 use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
-use crate::plan::{Buffer, Factor, Kernel, Mixture, Pass, Plan, Product, Stage, Work};
+use crate::plan::{Buffer, Factor, Kernel, Mailbox, Mixture, Pass, Plan, Product, Sharing, Stage, Work};
 
 pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<Plan> {
     let mut matrices = Vec::new();
@@ -94,7 +94,8 @@ impl<'a> Lowering<'a> {
         let node = self.program.node(value);
         let work = match &node.op {
             Op::Linear { input, .. } => return self.products(*input, node.rows),
-            Op::Experts(experts) => return self.experts(experts, value),
+            Op::Experts(experts) => return self.experts(experts, None, value),
+            Op::Share(op) => return self.share(op, value),
             Op::Attend(attend) => return self.attend(attend, Sight::CAUSAL, value),
             Op::Draft(DraftOp::Attend { attend, sight }) => return self.attend(attend, *sight, value),
             &Op::Draft(DraftOp::Store { key, value, cache }) => {
@@ -189,7 +190,30 @@ impl<'a> Lowering<'a> {
         product.output = reader;
     }
 
-    fn experts(&mut self, experts: &Experts, output: Value) {
+    fn share(&mut self, op: &ShareOp, output: Value) {
+        let sharing = match op {
+            ShareOp::Experts { held, experts } => return self.experts(held, Some((op, experts)), output),
+            ShareOp::Gather { input, columns } => {
+                Sharing::Gather { input: *input, columns: columns.clone(), mailbox: self.mailbox(op, columns, output) }
+            }
+            ShareOp::Take { input, runs } => Sharing::Take { input: *input, runs: Arc::clone(runs) },
+            ShareOp::Embed { table, tokens } => {
+                let mailbox = self.mailbox(op, tokens, output);
+                Sharing::Embed { table: self.panels[table], tokens: tokens.clone(), mailbox }
+            }
+        };
+        self.emit_op(Kernel::Share { rows: self.program.node(output).rows, sharing, output }, output);
+    }
+
+    /// Room for the exchange of `op`, which makes `output`.
+    fn mailbox(&mut self, op: &ShareOp, partition: &Partition, output: Value) -> Mailbox {
+        let (ranks, parcel) = (partition.ranks(), self.capacity(self.program.node(output).rows) * op.most_sent());
+        let [sent, received] = [parcel, ranks * parcel].map(|width| self.temporary(Shape { rows: 1, width }));
+        Mailbox { ranks, sent, received }
+    }
+
+    /// In a rank's share, `shared` is the op that holds these `experts`, and its partition of them all.
+    fn experts(&mut self, experts: &Experts, shared: Option<(&ShareOp, &Partition)>, output: Value) {
         let node = self.program.node(output);
         for list in experts.gate.iter().chain([&experts.up]) {
             self.prepare(experts.input, &list[0], node.rows);
@@ -210,7 +234,9 @@ impl<'a> Lowering<'a> {
             let input = between.as_ref().map_or(hidden, |stage| stage.output);
             outward.push(plain(Factor { panels: self.panels[down], input }, results));
         }
-        let mixture = Mixture { routes: experts.routes, active: experts.active, inward, between, outward, output };
+        let shared = shared.map(|(op, partition)| (partition.clone(), self.mailbox(op, partition, output)));
+        let (routes, active) = (experts.routes, experts.active);
+        let mixture = Mixture { routes, active, inward, between, outward, shared, output };
         self.emit_op(Kernel::Experts { rows: node.rows, mixture }, output);
     }
 
@@ -361,6 +387,8 @@ mod tests {
             Kernel::SegmentConv { .. } => vec!["segment-conv"],
             Kernel::Conv { .. } => vec!["conv"],
             Kernel::Recur { .. } => vec!["recur"],
+            // It takes several ranks to run these, so the tests of ranks do.
+            Kernel::Share { .. } => vec![],
             Kernel::Experts { mixture, .. } => vec![mixture.between.as_ref().map_or("experts", |_| "experts+quantise")],
         }
     }

@@ -1,9 +1,10 @@
 //! A program as the CPU runs it: a list of kernels over placed buffers and packed matrices.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Activation, Attend, CacheId, Conv, Matrix, Program, Recur, Rotary, Route, RowSet, Sight, Value, Vector,
+    Activation, Attend, CacheId, Conv, Matrix, Partition, Program, Recur, Rotary, Route, RowSet, Sight, Value, Vector,
 };
 
 use crate::kernels::quantise::BlockKind;
@@ -78,6 +79,25 @@ pub enum Kernel {
         rows: RowSet,
         mixture: Mixture,
     },
+    Share {
+        rows: RowSet,
+        sharing: Sharing,
+        output: Value,
+    },
+}
+
+/// The [`ShareOp`](verbatim_program::ShareOp) of the same name.
+pub enum Sharing {
+    Gather { input: Value, columns: Partition, mailbox: Mailbox },
+    Take { input: Value, runs: Arc<[Range<usize>]> },
+    Embed { table: Panels, tokens: Partition, mailbox: Mailbox },
+}
+
+/// The buffers of one exchange, of one row each: this rank's parcel, and those of all the ranks.
+pub struct Mailbox {
+    pub ranks: usize,
+    pub sent: Value,
+    pub received: Value,
 }
 
 pub struct Stage {
@@ -162,5 +182,7 @@ pub struct Mixture {
     /// Rounds the hidden rows, if the outward matrices take blocks.
     pub between: Option<Stage>,
     pub outward: Vec<Product>,
+    /// In a rank's share, which rank has each expert. The products are then those of this rank's alone.
+    pub shared: Option<(Partition, Mailbox)>,
     pub output: Value,
 }

@@ -198,8 +198,10 @@ impl Arithmetic {
     }
 
     /// The order of each of `program`'s nodes. Its draft pass, if it has one, is stamped by itself.
+    /// A rank's share has the orders of the program that it was split from.
     pub fn stamp(&self, program: &Program) -> Orders {
-        Orders(program.nodes().iter().map(|node| self.order_of(program, node)).collect())
+        let unsplit = program.values().map(|(value, _)| program.unsplit(value));
+        Orders(unsplit.map(|(whole, node)| self.order_of(whole, node)).collect())
     }
 
     fn order_of(&self, program: &Program, node: &Node) -> Order {
@@ -221,6 +223,7 @@ impl Arithmetic {
             | Op::Rope { .. }
             | Op::Conv(_)
             | Op::Experts(_)
+            | Op::Share(_)
             | Op::SelectRows { .. }
             | Op::Draft(
                 DraftOp::Store { .. }

@@ -228,6 +228,7 @@ impl Builder {
             logits,
             selector,
             draft_pass: None,
+            origin: None,
         })
     }
 

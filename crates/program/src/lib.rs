@@ -13,11 +13,14 @@ mod builder;
 mod dataflow;
 mod draft;
 mod error;
+mod exchange;
 mod format;
 mod matrix;
 mod op;
 mod pick;
 mod program;
+mod share;
+mod split;
 mod state;
 mod step;
 
@@ -33,6 +36,7 @@ pub use builder::Builder;
 pub use dataflow::{Dataflow, GatedPair, Linear};
 pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selector, Sight, UNSCORED_LOGIT};
 pub use error::{Error, Result};
+pub use exchange::{Exchange, RankBackend};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
 pub use matrix::{Matrix, MatrixSource, Vector};
 pub use op::{
@@ -40,6 +44,7 @@ pub use op::{
 };
 pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
+pub use share::{Partition, ShareOp};
 pub use state::StateLayout;
 pub use step::{
     Folded, PageId, PageTable, STATE_LAYOUT, Segment, SegmentOutput, SlotId, Step, StepOutput, Token, Transfer,

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{DraftOp, Matrix, Vector};
+use crate::{DraftOp, Matrix, ShareOp, Vector};
 
 /// The output of the node with this index: one row of numbers for each of the node's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -73,6 +73,7 @@ pub enum Op {
     Route(Route),
     Experts(Experts),
     Draft(DraftOp),
+    Share(ShareOp),
     /// Keeps the rows that want a pick. Only [`Builder::finish`](crate::Builder::finish) adds it.
     SelectRows {
         input: Value,
@@ -215,6 +216,7 @@ impl Op {
             Self::Add { left, right } | Self::Mul { left, right } => vec![left, right],
             Self::Attend(attend) => attend.inputs_mut(),
             Self::Draft(op) => op.inputs_mut(),
+            Self::Share(op) => op.inputs_mut(),
             Self::Recur(Recur { query, key, value, log_decay, strength, .. }) => {
                 vec![query, key, value, log_decay, strength]
             }
@@ -225,8 +227,13 @@ impl Op {
     /// The matrices that the op reads.
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
-            Self::Embed { table: matrix } | Self::Linear { weight: matrix, .. } => vec![matrix],
-            Self::Experts(Experts { gate, up, down, .. }) => gate.iter().flatten().chain(up).chain(down).collect(),
+            Self::Embed { table: matrix }
+            | Self::Linear { weight: matrix, .. }
+            | Self::Share(ShareOp::Embed { table: matrix, .. }) => vec![matrix],
+            Self::Experts(Experts { gate, up, down, .. })
+            | Self::Share(ShareOp::Experts { held: Experts { gate, up, down, .. }, .. }) => {
+                gate.iter().flatten().chain(up).chain(down).collect()
+            }
             Self::Norm { .. }
             | Self::Activate { .. }
             | Self::Add { .. }
@@ -239,6 +246,7 @@ impl Op {
             | Self::Recur(_)
             | Self::Route(_)
             | Self::Draft(_)
+            | Self::Share(ShareOp::Gather { .. } | ShareOp::Take { .. })
             | Self::SelectRows { .. } => vec![],
         }
     }
@@ -246,7 +254,9 @@ impl Op {
     /// The input that the op multiplies by its matrices, if it has any such.
     pub fn multiplied_input(&self) -> Option<Value> {
         match self {
-            Self::Linear { input, .. } | Self::Experts(Experts { input, .. }) => Some(*input),
+            Self::Linear { input, .. }
+            | Self::Experts(Experts { input, .. })
+            | Self::Share(ShareOp::Experts { held: Experts { input, .. }, .. }) => Some(*input),
             Self::Embed { .. }
             | Self::Norm { .. }
             | Self::Activate { .. }
@@ -260,6 +270,7 @@ impl Op {
             | Self::Recur(_)
             | Self::Route(_)
             | Self::Draft(_)
+            | Self::Share(ShareOp::Gather { .. } | ShareOp::Take { .. } | ShareOp::Embed { .. })
             | Self::SelectRows { .. } => None,
         }
     }
@@ -269,6 +280,7 @@ impl Op {
         match self {
             Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_) => true,
             Self::Draft(op) => op.reads_step(),
+            Self::Share(op) => matches!(op, ShareOp::Embed { .. }),
             Self::Norm { .. }
             | Self::Linear { .. }
             | Self::Activate { .. }
@@ -299,6 +311,7 @@ impl Op {
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
             Self::Draft(op) => op.name(),
+            Self::Share(op) => op.name(),
             Self::SelectRows { .. } => "select rows",
         }
     }

@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::{DraftPass, Matrix, Op, Selector, Value};
+use crate::share::Origin;
+use crate::{DraftPass, Matrix, Op, Selector, ShareOp, Value};
 
 /// Positions in one page of a key-value cache. Page `i` of a stream holds positions from `i * PAGE_TOKENS`.
 pub const PAGE_TOKENS: usize = 64;
 
-/// Made only by [`Builder`](crate::Builder), so its shapes always fit together and inputs precede their readers.
+/// Made only by [`Builder`](crate::Builder) and by [`split`](Self::split), so its shapes always fit together and inputs
+/// precede their readers.
 #[derive(Debug, Clone)]
 pub struct Program {
     pub(crate) nodes: Vec<Node>,
@@ -18,6 +20,8 @@ pub struct Program {
     pub(crate) logits: Value,
     pub(crate) selector: Option<Selector>,
     pub(crate) draft_pass: Option<Box<DraftPass>>,
+    /// Present if this is one rank's share of a program.
+    pub(crate) origin: Option<Origin>,
 }
 
 #[derive(Debug, Clone)]
@@ -110,8 +114,13 @@ impl Program {
 
     /// The rows of the smallest embedding table: input tokens are below it.
     pub fn embedded_tokens(&self) -> usize {
-        let embeddings = self.nodes.iter().filter(|node| matches!(node.op, Op::Embed { .. }));
-        embeddings.flat_map(|node| node.op.matrices()).map(Matrix::rows).min().unwrap_or(0)
+        let rows = |node: &Node| {
+            if let Op::Share(ShareOp::Embed { tokens, .. }) = &node.op {
+                return Some(tokens.items());
+            }
+            if let Op::Embed { table } = &node.op { Some(table.rows()) } else { None }
+        };
+        self.nodes.iter().filter_map(rows).min().unwrap_or(0)
     }
 
     /// Every matrix once, in order of first use, and then the draft pass's.

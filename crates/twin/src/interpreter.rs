@@ -77,6 +77,7 @@ impl Interpreter<'_> {
             Op::Experts(experts) => mixture::experts(experts, of(&experts.input), of(&experts.routes))?,
             Op::SelectRows { input } => of(input).select_rows(&self.picked_rows()),
             Op::Draft(DraftOp::Spread { input, tokens }) => rowwise::spread(of(input), tokens, node.width),
+            Op::Share(_) => return Err(Error::Unsupported("a rank's share of a model on a twin".to_owned())),
             // Only a draft pass would read what these keep.
             Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. }) => Grid::default(),
             Op::Draft(DraftOp::Carried | DraftOp::Attend { .. } | DraftOp::SegmentConv { .. }) => {

@@ -1,20 +1,32 @@
 //! The only place that names a back end.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use verbatim_contract::Control;
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_cuda::Cuda;
-use verbatim_program::{Arithmetic, Backend, Error, Matrix, Program, Saturation};
+use verbatim_program::{Arithmetic, Backend, Error, Matrix, Program, RankBackend, Saturation};
+use verbatim_ranks::Ranks;
 
 use crate::{BackendChoice, CpuIsa, DeviceOptions, Precision};
 
+const MAX_RANKS: usize = 64;
+const NO_GPU_RANKS: &str = "--tp above 1 does not run on a GPU; leave it out, or use --backend cpu";
+
 pub enum Device {
     Cpu(Cpu),
+    CpuRanks(Ranks),
     Cuda(Cuda),
 }
 
 impl Device {
     pub fn open(options: &DeviceOptions) -> Result<Self> {
+        ensure!(options.backend != BackendChoice::Cuda || options.ranks() == 1, NO_GPU_RANKS);
+        let device = Self::choose(options)?;
+        ensure!(!matches!(device, Self::Cuda(_)) || options.ranks() == 1, NO_GPU_RANKS);
+        Ok(device)
+    }
+
+    fn choose(options: &DeviceOptions) -> Result<Self> {
         match options.backend {
             BackendChoice::Cpu => Self::cpu(options),
             BackendChoice::Cuda => Ok(Self::Cuda(Cuda::new().context("cannot use CUDA")?)),
@@ -38,7 +50,16 @@ impl Device {
             CpuIsa::Avx512 => Some(Isa::Avx512),
             CpuIsa::Neon => Some(Isa::Neon),
         };
-        Ok(Self::Cpu(Cpu::new(options.threads, isa)?))
+        let (cpu, count) = (Cpu::new(options.threads, isa)?, options.ranks());
+        ensure!((1..=MAX_RANKS).contains(&count), "--tp takes 1 to {MAX_RANKS} ranks, not {count}");
+        if count == 1 {
+            return Ok(Self::Cpu(cpu));
+        }
+        let mut ranks: Vec<Box<dyn RankBackend>> = Vec::new();
+        for _ in 0..count {
+            ranks.push(Box::new(Cpu::new(Some((cpu.threads() / count).max(1)), isa)?));
+        }
+        Ok(Self::CpuRanks(Ranks::new(Box::new(cpu), ranks)?))
     }
 
     /// This device with the arithmetic that `precision` gives `program`. Where the checkpoint asks for no rounding, that
@@ -58,7 +79,7 @@ impl Device {
     /// The same device with the arithmetic that rounds inputs to FP8.
     pub fn with_fp8_inputs(&self) -> Result<Self> {
         match self {
-            Self::Cpu(_) => bail!("the cpu back end does not round inputs to FP8"),
+            Self::Cpu(_) | Self::CpuRanks(_) => bail!("the cpu back end does not round inputs to FP8"),
             Self::Cuda(cuda) => Ok(Self::Cuda(cuda.with_fp8_inputs()?)),
         }
     }
@@ -66,6 +87,7 @@ impl Device {
     pub fn backend(&self) -> &dyn Backend {
         match self {
             Self::Cpu(cpu) => cpu,
+            Self::CpuRanks(ranks) => ranks,
             Self::Cuda(cuda) => cuda,
         }
     }
@@ -73,6 +95,7 @@ impl Device {
     pub fn into_backend(self) -> Box<dyn Backend> {
         match self {
             Self::Cpu(cpu) => Box::new(cpu),
+            Self::CpuRanks(ranks) => Box::new(ranks),
             Self::Cuda(cuda) => Box::new(cuda),
         }
     }
@@ -81,6 +104,7 @@ impl Device {
     pub fn controls(&self) -> Result<Vec<Control>> {
         Ok(match self {
             Self::Cpu(cpu) => cpu.controls(),
+            Self::CpuRanks(_) => bail!("kernels are checked on one rank; leave out --tp, or name a model"),
             Self::Cuda(cuda) => cuda.controls()?,
         })
     }

@@ -140,7 +140,9 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
     let mark = RowCheckMark::new(&format!("{weights} {arithmetic} {} {widths:?} {kind:?}", backend.describe()));
     engine_options.disk_cache = options.engine.disk_cache(|| {
         let own = drafter.map(|drafter| drafter.digest(remembered::digests().as_deref())).transpose()?;
-        Ok(format!("{weights} {}", own.map(|own| digest::hex(&own)).unwrap_or_default()))
+        let name = format!("{weights} {}", own.map(|own| digest::hex(&own)).unwrap_or_default());
+        // Ranks lay out state in their own way, though it may be as large as one rank's.
+        Ok(if options.device.ranks() == 1 { name } else { format!("{name} on {} ranks", options.device.ranks()) })
     })?;
     engine_options.row_check = mark.is_set().then_some(RowCheck::Passed);
     let engine = progress::over_matrices("loading", &sources.each_program(), |progress| {

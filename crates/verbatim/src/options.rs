@@ -46,6 +46,15 @@ pub struct DeviceOptions {
     /// The CPU's instruction set
     #[arg(long, value_enum, default_value_t, value_name = "ISA")]
     pub cpu_isa: CpuIsa,
+    /// Split the model over N ranks, which share this process and its threads. Only on the CPU [default: 1]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub tp: Option<usize>,
+}
+
+impl DeviceOptions {
+    pub(crate) fn ranks(&self) -> usize {
+        self.tp.unwrap_or(1)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

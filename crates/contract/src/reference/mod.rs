@@ -178,6 +178,7 @@ impl Run<'_> {
                 each(&|row| mixture.apply(&all(&op.input)[row], &all(&op.routes)[row]))
             }
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input }) => each(&|row| all(input)[row].clone()),
+            Op::Share(_) => return Err(Error::Unsupported("a reference for a rank's share of a program".to_owned())),
             Op::Draft(DraftOp::Store { .. }) => Vec::new(),
             Op::Draft(DraftOp::Carried) => each(&|_| self.memory.carried.clone()),
             Op::Draft(DraftOp::Attend { attend, sight }) => each(&|row| self.attend(attend, *sight, row)),

@@ -14,13 +14,15 @@ mod route;
 mod rows;
 pub mod sample;
 mod select;
+pub mod share;
 pub mod tile;
 
 use std::sync::OnceLock;
 
-use verbatim_program::{RowSet, Segment, Value};
+use verbatim_program::{Result, RowSet, Segment, Value};
 
 use self::product::Job;
+use self::share::Link;
 use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
 use crate::memory::{Grid, Region};
@@ -40,6 +42,8 @@ pub struct Frame<'a> {
     pub weights: &'a Region,
     pub scratch: &'a Region,
     pub state: &'a State,
+    /// Present if the pass is a rank's share.
+    pub link: Option<Link<'a>>,
     /// Each segment, after the index of its first row.
     pub segments: Vec<(usize, &'a Segment)>,
     /// For each row.
@@ -52,7 +56,8 @@ pub struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    pub fn run(&self, kernel: &Kernel) {
+    /// Only an exchange with other ranks can fail.
+    pub fn run(&self, kernel: &Kernel) -> Result<()> {
         match kernel {
             Kernel::Rows { rows, stages } => rows::run(self, stages, self.count(*rows)),
             Kernel::Products { rows, products } => {
@@ -66,8 +71,16 @@ impl Frame<'_> {
             }
             Kernel::Conv { conv, by_tap, output } => conv::run(self, conv, by_tap, *output),
             Kernel::Recur { recur, output } => recur::run(self, recur, *output),
-            Kernel::Experts { rows, mixture } => experts::run(self, mixture, self.count(*rows)),
+            Kernel::Experts { rows, mixture } => experts::run(self, mixture, self.count(*rows))?,
+            Kernel::Share { rows, sharing, output } => {
+                share::run(self, sharing, self.grid(*output), self.count(*rows))?
+            }
         }
+        Ok(())
+    }
+
+    fn link(&self) -> Link<'_> {
+        self.link.expect("a share is loaded only with an exchange")
     }
 
     /// Writes the weights of one row of a matrix.

@@ -100,6 +100,7 @@ impl Lowering<'_, '_> {
                 Ok(())
             }
             &Op::Draft(DraftOp::Carry { input }) => self.run_rowwise(vec![Sink::Carry(input)], &[value]),
+            Op::Share(_) => Err(Error::Unsupported("a rank's share of a model on CUDA".to_owned())),
             // These wait until a stage needs their result.
             Op::Norm { .. }
             | Op::Activate { .. }

@@ -189,6 +189,7 @@ impl Lowering<'_, '_> {
             | Op::Conv(_)
             | Op::Recur(_)
             | Op::Route(_)
+            | Op::Share(_)
             | Op::Experts(_)
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => Vec::new(),
         }

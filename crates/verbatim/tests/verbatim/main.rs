@@ -15,6 +15,7 @@ mod grammars;
 mod hosts;
 mod library;
 mod precision;
+mod ranks;
 mod real;
 mod receipts;
 mod released;

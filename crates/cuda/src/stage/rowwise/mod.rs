@@ -128,6 +128,7 @@ fn columns_needed_together(node: &Node) -> usize {
         | Op::Conv(_)
         | Op::Recur(_)
         | Op::Route(_)
+        | Op::Share(_)
         | Op::Experts(_)
         | Op::SelectRows { .. }
         | Op::Draft(

@@ -184,6 +184,7 @@ impl<'a, 'm> Writer<'a, 'm> {
             | Op::Conv(_)
             | Op::Recur(_)
             | Op::Route(_)
+            | Op::Share(_)
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => {
                 unreachable!("{} is lowered before any chain reads it", node.op.name())
             }

@@ -1,0 +1,183 @@
+//! Decides which columns of each node every rank computes, and which nodes are gathered.
+//!
+//! A pass forwards finds where each value would be divided if nothing asked otherwise. A pass backwards then gives each
+//! node the columns that its readers need. So a product that feeds attention is cut at its heads, and a value is
+//! gathered only when something must read all of it.
+
+use super::cut::Cut;
+use super::heads::Heads;
+use crate::{Dataflow, Node, Op, Partition, Program, Value};
+
+#[derive(Debug, Clone)]
+pub enum Placement {
+    /// Every rank computes every column.
+    Whole,
+    /// Each rank computes some columns, and its readers need no others.
+    Part(Cut),
+    /// Each rank computes some columns, and is sent the rest.
+    Gathered(Partition),
+}
+
+impl Placement {
+    /// The columns that each rank computes, unless that is all of them.
+    pub fn cut(&self) -> Option<Cut> {
+        match self {
+            Self::Whole => None,
+            Self::Part(cut) => Some(cut.clone()),
+            Self::Gathered(partition) => Some(partition.into()),
+        }
+    }
+}
+
+/// How the work of a node may be divided when all of its columns are needed.
+#[derive(Debug, Clone)]
+enum Division {
+    /// Not at all. The residual stream is such: every rank has it, so adding to it takes no exchange of its own.
+    None,
+    Anywhere,
+    At(Partition),
+}
+
+/// What a node's readers need of it.
+#[derive(Debug, Clone)]
+pub enum Need {
+    Whole,
+    Part(Cut),
+}
+
+impl Need {
+    fn and(self, other: Option<Self>) -> Self {
+        match (self, other) {
+            (need, None) => need,
+            (Self::Part(cut), Some(Self::Part(other))) => Self::Part(cut.union(&other)),
+            (Self::Whole, _) | (_, Some(Self::Whole)) => Self::Whole,
+        }
+    }
+}
+
+/// A program that has no draft network, and at least as many heads in each op as there are ranks.
+#[derive(Clone, Copy)]
+pub struct Splitting<'a> {
+    pub program: &'a Program,
+    pub ranks: usize,
+    pub tile: usize,
+}
+
+impl Splitting<'_> {
+    /// One for each node.
+    pub fn placements(&self) -> Vec<Placement> {
+        let (divisions, count) = (self.divisions(), self.program.nodes().len());
+        let (mut needs, mut placements): (Vec<Option<Need>>, _) = (vec![None; count], vec![Placement::Whole; count]);
+        needs[self.program.logits().0] = Some(Need::Whole);
+        for (index, node) in self.program.nodes().iter().enumerate().rev() {
+            let part = match needs[index].take() {
+                Some(Need::Part(cut)) => self.cut_for(node, cut),
+                Some(Need::Whole) | None => None,
+            };
+            let gathered = match &divisions[index] {
+                Division::None => None,
+                Division::Anywhere => self.at_tiles(node.width),
+                Division::At(partition) => Some(partition.clone()),
+            };
+            placements[index] =
+                part.map(Placement::Part).or(gathered.map(Placement::Gathered)).unwrap_or(Placement::Whole);
+            for (input, need) in node.op.inputs().into_iter().zip(self.needs_of(node, &placements[index])) {
+                needs[input.0] = Some(need.and(needs[input.0].take()));
+            }
+        }
+        placements
+    }
+
+    pub fn at_tiles(&self, outputs: usize) -> Option<Partition> {
+        Partition::even(outputs, self.tile, self.ranks)
+    }
+
+    /// What a node that is so placed needs of each of its [`Op::inputs`].
+    pub fn needs_of(&self, node: &Node, placement: &Placement) -> Vec<Need> {
+        let inputs = node.op.inputs();
+        let Some(cut) = placement.cut() else { return vec![Need::Whole; inputs.len()] };
+        if let Some(heads) = Heads::of(self.program, node) {
+            let (keys, one_each) = (heads.key_columns(self.ranks), cut.map(|column| column / heads.output_width));
+            let cuts = match matches!(node.op, Op::Attend(_)) {
+                true => vec![cut, keys.clone(), keys],
+                false => vec![keys.clone(), keys, cut, one_each.clone(), one_each],
+            };
+            return cuts.into_iter().take(inputs.len()).map(Need::Part).collect();
+        }
+        if let Op::Columns { start, .. } = node.op {
+            return vec![Need::Part(cut.map(|column| start + column))];
+        }
+        let need = |input: Value| match self.is_read_by_column(node, input) {
+            true => Need::Part(cut.clone()),
+            false => Need::Whole,
+        };
+        inputs.into_iter().map(need).collect()
+    }
+
+    /// False for the input of a matrix, and for one column that multiplies them all.
+    fn is_read_by_column(&self, node: &Node, input: Value) -> bool {
+        node.op.multiplied_input().is_none() && self.program.node(input).width == node.width
+    }
+
+    /// The columns to compute so that each rank has those `needed`, or `None` if that takes the whole node.
+    fn cut_for(&self, node: &Node, needed: Cut) -> Option<Cut> {
+        match &node.op {
+            Op::Linear { .. }
+            | Op::Activate { .. }
+            | Op::Add { .. }
+            | Op::Mul { .. }
+            | Op::Scale { .. }
+            | Op::Columns { .. }
+            | Op::Conv(_)
+            | Op::SelectRows { .. } => Some(needed),
+            Op::Norm { group, .. } => needed.keeps_groups_of(*group).then_some(needed),
+            Op::Rope { rotary, .. } => needed.keeps_groups_of(rotary.head_width).then_some(needed),
+            Op::Attend(_) | Op::Recur(_) => {
+                let own = Cut::from(&Heads::of(self.program, node)?.output_columns(self.ranks));
+                own.contains(&needed).then_some(own)
+            }
+            Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => None,
+        }
+    }
+
+    fn divisions(&self) -> Vec<Division> {
+        let dataflow = Dataflow::new(self.program);
+        let is_route = |&reader: &Value| matches!(self.program.node(reader).op, Op::Route(_));
+        let mut divisions: Vec<Division> = Vec::new();
+        for (value, node) in self.program.values() {
+            let of = |input: &Value| divisions[input.0].clone();
+            let division = match &node.op {
+                // A router is too small to be worth an exchange.
+                Op::Linear { .. } if dataflow.readers(value).iter().any(is_route) => Division::None,
+                Op::Linear { .. } | Op::Conv(_) => Division::Anywhere,
+                Op::Activate { input, .. } | Op::Scale { input, .. } | Op::SelectRows { input } => of(input),
+                Op::Mul { left, right } if !self.is_read_by_column(node, *right) => of(left),
+                Op::Add { left, right } | Op::Mul { left, right } => match (of(left), of(right)) {
+                    (Division::None, _) | (_, Division::None) => Division::None,
+                    (Division::Anywhere, other) | (other, _) => other,
+                },
+                Op::Columns { input, .. } => match of(input) {
+                    Division::Anywhere => Division::Anywhere,
+                    Division::None | Division::At(_) => Division::None,
+                },
+                Op::Norm { input, group, .. } => self.in_groups(of(input), *group, node.width),
+                Op::Rope { input, rotary } => self.in_groups(of(input), rotary.head_width, node.width),
+                Op::Attend(_) | Op::Recur(_) => Heads::of(self.program, node)
+                    .map_or(Division::None, |heads| Division::At(heads.output_columns(self.ranks))),
+                Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => Division::None,
+            };
+            divisions.push(division);
+        }
+        divisions
+    }
+
+    /// The division of an op that needs each `group` of its input's columns on one rank.
+    fn in_groups(&self, input: Division, group: usize, width: usize) -> Division {
+        let partition = match input {
+            Division::None => None,
+            Division::Anywhere => Partition::even(width, group, self.ranks),
+            Division::At(partition) => Cut::from(&partition).keeps_groups_of(group).then_some(partition),
+        };
+        partition.map_or(Division::None, Division::At)
+    }
+}
