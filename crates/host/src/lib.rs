@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+pub use crate::resource_limits::spare_address_space;
+
 /// The bytes that the process can still allocate: what the system has available, or less if a container, a service
 /// manager, a batch system or a shell limits it. Cached files count as free, since they give way.
 ///

@@ -58,6 +58,7 @@ enum Command {
 
 /// Exits with 0 on success, 1 on failure, 2 on wrong usage, and 3 for a receipt that cannot be checked here.
 pub fn main() -> ExitCode {
+    verbatim_host::spare_address_space();
     let command = Command::parse();
     let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
     let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level);
