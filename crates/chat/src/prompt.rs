@@ -37,6 +37,10 @@ impl Chat {
     pub fn prompt_at(&self, conversation: &Conversation, clock: i64) -> Result<Prompt> {
         let (tools, tool_choice) = callable_tools(conversation)?;
         let tokenizer = self.tokenizer()?;
+        // A template copies a text several times, and every template shows the newest question whole.
+        if let Some(question) = conversation.messages.iter().rfind(|message| message.role == Role::User) {
+            tokenizer.check_length(&question.text, self.context)?;
+        }
         let ChatTemplate { jinja: template, habits, .. } = self.templates.choose(conversation)?;
         let (mut variables, ending) = (self.variables(conversation, habits)?, ending(conversation)?);
         variables.insert(CLOCK.into(), clock.into());
