@@ -51,6 +51,7 @@ LEAK_BYTES = 16 << 20
 HEALTH_SECONDS = 0.2
 # Hostile clients at a time, and the seconds after which each hangs up.
 NEIGHBOURS, PATIENCE = 3, 4
+MOST_SIEGES = 4
 
 # A reply is searched and not parsed, so that one process keeps up with a GPU. Quotes in a model's text are escaped.
 DIGEST = re.compile(rb'"token_sha256":"(\w+)"')
@@ -215,7 +216,11 @@ class Soak:
             others = [pool.submit(self.neighbour, requests[first::NEIGHBOURS], enough) for first in range(NEIGHBOURS)]
             others.append(pool.submit(self.hog, enough))
             try:
-                asyncio.run(self.crowd(conversations, self.args.hostile))
+                # Whether memory runs out in a given time depends on the machine's speed, so the siege may be repeated.
+                for _ in range(MOST_SIEGES):
+                    asyncio.run(self.crowd(conversations, self.args.hostile))
+                    if metrics(self.args.url)[COUNTERS["pauses"]] > 0:
+                        break
             finally:
                 enough.set()
         for other in others:
