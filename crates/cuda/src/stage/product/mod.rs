@@ -16,8 +16,8 @@ use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::layout::weights::{PlacedPack, WeightLayout};
 use crate::spec::GpuSpec;
 
-/// The shared memory of a block whose tiles are short enough for `mma.sync`. It leaves room on the processor for the small kernels between two
-/// products, and none for a second block of the same product.
+/// The shared memory of a block whose tiles are short enough for `mma.sync`. It leaves room on the processor for the
+/// small kernels between two products, and none for a second block of the same product.
 const FEW_ROWS_SHARED_BYTES: usize = 140 << 10;
 /// Up to this many rows in a tile, a product waits only for memory, so it paces its requests and fetches ahead.
 const MOST_MEMORY_BOUND_ROWS: usize = 32;
