@@ -39,13 +39,14 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
             Op::Scale { input, factors } => builder.scale_columns(new(input), factors),
             Op::Columns { input, start } => builder.columns(new(input), start, node.width),
             Op::Rope { input, rotary } => builder.rope(new(input), rotary),
-            Op::Attend(Attend { query, fresh: None, cache, scale }) => {
+            Op::Attend(Attend { query, fresh: None, cache, scale, .. }) => {
                 builder.attend_shared(new(query), caches[&cache], scale)
             }
-            Op::Attend(Attend { query, fresh: Some((key, value)), cache, scale }) => {
+            Op::Attend(Attend { query, fresh: Some((key, value)), cache, scale, sinks }) => {
                 let spec = program.caches()[cache.0];
                 let window = program.page_groups()[spec.group].window;
-                let (output, copy) = builder.attend([query, key, value].map(new), spec.head_width, window, scale);
+                let (output, copy) =
+                    builder.attend_with_sinks([query, key, value].map(new), spec.head_width, window, scale, sinks);
                 caches.insert(cache, copy);
                 output
             }

@@ -82,7 +82,12 @@ fn format(name: &str) -> Result<Format> {
 fn llama(settings: &Settings, format: Format) -> Result<Program> {
     let (width, hidden, head_width) = (settings.get("width")?, settings.get("hidden")?, settings.get::<usize>("head")?);
     let keys = width / settings.get::<usize>("sharers")?;
-    let rotary = std::sync::Arc::new(Rotary { head_width, frequencies: vec![0.01; head_width / 2], magnitude: 1.0 });
+    let rotary = std::sync::Arc::new(Rotary {
+        head_width,
+        frequencies: vec![0.01; head_width / 2],
+        magnitude: 1.0,
+        growth: None,
+    });
     let linear = |b: &mut Builder, input: Value, rows| -> Result<Value> {
         Ok(b.linear(input, matrix(format, rows, b.width(input))?, None))
     };

@@ -20,6 +20,7 @@ pub enum Fault {
     UnmaskedKey,
     MaskByZero,
     WideWindow,
+    SharedSink,
     StaleSlot,
     FoldedDraft,
     ForgottenDrafts,
@@ -29,7 +30,7 @@ pub enum Fault {
 }
 
 /// Each fault, its name, and the cases that must catch it.
-const CONTROLS: [(Fault, &str, &str); 14] = [
+const CONTROLS: [(Fault, &str, &str); 15] = [
     (Fault::DroppedTail, "a dropped last column", "linear/bf16/50x72/accuracy"),
     (Fault::HalfPrecisionSum, "a half-precision sum", "integers/bf16/wide-sums"),
     (Fault::SplitByRowCount, "a split chosen by row count", "linear/bf16/63x1024/width"),
@@ -38,6 +39,7 @@ const CONTROLS: [(Fault, &str, &str); 14] = [
     (Fault::UnmaskedKey, "an unmasked key", "attend/2x3x64/full/width"),
     (Fault::MaskByZero, "a mask that multiplies by zero", "attend/2x3x64/full/non-finite"),
     (Fault::WideWindow, "a window one key too wide", "attend/2x2x64/window20/accuracy"),
+    (Fault::SharedSink, "one sink for the heads that share keys", "attend/sinks/window128/accuracy"),
     (Fault::StaleSlot, "a slot that is not cleared", "recur/delta/2x32x4x16/stale"),
     (Fault::FoldedDraft, "tentative rows folded at once", "recur/delta/2x32x4x16/rollback"),
     (Fault::ForgottenDrafts, "kept rows forgotten", "conv/50x2/rollback"),

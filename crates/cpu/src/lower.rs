@@ -14,7 +14,7 @@ use crate::kernels::attend::span_buffer;
 use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
-use crate::plan::{Buffer, Factor, Kernel, Mailbox, Mixture, Pass, Plan, Product, Sharing, Stage, Work};
+use crate::plan::{Buffer, Factor, Kernel, Mailbox, Mixture, Partner, Pass, Plan, Product, Sharing, Stage, Work};
 
 pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<Plan> {
     let mut matrices = Vec::new();
@@ -169,7 +169,8 @@ impl<'a> Lowering<'a> {
             && pair.up.bias.is_none()
             && !self.covered[pair.up.node.0]
         {
-            product.times = Some(self.factor(linear.input, pair.up.weight));
+            product.times =
+                Some(Partner { factor: self.factor(linear.input, pair.up.weight), bias: None, clamp: None });
             self.covered[pair.up.node.0] = true;
             self.absorb(pair.output, &mut product);
         }
@@ -229,10 +230,14 @@ impl<'a> Lowering<'a> {
         for (index, (up, down)) in experts.up.iter().zip(&experts.down).enumerate() {
             let up = self.factor(experts.input, up);
             let gate = experts.gate.as_ref().map(|gates| self.factor(experts.input, &gates[index]));
-            let (activation, times) = (Some(experts.activation), gate.and(Some(up)));
-            inward.push(Product { activation, times, ..plain(gate.unwrap_or(up), hidden) });
+            let biases = experts.biases.as_ref().map(|all| &all[index]);
+            let times =
+                gate.map(|_| Partner { factor: up, bias: biases.map(|own| own.up.clone()), clamp: experts.clamp });
+            let (activation, bias) = (Some(experts.activation), biases.map(|own| own.gate.clone()));
+            inward.push(Product { bias, activation, times, ..plain(gate.unwrap_or(up), hidden) });
             let input = between.as_ref().map_or(hidden, |stage| stage.output);
-            outward.push(plain(Factor { panels: self.panels[down], input }, results));
+            let (down, bias) = (Factor { panels: self.panels[down], input }, biases.map(|own| own.down.clone()));
+            outward.push(Product { bias, ..plain(down, results) });
         }
         let shared = shared.map(|(op, partition)| (partition.clone(), self.mailbox(op, partition, output)));
         let (routes, active) = (experts.routes, experts.active);
@@ -375,7 +380,7 @@ mod tests {
                 Some("product"),
                 bias.as_ref().map(|_| "product+bias"),
                 activation.map(|_| "product+activation"),
-                times.map(|_| "product+times"),
+                times.as_ref().map(|_| "product+times"),
                 residual.map(|_| "product+residual"),
             ]
         };

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Activation, Attend, CacheId, Conv, Matrix, Partition, Program, Recur, Rotary, Route, RowSet, Sight, Value, Vector,
+    Activation, Attend, CacheId, Conv, GateClamp, Matrix, Partition, Program, Recur, Rotary, Route, RowSet, Sight,
+    Value, Vector,
 };
 
 use crate::kernels::quantise::BlockKind;
@@ -161,9 +162,17 @@ pub struct Product {
     pub main: Factor,
     pub bias: Option<Vector>,
     pub activation: Option<Activation>,
-    pub times: Option<Factor>,
+    pub times: Option<Partner>,
     pub residual: Option<Value>,
     pub output: Value,
+}
+
+/// The product that a gate multiplies.
+pub struct Partner {
+    pub factor: Factor,
+    pub bias: Option<Vector>,
+    /// Limits the gate too.
+    pub clamp: Option<GateClamp>,
 }
 
 /// A matrix, and its input in the form that it multiplies.

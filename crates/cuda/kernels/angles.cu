@@ -5,6 +5,7 @@ extern "C" __global__ void __launch_bounds__(64) angles(STEP_PARAMETERS, ANGLES_
   const Launch launch(trace);
   const u32 row = blockIdx.x;
   if (row >= step->rows.count) return;
+  const float size = growth ? magnitude * growth[min(step->row(row).position / period, last_period)] : magnitude;
   launch.wait();
   for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
     const double turns = double(float(step->row(row).position) * frequencies[pair]) * 0.15915494309189533577;
@@ -16,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(64) angles(STEP_PARAMETERS, ANGLES_
       cosine = fma(cosine, x2 * (-1.0 / (n * (n - 1))), 1.0);
     }
     sine *= x;
-    output[2 * row * pairs + pair] = float(fma(-2.0 * sine, sine, 1.0)) * magnitude;
-    output[(2 * row + 1) * pairs + pair] = float(2.0 * sine * cosine) * magnitude;
+    output[2 * row * pairs + pair] = float(fma(-2.0 * sine, sine, 1.0)) * size;
+    output[(2 * row + 1) * pairs + pair] = float(2.0 * sine * cosine) * size;
   }
 }

@@ -236,10 +236,10 @@ struct Consumer {
     if (job.slice == 0 && threadIdx.x % 4 == 0) *reinterpret_cast<float2*>(to + PARTIAL_PEAK) = peak_and_mass;
   }
 
-  METHOD void write_output(const float (&sums)[COUNT], float mass, const Job& job, int half) const {
+  METHOD void write_output(const float (&sums)[COUNT], const Fold& fold, const Job& job, int half) const {
     float2 pairs[COUNT / 4];
     UNROLL for (int j = 0; j < COUNT / 4; j++) pairs[j] = make_float2(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
-    output.write(own_query(job.piece, half), job.head, job.slice * 2 * COUNT + threadIdx.x % 4 * 2, pairs, mass);
+    output.write(own_query(job.piece, half), job.head, job.slice * 2 * COUNT + threadIdx.x % 4 * 2, pairs, fold);
   }
 
   // Hands on the span that ended with `tile`: to the merge, to the fold, or if it is the only one to the output.
@@ -255,7 +255,7 @@ struct Consumer {
         }
       } else {
         // There is one span, and folding it into nothing would multiply it by one.
-        sums.folds[half].mass = mass;
+        sums.folds[half].peak = peak, sums.folds[half].mass = mass;
       }
     }
   }
@@ -327,7 +327,7 @@ struct Consumer {
     query_ring.advance();
     UNROLL for (int half = 0; half < 2; half++) {
       if (piece.partial != NONE || !is_real(piece, half)) continue;
-      write_output(FOLDS ? sums.folded : sums.span, sums.folds[half].mass, job, half);
+      write_output(FOLDS ? sums.folded : sums.span, sums.folds[half], job, half);
     }
   }
 };
@@ -362,8 +362,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(S
     become_consumer();
     // Consumers touch global memory only after queries have arrived, which the producer asks for after its wait.
     if (trace) launch.wait();
-    Consumer consumer{{output, output_panel_rows}, partials, scale, window, shared_address(shared), warp / 4, ring,
-                      query_ring};
+    Consumer consumer{{output, output_panel_rows, sinks}, partials, scale, window, shared_address(shared), warp / 4,
+                      ring, query_ring};
     for_each_job(step, pieces, [&](const Job& job) { consumer.run(job); });
   }
 }

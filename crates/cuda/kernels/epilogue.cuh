@@ -1,12 +1,12 @@
 // Writes a warpgroup's finished sums: those of one tile of outputs, for a tile of rows.
 //
-// Defined by the host: EPILOGUE, and ACTIVATE unless that is SUMS.
+// Defined by the host: EPILOGUE, and ACTIVATE and UP unless that is SUMS.
 #pragma once
 #include "jobs.cuh"
 #include "maths.cuh"
 #include "ring.cuh"
 
-// EPILOGUE: f32 sums; or bf16 panels of ACTIVATE(sum), or of ACTIVATE(gate) * up with the two interleaved by eights.
+// EPILOGUE: f32 sums; or bf16 panels of ACTIVATE(sum), or of ACTIVATE(gate) * UP(up) with the two interleaved by eights.
 #define SUMS 0
 #define ACTIVATED 1
 #define GATED 2
@@ -34,7 +34,7 @@ constexpr int HALVES = EPILOGUE == GATED ? 1 : 2;
 // One column's results for two neighbouring rows among rows `8 * eighth` and on, as bf16.
 DEVICE u32 activated_pair(const float (&sums)[COUNT], int eighth, int half) {
   float first = ACTIVATE(sums[4 * eighth + 2 * half]), second = ACTIVATE(sums[4 * eighth + 2 * half + 1]);
-  if constexpr (EPILOGUE == GATED) first *= sums[4 * eighth + 2], second *= sums[4 * eighth + 3];
+  if constexpr (EPILOGUE == GATED) first *= UP(sums[4 * eighth + 2]), second *= UP(sums[4 * eighth + 3]);
   return pack_bf16(first, second);
 }
 

@@ -39,6 +39,7 @@ DEVICE u32 ordered(float value) {
 
 DEVICE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float swish(float x, float slope) { return x * sigmoid(slope * x); }
 
 // (1 + tanh z) / 2 is sigmoid(2 z).
 DEVICE float gelu_tanh(float x) { return x * sigmoid(1.59576912160573071f * fmaf(0.044715f * x, x * x, x)); }

@@ -29,6 +29,6 @@ extern "C" __global__ void __launch_bounds__(32) merge(STEP_PARAMETERS, MERGE_PA
         }
       }
     }
-    Output{output, output_panel_rows}.write(merge.query, head, within, folded, fold.mass);
+    Output{output, output_panel_rows, sinks}.write(merge.query, head, within, folded, fold);
   }
 }

@@ -1,6 +1,6 @@
 // Mixtures of experts: choosing each row's experts, and sorting rows by expert for product.cu.
 //
-// Defined by the host: EXPERTS, ACTIVE, and for `route` also SOFTMAX and NORMALISE.
+// Defined by the host: EXPERTS, ACTIVE, and for `route` also SOFTMAX, NORMALISE and OWN_SCALES.
 #include "floats.cuh"
 #include "maths.cuh"
 
@@ -39,8 +39,8 @@ extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS) route(STEP_PARAMET
   if (blockIdx.x * BLOCK_ROWS >= rows) return;
   // Spare warps repeat the last row, and write nothing.
   const u32 place = blockIdx.x * BLOCK_ROWS + threadIdx.x / 32, row = min(place, rows - 1);
-  float bias[OWN], score[OWN], peak = -INFINITY, mass = 0.0f;
-  UNROLL for (u32 i = 0; i < OWN; i++) bias[i] = biases[32 * i + lane];
+  float bias[OWN], factor[OWN], score[OWN], peak = -INFINITY, mass = 0.0f;
+  UNROLL for (u32 i = 0; i < OWN; i++) bias[i] = biases[32 * i + lane], factor[i] = OWN_SCALES ? scales[32 * i + lane] : scale;
   launch.wait();
 
   const auto is_real = [&](u32 i) { return 32 * i + lane < EXPERTS; };
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS) route(STEP_PARAMET
   choices += row * ACTIVE;
   UNROLL for (u32 i = 0; i < OWN; i++) {
     const bool chosen = taken >> i & 1;
-    const float weight = !chosen ? 0.0f : !finite ? NAN : total == 0.0f ? 0.0f : scale * (score[i] / total);
+    const float weight = !chosen ? 0.0f : !finite ? NAN : total == 0.0f ? 0.0f : factor[i] * (score[i] / total);
     const u32 lanes = __ballot_sync(ALL_LANES, chosen);
     if (is_real(i)) weights[row * weight_stride + 32 * i + lane] = weight;
     if (chosen) choices[__popc(lanes & ((1u << lane) - 1))] = {32 * i + lane, weight};

@@ -3,7 +3,7 @@
 // Keys are cut at absolute positions into tiles of a page and spans of SPAN_TILES tiles. Each span starts its own
 // softmax, and spans are folded in order, so it does not matter whether one block computes them or many.
 //
-// Defined by the host: HEAD (its width), HEADS (in the cache), SHARERS (query heads for each), SPAN_TILES.
+// Defined by the host: HEAD (its width), HEADS (in the cache), SHARERS (query heads for each), SPAN_TILES, SINKS.
 #pragma once
 #include "maths.cuh"
 
@@ -34,11 +34,15 @@ struct Fold {
 struct Output {
   u8* to;
   u32 panel_rows;
+  const float* sinks;
 
-  // Writes pairs of columns, 8 apart from column `within` of a query's head.
+  // Writes pairs of columns, 8 apart from column `within` of a query's head. A sink adds its weight to the mass last. If
+  // that overflows, the output is zero, as it is in the limit.
   template <int PAIRS>
-  METHOD void write(u32 query, u32 head, u32 within, float2 (&pairs)[PAIRS], float mass) const {
+  METHOD void write(u32 query, u32 head, u32 within, float2 (&pairs)[PAIRS], const Fold& fold) const {
     const u32 row = query / SHARERS, column = (head * SHARERS + query % SHARERS) * HEAD + within;
+    float mass = fold.mass;
+    if constexpr (SINKS) mass += power_of_two(sinks[head * SHARERS + query % SHARERS] - fold.peak);
     const float inverse = 1.0f / mass;
     // Adding zero gives an exact zero one sign, whatever masked positions held.
     UNROLL for (int j = 0; j < PAIRS; j++) {

@@ -18,7 +18,7 @@ impl Fault {
     }
 }
 
-pub const FAULTS: [Fault; 13] = [
+pub const FAULTS: [Fault; 14] = [
     Fault {
         name: "a split chosen by row count",
         cases: "siblings/q4g64+q4g64+q4g64/width",
@@ -53,6 +53,13 @@ pub const FAULTS: [Fault; 13] = [
         file: "attention.cu",
         right: "key % 2) >= seen.count",
         wrong: "key % 2) > seen.count",
+    },
+    Fault {
+        name: "one sink for the heads that share keys",
+        cases: "attend/sinks/window128/accuracy",
+        file: "spans.cuh",
+        right: "sinks[head * SHARERS + query % SHARERS]",
+        wrong: "sinks[head * SHARERS]",
     },
     Fault {
         name: "spans folded backwards",

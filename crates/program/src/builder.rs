@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::{
-    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, Experts, FoldId, FoldSpec, Matrix, Node, Op,
-    PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, Value, Vector,
+    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, ExpertBiases, Experts, FoldId, FoldSpec, Matrix,
+    Node, Op, PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, Value, Vector,
 };
 
 /// Ops do not return errors, so that a family reads like its formulas: the first misfit is kept, and
@@ -90,19 +90,34 @@ impl Builder {
         let (width, head, pairs) = (self.width(input), rotary.head_width, rotary.frequencies.len());
         let fits = divides(head, width) && pairs > 0 && 2 * pairs <= head;
         self.require(fits, || format!("cannot rotate {pairs} pairs in heads of {head} over {width} columns"));
+        let grows_in_steps =
+            rotary.growth.as_ref().is_none_or(|growth| growth.period > 0 && !growth.factors.is_empty());
+        self.require(grows_in_steps, || "a rotation's growth needs a period and a factor".to_owned());
         self.push(width, Op::Rope { input, rotary })
     }
 
     /// Stores `key` and `value` in a new cache, which later layers may read too, and attends over it.
     pub fn attend(
         &mut self,
-        [query, key, value]: [Value; 3],
+        inputs: [Value; 3],
         head_width: usize,
         window: Option<usize>,
         scale: f32,
     ) -> (Value, CacheId) {
+        self.attend_with_sinks(inputs, head_width, window, scale, None)
+    }
+
+    /// As [`attend`](Self::attend), with [`Attend::sinks`].
+    pub fn attend_with_sinks(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        head_width: usize,
+        window: Option<usize>,
+        scale: f32,
+        sinks: Option<Vector>,
+    ) -> (Value, CacheId) {
         let cache = self.push_cache([key, value], head_width, window);
-        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale }), cache)
+        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale, sinks }), cache)
     }
 
     pub(crate) fn push_cache(&mut self, [key, value]: [Value; 2], head_width: usize, window: Option<usize>) -> CacheId {
@@ -120,7 +135,7 @@ impl Builder {
 
     /// Attends over the keys and values of an earlier [`attend`](Self::attend).
     pub fn attend_shared(&mut self, query: Value, cache: CacheId, scale: f32) -> Value {
-        self.push_attend(Attend { query, fresh: None, cache, scale })
+        self.push_attend(Attend { query, fresh: None, cache, scale, sinks: None })
     }
 
     fn push_attend(&mut self, attend: Attend) -> Value {
@@ -132,6 +147,8 @@ impl Builder {
         let (width, CacheSpec { heads, head_width, .. }) = (self.width(attend.query), self.caches[attend.cache.0]);
         let fits = divides(heads * head_width, width);
         self.require(fits, || format!("{width} query columns do not share {heads} heads of {head_width} evenly"));
+        let sinks_fit = attend.sinks.as_ref().is_none_or(|sinks| sinks.len() * head_width == width);
+        self.require(sinks_fit, || format!("the sinks do not fit {width} query columns in heads of {head_width}"));
         width
     }
 
@@ -169,6 +186,8 @@ impl Builder {
         self.require((1..=experts).contains(&active), || format!("cannot route to {active} of {experts} experts"));
         let bias_fits = route.selection_bias.as_ref().is_none_or(|bias| bias.len() == experts);
         self.require(bias_fits, || format!("the selection bias does not fit {experts} experts"));
+        let scales_fit = route.expert_scales.as_ref().is_none_or(|scales| scales.len() == experts);
+        self.require(scales_fit, || format!("the scales do not fit {experts} experts"));
         self.push(experts, Op::Route(route))
     }
 
@@ -185,6 +204,11 @@ impl Builder {
                 self.require(fits, || format!("{matrix:?} should be {shape:?} {}", list[0].format()));
             }
         }
+        let is_plain = experts.biases.is_none() && experts.clamp.is_none();
+        self.require(is_plain || experts.gate.is_some(), || "only gated experts have biases or a clamp".to_owned());
+        let fit = |ExpertBiases { gate, up, down }: &_| [gate.len(), up.len(), down.len()] == [hidden, hidden, width];
+        let biases_fit = experts.biases.as_ref().is_none_or(|all| all.len() == count && all.iter().all(fit));
+        self.require(biases_fit, || format!("the biases do not fit {count} experts of {hidden} by {width}"));
         self.push(width, Op::Experts(experts))
     }
 

@@ -40,7 +40,8 @@ pub use exchange::{Exchange, RankBackend};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
 pub use matrix::{Matrix, MatrixSource, Vector};
 pub use op::{
-    Activation, Attend, CacheId, Conv, Experts, FoldId, Op, Recur, RecurRule, Rotary, Route, RouteScore, Value,
+    Activation, Attend, CacheId, Conv, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op, Recur, RecurRule, Rotary,
+    Route, RouteScore, Value,
 };
 pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};

@@ -84,6 +84,10 @@ pub enum Op {
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
+    /// `x * sigmoid(slope * x)`.
+    Swish {
+        slope: f32,
+    },
     /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
     GeluTanh,
     Sigmoid,
@@ -108,6 +112,15 @@ pub struct Rotary {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine (YaRN's attention factor).
     pub magnitude: f32,
+    /// Multiplies `magnitude`.
+    pub growth: Option<Growth>,
+}
+
+/// A factor that changes in steps along the positions: `factors[position / period]`, and the last from there on.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Growth {
+    pub period: usize,
+    pub factors: Vec<f32>,
 }
 
 /// Causal `softmax(scale * q . k) * v`. Query head `h` reads cache head `h / (query heads / cache heads)`.
@@ -118,6 +131,8 @@ pub struct Attend {
     pub fresh: Option<(Value, Value)>,
     pub cache: CacheId,
     pub scale: f32,
+    /// For each query head, one more score in its softmax. It is not scaled, and its value is zero.
+    pub sinks: Option<Vector>,
 }
 
 /// Causal depthwise convolution: `bias[c] + sum_j weight[c * taps + j] * x[t - (taps - 1) + j, c]`.
@@ -156,8 +171,8 @@ pub enum RecurRule {
 }
 
 /// A weight for each expert: zero except for the `active` experts with the largest `score + selection_bias`, ties to
-/// the lower expert. A chosen expert gets `scale * score`, over the sum of the chosen scores if `normalise`.
-/// A row with a non-finite logit gives NaN to the first `active` experts.
+/// the lower expert. A chosen expert gets its score, over the sum of the chosen scores if `normalise`, times
+/// [`scale_of`](Self::scale_of) it. A row with a non-finite logit gives NaN to the first `active` experts.
 #[derive(Debug, Clone)]
 pub struct Route {
     pub logits: Value,
@@ -166,6 +181,8 @@ pub struct Route {
     pub selection_bias: Option<Vector>,
     pub normalise: bool,
     pub scale: f32,
+    /// A further factor for each expert.
+    pub expert_scales: Option<Vector>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -187,6 +204,50 @@ pub struct Experts {
     pub gate: Option<Vec<Matrix>>,
     pub up: Vec<Matrix>,
     pub down: Vec<Matrix>,
+    /// One for each expert. Only gated experts have biases or a clamp.
+    pub biases: Option<Vec<ExpertBiases>>,
+    pub clamp: Option<GateClamp>,
+}
+
+/// What one expert adds to each of its products.
+#[derive(Debug, Clone)]
+pub struct ExpertBiases {
+    pub gate: Vector,
+    pub up: Vector,
+    pub down: Vector,
+}
+
+/// Makes a gated unit `activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`. NaN stays NaN.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct GateClamp {
+    pub limit: f32,
+    pub up_offset: f32,
+}
+
+impl GateClamp {
+    /// What the gate goes through before its activation.
+    pub fn of_gate(self) -> Activation {
+        Activation::Clamp { low: f32::NEG_INFINITY, high: self.limit }
+    }
+
+    /// What the other factor goes through before `up_offset` is added.
+    pub fn of_up(self) -> Activation {
+        Activation::Clamp { low: -self.limit, high: self.limit }
+    }
+}
+
+impl Rotary {
+    /// What multiplies the cosines and the sines at `position`.
+    pub fn magnitude_at(&self, position: usize) -> f32 {
+        let Some(Growth { period, factors }) = &self.growth else { return self.magnitude };
+        self.magnitude * factors[(position / period).min(factors.len() - 1)]
+    }
+}
+
+impl Route {
+    pub fn scale_of(&self, expert: usize) -> f32 {
+        self.expert_scales.as_ref().map_or(self.scale, |scales| self.scale * scales[expert])
+    }
 }
 
 impl Attend {

@@ -91,7 +91,8 @@ impl Interpreter<'_> {
         if let Some((key, value)) = attend.fresh {
             cache.store(self.segments, &values[key.0], &values[value.0]);
         }
-        Attention { cache, queries: &values[attend.query.0], scale: attend.scale, order }.run(self.segments)
+        let (queries, sinks) = (&values[attend.query.0], attend.sinks.as_deref());
+        Attention { cache, queries, scale: attend.scale, sinks, order }.run(self.segments)
     }
 
     fn recur(&mut self, recur: &Recur, order: RecurrenceOrder, values: &[Grid]) -> Vec<Vec<f32>> {

@@ -36,6 +36,7 @@ pub fn activate(function: Activation, x: f32) -> f32 {
     let rectified = if x < 0.0 { 0.0 } else { x };
     match function {
         Activation::Silu => x * sigmoid(x),
+        Activation::Swish { slope } => x * sigmoid(slope * x),
         Activation::GeluTanh => x * sigmoid(GELU_SLOPE * (0.044715 * x).mul_add(x * x, x)),
         Activation::Sigmoid => sigmoid(x),
         Activation::ReluSquared => rectified * rectified,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use verbatim_program::CacheSpec;
+use verbatim_program::{Attend, CacheSpec};
 
 use crate::rounding::{BF16_ERROR, Bounded, Rounding, Row, Spread, ULP, sum_error};
 
@@ -32,7 +32,7 @@ impl Cache {
         query: &[Bounded],
         spec: CacheSpec,
         visible: Range<usize>,
-        scale: f32,
+        Attend { scale, sinks, .. }: &Attend,
         rounding: Rounding,
     ) -> Row {
         if visible.is_empty() {
@@ -45,8 +45,12 @@ impl Cache {
             let first = head / sharing * spec.head_width;
             let columns = first..first + spec.head_width;
             let keys = self.keys[visible.clone()].iter().map(|row| &row[columns.clone()]);
-            let scores: Row = keys.map(|key| score(query, key, narrowing) * Bounded::exact(scale)).collect();
+            let mut scores: Row = keys.map(|key| score(query, key, narrowing) * Bounded::exact(*scale)).collect();
+            scores.extend(sinks.as_ref().map(|sinks| Bounded::exact(sinks[head])));
             let values = self.values[visible.clone()].iter().map(|row| &row[columns.clone()]);
+            // The sink's value.
+            let zeros = vec![Bounded::default(); spec.head_width];
+            let values = values.chain([zeros.as_slice()]);
             output.extend(blend(&softmax(&scores, narrowing), values, spec.head_width));
         }
         output

@@ -1,6 +1,6 @@
 //! Routing and mixtures of experts.
 
-use verbatim_program::{Activation, Experts, Matrix, Result, Route, RouteScore};
+use verbatim_program::{Activation, ExpertBiases, Experts, GateClamp, Matrix, Result, Route, RouteScore};
 
 use super::product::Weights;
 use super::{attention, rowwise};
@@ -21,7 +21,7 @@ pub fn route(route: &Route, logits: &[Bounded]) -> Row {
 
     let total = chosen.iter().fold(Bounded::default(), |sum, &expert| sum + scores[expert]);
     let share = if route.normalise { total.map(f64::recip).rounded(4.0) } else { Bounded::exact(1.0) };
-    chosen.iter().for_each(|&expert| weights[expert] = scores[expert] * share * Bounded::exact(route.scale));
+    chosen.iter().for_each(|&expert| weights[expert] = scores[expert] * share * Bounded::exact(route.scale_of(expert)));
 
     let tied = |a: usize, b: usize| logits[a] == logits[b] && logits[a].bound == 0.0 && bias(a) == bias(b);
     let clear = |a: usize, b: usize| tied(a, b) || merit(a).value - merit(b).value > merit(a).bound + merit(b).bound;
@@ -47,25 +47,39 @@ pub struct Mixture {
     gate: Option<Vec<Weights>>,
     up: Vec<Weights>,
     down: Vec<Weights>,
+    biases: Option<Vec<ExpertBiases>>,
+    clamp: Option<GateClamp>,
 }
 
 impl Mixture {
     pub fn read(op: &Experts, rounding: Rounding) -> Result<Self> {
         let read = |list: &[Matrix]| list.iter().map(|matrix| Weights::read(matrix, rounding)).collect::<Result<_>>();
         let gate = op.gate.as_deref().map(read).transpose()?;
-        Ok(Self { activation: op.activation, gate, up: read(&op.up)?, down: read(&op.down)? })
+        let (biases, clamp) = (op.biases.clone(), op.clamp);
+        Ok(Self { activation: op.activation, gate, up: read(&op.up)?, down: read(&op.down)?, biases, clamp })
     }
 
     pub fn apply(&self, input: &[Bounded], routes: &[Bounded]) -> Row {
         let mut output = vec![Bounded::default(); input.len()];
         for (expert, &weight) in routes.iter().enumerate().filter(|(_, weight)| weight.value != 0.0) {
-            let up = self.up[expert].times(input, None);
+            let biases = self.biases.as_ref().map(|all| &all[expert]);
+            let up = self.up[expert].times(input, biases.map(|own| &*own.up));
             let hidden = match &self.gate {
-                Some(gate) => rowwise::mul(&rowwise::activate(&gate[expert].times(input, None), self.activation), &up),
+                Some(gate) => self.gated(gate[expert].times(input, biases.map(|own| &*own.gate)), up),
                 None => rowwise::activate(&up, self.activation),
             };
-            output = rowwise::add(&output, &rowwise::mul(&self.down[expert].times(&hidden, None), &[weight]));
+            let result = self.down[expert].times(&hidden, biases.map(|own| &*own.down));
+            output = rowwise::add(&output, &rowwise::mul(&result, &[weight]));
         }
         output
+    }
+
+    fn gated(&self, mut gate: Row, mut up: Row) -> Row {
+        if let Some(clamp) = self.clamp {
+            gate = rowwise::activate(&gate, clamp.of_gate());
+            up = rowwise::activate(&up, clamp.of_up());
+            up.iter_mut().for_each(|up| *up = *up + Bounded::exact(clamp.up_offset));
+        }
+        rowwise::mul(&rowwise::activate(&gate, self.activation), &up)
     }
 }

@@ -129,7 +129,7 @@ impl Run<'_> {
         }
     }
 
-    fn attend(&self, Attend { query, cache, scale, .. }: &Attend, sight: Sight, row: usize) -> Row {
+    fn attend(&self, attend @ Attend { query, cache, .. }: &Attend, sight: Sight, row: usize) -> Row {
         let (spec, position) = (self.program.caches()[cache.0], self.start + row);
         let first = self.program.page_groups()[spec.group].first_visible(position).max(sight.first);
         let end = match sight.last {
@@ -137,7 +137,7 @@ impl Run<'_> {
             LastKey::Previous => position,
             LastKey::SegmentEnd => self.start + self.tokens.len(),
         };
-        self.memory.caches[cache.0].attend(&self.values[query.0][row], spec, first..end, *scale, self.rounding)
+        self.memory.caches[cache.0].attend(&self.values[query.0][row], spec, first..end, attend, self.rounding)
     }
 
     fn node(&self, node: &Node, rows: &[usize]) -> Result<Vec<Row>> {

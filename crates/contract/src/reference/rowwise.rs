@@ -40,6 +40,10 @@ pub fn activation(x: Bounded, function: Activation) -> Bounded {
     let cancelled = 8.0 * ULP;
     match function {
         Activation::Silu => x.map(|x| x * sigmoid(x)).rounded(exponential_ulps),
+        Activation::Swish { slope } => {
+            let slope = f64::from(slope);
+            x.map(|x| x * sigmoid(slope * x)).rounded(8.0 + 3.0 * (slope * x.value).abs())
+        }
         Activation::Sigmoid => x.map(sigmoid).rounded(exponential_ulps),
         Activation::GeluTanh => x
             .map(|x| x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()))
@@ -56,7 +60,7 @@ pub fn activation(x: Bounded, function: Activation) -> Bounded {
 
 pub fn rope(input: &[Bounded], rotary: &Rotary, position: usize) -> Row {
     let mut output = input.to_vec();
-    let (pairs, magnitude) = (rotary.frequencies.len(), f64::from(rotary.magnitude));
+    let (pairs, magnitude) = (rotary.frequencies.len(), f64::from(rotary.magnitude_at(position)));
     for (index, frequency) in rotary.frequencies.iter().enumerate() {
         let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
         let [sine, negated, cosine] =

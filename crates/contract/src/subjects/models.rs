@@ -114,7 +114,8 @@ fn store(s: &mut Sketch, input: Value) -> Result<CacheId> {
 fn draft_layer(s: &mut Sketch, input: Value, cache: CacheId, sight: Sight) -> Result<Value> {
     let normed = s.norm(input, WIDTH);
     let [query, key, value] = project(s, normed, [Q4; 3])?;
-    let attended = s.builder.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: 0.125 }, sight);
+    let attended =
+        s.builder.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: 0.125, sinks: None }, sight);
     let branch = s.linear(attended, WIDTH, Q4, false)?;
     let sum = s.builder.add(input, branch);
     Ok(s.norm(sum, WIDTH))
@@ -164,7 +165,14 @@ fn delta_net(s: &mut Sketch, input: Value, formats: [Format; 3]) -> Result<Value
 
 fn mixture(s: &mut Sketch, input: Value, formats: [Format; 3]) -> Result<Value> {
     let logits = s.linear(input, 6, BF16, false)?;
-    let route =
-        Route { logits, active: 2, score: RouteScore::Softmax, selection_bias: None, normalise: true, scale: 1.0 };
+    let route = Route {
+        logits,
+        active: 2,
+        score: RouteScore::Softmax,
+        selection_bias: None,
+        normalise: true,
+        scale: 1.0,
+        expert_scales: None,
+    };
     s.experts(input, route, 64, formats[1], true)
 }

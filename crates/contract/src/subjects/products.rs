@@ -1,6 +1,8 @@
 //! Embeddings, products and mixtures, in every weight format.
 
-use verbatim_program::{Activation, Experts, FloatType, Format, Matrix, Result, Route, RouteScore, Rows, Value};
+use verbatim_program::{
+    Activation, ExpertBiases, Experts, FloatType, Format, GateClamp, Matrix, Result, Route, RouteScore, Rows, Value,
+};
 
 use super::sketch::{BF16, Q4, Sketch, affine, label};
 use super::subject::Subject;
@@ -40,6 +42,8 @@ pub fn subjects() -> Vec<Subject> {
         mixture(affine(8, 32), [3, 3], [1024, 32], true),
         mixture(Format::Nvfp4, [6, 1], [96, 80], false),
         mixture(Format::Fp8Block, [4, 2], [256, 128], true),
+        clamped_mixture(BF16, Activation::Swish { slope: 1.702 }, 1.0, true),
+        clamped_mixture(Q4, Activation::Silu, 0.0, false),
     ]);
     subjects
 }
@@ -168,9 +172,34 @@ pub(super) fn mixture(
 ) -> Subject {
     Subject::new(format!("experts/{}/{active}of{count}", label(format)), move |s| {
         let (logits, input) = (s.input(count)?, s.input(width)?);
-        let route =
-            Route { logits, active, score: RouteScore::Softmax, selection_bias: None, normalise: true, scale: 1.0 };
+        let route = Route {
+            logits,
+            active,
+            score: RouteScore::Softmax,
+            selection_bias: None,
+            normalise: true,
+            scale: 1.0,
+            expert_scales: None,
+        };
         s.experts(input, route, hidden, format, gated)
+    })
+}
+
+/// The limit is low enough that about a third of the hidden columns reach it.
+fn clamped_mixture(format: Format, activation: Activation, up_offset: f32, biased: bool) -> Subject {
+    Subject::new(format!("experts/{}/clamped", label(format)), move |s| {
+        let (count, active, width, hidden) = (5, 2, 128, 192);
+        let (logits, input) = (s.input(count)?, s.input(width)?);
+        let (score, expert_scales) = (RouteScore::Softmax, Some(s.random.vector(count, 0.5, 2.0)));
+        let route = Route { logits, active, score, selection_bias: None, normalise: true, scale: 1.5, expert_scales };
+        let routes = s.builder.route(route);
+        let mut stack = |shape| (0..count).map(|_| s.random.matrix(shape, format)).collect::<Result<Vec<_>>>();
+        let (gate, up, down) = (Some(stack([hidden, width])?), stack([hidden, width])?, stack([width, hidden])?);
+        let mut bias = |length| s.random.vector(length, -1.0, 1.0);
+        let own = |_| ExpertBiases { gate: bias(hidden), up: bias(hidden), down: bias(width) };
+        let (biases, clamp) =
+            (biased.then(|| (0..count).map(own).collect()), Some(GateClamp { limit: 0.9, up_offset }));
+        Ok(s.builder.experts(Experts { input, routes, active, activation, gate, up, down, biases, clamp }))
     })
 }
 
@@ -190,6 +219,16 @@ impl Sketch {
         let gate = gated.then(|| stack([hidden, width])).transpose()?;
         let activation = if gated { Activation::Silu } else { Activation::ReluSquared };
         let routes = self.builder.route(route);
-        Ok(self.builder.experts(Experts { input, routes, active, activation, gate, up, down }))
+        Ok(self.builder.experts(Experts {
+            input,
+            routes,
+            active,
+            activation,
+            gate,
+            up,
+            down,
+            biases: None,
+            clamp: None,
+        }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use verbatim_program::{Activation, Rotary, Route, RouteScore};
+use verbatim_program::{Activation, Growth, Rotary, Route, RouteScore};
 
 use super::sketch::Sketch;
 use super::subject::Subject;
@@ -19,6 +19,7 @@ pub fn subjects() -> Vec<Subject> {
         norm(1536, 512, 512),
         norm(8192, 8192, 0),
         activate("silu", Activation::Silu),
+        activate("swish", Activation::Swish { slope: 1.702 }),
         activate("gelu", Activation::GeluTanh),
         activate("sigmoid", Activation::Sigmoid),
         activate("relu-squared", Activation::ReluSquared),
@@ -31,6 +32,7 @@ pub fn subjects() -> Vec<Subject> {
         rope([3, 64, 32], 1.0, 0),
         rope([2, 256, 32], 1.0, 261_000),
         rope([5, 80, 40], 1.14, 32_700),
+        growing_rope(),
         route([8, 2], RouteScore::Softmax, true),
         route([256, 8], RouteScore::Softmax, false),
         route([130, 6], RouteScore::Sigmoid, true),
@@ -80,7 +82,7 @@ fn add_then_norm() -> Subject {
 
 pub fn rotary(head_width: usize, pairs: usize, magnitude: f32) -> Arc<Rotary> {
     let frequencies = (0..pairs).map(|pair| 1e5f32.powf(-(pair as f32) / pairs as f32)).collect();
-    Arc::new(Rotary { head_width, frequencies, magnitude })
+    Arc::new(Rotary { head_width, frequencies, magnitude, growth: None })
 }
 
 fn rope([heads, head_width, pairs]: [usize; 3], magnitude: f32, start: usize) -> Subject {
@@ -89,6 +91,14 @@ fn rope([heads, head_width, pairs]: [usize; 3], magnitude: f32, start: usize) ->
         Ok(s.builder.rope(input, rotary(head_width, pairs, magnitude)))
     };
     Subject { start, ..Subject::new(format!("rope/{pairs}in{head_width}/from{start}"), ops) }
+}
+
+/// The stream passes the last factor's period.
+fn growing_rope() -> Subject {
+    Subject::new("rope/growing", |s| {
+        let (input, growth) = (s.input(128)?, Some(Growth { period: 70, factors: vec![1.0, 1.3, 0.4] }));
+        Ok(s.builder.rope(input, Arc::new(Rotary { growth, ..Arc::unwrap_or_clone(rotary(64, 32, 1.14)) })))
+    })
 }
 
 /// A third of the rows are all ties, or draw on so few values that ties straddle the cut.
@@ -110,6 +120,7 @@ fn route([experts, active]: [usize; 2], score: RouteScore, normalise: bool) -> S
             selection_bias,
             normalise,
             scale: if biased { 2.5 } else { 1.0 },
+            expert_scales: None,
         }))
     })
 }

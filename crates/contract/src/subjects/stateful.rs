@@ -22,6 +22,8 @@ pub fn subjects() -> Vec<Subject> {
         attend([1, 4, 64], Some(64), 300),
         attend([1, 2, 64], Some(256), 800),
         attend([1, 1, 128], Some(257), 700),
+        sinks([2, 3, 64], None, 600),
+        sinks([1, 8, 64], Some(128), 300),
         shared_cache(None),
         shared_cache(Some(100)),
         norm_rope_attend([2, 2, 64], 32),
@@ -55,6 +57,16 @@ fn attend([heads, sharing, head_width]: [usize; 3], window: Option<usize>, lengt
     };
     Subject { length, ..Subject::new(format!("attend/{heads}x{sharing}x{head_width}/{}", window_label(window)), ops) }
         .stateful()
+}
+
+/// The sinks run from one that weighs nothing to one that outweighs all the keys.
+fn sinks([heads, sharing, head_width]: [usize; 3], window: Option<usize>, length: usize) -> Subject {
+    let ops = move |s: &mut Sketch| {
+        let inputs = s.inputs([heads * sharing * head_width, heads * head_width, heads * head_width])?;
+        let sinks = [5.0, -200.0, 7.5, 2.0, 30.0, 6.25, 0.0, 9.0][..heads * sharing].into();
+        Ok(s.builder.attend_with_sinks(inputs, head_width, window, sharp(head_width), Some(sinks)).0)
+    };
+    Subject { length, ..Subject::new(format!("attend/sinks/{}", window_label(window)), ops) }.stateful()
 }
 
 fn shared_cache(window: Option<usize>) -> Subject {

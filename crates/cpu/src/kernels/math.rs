@@ -70,6 +70,7 @@ pub fn activate(vectors: Vectors, function: Activation, values: &mut [f32]) {
 fn apply<V: Simd>(v: V, function: Activation, values: &mut [f32]) {
     match function {
         Activation::Silu => map_columns!(v, values, (x = values) => times_sigmoid(v, x, x)),
+        Activation::Swish { slope } => map_columns!(v, values, (x = values) => times_sigmoid(v, x, v.splat(slope) * x)),
         Activation::Sigmoid => map_columns!(v, values, (x = values) => times_sigmoid(v, v.splat(1.0), x)),
         Activation::GeluTanh => {
             // (1 + tanh(u)) / 2 is sigmoid(2u).

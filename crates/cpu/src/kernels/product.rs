@@ -13,7 +13,7 @@ use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
 use crate::panels::Panels;
-use crate::plan::{Factor, Product};
+use crate::plan::{Factor, Partner, Product};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 /// A band of rows goes through all of a matrix before the next one starts, so its inputs should stay in cache...
@@ -95,16 +95,25 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
     }
     let stride = Shape { rows: 1, width: columns.len() }.stride();
     with_scratch(job.rows.len() * stride, |partners| {
-        if let Some(factor) = times {
+        if let Some(Partner { factor, .. }) = times {
             // SAFETY: the scratch has room for as many rows and columns.
             unsafe { Patch::new(frame, job, factor, panels, partners.as_mut_ptr(), stride) }.multiply();
         }
-        for (row, partner) in job.rows.clone().zip(partners.chunks(stride)) {
+        for (row, partner) in job.rows.clone().zip(partners.chunks_mut(stride)) {
             // SAFETY: the same part of the output as above. An earlier kernel wrote the residual.
             let (sums, residual) =
                 unsafe { (output.part_mut(row, columns.clone()), residual.map(|value| frame.grid(value).row(row))) };
             if let Some(bias) = bias {
                 add(frame, &bias[columns.clone()], sums);
+            }
+            let partner = &mut partner[..columns.len()];
+            if let Some(Partner { bias: Some(bias), .. }) = times {
+                add(frame, &bias[columns.clone()], partner);
+            }
+            if let Some(Partner { clamp: Some(clamp), .. }) = times {
+                activate(frame.vectors, clamp.of_gate(), sums);
+                activate(frame.vectors, clamp.of_up(), partner);
+                vectorised!(frame.vectors, v => map_columns!(v, partner, (up = partner) => up + v.splat(clamp.up_offset)));
             }
             if let Some(function) = activation {
                 activate(frame.vectors, *function, sums);

@@ -24,7 +24,7 @@ pub fn route(frame: &Frame, route: &Route, logits: &[f32], weights: &mut [f32]) 
     let total = if route.normalise { chosen.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
     weights.fill(0.0);
     for expert in chosen {
-        weights[expert] = route.scale * (scores[expert] / total);
+        weights[expert] = route.scale_of(expert) * (scores[expert] / total);
     }
 }
 

@@ -83,9 +83,10 @@ fn norm<V: Simd>(v: V, input: &[f32], group: usize, epsilon: f32, weight: Option
 
 fn angles(rotary: &Rotary, position: usize, output: &mut [f32]) {
     let (cosines, sines) = output.split_at_mut(rotary.frequencies.len());
+    let magnitude = rotary.magnitude_at(position);
     for ((frequency, cosine), sine) in rotary.frequencies.iter().zip(cosines).zip(sines) {
         let (sin, cos) = libm::sincosf(position as f32 * frequency);
-        (*cosine, *sine) = (cos * rotary.magnitude, sin * rotary.magnitude);
+        (*cosine, *sine) = (cos * magnitude, sin * magnitude);
     }
 }
 

@@ -90,6 +90,10 @@ parameters! {
         output: Pointer<f32> as Written,
         pairs: usize,
         magnitude: f32,
+        /// A further factor for each `period` positions. That at index `last_period` holds from there on.
+        growth: Option<Pointer<f32>>,
+        period: usize,
+        last_period: usize,
     }
 
     EmbedArguments as EMBED_PARAMETERS {
@@ -149,6 +153,8 @@ parameters! {
         /// Of the scores, times log2(e).
         scale: f32,
         window: usize,
+        /// For each query head, times log2(e).
+        sinks: Option<Pointer<f32>>,
         partials: Pointer<f32> as Written,
         /// Panels of `output_panel_rows` rows, or rows of f32 if that is 0.
         output: Pointer<u8> as Written,
@@ -158,6 +164,7 @@ parameters! {
     /// As for attention.
     MergeArguments as MERGE_PARAMETERS {
         kind: usize,
+        sinks: Option<Pointer<f32>>,
         partials: Pointer<f32>,
         output: Pointer<u8> as Written,
         output_panel_rows: usize,
@@ -190,6 +197,8 @@ parameters! {
         plane: usize,
         biases: Pointer<f32>,
         scale: f32,
+        /// One for each expert, in place of `scale`.
+        scales: Option<Pointer<f32>>,
         weights: Pointer<f32> as Written,
         weight_stride: usize,
         choices: Pointer<Choice> as Written,

@@ -41,6 +41,7 @@ pub fn float_literal(value: f32) -> String {
 pub fn activation_call(function: Activation, x: &str) -> String {
     match function {
         Activation::Silu => format!("silu({x})"),
+        Activation::Swish { slope } => format!("swish({x}, {})", float_literal(slope)),
         Activation::GeluTanh => format!("gelu_tanh({x})"),
         Activation::Sigmoid => format!("sigmoid({x})"),
         Activation::ReluSquared => format!("relu_squared({x})"),

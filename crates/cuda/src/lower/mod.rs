@@ -166,8 +166,7 @@ impl Lowering<'_, '_> {
         } else {
             AttentionOutput::Floats(self.output_floats(value))
         };
-        let stage =
-            Attention::new(&mut self.memory, &mut self.attention_kinds, kind, attend.cache, attend.scale, output)?;
+        let stage = Attention::new(&mut self.memory, &mut self.attention_kinds, kind, attend, output)?;
 
         let mut sinks = vec![Sink::Queries { query: attend.query, panels: stage.queries, head_width, sharers }];
         if let Some((key, fresh_value)) = attend.fresh {

@@ -63,7 +63,7 @@ impl<'a> Lowering<'a, '_> {
             fp8_inputs: input.scales.is_some(),
         };
         let rows = self.program.node(pair.gate.input).rows;
-        let epilogue = Epilogue::Activated(activation, self.output_panels(pair.output));
+        let epilogue = Epilogue::Activated(activation, None, self.output_panels(pair.output));
         self.stages.push(Product::new(self.memory.weights, pack, rows, input, epilogue));
     }
 

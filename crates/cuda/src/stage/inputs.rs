@@ -55,6 +55,9 @@ pub struct Angles {
     frequencies: Pointer<f32>,
     pairs: usize,
     magnitude: f32,
+    growth: Option<Pointer<f32>>,
+    period: usize,
+    last_period: usize,
     pub output: Pointer<f32>,
 }
 
@@ -65,7 +68,10 @@ impl Angles {
         let pairs = rotary.frequencies.len();
         let frequencies = memory.weights.constant(&rotary.frequencies);
         let output = memory.scratch.floats(RowSet::All, 2 * pairs).first;
-        Self { frequencies, pairs, magnitude: rotary.magnitude, output }
+        let growth = rotary.growth.as_ref();
+        let (period, last_period) = growth.map_or((1, 0), |growth| (growth.period, growth.factors.len() - 1));
+        let growth = growth.map(|growth| memory.weights.constant(&growth.factors));
+        Self { frequencies, pairs, magnitude: rotary.magnitude, growth, period, last_period, output }
     }
 }
 
@@ -75,8 +81,9 @@ impl Stage for Angles {
     }
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
-        let Self { frequencies, pairs, magnitude, output } = *self;
+        let Self { frequencies, pairs, magnitude, growth, period, last_period, output } = *self;
         let grid = Grid::new([context.shape.rows, 1], Self::THREADS);
-        vec![Launch::new(ANGLES, &Defines::default(), grid, AnglesArguments { frequencies, output, pairs, magnitude })]
+        let arguments = AnglesArguments { frequencies, output, pairs, magnitude, growth, period, last_period };
+        vec![Launch::new(ANGLES, &Defines::default(), grid, arguments)]
     }
 }

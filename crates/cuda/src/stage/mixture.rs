@@ -48,6 +48,8 @@ pub struct Routing {
     logits: Floats,
     biases: Pointer<f32>,
     scale: f32,
+    /// In place of `scale`, if each expert has its own.
+    scales: Option<Pointer<f32>>,
     /// The op's own value: a weight for every expert.
     weights: Floats,
     pub routes: Routes,
@@ -61,14 +63,17 @@ impl Routing {
         }
         let defines = defines(experts, active)
             .flag("SOFTMAX", route.score == RouteScore::Softmax)
-            .flag("NORMALISE", route.normalise);
+            .flag("NORMALISE", route.normalise)
+            .flag("OWN_SCALES", route.expert_scales.is_some());
         let biases = memory.weights.constant(route.selection_bias.as_deref().unwrap_or(&vec![0.0; experts]));
+        let scales: Vec<f32> = (0..experts).map(|expert| route.scale_of(expert)).collect();
+        let scales = route.expert_scales.is_some().then(|| memory.weights.constant(&scales));
         let routes = Routes {
             choices: memory.scratch.for_each_row(rows, active),
             places: memory.scratch.for_each_row(rows, active),
             batches: memory.scratch.for_each_row(rows, active),
         };
-        Ok(Self { rows, active, defines, logits, biases, scale: route.scale, weights, routes })
+        Ok(Self { rows, active, defines, logits, biases, scale: route.scale, scales, weights, routes })
     }
 }
 
@@ -86,6 +91,7 @@ impl Stage for Routing {
             plane: self.logits.plane(shape, self.rows),
             biases: self.biases,
             scale: self.scale,
+            scales: self.scales,
             weights: self.weights.first,
             weight_stride: self.weights.stride,
             choices: self.routes.choices,
@@ -128,14 +134,19 @@ fn sorted_rows(choices: usize, experts: usize) -> usize {
 impl Mixture {
     pub fn new(memory: &mut Reservations, rows: RowSet, op: &Experts, input: Panels, routes: Routes) -> Self {
         let (experts, active) = (op.up.len(), op.active);
-        let inward = match &op.gate {
+        let mut inward = match &op.gate {
             Some(gates) => {
                 let pairs = gates.iter().zip(&op.up).flat_map(|(gate, up)| [gate.clone(), up.clone()]);
                 Pack { interleaved: true, ..Pack::stacked(pairs) }
             }
             None => Pack::stacked(op.up.iter().cloned()),
         };
-        let outward = Pack::stacked(op.down.iter().cloned());
+        let mut outward = Pack::stacked(op.down.iter().cloned());
+        for (expert, biases) in op.biases.iter().flatten().enumerate() {
+            inward.members[2 * expert].bias = Some(biases.gate.clone());
+            inward.members[2 * expert + 1].bias = Some(biases.up.clone());
+            outward.members[expert].bias = Some(biases.down.clone());
+        }
         let (input_panels, hidden_panels) = (inward.blocks(), outward.blocks());
 
         let most_rows = sorted_rows(memory.scratch.most(rows) * active, experts);
@@ -155,7 +166,7 @@ impl Mixture {
                 inward,
                 rows,
                 sorted.into(),
-                Epilogue::Activated(op.activation, hidden),
+                Epilogue::Activated(op.activation, op.clamp, hidden),
             ),
             outward: Product::new(memory.weights, outward, rows, hidden.into(), Epilogue::Sums(outputs)),
             outputs: ExpertOutputs { outputs, routes },

@@ -95,7 +95,11 @@ impl Attention {
                 self.scale,
             ));
         };
-        Ok((net.ops.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale }, sight), cache))
+        Ok((
+            net.ops
+                .attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale, sinks: None }, sight),
+            cache,
+        ))
     }
 
     /// Stores the keys and values of `x`, and returns the attention that a draft pass has over them.
@@ -113,7 +117,9 @@ impl Attention {
         let query = self.position(net, &format!("{at}.q_norm"), query)?;
         Ok(match self.drafting {
             None => net.ops.attend_shared(query, cache, self.scale),
-            Some((_, sight)) => net.ops.attend_with(Attend { query, fresh: None, cache, scale: self.scale }, sight),
+            Some((_, sight)) => {
+                net.ops.attend_with(Attend { query, fresh: None, cache, scale: self.scale, sinks: None }, sight)
+            }
         })
     }
 

@@ -35,7 +35,15 @@ impl Mixture {
         let weight = net.weights.matrix(&format!("{at}.gate"), [self.count, net.ops.width(x)], Role::Delicate)?;
         let (logits, Self { active, normalise, .. }) = (net.ops.linear(x, weight, None), *self);
         net.declared.sizes(at, "active and normalised", &[active, usize::from(normalise)]);
-        Ok(Route { logits, active, score: RouteScore::Softmax, selection_bias: None, normalise, scale: 1.0 })
+        Ok(Route {
+            logits,
+            active,
+            score: RouteScore::Softmax,
+            selection_bias: None,
+            normalise,
+            scale: 1.0,
+            expert_scales: None,
+        })
     }
 
     /// SwiGLU experts with softmax routing.
@@ -48,7 +56,17 @@ impl Mixture {
         let down =
             net.weights.experts(&names(at, "down_proj", "down_proj", ("down_proj", 0, 1)), self.count, outward)?;
         let (routes, active, activation) = (net.ops.route(route), self.active, Activation::Silu);
-        Ok(net.ops.experts(Experts { input: x, routes, active, activation, gate: Some(gate), up, down }))
+        Ok(net.ops.experts(Experts {
+            input: x,
+            routes,
+            active,
+            activation,
+            gate: Some(gate),
+            up,
+            down,
+            biases: None,
+            clamp: None,
+        }))
     }
 
     /// Experts that compute `down(activation(up x))`.
@@ -57,7 +75,17 @@ impl Mixture {
         let up = net.weights.experts(&names(at, "up_proj", "fc1", ("up_proj", 0, 1)), self.count, inward)?;
         let down = net.weights.experts(&names(at, "down_proj", "fc2", ("down_proj", 0, 1)), self.count, outward)?;
         let routes = net.ops.route(route);
-        Ok(net.ops.experts(Experts { input: x, routes, active: self.active, activation, gate: None, up, down }))
+        Ok(net.ops.experts(Experts {
+            input: x,
+            routes,
+            active: self.active,
+            activation,
+            gate: None,
+            up,
+            down,
+            biases: None,
+            clamp: None,
+        }))
     }
 
     fn shapes(&self, net: &Net, x: Value) -> [[usize; 2]; 2] {

@@ -7,7 +7,7 @@ use super::cut::Columns;
 use super::heads::Heads;
 use super::placement::{Need, Placement, Splitting};
 use crate::share::Origin;
-use crate::{CacheSpec, Conv, Experts, FoldSpec, Matrix, Node, Op, Partition, Program, Result, ShareOp, Value};
+use crate::{Attend, CacheSpec, Conv, Experts, FoldSpec, Matrix, Node, Op, Partition, Program, Result, ShareOp, Value};
 
 /// `whole` is the program that is being split.
 pub fn write_share(
@@ -130,6 +130,11 @@ impl Writer<'_> {
                 Op::Norm { input, group, epsilon, weight: Some(own.select(&weight, 1)) }
             }
             Op::Scale { input, factors } if factors.len() != 1 => Op::Scale { input, factors: own.select(&factors, 1) },
+            Op::Attend(attend) => {
+                let head_width = self.caches[attend.cache.0].head_width;
+                let heads = Columns::new(own.runs().map(|run| run.start / head_width..run.end / head_width));
+                Op::Attend(Attend { sinks: attend.sinks.as_ref().map(|sinks| heads.select(sinks, 1)), ..attend })
+            }
             Op::Conv(Conv { input, taps, weight, bias, fold }) => {
                 let (weight, bias) = (own.select(&weight, taps), bias.map(|bias| own.select(&bias, 1)));
                 Op::Conv(Conv { input, taps, weight, bias, fold })
@@ -137,8 +142,9 @@ impl Writer<'_> {
             Op::Experts(all) => {
                 let experts = Partition::even(all.up.len(), 1, self.splitting.ranks).expect("each rank has an expert");
                 let keep = |list: &[Matrix]| list[experts.of(self.rank)].to_vec();
-                let held =
-                    Experts { gate: all.gate.as_deref().map(keep), up: keep(&all.up), down: keep(&all.down), ..all };
+                let (gate, up, down) = (all.gate.as_deref().map(keep), keep(&all.up), keep(&all.down));
+                let biases = all.biases.as_ref().map(|biases| biases[experts.of(self.rank)].to_vec());
+                let held = Experts { gate, up, down, biases, ..all };
                 Op::Share(ShareOp::Experts { held, experts })
             }
             op @ (Op::Norm { .. }
@@ -148,7 +154,6 @@ impl Writer<'_> {
             | Op::Scale { .. }
             | Op::Columns { .. }
             | Op::Rope { .. }
-            | Op::Attend(_)
             | Op::Recur(_)
             | Op::Route(_)
             | Op::Draft(_)

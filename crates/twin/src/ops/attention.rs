@@ -109,6 +109,7 @@ pub struct Attention<'a> {
     pub cache: &'a Cache,
     pub queries: &'a Grid,
     pub scale: f32,
+    pub sinks: Option<&'a [f32]>,
     /// Its tiles are pages.
     pub order: AttentionOrder,
 }
@@ -119,8 +120,10 @@ impl Attention<'_> {
         let folds: Vec<_> = tasks.par_iter().map(|task| self.fold_spans(task)).collect();
         let mut output = Grid::zeros(self.queries.height(), self.queries.width());
         for (query, fold) in tasks.iter().flat_map(|task| &task.queries).zip(folds.iter().flatten()) {
+            let sink = self.sinks.map(|sinks| sinks[query.first_column / self.cache.spec.head_width]);
+            let mass = sink.map_or(fold.mass, |sink| fold.mass + ex2(sink * LOG2_E - fold.peak));
             for (result, sum) in output.row_mut(query.row)[query.first_column..].iter_mut().zip(&fold.sums) {
-                *result = sum.mul_add(1.0 / fold.mass, 0.0);
+                *result = sum.mul_add(1.0 / mass, 0.0);
             }
         }
         output

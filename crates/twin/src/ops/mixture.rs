@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use verbatim_program::{Experts, Matrix, Result, Route, RouteScore};
+use verbatim_program::{Experts, Matrix, Result, Route, RouteScore, Vector};
 
 use super::product::{Sums, linear};
 use crate::grid::Grid;
@@ -31,13 +31,15 @@ pub fn route(route: &Route, logits: &[f32], lanes: usize) -> Vec<f32> {
     chosen.iter().for_each(|&expert| weights[expert] = scores[expert]);
     let total = if route.normalise { dealt_sum(&weights, lanes, 1) } else { 1.0 };
     for expert in chosen {
-        weights[expert] = if total == 0.0 { 0.0 } else { route.scale * (scores[expert] / total) };
+        weights[expert] = if total == 0.0 { 0.0 } else { route.scale_of(expert) * (scores[expert] / total) };
     }
     weights
 }
 
 pub fn experts(experts: &Experts, input: &Grid, routes: &Grid) -> Result<Grid> {
-    let product = |input: &Grid, matrix: &Matrix| linear(input, matrix, None, Sums::ONE_CHAIN);
+    let product = |input: &Grid, matrix: &Matrix, bias: Option<&Vector>| {
+        linear(input, matrix, bias.map(Vector::as_ref), Sums::ONE_CHAIN)
+    };
     let mut output = Grid::zeros(input.height(), input.width());
     for expert in 0..routes.width() {
         let rows: Vec<usize> = (0..input.height()).filter(|&row| routes.row(row)[expert] != 0.0).collect();
@@ -45,17 +47,26 @@ pub fn experts(experts: &Experts, input: &Grid, routes: &Grid) -> Result<Grid> {
             continue;
         }
         let routed = input.select_rows(&rows);
-        let up = product(&routed, &experts.up[expert])?;
+        let biases = experts.biases.as_ref().map(|all| &all[expert]);
+        let up = product(&routed, &experts.up[expert], biases.map(|own| &own.up))?;
         let hidden = match &experts.gate {
-            Some(gates) => {
-                product(&routed, &gates[expert])?.combine(&up, |gate, up| activate(experts.activation, gate) * up)
-            }
+            Some(gates) => product(&routed, &gates[expert], biases.map(|own| &own.gate))?
+                .combine(&up, |gate, up| gated(experts, gate, up)),
             None => up.map(|up| activate(experts.activation, up)),
         };
-        for (&row, results) in rows.iter().zip(product(&hidden, &experts.down[expert])?.rows()) {
+        let outputs = product(&hidden, &experts.down[expert], biases.map(|own| &own.down))?;
+        for (&row, results) in rows.iter().zip(outputs.rows()) {
             let weight = routes.row(row)[expert];
             output.row_mut(row).iter_mut().zip(results).for_each(|(sum, &result)| *sum = weight.mul_add(result, *sum));
         }
     }
     Ok(output)
+}
+
+fn gated(experts: &Experts, gate: f32, up: f32) -> f32 {
+    let (gate, up) = match experts.clamp {
+        Some(clamp) => (activate(clamp.of_gate(), gate), activate(clamp.of_up(), up) + clamp.up_offset),
+        None => (gate, up),
+    };
+    activate(experts.activation, gate) * up
 }

@@ -31,8 +31,9 @@ pub fn scale(input: &Grid, factors: &[f32]) -> Grid {
 pub fn rope(input: &Grid, rotary: &Rotary, positions: &[usize]) -> Grid {
     let (mut output, pairs) = (input.clone(), rotary.frequencies.len());
     for (row, &position) in positions.iter().enumerate() {
+        let magnitude = rotary.magnitude_at(position);
         for (pair, frequency) in rotary.frequencies.iter().enumerate() {
-            let [cosine, sine] = cosine_and_sine(position as f32 * frequency).map(|value| value * rotary.magnitude);
+            let [cosine, sine] = cosine_and_sine(position as f32 * frequency).map(|value| value * magnitude);
             for head in output.row_mut(row).chunks_exact_mut(rotary.head_width) {
                 let (first, second) = (head[pair], head[pairs + pair]);
                 head[pair] = (-second).mul_add(sine, first * cosine);

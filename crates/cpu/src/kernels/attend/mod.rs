@@ -52,6 +52,7 @@ struct Attention<'a> {
     window: PageGroup,
     sight: Sight,
     scale: f32,
+    sinks: Option<&'a [f32]>,
     query: Grid<'a>,
     /// Keys and values that tasks store just before reading them. Only if every bundle has all its segment's rows.
     unstored: Option<[Grid<'a>; 2]>,
@@ -67,8 +68,9 @@ pub fn run(frame: &Frame, attend: &Attend, sight: Sight, spans: Value, output: V
     let window = frame.pass.program.page_groups()[cache.spec.group];
     let sharers = query.shape.width / (cache.spec.heads * cache.spec.head_width);
     let unstored = attend.fresh.map(|(keys, values)| [frame.grid(keys), frame.grid(values)]);
+    let (scale, sinks) = (attend.scale, attend.sinks.as_deref());
     let mut attention =
-        Attention { frame, cache, window, sight, scale: attend.scale, query, unstored, summaries, output, sharers };
+        Attention { frame, cache, window, sight, scale, sinks, query, unstored, summaries, output, sharers };
 
     let (bundles, summary_count) = attention.bundles();
     if let Some(fresh) = attention.unstored.take_if(|_| bundles.len() > frame.segments.len() * cache.spec.heads) {
@@ -221,7 +223,9 @@ impl<'a> Attention<'a> {
 
     fn finish(&self, bundle: &Bundle, query: usize, total: &[f32]) {
         let (row, columns) = self.place(bundle, query);
+        let sharer = if self.frame.has(Fault::SharedSink) { 0 } else { query % self.sharers };
+        let sink = self.sinks.map(|sinks| sinks[bundle.head * self.sharers + sharer]);
         // SAFETY: a bundle's queries belong to one task.
-        Summary::finish(self.frame.vectors, total, unsafe { self.output.part_mut(row, columns) });
+        Summary::finish(self.frame.vectors, total, sink, unsafe { self.output.part_mut(row, columns) });
     }
 }

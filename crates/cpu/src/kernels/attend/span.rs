@@ -44,8 +44,10 @@ impl Summary {
         total[Self::LARGEST] = largest;
     }
 
-    pub fn finish(vectors: Vectors, total: &[f32], output: &mut [f32]) {
-        vectorised!(vectors, v => map_columns!(v, output, (sum = total[LANES..]) => sum / v.splat(total[Self::MASS])));
+    /// A `sink` adds its weight to the mass last. If that overflows, the output is zero, as it is in the limit.
+    pub fn finish(vectors: Vectors, total: &[f32], sink: Option<f32>, output: &mut [f32]) {
+        let mass = sink.map_or(total[Self::MASS], |sink| total[Self::MASS] + libm::expf(sink - total[Self::LARGEST]));
+        vectorised!(vectors, v => map_columns!(v, output, (sum = total[LANES..]) => sum / v.splat(mass)));
     }
 }
 

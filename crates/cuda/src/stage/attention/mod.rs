@@ -7,7 +7,7 @@ pub mod work;
 
 use std::f32::consts::LOG2_E;
 
-use verbatim_program::{CacheId, CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
+use verbatim_program::{Attend, CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
 
 use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles};
 use crate::kernel::argument::Pointer;
@@ -101,6 +101,8 @@ pub struct Attention {
     cache: Pointer<u8>,
     page_bytes: u64,
     scale: f32,
+    /// In units of log2.
+    sinks: Option<Pointer<f32>>,
     partials: Pointer<f32>,
     output: AttentionOutput,
 }
@@ -111,8 +113,7 @@ impl Attention {
         memory: &mut Reservations,
         kinds: &mut Vec<AttentionKind>,
         kind: AttentionKind,
-        cache: CacheId,
-        scale: f32,
+        &Attend { cache, scale, ref sinks, .. }: &Attend,
         output: AttentionOutput,
     ) -> Result<Self> {
         let CacheSpec { heads, head_width, group } = kind.cache;
@@ -126,6 +127,7 @@ impl Attention {
         if kinds.len() > MOST_ATTENTION_KINDS {
             return Err(Error::Unsupported(format!("more than {MOST_ATTENTION_KINDS} shapes of attention on CUDA")));
         }
+        let sinks: Option<Vec<f32>> = sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         Ok(Self {
             kind,
             kind_index,
@@ -133,6 +135,7 @@ impl Attention {
             cache: memory.state.cache(cache, group),
             page_bytes: memory.state.page_bytes(group),
             scale,
+            sinks: sinks.map(|sinks| memory.weights.constant(&sinks)),
             partials: memory.scratch.array(kind.most_partials(&memory.limits) * kind.partial_floats()),
             output,
         })
@@ -145,6 +148,7 @@ impl Attention {
             .with("HEADS", self.kind.cache.heads)
             .with("SHARERS", self.kind.sharers)
             .with("SPAN_TILES", self.kind.span_tiles)
+            .flag("SINKS", self.sinks.is_some())
     }
 
     /// The output as both kernels take it: its address, and the rows in its panels or 0.
@@ -191,6 +195,7 @@ impl Attention {
             page_bytes: self.page_bytes,
             scale: self.scale * LOG2_E,
             window: kind.group.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW)),
+            sinks: self.sinks,
             partials: self.partials,
             output,
             output_panel_rows,
@@ -203,7 +208,13 @@ impl Attention {
         let most_jobs = context.shape.rows * self.kind.sharers * self.kind.cache.heads * self.kind.panels();
         let grid = Grid::new([most_jobs.min(MERGE_BLOCKS_EACH * context.gpu.processors), 1], WARP);
         let (output, output_panel_rows) = self.output(context);
-        let arguments = MergeArguments { kind: self.kind_index, partials: self.partials, output, output_panel_rows };
+        let arguments = MergeArguments {
+            kind: self.kind_index,
+            sinks: self.sinks,
+            partials: self.partials,
+            output,
+            output_panel_rows,
+        };
         Launch::new(MERGE, &self.span_defines(), grid, arguments)
     }
 }

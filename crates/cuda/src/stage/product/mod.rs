@@ -2,7 +2,7 @@
 
 pub mod tiling;
 
-use verbatim_program::{Activation, RowSet};
+use verbatim_program::{Activation, GateClamp, RowSet};
 
 use self::tiling::{MOST_SYNC_MMA_ROWS, Tiling};
 use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles, WeightRuns};
@@ -10,7 +10,7 @@ use crate::kernel::argument::{Pointer, Region};
 use crate::kernel::constants::{PANEL_ROW_BYTES, SPLIT_PARTS};
 use crate::kernel::entries::{PRODUCT, ProductArguments};
 use crate::kernel::records::Batch;
-use crate::kernel::source::{Defines, activation_call};
+use crate::kernel::source::{Defines, activation_call, float_literal};
 use crate::layout::pack::{Pack, TILE};
 use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::layout::weights::{PlacedPack, WeightLayout};
@@ -41,8 +41,9 @@ const MOST_RING_SLOTS: usize = 16;
 pub enum Epilogue {
     /// Writes them as rows of f32. They are cut into parts if these floats are split.
     Sums(Floats),
-    /// Writes them activated, as panels. If the pack is interleaved, each is multiplied by its partner.
-    Activated(Activation, Panels),
+    /// Writes them activated, as panels. If the pack is interleaved, each is multiplied by its partner, and
+    /// the two may be clamped.
+    Activated(Activation, Option<GateClamp>, Panels),
 }
 
 /// The rows that a product multiplies.
@@ -155,9 +156,16 @@ impl Product {
         let defines = self.pack.encoding().defines();
         let defines = match self.epilogue {
             Epilogue::Sums(_) => defines.with("EPILOGUE", "SUMS"),
-            Epilogue::Activated(function, _) => defines
-                .with("EPILOGUE", if self.pack.interleaved { "GATED" } else { "ACTIVATED" })
-                .with("ACTIVATE(x)", activation_call(function, "x")),
+            Epilogue::Activated(function, clamp, _) => {
+                let [gate, up] = clamp.map_or(["x", "x"].map(str::to_owned), |clamp| {
+                    let up = format!("{} + {}", activation_call(clamp.of_up(), "x"), float_literal(clamp.up_offset));
+                    [activation_call(clamp.of_gate(), "x"), up]
+                });
+                defines
+                    .with("EPILOGUE", if self.pack.interleaved { "GATED" } else { "ACTIVATED" })
+                    .with("ACTIVATE(x)", activation_call(function, &gate))
+                    .with("UP(x)", format_args!("({up})"))
+            }
         };
         let every_job_takes_all_rows = match experts {
             Some(experts) => experts.shared_input.is_some(),
@@ -209,7 +217,7 @@ impl Product {
             input_scales: self.input.scales,
             output: match self.epilogue {
                 Epilogue::Sums(floats) => floats.first.cast(),
-                Epilogue::Activated(_, panels) => panels.0,
+                Epilogue::Activated(.., panels) => panels.0,
             },
             batches: experts.map(|experts| experts.batches),
             most_batches: tiling.row_tiles,
