@@ -44,6 +44,9 @@ impl Checkpoint {
                         let sizes = [matrix.rows(), matrix.columns(), matrix.stored_bytes()];
                         let inputs = if matrix.wants_fp8_inputs() { " with fp8 inputs" } else { "" };
                         layout.update(format!("{module} {sizes:?} {}{inputs}\n", matrix.format()).as_bytes());
+                        if let Some((order, _)) = matrix.input_order() {
+                            layout.update(cast_slice(&order[..]));
+                        }
                     }
                     matrices.extend(members);
                 }
@@ -81,7 +84,7 @@ fn hash_matrices(matrices: &[&Matrix]) -> Result<Hash> {
     }
     let hashes = pieces.par_iter().map_init(Rows::default, |read, (matrix, rows)| {
         matrix.read(rows.clone(), read)?;
-        let Rows { codes, scales, biases, row_scales } = &*read;
+        let Rows { codes, scales, biases, row_scales, units: _ } = &*read;
         let parts = [&codes[..], cast_slice(scales), cast_slice(biases), cast_slice(row_scales)];
         Ok(parts.map(|part| *blake3::hash(part).as_bytes()))
     });

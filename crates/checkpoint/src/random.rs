@@ -7,7 +7,7 @@ use std::array;
 use std::ops::Range;
 
 use half::{bf16, f16};
-use verbatim_program::{FloatType, Format, Matrix, MatrixSource, Rows, e4m3_value};
+use verbatim_program::{FloatType, Format, Grouped, Matrix, MatrixSource, Rows, Scales, e4m3_value};
 
 use crate::Result;
 
@@ -18,6 +18,8 @@ pub(crate) const VERSION: &str = "random 1";
 const FLOAT_RMS: f32 = 2.4;
 const E2M1_RMS: f32 = 2.93;
 const E4M3_RMS: f32 = 74.0;
+/// Of a unit, in grouped scales. Any will do.
+const MULTIPLE: i16 = 37;
 
 /// SplitMix64.
 struct Words(u64);
@@ -58,7 +60,7 @@ pub(crate) fn matrix(name: &str, shape: [usize; 2], format: Format, rms: f32) ->
         Format::Float(FloatType::F16) => (0x87ff * halves, u64::from(f16::from_f32(least).to_bits()) * halves),
         Format::Float(FloatType::F32) => (0x80ff_ffff * words, u64::from(least.to_bits()) * words),
         Format::Fp8 | Format::Fp8Block => (0x8f * bytes, 0x60 * bytes),
-        Format::Affine { .. } | Format::Nvfp4 => (u64::MAX, 0),
+        Format::Affine { .. } | Format::Grouped(_) | Format::Nvfp4 => (u64::MAX, 0),
     };
     let groups = array::from_fn(|choice| {
         let spread = 0.75 + choice as f32 / 32.0;
@@ -69,6 +71,7 @@ pub(crate) fn matrix(name: &str, shape: [usize; 2], format: Format, rms: f32) ->
                 let scale = scale_type.round(sign * spread * rms * (12.0 / (levels * levels - 1.0)).sqrt());
                 (scale, scale_type.round(-scale * (levels - 1.0) / 2.0))
             }
+            Format::Grouped(format) => grouped_units(format, spread * rms),
             Format::Nvfp4 => (e4m3_value(0x60 + choice as u8), 0.0),
             _ => (spread * rms / E4M3_RMS, 0.0),
         }
@@ -78,6 +81,25 @@ pub(crate) fn matrix(name: &str, shape: [usize; 2], format: Format, rms: f32) ->
     Ok(Matrix::new(name, shape, format, source)?)
 }
 
+/// The multiples of a group's scale and of its bias. A bias's puts zero in the middle of the levels.
+fn grouped_multiples(format: Grouped) -> [i16; 2] {
+    match format.scales {
+        Scales::Floats(_) => [1, 1 << (format.bits - 1)],
+        Scales::Multiples { .. } => [MULTIPLE; 2],
+    }
+}
+
+/// The units that give weights this root mean square, with [`grouped_multiples`].
+fn grouped_units(format: Grouped, rms: f32) -> (f32, f32) {
+    let top = u8::MAX >> (8 - format.bits);
+    let middle = if format.is_biased() { f32::from(top) / 2.0 } else { 0.0 };
+    let squares = (0..=top).map(|code| format.level(code) as f32 - middle).map(|level| level * level);
+    let scale = rms / (squares.sum::<f32>() / (f32::from(top) + 1.0)).sqrt();
+    let (float, multiple) = (format.unit_type(), f32::from(grouped_multiples(format)[0]));
+    let unit = float.round(scale / multiple / format.unit_factor());
+    (unit, if format.listed_units() > 0 { float.round(scale * middle / multiple) } else { unit })
+}
+
 struct Source {
     seed: u64,
     format: Format,
@@ -85,7 +107,7 @@ struct Source {
     /// Eight bytes of codes are `(word & mask) + offset`.
     mask: u64,
     offset: u64,
-    /// The scales and biases from which each group draws one pair.
+    /// The scales and biases from which each group draws one pair. For grouped codes they are a run's units.
     groups: [(f32, f32); 16],
     row_scale: f32,
 }
@@ -101,6 +123,15 @@ impl MatrixSource for Source {
             into.codes.extend_from_slice(&codes.as_flattened()[..row_bytes]);
             choices.fill_with(|| words.next().to_le_bytes());
             let chosen = || choices.as_flattened()[..groups].iter().map(|byte| self.groups[usize::from(byte & 15)]);
+            if let Format::Grouped(format) = self.format {
+                let multiples = &[grouped_multiples(format); 16][..format.run() / format.group];
+                for (index, (unit, bias_unit)) in chosen().take(self.columns / format.run()).enumerate() {
+                    // Levels are not quite symmetric, so every other run is mirrored.
+                    let sign = if (row + index) % 2 == 0 { 1.0 } else { -1.0 };
+                    format.push_run([sign * unit, sign * bias_unit], multiples, into);
+                }
+                continue;
+            }
             into.scales.extend(chosen().map(|(scale, _)| scale));
             if self.format.has_biases() {
                 into.biases.extend(chosen().map(|(_, bias)| bias));

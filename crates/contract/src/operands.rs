@@ -1,6 +1,8 @@
 //! Seeded operands for the subjects.
 
-use verbatim_program::{FloatType, Format, Matrix, Result, Rows, Vector, e4m3_value};
+use std::ops::Range;
+
+use verbatim_program::{FloatType, Format, Grouped, Matrix, Result, Rows, Scales, Vector, e4m3_value};
 
 /// The tokens below this have finite rows in every input table.
 pub const CLEAN_TOKENS: usize = 61;
@@ -97,6 +99,9 @@ impl Random {
                     stored.biases.push(scale_type.round(-scale * top * self.between(0.4, 0.6)));
                 }
             }
+            Format::Grouped(format) => {
+                (0..rows * columns / format.run()).for_each(|_| self.push_run(format, size, &mut stored));
+            }
             Format::Nvfp4 => {
                 stored.row_scales = scales(rows, size / 8.0);
                 stored.scales = (0..groups).map(|_| e4m3_value(0x30 + self.below(0x20) as u8)).collect();
@@ -109,6 +114,22 @@ impl Random {
             stored.codes.iter_mut().filter(|code| e4m3_value(**code).is_nan()).for_each(|code| *code -= 1);
         }
         Matrix::from_rows("weight", shape, format, stored)
+    }
+
+    /// The scales of one run of weights of about this `size`. Multiples and zero points cover their whole range.
+    fn push_run(&mut self, format: Grouped, size: f32, into: &mut Rows) {
+        let top = u8::MAX >> (8 - format.bits);
+        let largest = (0..=top).map(|code| format.level(code).abs()).max().unwrap_or(1) as f32;
+        let (multiples, zeros): (Range<i16>, _) = match (format.scales, format.is_biased()) {
+            (Scales::Floats(_), _) => (1..2, usize::from(top) + 1),
+            (Scales::Multiples { .. }, true) => (0..64, 64),
+            (Scales::Multiples { .. }, false) => (-128..128, 1),
+        };
+        let scale = 2.0 * size / largest * self.between(0.5, 1.5) * self.choose(&[1.0, -1.0]);
+        let unit = format.unit_type().round(scale / f32::from(multiples.end - 1) / format.unit_factor());
+        let bias_unit = if format.listed_units() > 0 { FloatType::F16.round(scale * largest / 77.0) } else { unit };
+        let draw = |_| [multiples.start + self.below(multiples.len()) as i16, self.below(zeros) as i16];
+        format.push_run([unit, bias_unit], &(0..format.run() / format.group).map(draw).collect::<Vec<_>>(), into);
     }
 }
 

@@ -38,6 +38,7 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
             Op::Mul { left, right } => builder.mul(new(left), new(right)),
             Op::Scale { input, factors } => builder.scale_columns(new(input), factors),
             Op::Columns { input, start } => builder.columns(new(input), start, node.width),
+            Op::Reorder { input, order } => builder.reorder(new(input), order),
             Op::Rope { input, rotary } => builder.rope(new(input), rotary),
             Op::Attend(Attend { query, fresh: None, cache, scale, .. }) => {
                 builder.attend_shared(new(query), caches[&cache], scale)

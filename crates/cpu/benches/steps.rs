@@ -13,8 +13,8 @@ use std::time::Instant;
 use verbatim_contract::{Rig, random_tokens};
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_program::{
-    Activation, Backend, Builder, Ceilings, FloatType, Format, Limits, Matrix, MatrixSource, PAGE_TOKENS, Program,
-    Rotary, Rows, Step, Value, noise_bits,
+    Activation, Backend, Builder, Ceilings, FloatType, Format, Grouped, Levels, Limits, Matrix, MatrixSource,
+    PAGE_TOKENS, Program, Rotary, Rows, Scales, Step, Value, noise_bits,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -50,6 +50,7 @@ impl MatrixSource for Repeated {
             into.scales.extend(&self.0.scales);
             into.biases.extend(&self.0.biases);
             into.row_scales.extend(&self.0.row_scales);
+            into.units.extend(&self.0.units);
         }
         Ok(())
     }
@@ -66,11 +67,19 @@ fn matrix(format: Format, rows: usize, columns: usize) -> Result<Matrix> {
     }
     row.biases.extend(row.scales.iter().filter(|_| format.has_biases()).map(|scale| -8.0 * scale));
     row.row_scales.extend(format.has_row_scales().then_some(0.01));
+    row.units = vec![1.0 / 512.0; format.units(columns)];
     Ok(Matrix::new("random", [rows, columns], format, Repeated(row))?)
 }
 
 fn format(name: &str) -> Result<Format> {
+    let grouped = |bits, group, levels, scales| Format::Grouped(Grouped { bits, group, levels, scales });
+    let multiples = Scales::Multiples { run: 256, shift: 0 };
     Ok(match name {
+        "q4_0" => grouped(4, 32, Levels::Centred, Scales::Floats(FloatType::F16)),
+        "q8_0" => grouped(8, 32, Levels::Centred, Scales::Floats(FloatType::F16)),
+        "q4_k" => grouped(4, 32, Levels::Biased, multiples),
+        "q6_k" => grouped(6, 16, Levels::Centred, multiples),
+        "mxfp4" => Format::Grouped(Grouped::MXFP4),
         "bf16" => Format::Float(FloatType::Bf16),
         "f16" => Format::Float(FloatType::F16),
         "nvfp4" => Format::Nvfp4,

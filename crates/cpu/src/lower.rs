@@ -122,6 +122,7 @@ impl<'a> Lowering<'a> {
             &Op::Mul { left, right } => Work::Mul { left, right },
             Op::Scale { input, factors } => Work::Scale { input: *input, factors: factors.clone() },
             &Op::Columns { input, start } => Work::Columns { input, start },
+            Op::Reorder { input, order } => Work::Reorder { input: *input, order: Arc::clone(order) },
             Op::Route(route) => Work::Route(route.clone()),
             &Op::SelectRows { input } => Work::SelectRows { input },
             Op::Draft(DraftOp::Carried) => Work::Carried,
@@ -356,7 +357,7 @@ mod tests {
     /// Every name that [`parts`] can give. Its matches are exhaustive, so a new kernel must come here too.
     const PARTS: &str = "activate add angles attend columns conv embed experts mul norm quantise recur rope route scale \
         select-rows product product+bias product+activation product+times product+residual experts+quantise \
-        store carried segment-conv spread";
+        store carried segment-conv spread reorder";
 
     fn parts(kernel: &Kernel) -> Vec<&'static str> {
         let of_stage = |stage: &Stage| match &stage.work {
@@ -366,6 +367,7 @@ mod tests {
             Work::Mul { .. } => "mul",
             Work::Scale { .. } => "scale",
             Work::Columns { .. } => "columns",
+            Work::Reorder { .. } => "reorder",
             Work::Route(_) => "route",
             Work::SelectRows { .. } => "select-rows",
             Work::Carried => "carried",

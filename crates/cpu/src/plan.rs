@@ -134,6 +134,10 @@ pub enum Work {
         input: Value,
         start: usize,
     },
+    Reorder {
+        input: Value,
+        order: Arc<[u32]>,
+    },
     Route(Route),
     SelectRows {
         input: Value,

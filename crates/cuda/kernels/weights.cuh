@@ -15,6 +15,8 @@
 #define NVFP4 4
 #define FP8 5
 #define FP8_BLOCK 6
+#define GROUPED 7
+#define MXFP4 8
 
 // WORDS words for each thread, from `from`.
 template <int WORDS>
@@ -60,6 +62,20 @@ DEVICE u32 spread(u32 pair, bool high) {
 
 DEVICE u32 shift(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
 
+DEVICE float widen_f16(u32 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half)));
+  return value;
+}
+
+// One of the four pairs of E2M1 codes in a word. A sign at bit 15 and a magnitude at bits 8 to 6 read as the code's value
+// over 2^126. Three pairs are stored a shift away from their places. The fourth has the bits that are left.
+DEVICE u32 e2m1_pair(u32 word, int index) {
+  if (index < 3) return word << 3 * index & both_halves(0x81c0);
+  const u32 sign = word << 1 & both_halves(0x8000);
+  return select_bits(word >> 5, both_halves(0x0100), select_bits(word >> 4, both_halves(0x00c0), sign));
+}
+
 // `Block` is a thread's part of a block as stored: `read` loads it, and `widen` gives its weights.
 // FP8 weights that meet FP8 inputs need no widening either, and are laid out as if each two were a bf16.
 #if FORMAT == BF16
@@ -103,12 +119,6 @@ struct Block {
     return shift(plane[pair / (16 / WIDTH)], pair % (16 / WIDTH) * WIDTH, to) & both_halves(((1 << WIDTH) - 1) << to);
   }
 
-  METHOD static float widen_f16(u32 half) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half)));
-    return value;
-  }
-
   METHOD void widen(u32 (&a)[4][4]) const {
     UNROLL for (int pair = 0; pair < 16; pair++) {
       const int raise = pair % 2 * RAISE;
@@ -126,10 +136,14 @@ struct Block {
   }
 };
 
-#elif FORMAT == NVFP4
+#elif FORMAT == GROUPED
 
-// A code's sign at bit 15 and magnitude at bits 8 to 6 read as its value over 2^126. Scales times 2^126 would overflow:
-// weights come out over 2^20, exactly, and the host puts 2^20 in the row's scale.
+#include "grouped.cuh"
+
+#elif FORMAT == MXFP4
+
+// The grouped layout whose codes are E2M1 and whose scales are bf16, so that one FMA widens a pair. It gives the bits that
+// `grouped.cuh` would: weights over 2^64, and no minus zero. The host stores the scales with their factor.
 struct Block {
   u32 words[4], record[2];
 
@@ -138,12 +152,22 @@ struct Block {
     read_words<2>(record, from + 4 * PLANE_BYTES, thread / 4);
   }
 
-  // Three pairs of a word are stored a shift away from their places. The fourth has the bits that are left.
-  METHOD u32 code_pair(int step, int index) const {
-    const u32 word = words[step];
-    if (index < 3) return word << 3 * index & both_halves(0x81c0);
-    const u32 sign = word << 1 & both_halves(0x8000);
-    return select_bits(word >> 5, both_halves(0x0100), select_bits(word >> 4, both_halves(0x00c0), sign));
+  METHOD void widen(u32 (&a)[4][4]) const {
+    UNROLL for (int step = 0; step < 4; step++) {
+      UNROLL for (int i = 0; i < 4; i++) a[step][i] = fma_bf16(e2m1_pair(words[step], i), spread(record[step / 2], i % 2), 0);
+    }
+  }
+};
+
+#elif FORMAT == NVFP4
+
+// Scales times 2^126 would overflow: weights come out over 2^20, exactly, and the host puts 2^20 in the row's scale.
+struct Block {
+  u32 words[4], record[2];
+
+  METHOD void read(const u8* from, u32 thread) {
+    read_words<4>(words, from, thread);
+    read_words<2>(record, from + 4 * PLANE_BYTES, thread / 4);
   }
 
   // A scale is stored as the five low exponent bits and three mantissa bits of itself times 2^106, which is never zero
@@ -151,7 +175,7 @@ struct Block {
   METHOD void widen(u32 (&a)[4][4]) const {
     UNROLL for (int step = 0; step < 4; step++) {
       const u32 scales = select_bits(shift(record[step / 2], step % 2 * 8, 4), both_halves(0x0ff0), both_halves(0x7000));
-      UNROLL for (int i = 0; i < 4; i++) a[step][i] = multiply_bf16(code_pair(step, i), spread(scales, i % 2));
+      UNROLL for (int i = 0; i < 4; i++) a[step][i] = multiply_bf16(e2m1_pair(words[step], i), spread(scales, i % 2));
     }
   }
 };

@@ -40,8 +40,8 @@ pub enum Functions {
 /// What multiplies a matrix by a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Multiplier {
-    /// A chain of f32 FMAs along the columns. For affine and NVFP4 weights, the input is first rounded to int8 with a
-    /// scale for each `int8_block` columns, and the chain's terms are exact integer sums.
+    /// A chain of f32 FMAs along the columns. For affine, grouped and NVFP4 weights, the input is first rounded to int8
+    /// with a scale for each `int8_block` columns, and the chain's terms are exact integer sums.
     Fma { int8_block: usize },
     /// Both operands are rounded to bf16, and a chain of tensor-core steps takes `step` columns at a time.
     /// Attention's two products are made likewise.
@@ -220,6 +220,7 @@ impl Arithmetic {
             | Op::Mul { .. }
             | Op::Scale { .. }
             | Op::Columns { .. }
+            | Op::Reorder { .. }
             | Op::Rope { .. }
             | Op::Conv(_)
             | Op::Experts(_)

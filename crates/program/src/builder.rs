@@ -34,6 +34,7 @@ impl Builder {
     }
 
     pub fn embed(&mut self, table: Matrix) -> Value {
+        self.require_plain_order(&table);
         self.push(table.columns(), Op::Embed { table })
     }
 
@@ -51,7 +52,28 @@ impl Builder {
         self.require(weight.columns() == width, || format!("{weight:?} is given {width} inputs"));
         let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.rows());
         self.require(bias_fits, || format!("the bias of {weight:?} has the wrong length"));
+        let (input, weight) = match weight.input_order() {
+            Some((order, sorted)) => (self.reorder(input, Arc::clone(order)), sorted.clone()),
+            None => (input, weight),
+        };
         self.push(weight.rows(), Op::Linear { input, weight, bias })
+    }
+
+    /// Products that take one input in one order share a node, and so remain siblings.
+    pub fn reorder(&mut self, input: Value, order: Arc<[u32]>) -> Value {
+        let width = self.width(input);
+        let fits = order.len() == width && order.iter().all(|&column| (column as usize) < width);
+        self.require(fits, || format!("an order of {} columns does not fit {width}", order.len()));
+        let is_same = |node: &Node| matches!(&node.op, Op::Reorder { input: from, order: own } if *from == input && *own == order);
+        match self.nodes.iter().rposition(is_same) {
+            Some(earlier) => Value(earlier),
+            None => self.push(width, Op::Reorder { input, order }),
+        }
+    }
+
+    fn require_plain_order(&mut self, matrix: &Matrix) {
+        let misfit = || format!("{matrix:?} has scattered groups (desc_act), which experts and embeddings cannot have");
+        self.require(matrix.input_order().is_none(), misfit);
     }
 
     pub fn activate(&mut self, input: Value, function: Activation) -> Value {
@@ -202,6 +224,7 @@ impl Builder {
             for matrix in list {
                 let fits = [matrix.rows(), matrix.columns()] == shape && matrix.format() == list[0].format();
                 self.require(fits, || format!("{matrix:?} should be {shape:?} {}", list[0].format()));
+                self.require_plain_order(matrix);
             }
         }
         let is_plain = experts.biases.is_none() && experts.clamp.is_none();

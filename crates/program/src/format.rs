@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::Grouped;
+
 /// Columns that share one E4M3 scale in NVFP4.
 pub const NVFP4_GROUP: usize = 16;
 /// Columns that share one scale in block FP8.
@@ -74,6 +76,8 @@ pub enum Format {
     /// `scale * code + bias`, with a scale and a bias for each `group` columns, both exact in `scale_type`.
     /// A row of `codes` is one little-endian stream of unsigned `bits`-wide codes.
     Affine { bits: usize, group: usize, scale_type: FloatType },
+    /// `scale * level(code) + bias`, with fewer bytes for the scales than the affine format spends.
+    Grouped(Grouped),
     /// `e2m1(code) * scale * row_scale`, with a scale, exact in E4M3, for each [`NVFP4_GROUP`] columns.
     /// The even column is in the low nibble.
     Nvfp4,
@@ -99,6 +103,7 @@ impl Format {
             Self::Affine { group, .. } if !columns.is_multiple_of(group) => {
                 Err(format!("{columns} columns do not divide into groups of {group}"))
             }
+            Self::Grouped(grouped) => grouped.check(columns),
             Self::Nvfp4 if !columns.is_multiple_of(NVFP4_GROUP) => {
                 Err(format!("{columns} columns do not divide into groups of {NVFP4_GROUP}"))
             }
@@ -109,7 +114,7 @@ impl Format {
     pub const fn code_bits(self) -> usize {
         match self {
             Self::Float(float) => float.bytes() * 8,
-            Self::Affine { bits, .. } => bits,
+            Self::Affine { bits, .. } | Self::Grouped(Grouped { bits, .. }) => bits,
             Self::Nvfp4 => 4,
             Self::Fp8 | Self::Fp8Block => 8,
         }
@@ -124,7 +129,7 @@ impl Format {
     pub const fn group(self) -> Option<usize> {
         match self {
             Self::Float(_) | Self::Fp8 => None,
-            Self::Affine { group, .. } => Some(group),
+            Self::Affine { group, .. } | Self::Grouped(Grouped { group, .. }) => Some(group),
             Self::Nvfp4 => Some(NVFP4_GROUP),
             Self::Fp8Block => Some(FP8_BLOCK),
         }
@@ -136,7 +141,16 @@ impl Format {
     }
 
     pub const fn has_biases(self) -> bool {
-        matches!(self, Self::Affine { .. })
+        match self {
+            Self::Affine { .. } => true,
+            Self::Grouped(grouped) => grouped.is_biased(),
+            Self::Float(_) | Self::Nvfp4 | Self::Fp8 | Self::Fp8Block => false,
+        }
+    }
+
+    /// Entries of [`Rows::units`] in one row.
+    pub const fn units(self, columns: usize) -> usize {
+        if let Self::Grouped(grouped) = self { columns / grouped.run() * grouped.listed_units() } else { 0 }
     }
 
     pub const fn has_row_scales(self) -> bool {
@@ -147,6 +161,7 @@ impl Format {
     pub fn stored_bytes(self, columns: usize) -> usize {
         let group_bytes = match self {
             Self::Affine { scale_type, .. } => 2 * scale_type.bytes(),
+            Self::Grouped(grouped) => return self.code_bytes(columns) + grouped.scale_bits(columns).div_ceil(8),
             Self::Nvfp4 => 1,
             Self::Float(_) | Self::Fp8 | Self::Fp8Block => 0,
         };
@@ -159,6 +174,7 @@ impl fmt::Display for Format {
         match self {
             Self::Float(float) => float.fmt(f),
             Self::Affine { bits, group, .. } => write!(f, "affine {bits}-bit/{group}"),
+            Self::Grouped(grouped) => grouped.fmt(f),
             Self::Nvfp4 => f.write_str("nvfp4"),
             Self::Fp8 => f.write_str("fp8"),
             Self::Fp8Block => f.write_str("fp8 block"),
@@ -173,6 +189,8 @@ pub struct Rows {
     pub scales: Vec<f32>,
     pub biases: Vec<f32>,
     pub row_scales: Vec<f32>,
+    /// What grouped scales and biases are [multiples](crate::Scales::Multiples) of. They change no weight.
+    pub units: Vec<f32>,
 }
 
 impl Rows {
@@ -181,6 +199,7 @@ impl Rows {
         self.scales.clear();
         self.biases.clear();
         self.row_scales.clear();
+        self.units.clear();
     }
 
     /// Whether the arrays have the lengths of a `rows` x `columns` matrix in `format`.
@@ -190,6 +209,7 @@ impl Rows {
             && self.scales.len() == groups
             && self.biases.len() == if format.has_biases() { groups } else { 0 }
             && self.row_scales.len() == if format.has_row_scales() { rows } else { 0 }
+            && self.units.len() == rows * format.units(columns)
     }
 
     /// The weights of row `row`, which has `weights.len()` columns, each rounded once to f32.
@@ -203,6 +223,12 @@ impl Rows {
                 Format::Affine { bits, group, .. } => {
                     let at = first_group + column / group;
                     self.scales[at].mul_add(f32::from(affine_code(codes, bits, column)), self.biases[at])
+                }
+                Format::Grouped(grouped) => {
+                    let at = first_group + column / grouped.group;
+                    let level = grouped.level(affine_code(codes, grouped.bits, column)) as f32;
+                    // Adding minus zero changes no bit.
+                    self.scales[at].mul_add(level, self.biases.get(at).copied().unwrap_or(-0.0))
                 }
                 Format::Nvfp4 => {
                     let scale = self.scales[first_group + column / NVFP4_GROUP];

@@ -15,6 +15,7 @@ mod draft;
 mod error;
 mod exchange;
 mod format;
+mod grouped;
 mod matrix;
 mod op;
 mod pick;
@@ -38,6 +39,7 @@ pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selecto
 pub use error::{Error, Result};
 pub use exchange::{Exchange, RankBackend};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
+pub use grouped::{E2M1_LEVELS, Grouped, Levels, Scales};
 pub use matrix::{Matrix, MatrixSource, Vector};
 pub use op::{
     Activation, Attend, CacheId, Conv, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op, Recur, RecurRule, Rotary,

@@ -29,6 +29,8 @@ struct Inner {
     columns: usize,
     format: Format,
     wants_fp8_inputs: bool,
+    /// The input that each column multiplies, and the same weights with no such order.
+    reordered: Option<(Arc<[u32]>, Matrix)>,
     source: Box<dyn MatrixSource>,
 }
 
@@ -53,7 +55,7 @@ impl Matrix {
             return Err(Error::InvalidProgram(format!("{name} is empty")));
         }
         format.check(columns).map_err(|cause| Error::Unsupported(format!("{name}: {cause}")))?;
-        Ok(Self(Arc::new(Inner { name, rows, columns, format, wants_fp8_inputs, source })))
+        Ok(Self(Arc::new(Inner { name, rows, columns, format, wants_fp8_inputs, reordered: None, source })))
     }
 
     /// A matrix held in memory.
@@ -96,9 +98,25 @@ impl Matrix {
 
     /// Another matrix with the same weights, which [wants FP8 inputs](Self::wants_fp8_inputs).
     pub fn with_fp8_inputs(&self) -> Self {
-        let Inner { ref name, rows, columns, format, .. } = *self.0;
+        Self(Arc::new(Inner { wants_fp8_inputs: true, ..self.copy() }))
+    }
+
+    /// Another matrix with the same weights, whose column `j` multiplies input `order[j]`. A checkpoint that scatters
+    /// its groups over the inputs is read so, with its columns sorted by group. A [`Builder`](crate::Builder) puts an
+    /// [`Op::Reorder`](crate::Op::Reorder) before the product, so back ends never meet such a matrix.
+    pub fn with_input_order(&self, order: Arc<[u32]>) -> Self {
+        Self(Arc::new(Inner { reordered: Some((order, self.clone())), ..self.copy() }))
+    }
+
+    /// The [order of the inputs](Self::with_input_order), if they have one, and the matrix to multiply once they are in it.
+    pub fn input_order(&self) -> Option<(&Arc<[u32]>, &Self)> {
+        self.0.reordered.as_ref().map(|(order, sorted)| (order, sorted))
+    }
+
+    fn copy(&self) -> Inner {
+        let Inner { ref name, rows, columns, format, wants_fp8_inputs, ref reordered, .. } = *self.0;
         let source = Box::new(Selection { whole: self.clone(), runs: Vec::from_iter(Some(0..rows)) });
-        Self(Arc::new(Inner { name: name.clone(), rows, columns, format, wants_fp8_inputs: true, source }))
+        Inner { name: name.clone(), rows, columns, format, wants_fp8_inputs, reordered: reordered.clone(), source }
     }
 
     pub fn parameters(&self) -> usize {
@@ -141,25 +159,36 @@ impl Matrix {
             return Err(Error::InvalidProgram(format!("{} has no rows {run:?}", self.name())));
         }
         let shape = [runs.iter().map(Range::len).sum(), self.columns()];
-        self.part(shape, self.format(), Selection { whole: self.clone(), runs })
+        let part = self.part(shape, self.format(), Selection { whole: self.clone(), runs })?;
+        Ok(self.input_order().map_or(part.clone(), |(order, _)| part.with_input_order(Arc::clone(order))))
     }
 
     /// The matrix made of these columns. A product with joined inputs is the sum of the products with such parts.
     pub fn select_columns(&self, columns: Range<usize>) -> Result<Self> {
-        let fits = |group: usize| columns.start.is_multiple_of(group) && columns.end.is_multiple_of(group);
+        self.select_column_runs([columns])
+    }
+
+    /// The matrix made of these runs of columns, in order.
+    pub fn select_column_runs(&self, runs: impl IntoIterator<Item = Range<usize>>) -> Result<Self> {
+        let runs: Vec<_> = runs.into_iter().collect();
+        // Groups are powers of two, so one divides every cut if it divides this.
+        let cuts = runs.iter().fold(0, |cuts, run| cuts | run.start | run.end);
+        // A group that a cut would divide becomes smaller groups with the same scale.
         let format = match self.format() {
-            // A group that the cut would divide becomes smaller groups with the same scale.
             Format::Affine { bits, group, scale_type } => Format::AFFINE_GROUPS
                 .into_iter()
-                .rfind(|&smaller| smaller <= group && fits(smaller))
+                .rfind(|&smaller| smaller <= group && cuts.is_multiple_of(smaller))
                 .map(|group| Format::Affine { bits, group, scale_type }),
-            format => format.group().is_none_or(fits).then_some(format),
+            Format::Grouped(grouped) => grouped.divisible_by(cuts).map(Format::Grouped),
+            format => format.group().is_none_or(|group| cuts.is_multiple_of(group)).then_some(format),
         };
-        let Some(format) = format.filter(|_| columns.end <= self.columns()) else {
-            return Err(Error::Unsupported(format!("{self:?} cannot be cut at columns {columns:?}")));
+        let are_there = runs.iter().all(|run| run.end <= self.columns()) && self.input_order().is_none();
+        let Some(format) = format.filter(|_| are_there) else {
+            let first = runs.first().cloned().unwrap_or_default();
+            return Err(Error::Unsupported(format!("{self:?} cannot be cut at columns {first:?}")));
         };
-        let shape = [self.rows(), columns.len()];
-        self.part(shape, format, ColumnSelection { whole: self.clone(), columns, format })
+        let shape = [self.rows(), runs.iter().map(Range::len).sum()];
+        self.part(shape, format, ColumnSelection { whole: self.clone(), runs, format })
     }
 
     fn part(&self, shape: [usize; 2], format: Format, source: impl MatrixSource + 'static) -> Result<Self> {
@@ -195,11 +224,12 @@ struct InMemory {
 impl MatrixSource for InMemory {
     fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
         let part = |length: usize| rows.start * (length / self.count)..rows.end * (length / self.count);
-        let Rows { codes, scales, biases, row_scales } = &self.rows;
+        let Rows { codes, scales, biases, row_scales, units } = &self.rows;
         into.codes.extend_from_slice(&codes[part(codes.len())]);
         into.scales.extend_from_slice(&scales[part(scales.len())]);
         into.biases.extend_from_slice(&biases[part(biases.len())]);
         into.row_scales.extend_from_slice(&row_scales[part(row_scales.len())]);
+        into.units.extend_from_slice(&units[part(units.len())]);
         Ok(())
     }
 }
@@ -225,24 +255,37 @@ impl MatrixSource for Selection {
 
 struct ColumnSelection {
     whole: Matrix,
-    columns: Range<usize>,
+    runs: Vec<Range<usize>>,
     format: Format,
+}
+
+impl ColumnSelection {
+    /// Selects from an array that has `entries` numbers for each `step` columns, to make one with a step of `own_step`.
+    fn select(&self, from: &[f32], entries: usize, [step, own_step]: [usize; 2], into: &mut Vec<f32>) {
+        for row in from.chunks_exact(self.whole.columns().div_ceil(step) * entries) {
+            let columns = self.runs.iter().flat_map(|run| run.clone().step_by(own_step));
+            into.extend(columns.flat_map(|column| &row[column / step * entries..][..entries]));
+        }
+    }
 }
 
 impl MatrixSource for ColumnSelection {
     fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
-        let (format, width, mut whole) = (self.whole.format(), self.whole.columns(), Rows::default());
+        let (format, mut whole) = (self.whole.format(), Rows::default());
         self.whole.read(rows, &mut whole)?;
-        let bytes = format.code_bytes(self.columns.start)..format.code_bytes(self.columns.end);
-        for row in whole.codes.chunks_exact(format.code_bytes(width)) {
-            into.codes.extend_from_slice(&row[bytes.clone()]);
+        for row in whole.codes.chunks_exact(format.code_bytes(self.whole.columns())) {
+            for run in &self.runs {
+                into.codes.extend_from_slice(&row[format.code_bytes(run.start)..format.code_bytes(run.end)]);
+            }
         }
         if let Some((group, own_group)) = format.group().zip(self.format.group()) {
-            for (from, to) in [(&whole.scales, &mut into.scales), (&whole.biases, &mut into.biases)] {
-                for row in from.chunks_exact(format.groups(width)) {
-                    to.extend(self.columns.clone().step_by(own_group).map(|column| row[column / group]));
-                }
-            }
+            self.select(&whole.scales, 1, [group, own_group], &mut into.scales);
+            self.select(&whole.biases, 1, [group, own_group], &mut into.biases);
+        }
+        if let (Format::Grouped(grouped), Format::Grouped(own)) = (format, self.format)
+            && grouped.listed_units() > 0
+        {
+            self.select(&whole.units, grouped.listed_units(), [grouped.run(), own.run()], &mut into.units);
         }
         into.row_scales.extend(whole.row_scales);
         Ok(())
@@ -251,19 +294,23 @@ impl MatrixSource for ColumnSelection {
 
 #[cfg(test)]
 mod tests {
-    use crate::{FloatType, Format, Matrix, Rows};
+    use crate::{FloatType, Format, Grouped, Levels, Matrix, Rows, Scales};
 
     #[test]
     fn selected_columns_hold_the_same_weights_in_every_format() {
         let affine = Format::Affine { bits: 3, group: 128, scale_type: FloatType::F32 };
+        let grouped = |group, scales| Format::Grouped(Grouped { bits: 5, group, levels: Levels::Biased, scales });
+        let nested = grouped(32, Scales::Multiples { run: 256, shift: 0 });
+        let flat = grouped(128, Scales::Floats(FloatType::F16));
         let cuts = [(Format::Float(FloatType::Bf16), 5), (affine, 96), (Format::Nvfp4, 16), (Format::Fp8, 7)];
-        for (format, start) in cuts.into_iter().chain([(Format::Fp8Block, 128)]) {
+        for (format, start) in cuts.into_iter().chain([(Format::Fp8Block, 128), (nested, 64), (flat, 32)]) {
             let numbers = |count: usize, present: bool| (1..=count * usize::from(present)).map(|n| n as f32).collect();
             let rows = Rows {
                 codes: (0..3 * format.code_bytes(256)).map(|index| (index * 37 % 113) as u8).collect(),
                 scales: numbers(3 * format.groups(256), true),
                 biases: numbers(3 * format.groups(256), format.has_biases()),
                 row_scales: numbers(3, format.has_row_scales()),
+                units: numbers(3 * format.units(256), true),
             };
             let whole = Matrix::from_rows("w", [3, 256], format, rows).unwrap();
             let expected = [1, 2].map(|row| whole.decode(row..row + 1).unwrap().split_off(start)).concat();

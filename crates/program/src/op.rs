@@ -62,6 +62,11 @@ pub enum Op {
         input: Value,
         start: usize,
     },
+    /// Column `j` is the input's column `order[j]`; see [`Matrix::with_input_order`].
+    Reorder {
+        input: Value,
+        order: Arc<[u32]>,
+    },
     /// Rotates each head by the row's position.
     Rope {
         input: Value,
@@ -270,6 +275,7 @@ impl Op {
             | Self::Activate { input, .. }
             | Self::Scale { input, .. }
             | Self::Columns { input, .. }
+            | Self::Reorder { input, .. }
             | Self::Rope { input, .. }
             | Self::SelectRows { input }
             | Self::Conv(Conv { input, .. })
@@ -301,6 +307,7 @@ impl Op {
             | Self::Mul { .. }
             | Self::Scale { .. }
             | Self::Columns { .. }
+            | Self::Reorder { .. }
             | Self::Rope { .. }
             | Self::Attend(_)
             | Self::Conv(_)
@@ -325,6 +332,7 @@ impl Op {
             | Self::Mul { .. }
             | Self::Scale { .. }
             | Self::Columns { .. }
+            | Self::Reorder { .. }
             | Self::Rope { .. }
             | Self::Attend(_)
             | Self::Conv(_)
@@ -349,6 +357,7 @@ impl Op {
             | Self::Mul { .. }
             | Self::Scale { .. }
             | Self::Columns { .. }
+            | Self::Reorder { .. }
             | Self::Route(_)
             | Self::Experts(_)
             | Self::SelectRows { .. } => false,
@@ -365,6 +374,7 @@ impl Op {
             Self::Mul { .. } => "mul",
             Self::Scale { .. } => "scale",
             Self::Columns { .. } => "columns",
+            Self::Reorder { .. } => "reorder",
             Self::Rope { .. } => "rope",
             Self::Attend(_) => "attend",
             Self::Conv(_) => "conv",

@@ -59,6 +59,10 @@ impl Interpreter<'_> {
             Op::Columns { input, start } => {
                 Grid::from_rows(node.width, of(input).rows().map(|row| row[*start..][..node.width].iter().copied()))
             }
+            Op::Reorder { input, order } => Grid::from_rows(
+                node.width,
+                of(input).rows().map(|row| order.iter().map(|&column| row[column as usize])),
+            ),
             Op::Rope { input, rotary } => {
                 let positions: Vec<usize> = self.segments.iter().flat_map(Segment::positions).collect();
                 rowwise::rope(of(input), rotary, &positions)

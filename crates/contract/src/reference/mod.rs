@@ -168,6 +168,9 @@ impl Run<'_> {
                 each(&|row| rowwise::mul(&all(input)[row], &factors))
             }
             Op::Columns { input, start } => each(&|row| all(input)[row][*start..][..node.width].to_vec()),
+            Op::Reorder { input, order } => {
+                each(&|row| order.iter().map(|&column| all(input)[row][column as usize]).collect())
+            }
             Op::Rope { input, rotary } => each(&|row| rowwise::rope(&all(input)[row], rotary, self.start + row)),
             Op::Attend(attend) => each(&|row| self.attend(attend, Sight::CAUSAL, row)),
             Op::Conv(conv) => each(&|row| recurrent::conv(conv, &all(&conv.input)[..=row])),

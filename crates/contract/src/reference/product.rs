@@ -33,7 +33,7 @@ impl Weights {
             for weight in &mut weights {
                 let rounded = bf16(weight.value);
                 match format {
-                    Format::Float(_) | Format::Affine { .. } => weight.value = rounded,
+                    Format::Float(_) | Format::Affine { .. } | Format::Grouped(_) => weight.value = rounded,
                     // Their f32 scale may be applied to the weight, which rounds, or to the sum, which does not.
                     Format::Nvfp4 | Format::Fp8 | Format::Fp8Block => weight.bound = (rounded - weight.value).abs(),
                 }

@@ -2,6 +2,7 @@
 
 mod drafts;
 mod fp8;
+mod grouped;
 mod models;
 mod products;
 mod rowwise;
@@ -15,6 +16,7 @@ pub fn all() -> Vec<Subject> {
     [products::subjects, rowwise::subjects, stateful::subjects, drafts::subjects, models::subjects, fp8::subjects]
         .iter()
         .flat_map(|list| list())
+        .chain(grouped::subjects())
         .collect()
 }
 
@@ -42,7 +44,7 @@ mod tests {
                 }
             }
         }
-        assert_eq!(ops.len(), 21, "{ops:?}");
+        assert_eq!(ops.len(), 22, "{ops:?}");
         let affine =
             Format::AFFINE_BITS.iter().flat_map(|&bits| Format::AFFINE_GROUPS.map(|group| affine(bits, group)));
         for format in affine.map(label).chain(["bf16", "f16", "f32", "nvfp4", "fp8", "fp8-block"].map(String::from)) {

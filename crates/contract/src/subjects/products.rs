@@ -48,7 +48,7 @@ pub fn subjects() -> Vec<Subject> {
     subjects
 }
 
-fn embed(format: Format) -> Subject {
+pub(super) fn embed(format: Format) -> Subject {
     let ops = move |s: &mut Sketch| Ok(s.builder.embed(s.random.matrix([CLEAN_TOKENS + 9, 384], format)?));
     Subject { clean_tokens: CLEAN_TOKENS + 9, ..Subject::new(format!("embed/{}", label(format)), ops) }
         .only(&[Gate::Accuracy, Gate::Width])
@@ -111,7 +111,9 @@ fn integer_sum(format: Format, inputs: usize) -> Subject {
         for _ in 0..shape[0] * format.code_bytes(inputs) / if format == BF16 { 2 } else { 1 } {
             match format {
                 Format::Float(float) => float.append(random.below(31) as f32, &mut stored.codes),
-                Format::Affine { .. } => stored.codes.push(random.choose(&[0xff, 0xff, 0xfe, 0xef])),
+                Format::Affine { .. } | Format::Grouped(_) => {
+                    stored.codes.push(random.choose(&[0xff, 0xff, 0xfe, 0xef]))
+                }
                 Format::Nvfp4 => stored.codes.push(random.choose(&[0x77, 0x75, 0x67])),
                 Format::Fp8 | Format::Fp8Block => stored.codes.push(0x50 + random.below(8) as u8),
             }

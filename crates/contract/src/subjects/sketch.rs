@@ -72,6 +72,7 @@ pub fn label(format: Format) -> String {
     match format {
         Format::Affine { bits, group, scale_type: FloatType::Bf16 } => format!("q{bits}g{group}"),
         Format::Affine { bits, group, scale_type } => format!("q{bits}g{group}-{scale_type}"),
+        Format::Grouped(grouped) => grouped.to_string().replace([' ', '/'], "-"),
         other => other.to_string().replace(' ', "-"),
     }
 }

@@ -13,6 +13,7 @@ use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
 use crate::panels::Panels;
+use crate::panels::grouped::STRETCH;
 use crate::plan::{Factor, Partner, Product};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
@@ -30,7 +31,8 @@ const SHARED_BYTES: usize = 96 << 10;
 const SHORT_TILE_BYTES: usize = 40 << 10;
 /// The least distance that it then keeps in front of its reads.
 const SHORT_TILE_LEAD: usize = 4 << 10;
-/// Panels are cut only at multiples of this, which are whole groups and blocks of every format.
+/// Panels are cut only at multiples of this, which are whole groups and blocks of every format. Grouped ones need
+/// whole stretches.
 const CUT_COLUMNS: usize = FP8_BLOCK;
 /// Columns of FP8 that are widened at a time.
 const WIDENED_COLUMNS: usize = 4 * CUT_COLUMNS;
@@ -197,7 +199,8 @@ impl<'a> Patch<'a> {
         let least = tiling.panels * matrix.panel_bytes;
         // The chains of NVFP4 end in a row scale, so they cannot be resumed.
         let cuts = if matrix.format == Format::Nvfp4 { 1 } else { least.div_ceil(SHARED_BYTES) };
-        ((SHARED_BYTES / least).max(1) * tiling.panels, matrix.columns.div_ceil(cuts).next_multiple_of(CUT_COLUMNS))
+        let step = if matches!(matrix.format, Format::Grouped(_)) { STRETCH } else { CUT_COLUMNS };
+        ((SHARED_BYTES / least).max(1) * tiling.panels, matrix.columns.div_ceil(cuts).next_multiple_of(step))
     }
 
     /// Widening FP8 costs as much as multiplying five rows by it, so several tiles share the work.

@@ -1,11 +1,12 @@
 //! Rounds activations to int8, with a scale for each row and each 32 columns.
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::Format;
+use verbatim_program::{Format, NVFP4_GROUP};
 
 use super::math::ROUNDER;
 use crate::arithmetic::BLOCK;
 use crate::isa::{Vectors, vectorised};
+use crate::panels::grouped::KernelCodes;
 use crate::simd::{LANES, Simd};
 
 /// What the NVFP4 kernel adds to twice an E2M1 value, to make it an unsigned code.
@@ -17,6 +18,7 @@ const NEGLIGIBLE: f32 = 1e-36;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum BlockKind {
     Affine { group: usize },
+    Grouped { group: usize, codes: KernelCodes },
     Nvfp4,
 }
 
@@ -25,6 +27,7 @@ impl BlockKind {
     pub fn of(format: Format) -> Option<Self> {
         match format {
             Format::Affine { group, .. } => Some(Self::Affine { group }),
+            Format::Grouped(format) => Some(Self::Grouped { group: format.group, codes: KernelCodes::of(format) }),
             Format::Nvfp4 => Some(Self::Nvfp4),
             Format::Float(_) | Format::Fp8 | Format::Fp8Block => None,
         }
@@ -37,10 +40,12 @@ pub struct Block {
     pub codes: [i8; BLOCK],
     /// NaN if any input is not finite.
     pub scale: f32,
-    /// The sum of the rounded inputs from the start of the affine group to the end of this block. Biases multiply it.
-    pub group_sum: f32,
+    /// The sum of the rounded inputs from the start of the weights' group to the end of this block. Biases multiply it.
+    /// The second is used only by groups of half a block, which have one each.
+    pub group_sums: [f32; 2],
     /// What integer sums start from, to undo a shift of the weights' codes. Affine: 128 times the sum of the codes,
-    /// for centred bytes. NVFP4: minus [`E2M1_OFFSET`] times the sum of each half.
+    /// for centred bytes. NVFP4: minus [`E2M1_OFFSET`] times the sum of each half. Grouped: minus the codes' offset
+    /// times the sum of the block, or of each half if that is a group.
     pub corrections: [i32; 2],
 }
 
@@ -59,6 +64,12 @@ fn quantise_row<V: Simd>(v: V, kind: BlockKind, input: &[f32], blocks: &mut [Blo
     for (input, block) in input.chunks(BLOCK).zip(blocks.iter_mut()) {
         block.scale = largest_magnitude(v, halves(v, input));
     }
+    let (group, correction) = match kind {
+        BlockKind::Affine { group } => (group, 128),
+        BlockKind::Grouped { group, codes } if codes.are_wide && V::CENTRES_BYTES => (group, 128 - codes.offset),
+        BlockKind::Grouped { group, codes } => (group, -codes.offset),
+        BlockKind::Nvfp4 => (NVFP4_GROUP, -E2M1_OFFSET),
+    };
     let mut group_sum = 0.0;
     for (index, (input, block)) in input.chunks(BLOCK).zip(blocks).enumerate() {
         let ([low, high], largest) = (halves(v, input), block.scale);
@@ -73,16 +84,14 @@ fn quantise_row<V: Simd>(v: V, kind: BlockKind, input: &[f32], blocks: &mut [Blo
             block.codes = [0; BLOCK];
         }
         block.scale = largest / 127.0;
-        match kind {
-            BlockKind::Affine { group } => {
-                let (sum, starts_group) = (v.sum_lanes(codes[0] + codes[1]), (index * BLOCK) & (group - 1) == 0);
-                group_sum = block.scale * sum + if starts_group { 0.0 } else { group_sum };
-                (block.group_sum, block.corrections) = (group_sum, [128 * sum as i32, 0]);
-            }
-            BlockKind::Nvfp4 => {
-                let sums = [v.sum_lanes(codes[0]) as i32, v.sum_lanes(codes[1]) as i32];
-                block.corrections = [-E2M1_OFFSET * sums[0], -E2M1_OFFSET * sums[1]];
-            }
+        if group < BLOCK {
+            let sums = [v.sum_lanes(codes[0]), v.sum_lanes(codes[1])];
+            block.group_sums = [block.scale * sums[0], block.scale * sums[1]];
+            block.corrections = [correction * sums[0] as i32, correction * sums[1] as i32];
+        } else {
+            let (sum, starts_group) = (v.sum_lanes(codes[0] + codes[1]), (index * BLOCK) & (group - 1) == 0);
+            group_sum = block.scale * sum + if starts_group { 0.0 } else { group_sum };
+            (block.group_sums, block.corrections) = ([group_sum, 0.0], [correction * sum as i32, 0]);
         }
     }
 }

@@ -47,6 +47,10 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
         &Work::Mul { left, right } => multiply(frame, read(left), read(right), output),
         Work::Scale { input, factors } => multiply(frame, read(*input), factors, output),
         &Work::Columns { input, start } => output.copy_from_slice(&read(input)[start..][..output.len()]),
+        Work::Reorder { input, order } => {
+            let input = read(*input);
+            output.iter_mut().zip(order.iter()).for_each(|(to, &column)| *to = input[column as usize]);
+        }
         Work::Route(settings) => route(frame, settings, read(settings.logits), output),
         Work::Spread { input, tokens } => {
             output.fill(UNSCORED_LOGIT);

@@ -3,11 +3,11 @@
 use std::arch::x86_64::{
     __m512, __m512i, _CMP_LT_OQ, _mm_cvtsi32_si128, _mm_loadu_si128, _mm256_loadu_si256, _mm512_abs_epi8,
     _mm512_add_epi16, _mm512_add_epi32, _mm512_add_ps, _mm512_and_si512, _mm512_broadcast_i32x4,
-    _mm512_broadcast_i64x4, _mm512_cmp_ps_mask, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
-    _mm512_div_ps, _mm512_dpbusd_epi32, _mm512_fmadd_ps, _mm512_madd_epi16, _mm512_maddubs_epi16, _mm512_mask_blend_ps,
-    _mm512_mask_sub_epi8, _mm512_max_ps, _mm512_min_ps, _mm512_movepi8_mask, _mm512_mul_ps, _mm512_or_si512,
-    _mm512_set1_epi8, _mm512_set1_epi16, _mm512_set1_epi32, _mm512_shuffle_epi8, _mm512_sll_epi32, _mm512_srl_epi32,
-    _mm512_sub_ps, _mm512_xor_si512,
+    _mm512_broadcast_i64x4, _mm512_cmp_ps_mask, _mm512_cvtepi8_epi32, _mm512_cvtepi32_epi8, _mm512_cvtepi32_ps,
+    _mm512_cvtph_ps, _mm512_div_ps, _mm512_dpbusd_epi32, _mm512_fmadd_ps, _mm512_madd_epi16, _mm512_maddubs_epi16,
+    _mm512_mask_blend_ps, _mm512_mask_sub_epi8, _mm512_max_ps, _mm512_min_ps, _mm512_movepi8_mask, _mm512_mul_ps,
+    _mm512_or_si512, _mm512_set1_epi8, _mm512_set1_epi16, _mm512_set1_epi32, _mm512_shuffle_epi8, _mm512_sll_epi32,
+    _mm512_srl_epi32, _mm512_sub_ps, _mm512_xor_si512,
 };
 
 use super::avx2::Avx2;
@@ -199,6 +199,11 @@ unsafe impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn load_f16(self, bytes: &[u8; 32]) -> Floats {
         Floats(one!(_mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast()))))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; 16]) -> Floats {
+        self.to_floats(Ints(one!(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())))))
     }
 
     #[inline(always)]

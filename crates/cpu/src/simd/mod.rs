@@ -98,6 +98,7 @@ pub unsafe trait Simd: Copy {
     /// Widens bf16, ordered by [`bf16_slot`].
     fn load_bf16(self, bytes: &[u8; 32]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8; 32]) -> Self::Floats;
+    fn load_i8(self, bytes: &[u8; 16]) -> Self::Floats;
     /// Widens E4M3 by way of f16, which divides it by [`E4M3_SHRINK`]. The NaN codes come out finite.
     fn load_e4m3(self, bytes: &[u8; 16]) -> Self::Floats;
 

@@ -3,10 +3,10 @@
 use std::arch::aarch64::{
     float32x4_t, int32x4_t, uint16x4_t, vaddq_f32, vaddq_s32, vaddvq_u32, vand_u16, vandq_s32, vandq_u32, vbslq_f32,
     vcltq_f32, vcombine_s16, vcvtq_f32_s32, vdivq_f32, vdup_n_u16, vdupq_n_s32, veorq_s32, vfmaq_f32, vget_high_s16,
-    vget_low_s16, vget_low_u16, vld1_s8, vld1_u8, vld1q_u8, vld1q_u32, vmovn_s16, vmovn_s32, vmulq_f32, vorrq_s32,
-    vqtbl1q_u8, vreinterpret_u16_s16, vreinterpret_u16_u8, vreinterpretq_s32_u8, vreinterpretq_s32_u32,
-    vreinterpretq_u8_s32, vreinterpretq_u16_u8, vreinterpretq_u32_s32, vshll_high_n_u16, vshll_n_s8, vshll_n_u16,
-    vshlq_s32, vshlq_u32, vsubq_f32,
+    vget_low_s16, vget_low_u16, vld1_s8, vld1_u8, vld1q_u8, vld1q_u32, vmovl_s8, vmovl_s16, vmovn_s16, vmovn_s32,
+    vmulq_f32, vorrq_s32, vqtbl1q_u8, vreinterpret_u16_s16, vreinterpret_u16_u8, vreinterpretq_s32_u8,
+    vreinterpretq_s32_u32, vreinterpretq_u8_s32, vreinterpretq_u16_u8, vreinterpretq_u32_s32, vshll_high_n_u16,
+    vshll_n_s8, vshll_n_u16, vshlq_s32, vshlq_u32, vsubq_f32,
 };
 use std::arch::{asm, is_aarch64_feature_detected};
 
@@ -185,6 +185,14 @@ unsafe impl Simd for Neon {
     #[inline(always)]
     fn load_f16(self, bytes: &[u8; 32]) -> Floats {
         Floats(each!(i => widen_f16(vreinterpret_u16_u8(vld1_u8(bytes.as_ptr().add(8 * i))))))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; 16]) -> Floats {
+        self.to_floats(Ints(each!(i => {
+            let eight = vmovl_s8(vld1_s8(bytes.as_ptr().add(8 * (i >> 1)).cast()));
+            vmovl_s16(if i & 1 == 0 { vget_low_s16(eight) } else { vget_high_s16(eight) })
+        })))
     }
 
     #[inline(always)]

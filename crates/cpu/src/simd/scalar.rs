@@ -108,6 +108,11 @@ unsafe impl Simd for Scalar {
     }
 
     #[inline(never)]
+    fn load_i8(self, bytes: &[u8; 16]) -> Floats {
+        Floats(bytes.map(|byte| f32::from(byte as i8)))
+    }
+
+    #[inline(never)]
     fn load_e4m3(self, bytes: &[u8; 16]) -> Floats {
         Floats(bytes.map(|byte| f16::from_bits((i16::from(byte as i8) << 7) as u16 & 0xbfff).to_f32()))
     }

@@ -3,7 +3,8 @@
 use verbatim_contract::{Rig, random_tokens};
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_program::{
-    Backend, Builder, Error, FloatType, Format, Limits, Matrix, MatrixSource, Pools, Program, Rows,
+    Backend, Builder, Error, FloatType, Format, Grouped, Levels, Limits, Matrix, MatrixSource, Pools, Program, Rows,
+    Scales,
 };
 
 use crate::{cpu, vector_sets};
@@ -34,6 +35,7 @@ fn filled(format: Format, bytes: [u8; 2]) -> Rows {
         scales: vec![1.0; groups],
         biases: vec![0.0; if format.has_biases() { groups } else { 0 }],
         row_scales: vec![1.0; if format.has_row_scales() { 2 } else { 0 }],
+        units: vec![1.0; 2 * format.units(COLUMNS)],
     }
 }
 
@@ -42,7 +44,16 @@ fn the_largest_products_do_not_overflow_short_sums() {
     let affine =
         |bits| (Format::Affine { bits, group: 64, scale_type: FloatType::Bf16 }, [0xff, 0], [(1 << bits) - 1, 0]);
     let cases = Format::AFFINE_BITS.map(affine).into_iter().chain([(Format::Nvfp4, [0x77, 0xff], [6, -6])]);
-    for (format, bytes, weights) in cases {
+    let grouped = |bits, group, levels| {
+        let format = Grouped { bits, group, levels, scales: Scales::Multiples { run: 64, shift: 0 } };
+        (Format::Grouped(format), [0xff, 0], [u8::MAX >> (8 - bits), 0].map(|code| format.level(code)))
+    };
+    let steps = |step: i32, from: i32| Levels::Table(std::array::from_fn(|code| (from + step * code as i32) as i8));
+    let layouts = [(2, 16), (3, 16), (6, 16), (4, 32), (5, 32), (8, 32)].into_iter();
+    let integers =
+        layouts.flat_map(|(bits, group)| [Levels::Biased, Levels::Centred].map(|it| grouped(bits, group, it)));
+    let tables = [grouped(4, 32, steps(2, -15)), grouped(4, 32, steps(17, -128)), grouped(3, 16, steps(36, -128))];
+    for (format, bytes, weights) in cases.chain(integers).chain(tables) {
         let [first, second] = weights.map(|weight| (weight * 127 * COLUMNS as i32) as f32);
         for (isa, got) in outputs(format, &filled(format, bytes)) {
             assert_eq!(got, [first, second, -first, -second], "{format} on {isa}");
@@ -116,16 +127,19 @@ fn a_failed_read_fails_the_load() {
 fn cutting_long_panels_changes_no_bit() {
     const LONG: usize = 91 * 128;
     let affine = |bits, group| Format::Affine { bits, group, scale_type: FloatType::Bf16 };
-    let tokens = random_tokens(3, 9, 9);
+    let (mxfp4, tokens) = (Format::Grouped(Grouped::MXFP4), random_tokens(3, 9, 9));
     let floats =
         |seed, count| random_tokens(seed, count, 99).into_iter().map(|n| n as f32 / 32.0 - 1.5).collect::<Vec<_>>();
-    for format in [Format::Float(FloatType::Bf16), affine(4, 128), affine(8, 32), Format::Nvfp4, Format::Fp8Block] {
+    for format in
+        [Format::Float(FloatType::Bf16), affine(4, 128), affine(8, 32), Format::Nvfp4, Format::Fp8Block, mxfp4]
+    {
         let groups = 18 * format.groups(LONG);
         let rows = Rows {
             codes: random_tokens(4, 18 * format.code_bytes(LONG), 64).into_iter().map(|code| code as u8).collect(),
             scales: floats(5, groups),
             biases: floats(6, if format.has_biases() { groups } else { 0 }),
             row_scales: floats(7, if format.has_row_scales() { 18 } else { 0 }),
+            units: floats(5, 18 * format.units(LONG)),
         };
         let mut builder = Builder::new();
         let embedded =

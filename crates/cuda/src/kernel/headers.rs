@@ -21,6 +21,7 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "floats.cuh",
         "fp8.cu",
         "fp8.cuh",
+        "grouped.cuh",
         "jobs.cuh",
         "maths.cuh",
         "merge.cu",

@@ -4,6 +4,7 @@
 use half::{bf16, f16};
 use verbatim_program::{FloatType, Format, Matrix, NVFP4_GROUP, Result, Rows, Vector, affine_code};
 
+use super::grouped;
 use crate::kernel::constants::WARPGROUP;
 use crate::kernel::records::Finish;
 use crate::kernel::source::Defines;
@@ -119,12 +120,13 @@ impl Encoding {
         WARPGROUP * if self.is_direct() { 16 } else { self.format.code_bits() }
     }
 
-    /// Words of scales for the two rows that four threads share.
-    fn record_words(self) -> usize {
+    /// Bytes of scales for the two rows that four threads share.
+    fn record_bytes(self) -> usize {
         match self.format {
             Format::Float(_) | Format::Fp8 => 0,
-            Format::Affine { group, scale_type, .. } => TILE.div_ceil(group) * scale_type.bytes(),
-            Format::Nvfp4 | Format::Fp8Block => 2,
+            Format::Affine { group, scale_type, .. } => TILE.div_ceil(group) * 4 * scale_type.bytes(),
+            Format::Grouped(format) => grouped::record_bytes(format),
+            Format::Nvfp4 | Format::Fp8Block => 8,
         }
     }
 
@@ -132,13 +134,14 @@ impl Encoding {
     fn shrink(self) -> i32 {
         match self.format {
             Format::Affine { .. } => 32,
+            Format::Grouped(_) => grouped::SHRINK,
             Format::Nvfp4 => 20,
             Format::Float(_) | Format::Fp8 | Format::Fp8Block => 0,
         }
     }
 
     pub fn block_bytes(self) -> usize {
-        4 * (self.code_words() + WARPGROUP / 4 * self.record_words())
+        4 * self.code_words() + WARPGROUP / 4 * self.record_bytes()
     }
 
     pub fn defines(self) -> Defines {
@@ -150,6 +153,7 @@ impl Encoding {
                 .with("BITS", bits)
                 .with("GROUPS", TILE.div_ceil(group))
                 .with("SCALE_TYPE", scale_type.to_string().to_uppercase()),
+            Format::Grouped(format) => grouped::define(format, defines),
             Format::Nvfp4 => defines.with("FORMAT", "NVFP4"),
             Format::Fp8 if self.fp8_inputs => defines.with("FORMAT", "BF16"),
             Format::Fp8 => defines.with("FORMAT", "FP8"),
@@ -163,7 +167,7 @@ impl Encoding {
         let stored = &rows.codes[index * self.format.code_bytes(columns)..][..self.format.code_bytes(columns)];
         self.unpack(stored, columns, codes);
         let groups = index * self.format.groups(columns)..(index + 1) * self.format.groups(columns);
-        let (scales, biases) = (&rows.scales[groups.clone()], rows.biases.get(groups).unwrap_or_default());
+        let (scales, biases) = (&rows.scales[groups.clone()], rows.biases.get(groups.clone()).unwrap_or_default());
         if self.format == Format::Nvfp4 {
             // The kernel's scales are positive.
             for (codes, &scale) in codes.chunks_mut(NVFP4_GROUP).zip(scales).filter(|(_, scale)| **scale <= 0.0) {
@@ -174,9 +178,15 @@ impl Encoding {
         let blocks = tile.chunks_exact_mut(self.block_bytes() / 4).zip(codes.as_chunks().0);
         for (block, (words, codes)) in blocks.enumerate() {
             let (planes, records) = words.split_at_mut(self.code_words());
-            self.write_codes(owner, codes, planes);
-            let record = &mut records[owner.quad * self.record_words()..][..self.record_words()];
-            self.write_scales(owner.half, block, scales, biases, record);
+            if let Format::Grouped(format) = self.format {
+                grouped::write_codes(format, owner, codes, planes);
+                let in_block = groups.start + block * TILE / format.group..groups.end;
+                grouped::write_record(format, owner, rows, in_block, records);
+            } else {
+                self.write_codes(owner, codes, planes);
+                let record = &mut records[owner.quad * self.record_bytes() / 4..][..self.record_bytes() / 4];
+                self.write_scales(owner.half, block, scales, biases, record);
+            }
         }
         // The kernel's decoding has no NaN, so a row that holds one gets it as its factor.
         let is_e4m3 = matches!(self.format, Format::Fp8 | Format::Fp8Block);
@@ -261,12 +271,18 @@ impl Encoding {
 
 /// The four threads that hold a row, and which of their two rows it is.
 #[derive(Clone, Copy)]
-struct Owner {
-    quad: usize,
-    half: usize,
+pub(super) struct Owner {
+    pub quad: usize,
+    pub half: usize,
 }
 
 impl Owner {
+    /// Where word `word` of the quad's thread `t` lies in a plane with `words` for each thread.
+    #[inline]
+    pub fn place_of_word(self, words: usize, t: usize, word: usize) -> usize {
+        (word / 4 * WARPGROUP + 4 * self.quad + t) * words.min(4) + word % 4
+    }
+
     /// Writes `WIDTH` bits of each code, from bit `lowest`.
     fn write_plane<const WIDTH: usize>(self, codes: &[u16; TILE], lowest: usize, plane: &mut [u32]) {
         let mask = ((1u32 << WIDTH) - 1) * 0x1_0001;
@@ -274,26 +290,25 @@ impl Owner {
     }
 
     /// A thread has `WORDS` words. `arrange` gets two codes, one in each half, and their index in their word.
-    fn write_pairs<const WORDS: usize>(
+    pub fn write_pairs<const WORDS: usize>(
         self,
         codes: &[u16; TILE],
         plane: &mut [u32],
         arrange: impl Fn(u32, usize) -> u32,
     ) {
-        let (per_word, side_by_side) = (16 / WORDS, WORDS.min(4));
+        let per_word = 16 / WORDS;
         for t in 0..4 {
             for eighth in 0..8 {
                 let (pair, column) = (2 * eighth + self.half, 8 * eighth + 2 * t);
-                let word = pair / per_word;
-                let at = (word / side_by_side * WARPGROUP + 4 * self.quad + t) * side_by_side + word % side_by_side;
+                let at = self.place_of_word(WORDS, t, pair / per_word);
                 plane[at] |= arrange(u32::from(codes[column]) | u32::from(codes[column + 1]) << 16, pair % per_word);
             }
         }
     }
 }
 
-/// The inverse of the kernel's `code_pair` for NVFP4.
-fn e2m1_bits(pair: u32, index: usize) -> u32 {
+/// The inverse of the kernel's `e2m1_pair`.
+pub(super) fn e2m1_bits(pair: u32, index: usize) -> u32 {
     let bits = |mask: u32| pair & (mask * 0x1_0001);
     if index < 3 { (bits(8) << 12 | bits(7) << 6) >> (3 * index) } else { bits(12) << 11 | bits(3) << 10 }
 }
@@ -303,6 +318,6 @@ fn low_bits(bits: usize) -> usize {
     if bits >= 4 { 4 } else { 2 }
 }
 
-fn power_of_two(exponent: i32) -> f32 {
+pub(super) fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }

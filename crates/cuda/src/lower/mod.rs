@@ -108,6 +108,7 @@ impl Lowering<'_, '_> {
             | Op::Mul { .. }
             | Op::Scale { .. }
             | Op::Columns { .. }
+            | Op::Reorder { .. }
             | Op::Rope { .. }
             | Op::SelectRows { .. }
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => Ok(()),
@@ -226,6 +227,9 @@ impl Lowering<'_, '_> {
 
     /// The experts' products are a stage. The chain that reads their sum adds them up.
     fn experts(&mut self, value: Value, experts: &Experts) -> Result<()> {
+        if let Some(gate) = experts.gate.iter().flatten().find(|gate| gate.format() != experts.up[0].format()) {
+            return Err(Error::Unsupported(format!("{gate:?} beside {:?}, on CUDA", experts.up[0])));
+        }
         let input = self.in_panels(experts.input)?;
         let Some(routes) = self.routes.remove(&experts.routes) else {
             return Err(Error::Unsupported(

@@ -173,6 +173,7 @@ impl Lowering<'_, '_> {
         let node = self.program.node(value);
         match node.op {
             Op::Columns { .. }
+            | Op::Reorder { .. }
             | Op::SelectRows { .. }
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => node.op.inputs(),
             Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![right],

@@ -136,6 +136,7 @@ impl Splitting<'_> {
                 let own = Cut::from(&Heads::of(self.program, node)?.output_columns(self.ranks));
                 own.contains(&needed).then_some(own)
             }
+            Op::Reorder { .. } => None,
             Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => None,
         }
     }
@@ -164,6 +165,7 @@ impl Splitting<'_> {
                 Op::Rope { input, rotary } => self.in_groups(of(input), rotary.head_width, node.width),
                 Op::Attend(_) | Op::Recur(_) => Heads::of(self.program, node)
                     .map_or(Division::None, |heads| Division::At(heads.output_columns(self.ranks))),
+                Op::Reorder { .. } => Division::None,
                 Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => Division::None,
             };
             divisions.push(division);

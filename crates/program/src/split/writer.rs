@@ -153,6 +153,7 @@ impl Writer<'_> {
             | Op::Mul { .. }
             | Op::Scale { .. }
             | Op::Columns { .. }
+            | Op::Reorder { .. }
             | Op::Rope { .. }
             | Op::Recur(_)
             | Op::Route(_)

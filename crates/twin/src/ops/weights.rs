@@ -12,6 +12,7 @@ use crate::vectors::vectorised;
 
 /// The kernels widen these formats to their values over two to this power, which a row's factor makes up for.
 const AFFINE_SHRINK: i32 = 32;
+const GROUPED_SHRINK: i32 = 64;
 const NVFP4_SHRINK: i32 = 20;
 
 /// Some rows of a matrix.
@@ -76,6 +77,17 @@ impl StoredRow<'_> {
                     }
                 }
             }
+            Format::Grouped(format) => {
+                let shrink = power_of_two(-GROUPED_SHRINK);
+                for (index, weights) in weights.chunks_exact_mut(format.group).enumerate() {
+                    // The card subtracts an offset where there is no bias, so a level of zero gives plus zero.
+                    let bias = biases.get(index).map_or(0.0, |bias| bias * shrink);
+                    for (column, weight) in (index * format.group..).zip(weights) {
+                        let level = format.level(affine_code(codes, format.bits, column)) as f32;
+                        *weight = round_to_bf16((level * shrink).mul_add(scales[index], bias));
+                    }
+                }
+            }
             Format::Nvfp4 => {
                 for (column, weight) in weights.iter_mut().enumerate() {
                     let scale = scales[column / NVFP4_GROUP] * power_of_two(-NVFP4_SHRINK);
@@ -96,6 +108,7 @@ impl StoredRow<'_> {
         let (shrink, has_nan_code) = match self.format {
             Format::Float(_) => (0, false),
             Format::Affine { .. } => (AFFINE_SHRINK, false),
+            Format::Grouped(_) => (GROUPED_SHRINK, false),
             Format::Nvfp4 => (NVFP4_SHRINK, false),
             Format::Fp8 | Format::Fp8Block => (0, self.codes.iter().any(|&code| e4m3_value(code).is_nan())),
         };

@@ -18,23 +18,26 @@ use crate::simd::{LANES, Simd, VECTOR_BYTES};
 const E2M1_CODES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// A way to store the codes of a block.
-trait Codes {
+pub(super) trait Codes: Copy {
     const LARGEST: usize;
 
     /// # Safety
     /// A block's codes must be readable at `block`.
-    unsafe fn quad<V: Simd>(v: V, block: *const u8, quad: usize) -> V::Ints;
+    unsafe fn quad<V: Simd>(self, v: V, block: *const u8, quad: usize) -> V::Ints;
 }
 
 /// Codes of `BITS` bits, of which each takes `STORED`: as many, or a byte after [`unpack`].
+#[derive(Clone, Copy)]
 pub struct Affine<const BITS: usize, const STORED: usize = BITS>;
+
+#[derive(Clone, Copy)]
 pub struct Nvfp4;
 
 impl<const BITS: usize, const STORED: usize> Codes for Affine<BITS, STORED> {
     const LARGEST: usize = (1 << BITS) - 1;
 
     #[inline(always)]
-    unsafe fn quad<V: Simd>(v: V, block: *const u8, quad: usize) -> V::Ints {
+    unsafe fn quad<V: Simd>(self, v: V, block: *const u8, quad: usize) -> V::Ints {
         let [low, high] = const { planes(STORED) };
         // SAFETY: both planes lie in the block.
         unsafe {
@@ -51,9 +54,9 @@ impl Codes for Nvfp4 {
     const LARGEST: usize = 2 * E2M1_OFFSET as usize;
 
     #[inline(always)]
-    unsafe fn quad<V: Simd>(v: V, block: *const u8, quad: usize) -> V::Ints {
+    unsafe fn quad<V: Simd>(self, v: V, block: *const u8, quad: usize) -> V::Ints {
         // SAFETY: the codes lie as affine ones do.
-        v.look_up(E2M1_CODES, unsafe { Affine::<4>::quad(v, block, quad) })
+        v.look_up(E2M1_CODES, unsafe { Affine::<4>.quad(v, block, quad) })
     }
 }
 
@@ -69,14 +72,15 @@ unsafe fn field<V: Simd>(v: V, block: *const u8, plane: Plane, quad: usize) -> V
 }
 
 /// The integer sums of a tile, over some quads of one block.
-struct Dots<V: Simd, const R: usize, const P: usize> {
+pub(super) struct Dots<V: Simd, C, const R: usize, const P: usize> {
+    coding: C,
     whole: [[V::Ints; P]; R],
     partial: [[V::Ints; P]; R],
 }
 
-impl<V: Simd, const R: usize, const P: usize> Dots<V, R, P> {
+impl<V: Simd, C: Codes, const R: usize, const P: usize> Dots<V, C, R, P> {
     #[inline(always)]
-    fn new(v: V, inputs: [&Block; R], correction: Option<usize>) -> Self {
+    pub fn new(v: V, coding: C, inputs: [&Block; R], correction: Option<usize>) -> Self {
         let zeros = [[v.splat_int(0); P]; R];
         let mut whole = zeros;
         if let Some(index) = correction {
@@ -84,21 +88,21 @@ impl<V: Simd, const R: usize, const P: usize> Dots<V, R, P> {
                 whole[r] = [v.splat_int(inputs[r].corrections[index]); P];
             }
         }
-        Self { whole, partial: zeros }
+        Self { coding, whole, partial: zeros }
     }
 
     /// Adds four quads, from `FIRST` on.
     #[inline(always)]
-    unsafe fn add_half<C: Codes, const FIRST: usize>(&mut self, v: V, codes: [*const u8; P], inputs: [&Block; R]) {
+    pub unsafe fn add_half<const FIRST: usize>(&mut self, v: V, codes: [*const u8; P], inputs: [&Block; R]) {
         // SAFETY: the caller passes blocks of codes.
         unsafe {
-            self.add_quad::<C>(v, codes, inputs, FIRST);
-            self.add_quad::<C>(v, codes, inputs, FIRST + 1);
+            self.add_quad(v, codes, inputs, FIRST);
+            self.add_quad(v, codes, inputs, FIRST + 1);
             if const { V::SHORT_SUMS && C::LARGEST < 128 && !fits_short(C::LARGEST, 4) } {
                 self.widen(v);
             }
-            self.add_quad::<C>(v, codes, inputs, FIRST + 2);
-            self.add_quad::<C>(v, codes, inputs, FIRST + 3);
+            self.add_quad(v, codes, inputs, FIRST + 2);
+            self.add_quad(v, codes, inputs, FIRST + 3);
             if const { V::SHORT_SUMS && C::LARGEST < 128 && !fits_short(C::LARGEST, 8) } {
                 self.widen(v);
             }
@@ -106,11 +110,11 @@ impl<V: Simd, const R: usize, const P: usize> Dots<V, R, P> {
     }
 
     #[inline(always)]
-    unsafe fn add_quad<C: Codes>(&mut self, v: V, codes: [*const u8; P], inputs: [&Block; R], quad: usize) {
+    unsafe fn add_quad(&mut self, v: V, codes: [*const u8; P], inputs: [&Block; R], quad: usize) {
         for p in 0..P {
             // SAFETY: the caller passes blocks of codes, and a quad below eight.
             unsafe {
-                let weights = C::quad(v, codes[p], quad);
+                let weights = self.coding.quad(v, codes[p], quad);
                 for r in 0..R {
                     let four = v.splat_int(inputs[r].codes.as_ptr().cast::<i32>().add(quad).read_unaligned());
                     if const { V::SHORT_SUMS && C::LARGEST < 128 } {
@@ -136,13 +140,7 @@ impl<V: Simd, const R: usize, const P: usize> Dots<V, R, P> {
     }
 
     #[inline(always)]
-    fn scale_into<C: Codes>(
-        mut self,
-        v: V,
-        scales: [V::Floats; P],
-        inputs: [&Block; R],
-        sums: &mut [[V::Floats; P]; R],
-    ) {
+    pub fn scale_into(mut self, v: V, scales: [V::Floats; P], inputs: [&Block; R], sums: &mut [[V::Floats; P]; R]) {
         if const { V::SHORT_SUMS && fits_short(C::LARGEST, 8) } {
             self.widen(v);
         }
@@ -161,7 +159,10 @@ const fn fits_short(largest_code: usize, quads: usize) -> bool {
 
 /// Block `index` of each of the tile's rows.
 #[inline(always)]
-unsafe fn input_blocks<'a, const R: usize>(inputs: [*const f32; super::MAX_ROWS], index: usize) -> [&'a Block; R] {
+pub(super) unsafe fn input_blocks<'a, const R: usize>(
+    inputs: [*const f32; super::MAX_ROWS],
+    index: usize,
+) -> [&'a Block; R] {
     // SAFETY: the caller passes a block of the tile.
     unsafe {
         let mut blocks = [&*inputs[0].cast::<Block>(); R];
@@ -174,7 +175,7 @@ unsafe fn input_blocks<'a, const R: usize>(inputs: [*const f32; super::MAX_ROWS]
 
 /// Sixteen floats at `offset` from each pointer.
 #[inline(always)]
-unsafe fn load_each<V: Simd, const P: usize>(
+pub(super) unsafe fn load_each<V: Simd, const P: usize>(
     v: V,
     float: FloatType,
     from: [*const u8; P],
@@ -196,7 +197,7 @@ unsafe fn load_each<V: Simd, const P: usize>(
 }
 
 #[inline(always)]
-fn advanced<const P: usize>(mut pointers: [*const u8; P], bytes: usize) -> [*const u8; P] {
+pub(super) fn advanced<const P: usize>(mut pointers: [*const u8; P], bytes: usize) -> [*const u8; P] {
     for pointer in &mut pointers {
         *pointer = pointer.wrapping_add(bytes);
     }
@@ -232,17 +233,17 @@ impl<const BITS: usize, const STORED: usize> Chain for Affine<BITS, STORED> {
                 for _ in 0..group / BLOCK {
                     let blocks = input_blocks::<R>(inputs, block);
                     ahead.fetch(v, panels, if is_unpacked { 1 } else { BITS });
-                    let mut dots = Dots::new(v, blocks, correction);
-                    dots.add_half::<Self, 0>(v, at, blocks);
-                    dots.add_half::<Self, 4>(v, at, blocks);
-                    dots.scale_into::<Self>(v, scales, blocks, sums);
+                    let mut dots = Dots::new(v, Self, blocks, correction);
+                    dots.add_half::<0>(v, at, blocks);
+                    dots.add_half::<4>(v, at, blocks);
+                    dots.scale_into(v, scales, blocks, sums);
                     (at, block) = (advanced(at, STORED * VECTOR_BYTES), block.wrapping_add(1));
                 }
                 let (biases, last) =
                     (load_each(v, scale_type, start, header), input_blocks::<R>(inputs, block.wrapping_sub(1)));
                 for r in 0..R {
                     for p in 0..P {
-                        sums[r][p] = v.fma(biases[p], v.splat(last[r].group_sum), sums[r][p]);
+                        sums[r][p] = v.fma(biases[p], v.splat(last[r].group_sums[0]), sums[r][p]);
                     }
                 }
             }
@@ -285,7 +286,7 @@ fn unpack_groups<V: Simd, const BITS: usize>(v: V, group: usize, float: FloatTyp
         {
             for quad in 0..QUADS {
                 // SAFETY: that is a whole block.
-                v.store(v.as_floats(unsafe { Affine::<BITS>::quad(v, block.as_ptr(), quad) }), &mut into[quad]);
+                v.store(v.as_floats(unsafe { Affine::<BITS>.quad(v, block.as_ptr(), quad) }), &mut into[quad]);
             }
         }
     }
@@ -331,13 +332,13 @@ unsafe fn add_nvfp4_group<V: Simd, const R: usize, const P: usize, const FIRST: 
     inputs: [&Block; R],
     sums: &mut [[V::Floats; P]; R],
 ) {
-    let (mut dots, mut scales) = (Dots::new(v, inputs, Some(FIRST / 4)), [v.splat(0.0); P]);
+    let (mut dots, mut scales) = (Dots::new(v, Nvfp4, inputs, Some(FIRST / 4)), [v.splat(0.0); P]);
     // SAFETY: the caller passes blocks of NVFP4 panels.
     unsafe {
-        dots.add_half::<Nvfp4, FIRST>(v, advanced(weights, 2 * LANES), inputs);
+        dots.add_half::<FIRST>(v, advanced(weights, 2 * LANES), inputs);
         for p in 0..P {
             scales[p] = v.load_e4m3(&*weights[p].add(FIRST / 4 * LANES).cast());
         }
     }
-    dots.scale_into::<Nvfp4>(v, scales, inputs, sums);
+    dots.scale_into(v, scales, inputs, sums);
 }

@@ -4,19 +4,22 @@
 //! each instruction set takes the shapes that suit its registers.
 
 mod float;
+mod grouped;
 mod integer;
 
 use std::ops::Range;
 use std::ptr;
 
-use verbatim_program::{FloatType, Format};
+use verbatim_program::{FloatType, Format, Grouped, Levels};
 
 pub use self::float::widen_fp8;
 use self::float::{Bf16, F16, F32, Fp8};
+use self::grouped::{Halves, Table, Whole};
 use self::integer::{Affine, Nvfp4};
 pub use self::integer::{unpack, unpacked_vectors};
 use super::quantise::BlockKind;
 use crate::isa::{Vectors, with_token};
+use crate::panels::grouped::KernelCodes;
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 pub const MAX_ROWS: usize = 6;
@@ -190,9 +193,26 @@ impl Tile {
             Format::Affine { bits: 5, .. } => Self::by_rows::<V, Affine<5>>,
             Format::Affine { bits: 6, .. } => Self::by_rows::<V, Affine<6>>,
             Format::Affine { .. } => Self::by_rows::<V, Affine<8>>,
+            Format::Grouped(format) => Self::for_grouped::<V>(format),
         };
         // SAFETY: the promise of `multiply`, and the chain is that of the format.
         unsafe { by_rows(self, v) }
+    }
+
+    /// There is a chain for each layout that [`Format::check`] accepts.
+    fn for_grouped<V: Simd>(format: Grouped) -> unsafe fn(&Self, V) {
+        match (format.levels, format.bits, format.group) {
+            (Levels::Table(_), _, 16) => Self::by_rows::<V, Halves<Table<3, true>>>,
+            (Levels::Table(_), 3, _) => Self::by_rows::<V, Whole<Table<3, true>>>,
+            (Levels::Table(_), ..) if KernelCodes::of(format).are_wide => Self::by_rows::<V, Whole<Table<4, true>>>,
+            (Levels::Table(_), ..) => Self::by_rows::<V, Whole<Table<4, false>>>,
+            (_, 2, _) => Self::by_rows::<V, Halves<Affine<2>>>,
+            (_, 3, _) => Self::by_rows::<V, Halves<Affine<3>>>,
+            (_, 4, _) => Self::by_rows::<V, Whole<Affine<4>>>,
+            (_, 5, _) => Self::by_rows::<V, Whole<Affine<5>>>,
+            (_, 6, _) => Self::by_rows::<V, Halves<Affine<6>>>,
+            _ => Self::by_rows::<V, Whole<Affine<8>>>,
+        }
     }
 
     unsafe fn by_rows<V: Simd, C: Chain>(&self, v: V) {

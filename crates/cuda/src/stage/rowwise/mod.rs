@@ -124,6 +124,7 @@ fn columns_needed_together(node: &Node) -> usize {
         | Op::Mul { .. }
         | Op::Scale { .. }
         | Op::Columns { .. }
+        | Op::Reorder { .. }
         | Op::Attend(_)
         | Op::Conv(_)
         | Op::Recur(_)

@@ -147,6 +147,11 @@ impl<'a, 'm> Writer<'a, 'm> {
                 let (misalignment, input) = (start % ALIGNED_FLOATS, self.in_memory(*input));
                 code.load_octet(&format!("at.read<{misalignment}>({input}, at.row, {first_column})"))
             }
+            Op::Reorder { input, order } => {
+                let columns: Vec<f32> = order.iter().map(|&column| (column + 1) as f32).collect();
+                let columns = self.constant(code, &columns);
+                format!("at.gather({}, {columns}, 0.0f)", self.in_memory(*input))
+            }
             Op::SelectRows { input } => {
                 let row = code.early("step->at<Pick>(step->picks.first)[at.row].row");
                 code.load_octet(&format!("at.read<0>({}, {row})", self.in_memory(*input)))

@@ -5,10 +5,13 @@
 //! | Float | for each column, 16 weights |
 //! | FP8 | for each run of columns with one scale: 16 f32 scales, then 16 codes for each column |
 //! | Affine | for each group: 16 scales, 16 biases, then its blocks of codes |
+//! | Grouped | for each stretch of 256 columns: a header with all its scales, then its blocks of codes; see [`grouped`] |
 //! | NVFP4 | for each block: two sets of 16 E4M3 scales and the codes; at the end, 16 f32 row scales |
 //!
 //! A block is 32 columns, or eight quads. Unpacked, a quad is one vector, with four codes in the bytes of each lane.
 //! Packed, it takes a bit field from every byte of one or two vectors: see [`planes`].
+
+pub mod grouped;
 
 use half::f16;
 use verbatim_program::{FP8_BLOCK, FloatType, Format, Matrix, NVFP4_GROUP, Rows, e2m1_value, e4m3_value};
@@ -65,6 +68,7 @@ fn column_bytes(format: Format, columns: usize) -> usize {
         _ if columns == 0 => 0,
         Format::Float(float) => columns * LANES * float.bytes(),
         Format::Affine { bits, group, scale_type } => columns / group * affine_group_bytes(bits, group, scale_type),
+        Format::Grouped(format) => grouped::column_bytes(format, columns),
         Format::Nvfp4 => columns.div_ceil(BLOCK) * NVFP4_BLOCK_BYTES,
         Format::Fp8 | Format::Fp8Block => columns.div_ceil(fp8_run(format, columns)) * VECTOR_BYTES + columns * LANES,
     }
@@ -100,7 +104,7 @@ impl Panels {
         self.offset + panel * self.panel_bytes
     }
 
-    /// Where a column starts in a panel. It must start a group, a block or a run of one scale.
+    /// Where a column starts in a panel. It must start a group, a block, a stretch or a run of one scale.
     pub fn offset_of_column(&self, column: usize) -> usize {
         column_bytes(self.format, column)
     }
@@ -123,6 +127,7 @@ impl Panels {
                 };
                 pack(self, rows, group, scale_type, panel);
             }
+            Format::Grouped(format) => grouped::pack(format, self.columns, rows, panel),
             Format::Nvfp4 => self.pack_nvfp4(rows, panel),
             Format::Fp8 | Format::Fp8Block => self.pack_fp8(rows, panel),
         }
@@ -203,6 +208,7 @@ impl Panels {
                     }
                 }
             }
+            Format::Grouped(format) => grouped::decode(format, panel, lane, weights),
             Format::Nvfp4 => {
                 let (blocks, row_scales) = panel.split_at(self.columns.div_ceil(BLOCK) * NVFP4_BLOCK_BYTES);
                 let row_scale = read_lane(FloatType::F32, row_scales, lane) / NVFP4_ROW_FACTOR;
