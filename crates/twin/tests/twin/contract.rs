@@ -33,3 +33,9 @@ fn the_sampler_keeps_the_contract() {
 fn products_with_fp8_inputs_keep_the_contract() {
     check(&h100_with_fp8(), "fp8-inputs/");
 }
+
+/// Their recorded hashes are the card's too, so this also holds the card's kernels to the reference.
+#[test]
+fn grouped_codes_are_close_to_the_reference() {
+    check(&h100(), "x1280/accuracy,linear/table-70-3-bit-16-64/20x320/accuracy,mxfp4/20x352/accuracy,reorder/accuracy");
+}
