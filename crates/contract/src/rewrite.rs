@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use verbatim_program::{
-    Attend, Builder, Conv, DraftOp, Error, Experts, FoldSpec, Format, Matrix, Op, Program, Recur, Result, Route, Value,
+    Attend, AttendChosen, BranchOp, Builder, Choose, Conv, DraftOp, Error, Experts, FoldSpec, Format, Gates, Keep,
+    Matrix, Mix, Op, Pool, Program, Recur, Result, Route, SparseOp, Value,
 };
 
 /// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
@@ -33,10 +34,13 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
             Op::Embed { table } => builder.embed(table),
             Op::Norm { input, group, epsilon, weight } => builder.norm(new(input), group, epsilon, weight),
             Op::Linear { input, weight, bias } => builder.linear(new(input), change(weight), bias),
+            Op::HeadLinear { input, weight, heads } => builder.head_linear(new(input), weight, heads),
+            Op::GroupSum { input, group } => builder.group_sum(new(input), group),
             Op::Activate { input, function } => builder.activate(new(input), function),
             Op::Add { left, right } => builder.add(new(left), new(right)),
             Op::Mul { left, right } => builder.mul(new(left), new(right)),
             Op::Scale { input, factors } => builder.scale_columns(new(input), factors),
+            Op::Shift { input, offsets } => builder.shift(new(input), offsets),
             Op::Columns { input, start } => builder.columns(new(input), start, node.width),
             Op::Reorder { input, order } => builder.reorder(new(input), order),
             Op::Rope { input, rotary } => builder.rope(new(input), rotary),
@@ -64,6 +68,29 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
                 let (gate, up, down) = (op.gate.map(all), all(op.up), all(op.down));
                 builder.experts(Experts { input: new(op.input), routes: new(op.routes), gate, up, down, ..op })
             }
+            Op::Ngram(ngram) => builder.ngram(ngram),
+            Op::Branch(BranchOp::Mix(Mix { input, weights, from, to })) => {
+                builder.mix(new(input), weights.map(new), [from, to])
+            }
+            Op::Branch(BranchOp::Gates(gates)) => builder.branch_gates(Gates { input: new(gates.input), ..gates }),
+            Op::Sparse(SparseOp::Keep(Keep { key, value, cache })) => {
+                let spec = program.caches()[cache.0];
+                let copy = builder.new_cache(
+                    spec.kind,
+                    [spec.heads, spec.head_width],
+                    program.page_groups()[spec.group].window,
+                );
+                caches.insert(cache, copy);
+                builder.keep(copy, new(key), value.map(new));
+                new(key)
+            }
+            Op::Sparse(SparseOp::Pool(Pool { cache, offsets })) => builder.pool(caches[&cache], offsets),
+            Op::Sparse(SparseOp::Choose(Choose { query, weights, cache, selection })) => {
+                builder.choose(new(query), weights.map(new), caches[&cache], selection.budget)
+            }
+            Op::Sparse(SparseOp::Attend(AttendChosen { query, chosen, cache, scale, hidden, .. })) => {
+                builder.attend_chosen([query, chosen].map(new), caches[&cache], scale, hidden)
+            }
             Op::Draft(DraftOp::Spread { input, tokens }) => builder.spread(new(input), tokens, node.width),
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input } | DraftOp::Store { key: input, .. }) => {
                 new(input)
@@ -73,7 +100,8 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
                 return Err(Error::InvalidProgram(format!("{} outside a draft pass", node.op.name())));
             }
         };
-        let fence = fenced && !matches!(node.op, Op::Route(_) | Op::SelectRows { .. });
+        let fence =
+            fenced && !matches!(node.op, Op::Route(_) | Op::Sparse(SparseOp::Choose(_)) | Op::SelectRows { .. });
         values.push(if fence { builder.scale(output, 1.0) } else { output });
     }
     builder.finish(values[last.0])

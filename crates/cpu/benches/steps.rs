@@ -95,6 +95,7 @@ fn llama(settings: &Settings, format: Format) -> Result<Program> {
         head_width,
         frequencies: vec![0.01; head_width / 2],
         magnitude: 1.0,
+        lag: 0,
         growth: None,
     });
     let linear = |b: &mut Builder, input: Value, rows| -> Result<Value> {

@@ -31,6 +31,6 @@ pub fn has_kernel_for(order: Order) -> bool {
         Order::Norm(order) => order == NormOrder::Strided { lanes: LANES },
         Order::Attention(order) => order == AttentionOrder { span_keys: SPAN, tile_keys: SPAN, mass_lanes: LANES },
         Order::Recurrence(order) => order == RecurrenceOrder { lanes: 1, chains: 1 },
-        Order::Router { lanes } => lanes == 1,
+        Order::Router { lanes } | Order::Indexer { lanes } => lanes == 1,
     }
 }

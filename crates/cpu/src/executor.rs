@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use verbatim_program::{
     Error, Exchange, Executor, Limits, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step,
-    StepOutput, Token,
+    StepOutput, SuppliedRows, TakesRows, Token,
 };
 
 use crate::Cpu;
@@ -31,6 +31,7 @@ pub struct CpuExecutor {
     scratch: Region,
     state: State,
     exchange: Option<Arc<dyn Exchange>>,
+    supplied: SuppliedRows,
     last: LastStep,
     waiting: VecDeque<StepOutput>,
 }
@@ -61,7 +62,7 @@ impl CpuExecutor {
         let scratch = Region::new(plan.scratch_bytes, "activations")?;
         let weights = pack(&cpu.pool, &plan, progress)?;
         let (last, waiting) = (LastStep::default(), VecDeque::new());
-        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, exchange, last, waiting })
+        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, exchange, supplied: Vec::new(), last, waiting })
     }
 
     fn run_pass(&mut self, choose: fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
@@ -100,6 +101,7 @@ impl CpuExecutor {
             scratch: &self.scratch,
             state: &self.state,
             link: pass.program.rank().zip(self.exchange.as_deref()).map(|(rank, exchange)| Link { rank, exchange }),
+            supplied: &self.supplied,
             segments: Vec::new(),
             tokens: Vec::new(),
             positions: Vec::new(),
@@ -165,6 +167,12 @@ impl Executor for CpuExecutor {
 
     fn runs_ahead(&self) -> bool {
         false
+    }
+}
+
+impl TakesRows for CpuExecutor {
+    fn supply(&mut self, rows: SuppliedRows) {
+        self.supplied = rows;
     }
 }
 

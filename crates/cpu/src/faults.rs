@@ -27,10 +27,17 @@ pub enum Fault {
     ShortCopy,
     TieToHigherExpert,
     NoiseByRow,
+    SharedDecay,
+    UnbalancedGates,
+    ShiftedOffsets,
+    EarlyBlockKey,
+    TieToLaterBlock,
+    UnchosenKeys,
+    UnhiddenKey,
 }
 
 /// Each fault, its name, and the cases that must catch it.
-const CONTROLS: [(Fault, &str, &str); 15] = [
+const CONTROLS: [(Fault, &str, &str); 22] = [
     (Fault::DroppedTail, "a dropped last column", "linear/bf16/50x72/accuracy"),
     (Fault::HalfPrecisionSum, "a half-precision sum", "integers/bf16/wide-sums"),
     (Fault::SplitByRowCount, "a split chosen by row count", "linear/bf16/63x1024/width"),
@@ -46,6 +53,13 @@ const CONTROLS: [(Fault, &str, &str); 15] = [
     (Fault::ShortCopy, "a page copied in part", "attend/2x3x64/full/transfer"),
     (Fault::TieToHigherExpert, "routing ties to the higher expert", "route/"),
     (Fault::NoiseByRow, "noise keyed by the row in the step", "/pick-invariance"),
+    (Fault::SharedDecay, "one decay for all of a head's channels", "recur/channels/2x32x2x32/accuracy"),
+    (Fault::UnbalancedGates, "gates balanced one round too few", "branch-gates/2x528/2/accuracy"),
+    (Fault::ShiftedOffsets, "a short pool that takes the first offsets", "pool/4x128/accuracy"),
+    (Fault::EarlyBlockKey, "a block's key kept by its first row", "choose/3x24/9x16/accuracy"),
+    (Fault::TieToLaterBlock, "an indexer's ties to the later block", "choose/4x128/40x4/accuracy"),
+    (Fault::UnchosenKeys, "the first keys in place of the chosen", "attend-chosen/pairs/2x3x64/5x4/accuracy"),
+    (Fault::UnhiddenKey, "a hidden key in sight", "draft/attend-chosen/latent"),
 ];
 
 impl Cpu {

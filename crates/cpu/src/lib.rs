@@ -26,8 +26,8 @@ use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Error, Exchange, Executor, Footprint, Limits, Pools, Program, Progress, RankBackend,
-    Result,
+    Arithmetic, Backend, Ceilings, Error, Exchange, Executor, Footprint, Limits, NgramReader, Pools, Program, Progress,
+    RankBackend, Result,
 };
 
 use crate::arithmetic::RULES;
@@ -108,12 +108,13 @@ impl Backend for Cpu {
             weights: plan.weight_bytes,
             scratch: plan.scratch_bytes + carried,
             page: state.page_bytes,
-            slot: state.slot_bytes,
+            slot: state.slot_bytes + program.history_bytes(limits),
         })
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(CpuExecutor::load(self.clone(), program, None, *limits, pools.clone(), progress)?))
+        let executor = CpuExecutor::load(self.clone(), program, None, *limits, pools.clone(), progress)?;
+        Ok(NgramReader::around(executor, program, limits, pools))
     }
 }
 
@@ -130,6 +131,7 @@ impl RankBackend for Cpu {
         pools: &Pools,
         progress: Progress,
     ) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(CpuExecutor::load(self.clone(), share, Some(exchange), *limits, pools.clone(), progress)?))
+        let executor = CpuExecutor::load(self.clone(), share, Some(exchange), *limits, pools.clone(), progress)?;
+        Ok(NgramReader::around(executor, share, limits, pools))
     }
 }

@@ -5,8 +5,8 @@ use std::mem::take;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Lifetime, Limits, Linear, Matrix, Op, Partition,
-    Program, Result, Rotary, RowSet, ShareOp, Sight, Value, place_buffers,
+    Arithmetic, Attend, BranchOp, Conv, Dataflow, DraftOp, Error, Experts, Keep, Lifetime, Limits, Linear, Matrix, Op,
+    Partition, Program, Result, Rotary, RowSet, ShareOp, Sight, SparseOp, Value, place_buffers,
 };
 
 use crate::arithmetic::has_kernel_for;
@@ -15,6 +15,7 @@ use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
 use crate::plan::{Buffer, Factor, Kernel, Mailbox, Mixture, Partner, Pass, Plan, Product, Sharing, Stage, Work};
+use crate::simd::LANES;
 
 pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<Plan> {
     let mut matrices = Vec::new();
@@ -94,6 +95,7 @@ impl<'a> Lowering<'a> {
         let node = self.program.node(value);
         let work = match &node.op {
             Op::Linear { input, .. } => return self.products(*input, node.rows),
+            Op::HeadLinear { input, weight, heads } => self.head_products(*input, weight, *heads, node.rows),
             Op::Experts(experts) => return self.experts(experts, None, value),
             Op::Share(op) => return self.share(op, value),
             Op::Attend(attend) => return self.attend(attend, Sight::CAUSAL, value),
@@ -110,6 +112,24 @@ impl<'a> Lowering<'a> {
                 return self.emit_op(Kernel::Conv { conv: conv.clone(), by_tap: by_tap(conv), output: value }, value);
             }
             Op::Recur(recur) => return self.emit_op(Kernel::Recur { recur: recur.clone(), output: value }, value),
+            &Op::Sparse(SparseOp::Keep(Keep { key, value, cache })) => {
+                self.touched.extend(node.op.inputs());
+                return self.emit(Kernel::Store { fresh: [key, value.unwrap_or(key)], cache });
+            }
+            &Op::Sparse(SparseOp::Choose(choose)) => {
+                return self.emit_op(Kernel::Choose { choose, output: value }, value);
+            }
+            &Op::Sparse(SparseOp::Attend(attend)) => {
+                return self.emit_op(Kernel::AttendChosen { attend, output: value }, value);
+            }
+            Op::Branch(BranchOp::Gates(gates)) => {
+                return self.emit_op(Kernel::Gates { rows: node.rows, gates: gates.clone(), output: value }, value);
+            }
+            Op::Sparse(SparseOp::Pool(pool)) => Work::Pool(pool.clone()),
+            &Op::Branch(BranchOp::Mix(mix)) => Work::Mix(mix),
+            Op::Ngram(_) => Work::Supplied,
+            Op::Shift { input, offsets } => Work::Shift { input: *input, offsets: offsets.clone() },
+            &Op::GroupSum { input, group } => Work::GroupSum { input, group },
             Op::Embed { table } => Work::Embed(self.panels[table]),
             Op::Rope { input, rotary } => {
                 Work::Rope { input: *input, angles: self.angles(rotary), head_width: rotary.head_width }
@@ -155,6 +175,30 @@ impl<'a> Lowering<'a> {
             }
         }
         self.emit(Kernel::Products { rows, products });
+    }
+
+    /// Makes each head a product of its own, and returns the work that puts their outputs side by side.
+    fn head_products(&mut self, input: Value, weight: &Matrix, heads: usize, rows: RowSet) -> Work {
+        let (capacity, outputs) = (self.capacity(rows), weight.rows() / heads);
+        let mut inputs = Vec::new();
+        for head in 0..heads {
+            let output = self.temporary(Shape { rows: capacity, width: weight.columns() });
+            self.touched.push(input);
+            self.emit_stage(rows, Stage { work: Work::Columns { input, start: head * weight.columns() }, output });
+            self.prepare(output, weight, rows);
+            inputs.push(output);
+        }
+        let (mut products, mut runs) = (Vec::new(), Vec::new());
+        for (head, input) in inputs.into_iter().enumerate() {
+            // A head that starts inside a panel computes the lanes before it too.
+            let panels = self.panels[weight].covering(head * outputs..(head + 1) * outputs);
+            let output = self.temporary(Shape { rows: capacity, width: panels.rows });
+            products.push(plain(Factor { panels, ..self.factor(input, weight) }, output));
+            runs.push((output, head * outputs % LANES));
+        }
+        self.emit(Kernel::Products { rows, products });
+        self.touched.extend(runs.iter().map(|&(output, _)| output));
+        Work::Join(runs)
     }
 
     /// The product of a linear node, with the nodes after it that nothing else needs.
@@ -357,7 +401,7 @@ mod tests {
     /// Every name that [`parts`] can give. Its matches are exhaustive, so a new kernel must come here too.
     const PARTS: &str = "activate add angles attend columns conv embed experts mul norm quantise recur rope route scale \
         select-rows product product+bias product+activation product+times product+residual experts+quantise \
-        store carried segment-conv spread reorder";
+        store carried segment-conv spread reorder shift group-sum join mix pool supplied choose attend-chosen gates";
 
     fn parts(kernel: &Kernel) -> Vec<&'static str> {
         let of_stage = |stage: &Stage| match &stage.work {
@@ -368,6 +412,12 @@ mod tests {
             Work::Scale { .. } => "scale",
             Work::Columns { .. } => "columns",
             Work::Reorder { .. } => "reorder",
+            Work::Shift { .. } => "shift",
+            Work::GroupSum { .. } => "group-sum",
+            Work::Join(_) => "join",
+            Work::Mix(_) => "mix",
+            Work::Pool(_) => "pool",
+            Work::Supplied => "supplied",
             Work::Route(_) => "route",
             Work::SelectRows { .. } => "select-rows",
             Work::Carried => "carried",
@@ -390,6 +440,9 @@ mod tests {
             Kernel::Rows { stages, .. } => stages.iter().map(of_stage).collect(),
             Kernel::Products { products, .. } => products.iter().flat_map(of_product).flatten().collect(),
             Kernel::Attend { .. } => vec!["attend"],
+            Kernel::Choose { .. } => vec!["choose"],
+            Kernel::AttendChosen { .. } => vec!["attend-chosen"],
+            Kernel::Gates { .. } => vec!["gates"],
             Kernel::Store { .. } => vec!["store"],
             Kernel::SegmentConv { .. } => vec!["segment-conv"],
             Kernel::Conv { .. } => vec!["conv"],
@@ -428,6 +481,8 @@ mod tests {
             ("attend", Arithmetic { attention: other.attention, ..RULES }),
             ("recur", Arithmetic { recurrence: other.recurrence, ..RULES }),
             ("route", Arithmetic { router_lanes: other.router_lanes, ..RULES }),
+            ("branch gates", Arithmetic { branch_gates: other.branch_gates, ..RULES }),
+            ("choose", Arithmetic { indexer_lanes: other.indexer_lanes, ..RULES }),
         ] {
             let refusal = programs.iter().find_map(|(_, program)| lower(program, &rules, &LIMITS).err()).expect(op);
             assert!(refusal.to_string().contains(&format!("{op} in the order")), "{refusal}");

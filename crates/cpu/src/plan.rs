@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Activation, Attend, CacheId, Conv, GateClamp, Matrix, Partition, Program, Recur, Rotary, Route, RowSet, Sight,
-    Value, Vector,
+    Activation, Attend, AttendChosen, CacheId, Choose, Conv, GateClamp, Gates, Matrix, Mix, Partition, Pool, Program,
+    Recur, Rotary, Route, RowSet, Sight, Value, Vector,
 };
 
 use crate::kernels::quantise::BlockKind;
@@ -55,7 +55,20 @@ pub enum Kernel {
         spans: Value,
         output: Value,
     },
-    /// `fresh` is the keys and the values.
+    Choose {
+        choose: Choose,
+        output: Value,
+    },
+    AttendChosen {
+        attend: AttendChosen,
+        output: Value,
+    },
+    Gates {
+        rows: RowSet,
+        gates: Gates,
+        output: Value,
+    },
+    /// `fresh` is the keys and the values. A cache that holds only one of them ignores the other.
     Store {
         fresh: [Value; 2],
         cache: CacheId,
@@ -138,6 +151,20 @@ pub enum Work {
         input: Value,
         order: Arc<[u32]>,
     },
+    Shift {
+        input: Value,
+        offsets: Vector,
+    },
+    GroupSum {
+        input: Value,
+        group: usize,
+    },
+    /// Runs of one width side by side, each from a buffer and a column of it.
+    Join(Vec<(Value, usize)>),
+    Mix(Mix),
+    Pool(Pool),
+    /// The rows of n-grams that came with the step.
+    Supplied,
     Route(Route),
     SelectRows {
         input: Value,

@@ -23,14 +23,14 @@ impl StateLayout {
         let mut cache_offsets = Vec::new();
         for cache in program.caches() {
             cache_offsets.push(page_bytes[cache.group]);
-            page_bytes[cache.group] += cache.heads * HeadLayout::new(cache.head_width).bytes;
+            page_bytes[cache.group] += cache.heads * HeadLayout::new(cache.kind, cache.head_width).bytes;
         }
         let (mut slot_bytes, mut fold_offsets) = (0, vec![0]);
         for fold in program.folds() {
             let floats = match *fold {
                 FoldSpec::Conv { channels, taps } => conv::history_floats(channels, taps, limits.tentative),
-                FoldSpec::Recur { key_width, value_heads, value_width, .. } => {
-                    value_heads * recur::Head { key_width, value_width }.floats(limits.tentative)
+                FoldSpec::Recur { key_width, value_heads, value_width, decays, .. } => {
+                    value_heads * recur::Head { key_width, value_width, decays }.floats(limits.tentative)
                 }
             };
             slot_bytes += floats.next_multiple_of(LANES) * size_of::<f32>();

@@ -7,7 +7,7 @@
 //! Two orders of adding recur below. A *chain* adds its terms one after another. A *tree* over `n` values, a power of
 //! two, adds neighbours, then neighbouring pairs, and so on; a *halving tree* adds `i` and `i + n / 2` first.
 
-use crate::{DraftOp, FoldSpec, Format, Matrix, Node, Op, PAGE_TOKENS, Program, Value};
+use crate::{BranchOp, DraftOp, FoldSpec, Format, Matrix, Node, Op, PAGE_TOKENS, Program, SparseOp, Value};
 
 /// The rules of one family of ids. A released value never changes: other bits need another name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +21,11 @@ pub struct Arithmetic {
     /// Which products' sums are cut into parts. With `None`, each is one chain.
     pub split: Option<SplitRule>,
     pub norm: NormRule,
+    /// How [`Gates`](crate::Gates) sums its squares, and each of its products. They are divided by the norm afterwards.
+    pub branch_gates: NormOrder,
+    /// An indexer deals its heads in pairs to this many chains, which a tree adds. Each head's product is made as
+    /// attention's scores are.
+    pub indexer_lanes: usize,
     pub attention: AttentionOrder,
     pub recurrence: RecurrenceRule,
     /// A router sums expert `e` into lane `e % router_lanes`, and the lanes by a tree.
@@ -59,7 +64,7 @@ pub struct SplitRule {
     pub most_outputs_for_ten_inputs: usize,
 }
 
-/// How a norm sums a group's squares.
+/// How a norm sums a group's squares, and [`Op::GroupSum`] its columns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NormRule {
     /// See [`NormOrder::Strided`].
@@ -138,6 +143,9 @@ pub enum Order {
     Router {
         lanes: usize,
     },
+    Indexer {
+        lanes: usize,
+    },
 }
 
 /// The order of each node of one pass.
@@ -155,6 +163,8 @@ impl Arithmetic {
         fp8_inputs: false,
         split: None,
         norm: NormRule::Strided { lanes: 16 },
+        branch_gates: NormOrder::Strided { lanes: 16 },
+        indexer_lanes: 1,
         attention: AttentionOrder { span_keys: 256, tile_keys: 256, mass_lanes: 16 },
         recurrence: RecurrenceRule { most_lanes: 1, chains: 1 },
         router_lanes: 1,
@@ -168,6 +178,8 @@ impl Arithmetic {
         fp8_inputs: false,
         split: Some(SplitRule { parts: 4, block: 64, fewest_inputs: 1024, most_outputs_for_ten_inputs: 25 }),
         norm: NormRule::Runs { columns: 8, widest_tree: 32 },
+        branch_gates: NormOrder::Runs { columns: 4, tree: 256 },
+        indexer_lanes: 4,
         // Short spans let a short context use many blocks, and cost a long one a larger result for each.
         attention: AttentionOrder { span_keys: 4 * PAGE_TOKENS, tile_keys: PAGE_TOKENS, mass_lanes: 4 },
         recurrence: RecurrenceRule { most_lanes: 8, chains: 4 },
@@ -207,8 +219,13 @@ impl Arithmetic {
     fn order_of(&self, program: &Program, node: &Node) -> Order {
         match &node.op {
             Op::Linear { weight, .. } => Order::Product { parts: self.split.map_or(1, |rule| rule.parts_of(weight)) },
-            Op::Norm { group, .. } => Order::Norm(self.norm.order(*group, node.width)),
-            Op::Attend(_) | Op::Draft(DraftOp::Attend { .. }) => Order::Attention(self.attention),
+            Op::HeadLinear { .. } => Order::Product { parts: 1 },
+            Op::Norm { group, .. } | Op::GroupSum { group, .. } => Order::Norm(self.norm.order(*group, node.width)),
+            Op::Branch(BranchOp::Gates(_)) => Order::Norm(self.branch_gates),
+            Op::Sparse(SparseOp::Choose(_)) => Order::Indexer { lanes: self.indexer_lanes },
+            Op::Attend(_) | Op::Draft(DraftOp::Attend { .. }) | Op::Sparse(SparseOp::Attend(_)) => {
+                Order::Attention(self.attention)
+            }
             Op::Recur(recur) => match program.folds()[recur.fold.0] {
                 FoldSpec::Recur { key_width, .. } => Order::Recurrence(self.recurrence.order(key_width)),
                 FoldSpec::Conv { .. } => unreachable!("the builder gives a recurrence its own kind of state"),
@@ -224,6 +241,10 @@ impl Arithmetic {
             | Op::Rope { .. }
             | Op::Conv(_)
             | Op::Experts(_)
+            | Op::Shift { .. }
+            | Op::Ngram(_)
+            | Op::Branch(BranchOp::Mix(_))
+            | Op::Sparse(SparseOp::Keep(_) | SparseOp::Pool(_))
             | Op::Share(_)
             | Op::SelectRows { .. }
             | Op::Draft(

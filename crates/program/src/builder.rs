@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::{
-    Activation, Attend, CacheId, CacheSpec, Conv, DraftOp, Error, ExpertBiases, Experts, FoldId, FoldSpec, Matrix,
-    Node, Op, PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, Value, Vector,
+    Activation, Attend, CacheId, CacheKind, CacheSpec, Conv, DraftOp, Error, ExpertBiases, Experts, FoldId, FoldSpec,
+    Matrix, Node, Op, PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, SparseOp, Value, Vector,
 };
 
 /// Ops do not return errors, so that a family reads like its formulas: the first misfit is kept, and
@@ -76,6 +76,20 @@ impl Builder {
         self.require(matrix.input_order().is_none(), misfit);
     }
 
+    pub fn head_linear(&mut self, input: Value, weight: Matrix, heads: usize) -> Value {
+        let width = self.width(input);
+        let fits = divides(heads, weight.rows()) && heads * weight.columns() == width;
+        self.require(fits, || format!("{weight:?} is given {width} inputs in {heads} heads"));
+        self.require_plain_order(&weight);
+        self.push(weight.rows(), Op::HeadLinear { input, weight, heads })
+    }
+
+    pub fn group_sum(&mut self, input: Value, group: usize) -> Value {
+        let width = self.width(input);
+        self.require(divides(group, width), || format!("sums of {group} do not divide {width} columns"));
+        self.push(width, Op::GroupSum { input, group })
+    }
+
     pub fn activate(&mut self, input: Value, function: Activation) -> Value {
         self.push(self.width(input), Op::Activate { input, function })
     }
@@ -100,6 +114,12 @@ impl Builder {
         let (width, count) = (self.width(input), factors.len());
         self.require(count == width || count == 1, || format!("{count} factors for {width} columns"));
         self.push(width, Op::Scale { input, factors })
+    }
+
+    pub fn shift(&mut self, input: Value, offsets: Vector) -> Value {
+        let (width, count) = (self.width(input), offsets.len());
+        self.require(count == width || count == 1, || format!("{count} offsets for {width} columns"));
+        self.push(width, Op::Shift { input, offsets })
     }
 
     pub fn columns(&mut self, input: Value, start: usize, width: usize) -> Value {
@@ -146,13 +166,16 @@ impl Builder {
         let (keys, values) = (self.width(key), self.width(value));
         let fits = keys == values && divides(head_width, keys);
         self.require(fits, || format!("{keys} key and {values} value columns are not heads of {head_width}"));
+        self.new_cache(CacheKind::Pairs, [keys / head_width.max(1), head_width], window)
+    }
+
+    /// The index of the page group with this window, which is added if it is new.
+    pub(crate) fn page_group(&mut self, window: Option<usize>) -> usize {
         self.require(window != Some(0), || "an attention window of 0".to_owned());
-        let group = self.page_groups.iter().position(|group| group.window == window).unwrap_or_else(|| {
+        self.page_groups.iter().position(|group| group.window == window).unwrap_or_else(|| {
             self.page_groups.push(PageGroup { window });
             self.page_groups.len() - 1
-        });
-        self.caches.push(CacheSpec { heads: keys / head_width.max(1), head_width, group });
-        CacheId(self.caches.len() - 1)
+        })
     }
 
     /// Attends over the keys and values of an earlier [`attend`](Self::attend).
@@ -161,16 +184,23 @@ impl Builder {
     }
 
     fn push_attend(&mut self, attend: Attend) -> Value {
-        let width = self.query_width(&attend);
+        let width = self.plain_query_width(&attend);
         self.push(width, Op::Attend(attend))
     }
 
-    pub(crate) fn query_width(&mut self, attend: &Attend) -> usize {
-        let (width, CacheSpec { heads, head_width, .. }) = (self.width(attend.query), self.caches[attend.cache.0]);
-        let fits = divides(heads * head_width, width);
-        self.require(fits, || format!("{width} query columns do not share {heads} heads of {head_width} evenly"));
+    pub(crate) fn plain_query_width(&mut self, attend: &Attend) -> usize {
+        let has_pairs = self.cache(attend.cache).kind == CacheKind::Pairs;
+        self.require(has_pairs, || "plain attention needs a cache of keys and values".to_owned());
+        let (width, head_width) = (self.query_width(attend.query, attend.cache), self.cache(attend.cache).head_width);
         let sinks_fit = attend.sinks.as_ref().is_none_or(|sinks| sinks.len() * head_width == width);
         self.require(sinks_fit, || format!("the sinks do not fit {width} query columns in heads of {head_width}"));
+        width
+    }
+
+    pub(crate) fn query_width(&mut self, query: Value, cache: CacheId) -> usize {
+        let (width, CacheSpec { heads, head_width, .. }) = (self.width(query), self.cache(cache));
+        let fits = divides(heads * head_width, width);
+        self.require(fits, || format!("{width} query columns do not share {heads} heads of {head_width} evenly"));
         width
     }
 
@@ -190,16 +220,17 @@ impl Builder {
         log_decay: Value,
         strength: Value,
     ) -> Value {
-        let (keys, values, value_heads) = (self.width(key), self.width(value), self.width(log_decay));
+        let (keys, values, value_heads) = (self.width(key), self.width(value), self.width(strength));
+        let decays = if self.width(log_decay) == value_heads { 1 } else { key_width };
         let key_heads = keys / key_width.max(1);
         let fits = self.width(query) == keys
-            && self.width(strength) == value_heads
+            && self.width(log_decay) == value_heads * decays
             && divides(key_width, keys)
             && divides(key_heads, value_heads)
             && divides(value_heads, values);
         self.require(fits, || format!("{value_heads} recurrent heads do not fit {keys} keys and {values} values"));
         let value_width = values / value_heads.max(1);
-        let fold = self.push_fold(FoldSpec::Recur { key_heads, key_width, value_heads, value_width });
+        let fold = self.push_fold(FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays });
         self.push(values, Op::Recur(Recur { rule, query, key, value, log_decay, strength, fold }))
     }
 
@@ -242,6 +273,9 @@ impl Builder {
     pub fn finish(self, logits: Value) -> crate::Result<Program> {
         if let Some(misfit) = self.misfit {
             return Err(Error::InvalidProgram(misfit));
+        }
+        if self.folds.is_empty() && self.nodes.iter().any(|node| matches!(node.op, Op::Ngram(_))) {
+            return Err(Error::InvalidProgram("n-grams need a program with folded state".to_owned()));
         }
         let wanted = wanted_rows(&self.nodes, [logits].into_iter().chain(self.selector.as_ref().map(|it| it.gates)));
         let mut nodes: Vec<Node> = Vec::new();
@@ -306,7 +340,7 @@ fn wanted_rows(nodes: &[Node], outputs: impl Iterator<Item = Value>) -> Vec<Opti
     let mut read_caches = Vec::new();
     outputs.for_each(|output| wanted[output.0] = Some(RowSet::Picked));
     for (index, node) in nodes.iter().enumerate().rev() {
-        if let Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. }) = node.op {
+        if let Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. }) | Op::Sparse(SparseOp::Keep(_)) = node.op {
             wanted[index] = Some(RowSet::Picked);
         }
         if let Op::Attend(attend) = &node.op {

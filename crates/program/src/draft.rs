@@ -145,7 +145,7 @@ impl Builder {
         let CacheSpec { heads, head_width, .. } = self.caches[attend.cache.0];
         let fits = |(key, value)| [key, value].map(|fresh| self.width(fresh)) == [heads * head_width; 2];
         self.require(attend.fresh.is_none_or(fits), || format!("fresh keys are not {heads} heads of {head_width}"));
-        let width = self.query_width(&attend);
+        let width = self.plain_query_width(&attend);
         self.push(width, Op::Draft(DraftOp::Attend { attend, sight }))
     }
 

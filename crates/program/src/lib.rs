@@ -9,6 +9,7 @@
 mod arena;
 mod arithmetic;
 mod backend;
+mod branches;
 mod builder;
 mod dataflow;
 mod draft;
@@ -17,10 +18,12 @@ mod exchange;
 mod format;
 mod grouped;
 mod matrix;
+mod ngram;
 mod op;
 mod pick;
 mod program;
 mod share;
+mod sparse;
 mod split;
 mod state;
 mod step;
@@ -33,6 +36,7 @@ pub use arithmetic::{
 pub use backend::{
     Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, Saturation, StateUnit,
 };
+pub use branches::{BranchOp, Gates, Mix};
 pub use builder::Builder;
 pub use dataflow::{Dataflow, GatedPair, Linear};
 pub use draft::{DraftOp, DraftPass, DraftStyle, LastKey, MAX_CANDIDATES, Selector, Sight, UNSCORED_LOGIT};
@@ -41,13 +45,15 @@ pub use exchange::{Exchange, RankBackend};
 pub use format::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP, Rows, affine_code, e2m1_value, e4m3_value};
 pub use grouped::{E2M1_LEVELS, Grouped, Levels, Scales};
 pub use matrix::{Matrix, MatrixSource, Vector};
+pub use ngram::{Ngram, NgramHead, NgramReader, SuppliedRows, TakesRows};
 pub use op::{
     Activation, Attend, CacheId, Conv, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op, Recur, RecurRule, Rotary,
     Route, RouteScore, Value,
 };
 pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
-pub use program::{CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
+pub use program::{CacheKind, CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
 pub use share::{Partition, ShareOp};
+pub use sparse::{AttendChosen, Choose, Keep, Pool, Selection, SparseOp};
 pub use state::StateLayout;
 pub use step::{
     Folded, PageId, PageTable, STATE_LAYOUT, Segment, SegmentOutput, SlotId, Step, StepOutput, Token, Transfer,

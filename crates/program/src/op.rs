@@ -1,11 +1,12 @@
-//! The ops. Each maps rows to rows; only [`Attend`], [`Conv`] and [`Recur`] look at a stream's earlier rows.
+//! The ops. Each maps rows to rows; only [`Attend`], [`Conv`], [`Recur`], [`Ngram`] and [`SparseOp`] look at a stream's
+//! earlier rows.
 //!
 //! The comments give exact mathematics. Rounding belongs to the back end, except that caches hold bf16 and folded
 //! state f32. Add an op for new mathematics, never for speed: back ends fuse.
 
 use std::sync::Arc;
 
-use crate::{DraftOp, Matrix, ShareOp, Vector};
+use crate::{BranchOp, DraftOp, Matrix, Ngram, ShareOp, SparseOp, Vector};
 
 /// The output of the node with this index: one row of numbers for each of the node's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -39,6 +40,17 @@ pub enum Op {
         weight: Matrix,
         bias: Option<Vector>,
     },
+    /// Cuts the input's columns and the matrix's rows into `heads` runs each, and multiplies each pair.
+    HeadLinear {
+        input: Value,
+        weight: Matrix,
+        heads: usize,
+    },
+    /// Each column becomes the sum of its run of `group` columns.
+    GroupSum {
+        input: Value,
+        group: usize,
+    },
     Activate {
         input: Value,
         function: Activation,
@@ -56,6 +68,11 @@ pub enum Op {
     Scale {
         input: Value,
         factors: Vector,
+    },
+    /// Plus constants: one for all columns, or one for each.
+    Shift {
+        input: Value,
+        offsets: Vector,
     },
     /// The input's columns from `start`, as many as the node is wide.
     Columns {
@@ -77,6 +94,9 @@ pub enum Op {
     Recur(Recur),
     Route(Route),
     Experts(Experts),
+    Ngram(Ngram),
+    Branch(BranchOp),
+    Sparse(SparseOp),
     Draft(DraftOp),
     Share(ShareOp),
     /// Keeps the rows that want a pick. Only [`Builder::finish`](crate::Builder::finish) adds it.
@@ -102,6 +122,8 @@ pub enum Activation {
     Softplus,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
+    /// `sign(x) * sqrt(max(|x|, floor))` for this floor, where zero has the sign 0; NaN stays NaN.
+    SignedRoot(f32),
     /// Either bound may be infinite; NaN stays NaN.
     Clamp {
         low: f32,
@@ -117,6 +139,8 @@ pub struct Rotary {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine (YaRN's attention factor).
     pub magnitude: f32,
+    /// Taken from the position first, down to 0. A key that is pooled from a block turns by the block's first position.
+    pub lag: usize,
     /// Multiplies `magnitude`.
     pub growth: Option<Growth>,
 }
@@ -154,8 +178,8 @@ pub struct Conv {
 /// A linear recurrence with a state `S[key, value]` for each value head, zero before position 0. For each row:
 /// `S *= exp(log_decay)`, then `S += key (x) (strength * update)`, and the output is `S^T query`.
 ///
-/// Value head `j` uses the query and key of head `j / (value heads / key heads)`. `log_decay` and `strength` have one
-/// column for each value head.
+/// Value head `j` uses the query and key of head `j / (value heads / key heads)`. `strength` has one column for each
+/// value head. So has `log_decay`, or else one for each key column of each value head, which decays that row of `S`.
 #[derive(Debug, Clone)]
 pub struct Recur {
     pub rule: RecurRule,
@@ -269,11 +293,14 @@ impl Op {
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
         match self {
-            Self::Embed { .. } => vec![],
+            Self::Embed { .. } | Self::Ngram(_) => vec![],
             Self::Norm { input, .. }
             | Self::Linear { input, .. }
             | Self::Activate { input, .. }
             | Self::Scale { input, .. }
+            | Self::Shift { input, .. }
+            | Self::HeadLinear { input, .. }
+            | Self::GroupSum { input, .. }
             | Self::Columns { input, .. }
             | Self::Reorder { input, .. }
             | Self::Rope { input, .. }
@@ -282,6 +309,8 @@ impl Op {
             | Self::Route(Route { logits: input, .. }) => vec![input],
             Self::Add { left, right } | Self::Mul { left, right } => vec![left, right],
             Self::Attend(attend) => attend.inputs_mut(),
+            Self::Branch(op) => op.inputs_mut(),
+            Self::Sparse(op) => op.inputs_mut(),
             Self::Draft(op) => op.inputs_mut(),
             Self::Share(op) => op.inputs_mut(),
             Self::Recur(Recur { query, key, value, log_decay, strength, .. }) => {
@@ -291,11 +320,12 @@ impl Op {
         }
     }
 
-    /// The matrices that the op reads.
+    /// The matrices that a back end loads for the op. An n-gram table is not among them.
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Embed { table: matrix }
             | Self::Linear { weight: matrix, .. }
+            | Self::HeadLinear { weight: matrix, .. }
             | Self::Share(ShareOp::Embed { table: matrix, .. }) => vec![matrix],
             Self::Experts(Experts { gate, up, down, .. })
             | Self::Share(ShareOp::Experts { held: Experts { gate, up, down, .. }, .. }) => {
@@ -315,11 +345,16 @@ impl Op {
             | Self::Route(_)
             | Self::Draft(_)
             | Self::Share(ShareOp::Gather { .. } | ShareOp::Take { .. })
+            | Self::GroupSum { .. }
+            | Self::Shift { .. }
+            | Self::Ngram(_)
+            | Self::Branch(_)
+            | Self::Sparse(_)
             | Self::SelectRows { .. } => vec![],
         }
     }
 
-    /// The input that the op multiplies by its matrices, if it has any such.
+    /// The input that the op multiplies, as a whole row, by its matrices, if it has any such.
     pub fn multiplied_input(&self) -> Option<Value> {
         match self {
             Self::Linear { input, .. }
@@ -340,6 +375,12 @@ impl Op {
             | Self::Route(_)
             | Self::Draft(_)
             | Self::Share(ShareOp::Gather { .. } | ShareOp::Take { .. } | ShareOp::Embed { .. })
+            | Self::HeadLinear { .. }
+            | Self::GroupSum { .. }
+            | Self::Shift { .. }
+            | Self::Ngram(_)
+            | Self::Branch(_)
+            | Self::Sparse(_)
             | Self::SelectRows { .. } => None,
         }
     }
@@ -347,7 +388,13 @@ impl Op {
     /// Whether the op needs to know a row's token, position or stream.
     pub fn reads_step(&self) -> bool {
         match self {
-            Self::Embed { .. } | Self::Rope { .. } | Self::Attend(_) | Self::Conv(_) | Self::Recur(_) => true,
+            Self::Embed { .. }
+            | Self::Rope { .. }
+            | Self::Attend(_)
+            | Self::Conv(_)
+            | Self::Recur(_)
+            | Self::Ngram(_)
+            | Self::Sparse(_) => true,
             Self::Draft(op) => op.reads_step(),
             Self::Share(op) => matches!(op, ShareOp::Embed { .. }),
             Self::Norm { .. }
@@ -360,6 +407,10 @@ impl Op {
             | Self::Reorder { .. }
             | Self::Route(_)
             | Self::Experts(_)
+            | Self::HeadLinear { .. }
+            | Self::GroupSum { .. }
+            | Self::Shift { .. }
+            | Self::Branch(_)
             | Self::SelectRows { .. } => false,
         }
     }
@@ -381,6 +432,12 @@ impl Op {
             Self::Recur(_) => "recur",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
+            Self::HeadLinear { .. } => "head linear",
+            Self::GroupSum { .. } => "group sum",
+            Self::Shift { .. } => "shift",
+            Self::Ngram(_) => "n-gram",
+            Self::Branch(op) => op.name(),
+            Self::Sparse(op) => op.name(),
             Self::Draft(op) => op.name(),
             Self::Share(op) => op.name(),
             Self::SelectRows { .. } => "select rows",

@@ -41,13 +41,34 @@ pub enum RowSet {
     Picked,
 }
 
-/// One layer's bf16 keys and values.
+/// One layer's rows of bf16, in pages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CacheSpec {
+    pub kind: CacheKind,
     pub heads: usize,
     pub head_width: usize,
     /// An index into [`Program::page_groups`].
     pub group: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheKind {
+    /// A key and a value for each position.
+    Pairs,
+    /// One row for each position, which is both its key and its value.
+    Latent,
+    /// An indexer's key for each block of `block` positions, kept by the row that ends the block.
+    Index { block: usize },
+}
+
+impl CacheKind {
+    /// The positions that share an entry.
+    pub fn stride(self) -> usize {
+        match self {
+            Self::Pairs | Self::Latent => 1,
+            Self::Index { block } => block,
+        }
+    }
 }
 
 /// The caches with one window. They share a page table: a page id names a page in each of them.
@@ -72,8 +93,18 @@ impl PageGroup {
 /// One op's f32 state of fixed size, into which a stream's rows are folded. A slot holds one of each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FoldSpec {
-    Conv { channels: usize, taps: usize },
-    Recur { key_heads: usize, key_width: usize, value_heads: usize, value_width: usize },
+    Conv {
+        channels: usize,
+        taps: usize,
+    },
+    /// Each value head has `decays` columns of `log_decay`: one, or `key_width`.
+    Recur {
+        key_heads: usize,
+        key_width: usize,
+        value_heads: usize,
+        value_width: usize,
+        decays: usize,
+    },
 }
 
 impl Program {
@@ -138,6 +169,8 @@ impl Program {
             let all: usize = node.op.matrices().into_iter().map(&measure).sum();
             if let Op::Experts(experts) = &node.op { all / experts.up.len() * experts.active } else { all }
         };
-        self.nodes.iter().filter(|node| node.op.multiplied_input().is_some()).map(of_node).sum()
+        let multiplies =
+            |node: &&Node| node.op.multiplied_input().is_some() || matches!(node.op, Op::HeadLinear { .. });
+        self.nodes.iter().filter(multiplies).map(of_node).sum()
     }
 }

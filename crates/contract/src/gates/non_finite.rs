@@ -39,7 +39,12 @@ pub fn reach(trial: &mut Trial) -> Checked {
 
 /// A back end may turn an infinity into a NaN, and the two part ways in an exponential or a clamp.
 fn absorbs_infinity(trial: &Trial) -> bool {
-    let absorbs = |op: &Op| matches!(op, Op::Activate { .. } | Op::Attend(_) | Op::Recur(_) | Op::Experts(_));
+    let absorbs = |op: &Op| {
+        matches!(
+            op,
+            Op::Activate { .. } | Op::Attend(_) | Op::Recur(_) | Op::Experts(_) | Op::Branch(_) | Op::Sparse(_)
+        )
+    };
     trial.program.nodes().iter().any(|node| absorbs(&node.op))
 }
 

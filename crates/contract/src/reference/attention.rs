@@ -1,9 +1,8 @@
 //! Attention over one stream's cache.
 
-use std::ops::Range;
 use std::rc::Rc;
 
-use verbatim_program::{Attend, CacheSpec};
+use verbatim_program::CacheSpec;
 
 use crate::rounding::{BF16_ERROR, Bounded, Rounding, Row, Spread, ULP, sum_error};
 
@@ -27,12 +26,20 @@ impl Cache {
         Self { keys: self.keys[..position].to_vec(), values: self.values[..position].to_vec() }
     }
 
+    pub fn key(&self, position: usize) -> &[Bounded] {
+        &self.keys[position]
+    }
+
+    pub fn value(&self, position: usize) -> &[Bounded] {
+        &self.values[position]
+    }
+
     pub fn attend(
         &self,
         query: &[Bounded],
         spec: CacheSpec,
-        visible: Range<usize>,
-        Attend { scale, sinks, .. }: &Attend,
+        visible: &[usize],
+        (scale, sinks): (f32, Option<&[f32]>),
         rounding: Rounding,
     ) -> Row {
         if visible.is_empty() {
@@ -44,10 +51,10 @@ impl Cache {
         for (head, query) in query.chunks(spec.head_width).enumerate() {
             let first = head / sharing * spec.head_width;
             let columns = first..first + spec.head_width;
-            let keys = self.keys[visible.clone()].iter().map(|row| &row[columns.clone()]);
-            let mut scores: Row = keys.map(|key| score(query, key, narrowing) * Bounded::exact(*scale)).collect();
-            scores.extend(sinks.as_ref().map(|sinks| Bounded::exact(sinks[head])));
-            let values = self.values[visible.clone()].iter().map(|row| &row[columns.clone()]);
+            let keys = visible.iter().map(|&position| &self.key(position)[columns.clone()]);
+            let mut scores: Row = keys.map(|key| score(query, key, narrowing) * Bounded::exact(scale)).collect();
+            scores.extend(sinks.map(|sinks| Bounded::exact(sinks[head])));
+            let values = visible.iter().map(|&position| &self.value(position)[columns.clone()]);
             // The sink's value.
             let zeros = vec![Bounded::default(); spec.head_width];
             let values = values.chain([zeros.as_slice()]);
@@ -57,7 +64,7 @@ impl Cache {
     }
 }
 
-fn score(query: &[Bounded], key: &[Bounded], narrowing: f64) -> Bounded {
+pub fn score(query: &[Bounded], key: &[Bounded], narrowing: f64) -> Bounded {
     let (mut value, mut magnitude, mut spread) = (0.0, 0.0, Spread::default());
     for (q, k) in query.iter().zip(key) {
         let term = q.value * k.value;

@@ -3,6 +3,7 @@
 use verbatim_program::{Result, Sampler, Selector, UNSCORED_LOGIT};
 
 use super::product;
+use super::rowwise::sum;
 use super::sampler::{CLEAR_LEAD, gumbel, ranked};
 use crate::rounding::{Bounded, Rounding, Row, ULP, sum_error};
 
@@ -15,7 +16,7 @@ pub fn segment_conv(inputs: &[Row], dynamic: &[Bounded], taps: usize, base: &[f3
             // The two weights may meet the input apart, and cancel only then.
             Bounded::exact(fixed) * input[channel] + moving * input[channel]
         };
-        sum(inputs.iter().rev().take(taps).enumerate().map(tap).collect())
+        sum(inputs.iter().rev().take(taps).enumerate().map(tap))
     };
     (0..width).map(channel).collect()
 }
@@ -24,12 +25,6 @@ pub fn spread(input: &[Bounded], tokens: &[u32], vocabulary: usize) -> Row {
     let mut output = vec![Bounded::exact(UNSCORED_LOGIT); vocabulary];
     tokens.iter().zip(input).for_each(|(&token, &logit)| output[token as usize] = logit);
     output
-}
-
-fn sum(terms: Row) -> Bounded {
-    let total = |part: fn(&Bounded) -> f64| terms.iter().map(part).sum::<f64>();
-    let bound = total(|x| x.bound) + total(|x| x.value.abs()) * sum_error(terms.len());
-    Bounded { value: total(|x| x.value), bound }
 }
 
 /// The tokens that a selector chooses among for one row, and their scores.
@@ -48,7 +43,7 @@ impl Candidates {
             let successor = product::embed(&selector.successors, token as usize, rounding)?;
             let terms =
                 predecessor.iter().zip(gates).zip(successor).map(|((&before, &gate), after)| before * gate * after);
-            Ok((token, sum(terms.collect()) + Bounded::exact(logit)))
+            Ok((token, sum(terms) + Bounded::exact(logit)))
         };
         ranked(logits).into_iter().take(selector.candidates).map(score).collect::<Result<_>>().map(Self)
     }

@@ -31,7 +31,7 @@ pub fn route(route: &Route, logits: &[Bounded]) -> Row {
     weights
 }
 
-fn scores(score: RouteScore, logits: &[Bounded]) -> Row {
+pub fn scores(score: RouteScore, logits: &[Bounded]) -> Row {
     match score {
         RouteScore::Sigmoid => rowwise::activate(logits, Activation::Sigmoid),
         RouteScore::Softmax => {

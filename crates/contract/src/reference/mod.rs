@@ -1,15 +1,20 @@
 //! Runs a program over one stream in f64, carrying with each number a bound derived from its operands.
 
 mod attention;
+mod branches;
 pub(crate) mod draft;
 mod experts;
 mod fp8;
+mod indexer;
 mod product;
 mod recurrent;
 mod rowwise;
 pub(crate) mod sampler;
 
-use verbatim_program::{Attend, DraftOp, DraftStyle, Error, LastKey, Node, Op, Program, Result, Sight, Value};
+use verbatim_program::{
+    Attend, AttendChosen, BranchOp, Choose, DraftOp, DraftStyle, Error, Keep, LastKey, Node, Op, Program, Result,
+    Sight, SparseOp, Value,
+};
 
 use crate::rounding::{Bounded, Rounding, Row};
 use attention::Cache;
@@ -89,13 +94,11 @@ pub(crate) fn run_pass(
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= program.embedded_tokens()) {
         return Err(Error::InvalidStep(format!("token {token} of {}", program.embedded_tokens())));
     }
-    let looks_back = |node: &Node| node.op.reads_step() && !matches!(node.op, Op::Embed { .. } | Op::Rope { .. });
-    let last_to_look_back = program.nodes().iter().rposition(looks_back).unwrap_or(0);
     let every_row: Vec<usize> = (0..tokens.len()).collect();
     let mut run = Run { program, rounding, start, tokens, values: Vec::new(), memory };
-    for (index, node) in program.nodes().iter().enumerate() {
+    for (node, needs_every_row) in program.nodes().iter().zip(needs_every_row(program)) {
         run.store(&node.op);
-        let rows = run.node(node, if index < last_to_look_back { &every_row } else { wanted })?;
+        let rows = run.node(node, if needs_every_row { &every_row } else { wanted })?;
         run.values.push(rows);
     }
     let rows = |value: Value| -> Vec<Row> { wanted.iter().map(|&row| run.values[value.0][row].clone()).collect() };
@@ -107,6 +110,19 @@ pub(crate) fn run_pass(
     };
     memory.carried = outputs.carry.last().cloned().unwrap_or_default();
     Ok(outputs)
+}
+
+/// For each node, whether its rows reach other rows than their own.
+fn needs_every_row(program: &Program) -> Vec<bool> {
+    let mut needs = vec![false; program.nodes().len()];
+    for (index, node) in program.nodes().iter().enumerate().rev() {
+        let reads_own_row = !node.op.reads_step()
+            || matches!(node.op, Op::Rope { .. } | Op::Sparse(SparseOp::Choose(_) | SparseOp::Attend(_)));
+        if needs[index] || !reads_own_row {
+            node.op.inputs().into_iter().for_each(|input| needs[input.0] = true);
+        }
+    }
+    needs
 }
 
 struct Run<'a> {
@@ -126,6 +142,10 @@ impl Run<'_> {
         | Op::Draft(DraftOp::Store { key, value, cache }) = op
         {
             self.memory.caches[cache.0].store(self.start, &self.values[key.0], &self.values[value.0], self.rounding);
+        } else if let Op::Sparse(SparseOp::Keep(Keep { key, value, cache })) = op {
+            // A latent is its own value. An index keeps every row here, and is read only where a block ends.
+            let [keys, values] = [*key, value.unwrap_or(*key)].map(|kept| &self.values[kept.0]);
+            self.memory.caches[cache.0].store(self.start, keys, values, self.rounding);
         }
     }
 
@@ -137,7 +157,33 @@ impl Run<'_> {
             LastKey::Previous => position,
             LastKey::SegmentEnd => self.start + self.tokens.len(),
         };
-        self.memory.caches[cache.0].attend(&self.values[query.0][row], spec, first..end, attend, self.rounding)
+        self.memory.caches[cache.0].attend(
+            &self.values[query.0][row],
+            spec,
+            &Vec::from_iter(first..end),
+            (attend.scale, attend.sinks.as_deref()),
+            self.rounding,
+        )
+    }
+
+    fn sparse(&self, op: &SparseOp, width: usize, row: usize) -> Row {
+        let (caches, position) = (&self.memory.caches, self.start + row);
+        let read = |value: Value| &self.values[value.0][row];
+        match *op {
+            SparseOp::Keep(_) => Row::new(),
+            SparseOp::Pool(ref pool) => indexer::pool(&caches[pool.cache.0], &pool.offsets, width, position),
+            SparseOp::Choose(Choose { query, weights, cache, selection }) => {
+                indexer::choose(&caches[cache.0], read(query), weights.map(read), selection, position, self.rounding)
+            }
+            SparseOp::Attend(AttendChosen { query, chosen, selection, cache, scale, hidden }) => {
+                let blocks: Vec<f32> = read(chosen).iter().map(|block| block.value as f32).collect();
+                let visible: Vec<usize> = selection.positions(position, &blocks).skip(hidden).collect();
+                let spec = self.program.caches()[cache.0];
+                let output = caches[cache.0].attend(read(query), spec, &visible, (scale, None), self.rounding);
+                // Nothing is known of a row whose choice is in doubt.
+                output.into_iter().map(|x| x.widened(read(chosen)[0].bound)).collect()
+            }
+        }
     }
 
     fn node(&self, node: &Node, rows: &[usize]) -> Result<Vec<Row>> {
@@ -160,12 +206,21 @@ impl Run<'_> {
                 let weights = Weights::read(weight, rounding)?;
                 each(&|row| weights.times(&all(input)[row], bias.as_deref()))
             }
+            Op::HeadLinear { input, weight, heads } => {
+                let weights = Weights::read(weight, Rounding { fp8_inputs: false, ..rounding })?;
+                each(&|row| weights.times_by_head(&all(input)[row], *heads))
+            }
+            Op::GroupSum { input, group } => each(&|row| rowwise::group_sum(&all(input)[row], *group)),
             Op::Activate { input, function } => each(&|row| rowwise::activate(&all(input)[row], *function)),
             Op::Add { left, right } => each(&|row| rowwise::add(&all(left)[row], &all(right)[row])),
             Op::Mul { left, right } => each(&|row| rowwise::mul(&all(left)[row], &all(right)[row])),
             Op::Scale { input, factors } => {
                 let factors: Row = factors.iter().copied().map(Bounded::exact).collect();
                 each(&|row| rowwise::mul(&all(input)[row], &factors))
+            }
+            Op::Shift { input, offsets } => {
+                let offsets: Row = offsets.iter().cycle().take(node.width).copied().map(Bounded::exact).collect();
+                each(&|row| rowwise::add(&all(input)[row], &offsets))
             }
             Op::Columns { input, start } => each(&|row| all(input)[row][*start..][..node.width].to_vec()),
             Op::Reorder { input, order } => {
@@ -180,6 +235,19 @@ impl Run<'_> {
                 let mixture = experts::Mixture::read(op, Rounding { fp8_inputs: false, ..rounding })?;
                 each(&|row| mixture.apply(&all(&op.input)[row], &all(&op.routes)[row]))
             }
+            Op::Ngram(ngram) => {
+                let embed = |end: usize| -> Result<Row> {
+                    let heads =
+                        ngram.table_rows(&self.tokens[..end]).map(|row| product::embed(&ngram.table, row, rounding));
+                    Ok(heads.collect::<Result<Vec<_>>>()?.concat())
+                };
+                (1..=self.tokens.len()).map(embed).collect::<Result<_>>()?
+            }
+            Op::Branch(BranchOp::Mix(mix)) => {
+                each(&|row| branches::mix(mix, &all(&mix.input)[row], mix.weights.map(|weights| &all(&weights)[row])))
+            }
+            Op::Branch(BranchOp::Gates(gates)) => each(&|row| branches::gates(gates, &all(&gates.input)[row])),
+            Op::Sparse(op) => each(&|row| self.sparse(op, node.width, row)),
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input }) => each(&|row| all(input)[row].clone()),
             Op::Share(_) => return Err(Error::Unsupported("a reference for a rank's share of a program".to_owned())),
             Op::Draft(DraftOp::Store { .. }) => Vec::new(),

@@ -59,6 +59,16 @@ impl Weights {
         }
     }
 
+    /// Each of `heads` runs of the rows, times its run of the input.
+    pub fn times_by_head(&self, input: &[Bounded], heads: usize) -> Row {
+        let mut output = Row::new();
+        for (weights, input) in self.weights.chunks(self.weights.len() / heads).zip(input.chunks(input.len() / heads)) {
+            let input = self.narrow(input);
+            output.extend(weights.chunks(input.len()).map(|weights| dot(weights, &input)));
+        }
+        output
+    }
+
     fn cutting_error(&self, weights: &[Weight], input: &[Bounded]) -> f64 {
         if !self.rounding.fp8_inputs {
             return 0.0;

@@ -17,7 +17,7 @@ pub fn conv(conv: &Conv, rows: &[Row]) -> Row {
 
 /// Every row's output. `values` is `[node][row]`.
 pub fn recur(recur: &Recur, spec: FoldSpec, values: &[Vec<Row>]) -> Vec<Row> {
-    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = spec else {
+    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays } = spec else {
         unreachable!("the builder gives a recurrence its own kind of fold")
     };
     let mut state = vec![Column { state: vec![0.0; key_width], bound: 0.0 }; value_heads * value_width];
@@ -28,15 +28,34 @@ pub fn recur(recur: &Recur, spec: FoldSpec, values: &[Vec<Row>]) -> Vec<Row> {
         for (head, columns) in state.chunks_mut(value_width).enumerate() {
             let first = head / (value_heads / key_heads) * key_width;
             let [query, key] = [query, key].map(|row| Direction::new(&row[first..][..key_width]));
-            let decay = log_decay[head].map(f64::exp).rounded(4.0 + 2.0 * log_decay[head].value.abs());
+            let decay = Decay::new(&log_decay[head * decays..][..decays]);
             for (column, &value) in columns.iter_mut().zip(&value[head * value_width..]) {
-                column.update(recur.rule, decay, &key, value, strength[head]);
+                column.update(recur.rule, &decay, &key, value, strength[head]);
                 output.push(column.read(&query));
             }
         }
         output
     };
     (0..values[recur.query.0].len()).map(step).collect()
+}
+
+/// One factor for a whole head or one for each key column, with the largest of them and of their bounds.
+struct Decay {
+    factors: Vec<f64>,
+    largest: f64,
+    bound: f64,
+}
+
+impl Decay {
+    fn new(logs: &[Bounded]) -> Self {
+        let factors: Row = logs.iter().map(|log| log.map(f64::exp).rounded(4.0 + 2.0 * log.value.abs())).collect();
+        let most = |part: fn(&Bounded) -> f64| factors.iter().map(part).fold(0.0, f64::max);
+        Self {
+            largest: most(|x| x.value),
+            bound: most(|x| x.bound),
+            factors: factors.iter().map(|x| x.value).collect(),
+        }
+    }
 }
 
 /// A query or a key, with its Euclidean length and that of its bounds.
@@ -66,10 +85,10 @@ struct Column {
 }
 
 impl Column {
-    fn update(&mut self, rule: RecurRule, decay: Bounded, key: &Direction, value: Bounded, strength: Bounded) {
+    fn update(&mut self, rule: RecurRule, decay: &Decay, key: &Direction, value: Bounded, strength: Bounded) {
         let length = dot(&self.state, &self.state).sqrt();
-        self.state.iter_mut().for_each(|element| *element *= decay.value);
-        self.bound = self.bound * (decay.value + decay.bound) + length * (decay.bound + ULP);
+        self.state.iter_mut().zip(decay.factors.iter().cycle()).for_each(|(element, factor)| *element *= factor);
+        self.bound = self.bound * (decay.largest + decay.bound) + length * (decay.bound + ULP);
         let update = match rule {
             RecurRule::Additive => value,
             RecurRule::Delta => {

@@ -14,6 +14,21 @@ pub fn mul(left: &[Bounded], right: &[Bounded]) -> Row {
     left.iter().zip(right.iter().cycle()).map(|(&a, &b)| a * b).collect()
 }
 
+/// In any order.
+pub fn sum(terms: impl Iterator<Item = Bounded>) -> Bounded {
+    let (mut total, mut magnitude, mut count) = (Bounded::default(), 0.0, 0);
+    for term in terms {
+        total = Bounded { value: total.value + term.value, bound: total.bound + term.bound };
+        magnitude += term.value.abs();
+        count += 1;
+    }
+    total.widened(magnitude * sum_error(count))
+}
+
+pub fn group_sum(input: &[Bounded], group: usize) -> Row {
+    input.chunks(group).flat_map(|run| vec![sum(run.iter().copied()); group]).collect()
+}
+
 pub fn norm(input: &[Bounded], group: usize, epsilon: f32, weight: Option<&[f32]>) -> Row {
     let mut weights = weight.unwrap_or(&[1.0]).iter().cycle().copied().map(Bounded::exact);
     let mut output = Row::new();
@@ -54,6 +69,10 @@ pub fn activation(x: Bounded, function: Activation) -> Bounded {
             let cap = f64::from(cap);
             x.map(|x| cap * (x / cap).tanh()).widened(cancelled * cap)
         }
+        Activation::SignedRoot(floor) => {
+            let root = |x: f64| if x == 0.0 { 0.0 } else { x.signum() * x.abs().max(floor.into()).sqrt() };
+            x.map(root).rounded(4.0)
+        }
         Activation::Clamp { low, high } => x.map(|x| x.clamp(low.into(), high.into())),
     }
 }
@@ -62,7 +81,7 @@ pub fn rope(input: &[Bounded], rotary: &Rotary, position: usize) -> Row {
     let mut output = input.to_vec();
     let (pairs, magnitude) = (rotary.frequencies.len(), f64::from(rotary.magnitude_at(position)));
     for (index, frequency) in rotary.frequencies.iter().enumerate() {
-        let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
+        let (sine, cosine) = f64::from(position.saturating_sub(rotary.lag) as f32 * frequency).sin_cos();
         let [sine, negated, cosine] =
             [sine, -sine, cosine].map(|x| Bounded { value: x * magnitude, bound: 3.0 * ULP * magnitude });
         for head in output.chunks_mut(rotary.head_width) {

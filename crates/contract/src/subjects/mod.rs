@@ -1,5 +1,6 @@
 //! The programs that the gates run. Each is small, and sits on one side of some kernel's edge.
 
+mod branches;
 mod drafts;
 mod fp8;
 mod grouped;
@@ -7,17 +8,27 @@ mod models;
 mod products;
 mod rowwise;
 mod sketch;
+mod sparse;
 mod stateful;
 mod subject;
 
 pub use subject::Subject;
 
 pub fn all() -> Vec<Subject> {
-    [products::subjects, rowwise::subjects, stateful::subjects, drafts::subjects, models::subjects, fp8::subjects]
-        .iter()
-        .flat_map(|list| list())
-        .chain(grouped::subjects())
-        .collect()
+    [
+        products::subjects,
+        rowwise::subjects,
+        stateful::subjects,
+        drafts::subjects,
+        models::subjects,
+        fp8::subjects,
+        grouped::subjects,
+        branches::subjects,
+        sparse::subjects,
+    ]
+    .iter()
+    .flat_map(|list| list())
+    .collect()
 }
 
 #[cfg(test)]
@@ -44,7 +55,7 @@ mod tests {
                 }
             }
         }
-        assert_eq!(ops.len(), 22, "{ops:?}");
+        assert_eq!(ops.len(), 32, "{ops:?}");
         let affine =
             Format::AFFINE_BITS.iter().flat_map(|&bits| Format::AFFINE_GROUPS.map(|group| affine(bits, group)));
         for format in affine.map(label).chain(["bf16", "f16", "f32", "nvfp4", "fp8", "fp8-block"].map(String::from)) {

@@ -18,6 +18,8 @@ pub fn subjects() -> Vec<Subject> {
         norm(320, 80, 320),
         norm(1536, 512, 512),
         norm(8192, 8192, 0),
+        norm(10_240, 10_240, 10_240).brief(),
+        norm(10_240, 2560, 10_240).brief(),
         activate("silu", Activation::Silu),
         activate("swish", Activation::Swish { slope: 1.702 }),
         activate("gelu", Activation::GeluTanh),
@@ -25,6 +27,7 @@ pub fn subjects() -> Vec<Subject> {
         activate("relu-squared", Activation::ReluSquared),
         activate("softplus", Activation::Softplus),
         activate("soft-cap", Activation::SoftCap(30.0)),
+        activate("signed-root", Activation::SignedRoot(1e-3)),
         activate("clamp", Activation::Clamp { low: -2.5, high: 7.0 }),
         activate("clamp-above", Activation::Clamp { low: f32::NEG_INFINITY, high: 1.0 }),
         elementwise(),
@@ -33,6 +36,7 @@ pub fn subjects() -> Vec<Subject> {
         rope([2, 256, 32], 1.0, 261_000),
         rope([5, 80, 40], 1.14, 32_700),
         growing_rope(),
+        lagging_rope(),
         route([8, 2], RouteScore::Softmax, true),
         route([256, 8], RouteScore::Softmax, false),
         route([130, 6], RouteScore::Sigmoid, true),
@@ -82,7 +86,7 @@ fn add_then_norm() -> Subject {
 
 pub fn rotary(head_width: usize, pairs: usize, magnitude: f32) -> Arc<Rotary> {
     let frequencies = (0..pairs).map(|pair| 1e5f32.powf(-(pair as f32) / pairs as f32)).collect();
-    Arc::new(Rotary { head_width, frequencies, magnitude, growth: None })
+    Arc::new(Rotary { head_width, frequencies, magnitude, lag: 0, growth: None })
 }
 
 fn rope([heads, head_width, pairs]: [usize; 3], magnitude: f32, start: usize) -> Subject {
@@ -98,6 +102,13 @@ fn growing_rope() -> Subject {
     Subject::new("rope/growing", |s| {
         let (input, growth) = (s.input(128)?, Some(Growth { period: 70, factors: vec![1.0, 1.3, 0.4] }));
         Ok(s.builder.rope(input, Arc::new(Rotary { growth, ..Arc::unwrap_or_clone(rotary(64, 32, 1.14)) })))
+    })
+}
+
+fn lagging_rope() -> Subject {
+    Subject::new("rope/8in32/lag3", |s| {
+        let input = s.input(32)?;
+        Ok(s.builder.rope(input, Arc::new(Rotary { lag: 3, ..Arc::unwrap_or_clone(rotary(32, 8, 1.0)) })))
     })
 }
 

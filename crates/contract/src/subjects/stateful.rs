@@ -30,6 +30,7 @@ pub fn subjects() -> Vec<Subject> {
         norm_rope_attend([1, 3, 128], 16),
         conv(50, 2, false),
         conv(1100, 4, true),
+        conv(144, 10, false),
         recur(RecurRule::Delta, [1, 12, 1, 8]),
         recur(RecurRule::Delta, [1, 24, 2, 8]),
         recur(RecurRule::Delta, [2, 32, 4, 16]),
@@ -37,6 +38,9 @@ pub fn subjects() -> Vec<Subject> {
         recur(RecurRule::Delta, [1, 128, 2, 128]),
         recur(RecurRule::Additive, [2, 16, 6, 8]),
         recur(RecurRule::Additive, [1, 128, 2, 64]),
+        recur_by_channel([1, 24, 2, 8]),
+        recur_by_channel([2, 32, 2, 32]),
+        recur_by_channel([2, 128, 2, 128]).brief(),
     ]
 }
 
@@ -108,6 +112,17 @@ fn recur(rule: RecurRule, [key_heads, key_width, value_heads, value_width]: [usi
         let [decay, strength, query, key, value] =
             s.inputs([value_heads, value_heads, keys, keys, value_heads * value_width])?;
         Ok(s.recur(rule, [query, key, value], key_width, [decay, strength]))
+    })
+    .stateful()
+}
+
+/// The delta rule, with a decay for each key column.
+fn recur_by_channel([key_heads, key_width, value_heads, value_width]: [usize; 4]) -> Subject {
+    Subject::new(format!("recur/channels/{key_heads}x{key_width}x{value_heads}x{value_width}"), move |s| {
+        let keys = key_heads * key_width;
+        let [decay, query, key, strength, value] =
+            s.inputs([value_heads * key_width, keys, keys, value_heads, value_heads * value_width])?;
+        Ok(s.recur(RecurRule::Delta, [query, key, value], key_width, [decay, strength]))
     })
     .stateful()
 }

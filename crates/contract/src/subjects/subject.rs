@@ -61,6 +61,11 @@ impl Subject {
         Self { gates: gates.to_vec(), ..self }
     }
 
+    /// For real sizes, which are slow. A smaller subject of the same op takes the other gates.
+    pub(super) fn brief(self) -> Self {
+        Self { length: 130, ..self.only(&[Gate::Accuracy, Gate::Width]) }
+    }
+
     pub(super) fn also(mut self, gates: &[Gate]) -> Self {
         self.gates.extend(gates);
         self

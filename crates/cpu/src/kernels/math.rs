@@ -84,16 +84,32 @@ fn apply<V: Simd>(v: V, function: Activation, values: &mut [f32]) {
         }),
         Activation::Softplus => values.iter_mut().for_each(|x| *x = softplus(*x)),
         Activation::SoftCap(cap) => map_columns!(v, values, (x = values) => v.splat(cap) * tanh(v, x / v.splat(cap))),
+        Activation::SignedRoot(floor) => values.iter_mut().for_each(|x| *x = signed_root(*x, floor)),
         Activation::Clamp { low, high } => {
             map_columns!(v, values, (x = values) => v.min(v.splat(high), v.max(v.splat(low), x)));
         }
     }
 }
 
+#[inline(always)]
+fn signed_root(x: f32, floor: f32) -> f32 {
+    if x.abs() > 0.0 { x.abs().max(floor).sqrt().copysign(x) } else { x }
+}
+
 /// Scalar: models apply it to one number for each head.
 fn softplus(x: f32) -> f32 {
     let tail = libm::log1pf(libm::expf(-x.abs()));
     if x > 0.0 { x + tail } else { tail }
+}
+
+/// Column `i` joins the chain of lane `i % 16`.
+#[inline(always)]
+pub fn dot<V: Simd>(v: V, left: &[f32], right: &[f32]) -> f32 {
+    let mut sums = v.splat(0.0);
+    for (left, right) in left.chunks(LANES).zip(right.chunks(LANES)) {
+        sums = v.fma(v.load_or(left, 0.0), v.load_or(right, 0.0), sums);
+    }
+    v.sum_lanes(sums)
 }
 
 /// The largest of `floor` and `values`, ignoring NaN.

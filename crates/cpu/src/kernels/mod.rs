@@ -4,6 +4,7 @@
 //! each parallel loop, whatever one task writes no other task touches.
 
 pub mod attend;
+mod branches;
 pub mod conv;
 mod experts;
 mod math;
@@ -15,11 +16,12 @@ mod rows;
 pub mod sample;
 mod select;
 pub mod share;
+mod sparse;
 pub mod tile;
 
 use std::sync::OnceLock;
 
-use verbatim_program::{Result, RowSet, Segment, Value};
+use verbatim_program::{Result, RowSet, Segment, SuppliedRows, Value};
 
 use self::product::Job;
 use self::share::Link;
@@ -44,6 +46,7 @@ pub struct Frame<'a> {
     pub state: &'a State,
     /// Present if the pass is a rank's share.
     pub link: Option<Link<'a>>,
+    pub supplied: &'a SuppliedRows,
     /// Each segment, after the index of its first row.
     pub segments: Vec<(usize, &'a Segment)>,
     /// For each row.
@@ -65,6 +68,9 @@ impl Frame<'_> {
                 product::run(self, products.iter().map(job));
             }
             Kernel::Attend { attend, sight, spans, output } => attend::run(self, attend, *sight, *spans, *output),
+            Kernel::Choose { choose, output } => sparse::choose::run(self, choose, *output),
+            Kernel::AttendChosen { attend, output } => sparse::attend::run(self, attend, *output),
+            Kernel::Gates { rows, gates, output } => branches::gates(self, gates, *output, self.count(*rows)),
             Kernel::Store { fresh, cache } => attend::Cache::new(self, *cache).store(fresh.map(|it| self.grid(it))),
             Kernel::SegmentConv { input, dynamic, base, output } => {
                 conv::run_in_segments(self, [*input, *dynamic], base, *output);
@@ -88,6 +94,10 @@ impl Frame<'_> {
         // SAFETY: weights are written only while loading.
         let panel = unsafe { self.weights.bytes(matrix.offset_of(row / LANES), matrix.panel_bytes) };
         vectorised!(self.vectors, _v => matrix.decode(panel, row % LANES, weights));
+    }
+
+    fn segment_of(&self, row: usize) -> &Segment {
+        self.segments[self.segments.partition_point(|&(first_row, _)| first_row <= row) - 1].1
     }
 
     fn has(&self, fault: Fault) -> bool {

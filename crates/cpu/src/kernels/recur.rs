@@ -8,6 +8,7 @@ use std::slice;
 use verbatim_program::{FoldSpec, Recur, RecurRule, Segment, Value};
 
 use super::Frame;
+use super::math::{exp, map_columns};
 use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::with_scratch;
@@ -20,6 +21,8 @@ const STRIP: usize = STRIP_VECTORS * LANES;
 pub struct Head {
     pub key_width: usize,
     pub value_width: usize,
+    /// One, or one for each key column.
+    pub decays: usize,
 }
 
 impl Head {
@@ -33,14 +36,14 @@ impl Head {
     }
 
     fn entry_floats(self) -> usize {
-        2 + self.key_width + self.value_width
+        self.decays + 1 + self.key_width + self.value_width
     }
 }
 
 /// What one row does to one head's state.
 #[derive(Clone, Copy)]
 struct Update<'a> {
-    decay: f32,
+    decays: &'a [f32],
     strength: f32,
     key: &'a [f32],
     value: &'a [f32],
@@ -48,26 +51,30 @@ struct Update<'a> {
 
 impl<'a> Update<'a> {
     fn from_journal(entry: &'a [f32], head: Head) -> Self {
-        let (key, value) = entry[2..].split_at(head.key_width);
-        Self { decay: entry[0], strength: entry[1], key, value }
+        let (decays, rest) = entry.split_at(head.decays);
+        let (key, value) = rest[1..].split_at(head.key_width);
+        Self { decays, strength: rest[0], key, value }
     }
 
     fn write_journal(self, entry: &mut [f32]) {
-        (entry[0], entry[1]) = (self.decay, self.strength);
-        let (key, value) = entry[2..].split_at_mut(self.key.len());
+        let (decays, rest) = entry.split_at_mut(self.decays.len());
+        decays.copy_from_slice(self.decays);
+        rest[0] = self.strength;
+        let (key, value) = rest[1..].split_at_mut(self.key.len());
         key.copy_from_slice(self.key);
         value.copy_from_slice(self.value);
     }
 }
 
 pub fn run(frame: &Frame, recur: &Recur, output: Value) {
-    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = frame.pass.program.folds()[recur.fold.0]
+    let FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays } =
+        frame.pass.program.folds()[recur.fold.0]
     else {
         unreachable!("a recurrence has a recurrent fold");
     };
     frame.pool.run(frame.segments.len() * value_heads, &|task| {
         let ((first_row, segment), value_head) = (frame.segments[task / value_heads], task % value_heads);
-        let (head, key_head) = (Head { key_width, value_width }, value_head / (value_heads / key_heads));
+        let (head, key_head) = (Head { key_width, value_width, decays }, value_head / (value_heads / key_heads));
         Task { frame, recur, output, segment, first_row, head, key_head, value_head }.run();
     });
 }
@@ -96,7 +103,9 @@ impl Task<'_> {
         if segment.start == 0 && !frame.has(Fault::StaleSlot) {
             state.fill(0.0);
         }
-        let updates: Vec<_> = (0..segment.tokens.len()).map(|row| self.update(row)).collect();
+        let decays = self.decays();
+        let updates: Vec<_> =
+            decays.chunks(head.decays).enumerate().map(|(row, decays)| self.update(row, decays)).collect();
         let firm = updates.len() - if frame.has(Fault::FoldedDraft) { 0 } else { segment.tentative };
         for (index, strip) in state.chunks_mut(head.key_width * STRIP).enumerate() {
             for entry in journal.chunks(head.entry_floats()).take(folded.kept) {
@@ -122,9 +131,21 @@ impl Task<'_> {
         unsafe { &self.frame.grid(value).row(self.first_row + row)[head * width..][..width] }
     }
 
-    fn update(&self, row: usize) -> Update<'_> {
+    /// Those of each row in turn.
+    fn decays(&self) -> Vec<f32> {
+        let of_row = |row| self.read(self.recur.log_decay, row, self.value_head, self.head.decays);
+        let mut decays: Vec<f32> = (0..self.segment.tokens.len()).flat_map(of_row).copied().collect();
+        if self.head.decays == 1 {
+            decays.iter_mut().for_each(|decay| *decay = libm::expf(*decay));
+        } else {
+            vectorised!(self.frame.vectors, v => map_columns!(v, decays, (log = decays) => exp(v, log)));
+        }
+        decays
+    }
+
+    fn update<'a>(&'a self, row: usize, decays: &'a [f32]) -> Update<'a> {
         Update {
-            decay: libm::expf(self.read(self.recur.log_decay, row, self.value_head, 1)[0]),
+            decays,
             strength: self.read(self.recur.strength, row, self.value_head, 1)[0],
             key: self.read(self.recur.key, row, self.key_head, self.head.key_width),
             value: self.read(self.recur.value, row, self.value_head, self.head.value_width),
@@ -140,7 +161,8 @@ impl Task<'_> {
     }
 
     fn fold(&self, strip: &mut [f32], index: usize, update: Update, query: &[f32], output: &mut [f32]) {
-        let update = Update { value: &update.value[index * STRIP..], ..update };
+        let decays = if self.frame.has(Fault::SharedDecay) { &update.decays[..1] } else { update.decays };
+        let update = Update { decays, value: &update.value[index * STRIP..], ..update };
         let state = strip.as_chunks_mut().0.as_chunks_mut().0;
         vectorised!(self.frame.vectors, v => fold(v, self.recur.rule, state, update, query, output));
     }
@@ -155,7 +177,17 @@ fn fold<V: Simd>(
     query: &[f32],
     output: &mut [f32],
 ) {
-    let (decay, zeros) = (v.splat(update.decay), [v.splat(0.0); STRIP_VECTORS]);
+    // One decay is applied on the way. Decays of their own for the state's rows take a pass first.
+    let mut decay = v.splat(update.decays[0]);
+    if update.decays.len() > 1 {
+        for (row, &decay) in state.iter_mut().zip(update.decays) {
+            for vector in row {
+                v.store(v.load(vector) * v.splat(decay), vector);
+            }
+        }
+        decay = v.splat(1.0);
+    }
+    let zeros = [v.splat(0.0); STRIP_VECTORS];
     let (mut recalled, mut change, mut sums) = (zeros, zeros, zeros);
     if rule == RecurRule::Delta {
         for (row, &key) in state.iter().zip(update.key) {

@@ -2,10 +2,11 @@
 
 use verbatim_program::{Rotary, UNSCORED_LOGIT, Value};
 
-use super::Frame;
-use super::math::{activate, map_columns};
+use super::branches::mix;
+use super::math::{activate, dot, map_columns};
 use super::quantise::quantise;
 use super::route::route;
+use super::{Frame, sparse};
 use crate::isa::vectorised;
 use crate::plan::{Stage, Work};
 use crate::simd::{LANES, Simd};
@@ -51,6 +52,33 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
             let input = read(*input);
             output.iter_mut().zip(order.iter()).for_each(|(to, &column)| *to = input[column as usize]);
         }
+        Work::Shift { input, offsets } => {
+            let input = read(*input);
+            vectorised!(vectors, v => match **offsets {
+                [offset] => map_columns!(v, output, (x = input) => x + v.splat(offset)),
+                _ => map_columns!(v, output, (x = input, offset = offsets) => x + offset),
+            });
+        }
+        &Work::GroupSum { input, group } => {
+            let input = read(input);
+            vectorised!(vectors, v => group_sum(v, input, group, output));
+        }
+        Work::Join(runs) => {
+            let width = output.len() / runs.len();
+            for (output, &(input, start)) in output.chunks_mut(width).zip(runs) {
+                output.copy_from_slice(&read(input)[start..][..width]);
+            }
+        }
+        Work::Mix(op) => {
+            let (input, weights) = (read(op.input), op.weights.map(read));
+            vectorised!(vectors, v => mix(v, op, input, weights, output));
+        }
+        Work::Pool(pool) => sparse::pool::run(frame, pool, row, output),
+        Work::Supplied => {
+            let (_, rows) =
+                frame.supplied.iter().find(|(node, _)| *node == stage.output).expect("a reader is in front");
+            output.copy_from_slice(&rows[row * output.len()..][..output.len()]);
+        }
         Work::Route(settings) => route(frame, settings, read(settings.logits), output),
         Work::Spread { input, tokens } => {
             output.fill(UNSCORED_LOGIT);
@@ -69,12 +97,7 @@ fn multiply(frame: &Frame, left: &[f32], right: &[f32], output: &mut [f32]) {
 #[inline(always)]
 fn norm<V: Simd>(v: V, input: &[f32], group: usize, epsilon: f32, weight: Option<&[f32]>, output: &mut [f32]) {
     for (index, (input, output)) in input.chunks(group).zip(output.chunks_mut(group)).enumerate() {
-        let mut squares = v.splat(0.0);
-        for chunk in input.chunks(LANES) {
-            let x = v.load_or(chunk, 0.0);
-            squares = v.fma(x, x, squares);
-        }
-        let inverse = v.splat(1.0 / (v.sum_lanes(squares) / group as f32 + epsilon).sqrt());
+        let inverse = v.splat(1.0 / (dot(v, input, input) / group as f32 + epsilon).sqrt());
         match weight {
             Some(weight) => {
                 let weight = if weight.len() == group { weight } else { &weight[index * group..] };
@@ -85,11 +108,22 @@ fn norm<V: Simd>(v: V, input: &[f32], group: usize, epsilon: f32, weight: Option
     }
 }
 
+#[inline(always)]
+fn group_sum<V: Simd>(v: V, input: &[f32], group: usize, output: &mut [f32]) {
+    for (input, output) in input.chunks(group).zip(output.chunks_mut(group)) {
+        let mut sums = v.splat(0.0);
+        for chunk in input.chunks(LANES) {
+            sums = sums + v.load_or(chunk, 0.0);
+        }
+        output.fill(v.sum_lanes(sums));
+    }
+}
+
 fn angles(rotary: &Rotary, position: usize, output: &mut [f32]) {
     let (cosines, sines) = output.split_at_mut(rotary.frequencies.len());
     let magnitude = rotary.magnitude_at(position);
     for ((frequency, cosine), sine) in rotary.frequencies.iter().zip(cosines).zip(sines) {
-        let (sin, cos) = libm::sincosf(position as f32 * frequency);
+        let (sin, cos) = libm::sincosf(position.saturating_sub(rotary.lag) as f32 * frequency);
         (*cosine, *sine) = (cos * magnitude, sin * magnitude);
     }
 }

@@ -3,12 +3,11 @@
 use verbatim_program::{NoPick, Outcome, Picked, Sampler, Selector, noise_bits};
 
 use super::Frame;
-use super::math::all_finite;
+use super::math::{all_finite, dot};
 use super::sample::{gumbel, likeliest, uniform};
 use crate::isa::vectorised;
 use crate::memory::with_scratch;
 use crate::panels::Panels;
-use crate::simd::{LANES, Simd};
 
 pub struct Selection<'a> {
     frame: &'a Frame<'a>,
@@ -74,15 +73,6 @@ impl<'a> Selection<'a> {
             candidates.iter().map(rescore).collect()
         })
     }
-}
-
-#[inline(always)]
-fn dot<V: Simd>(v: V, left: &[f32], right: &[f32]) -> f32 {
-    let mut sums = v.splat(0.0);
-    for (left, right) in left.chunks(LANES).zip(right.chunks(LANES)) {
-        sums = v.fma(v.load_or(left, 0.0), v.load_or(right, 0.0), sums);
-    }
-    v.sum_lanes(sums)
 }
 
 fn choose(candidates: &[Candidate], sampler: &Sampler, position: u32) -> Outcome {

@@ -92,6 +92,12 @@ impl Panels {
         Self { offset, format, rows: matrix.rows(), columns, panel_bytes: bytes.next_multiple_of(VECTOR_BYTES) }
     }
 
+    /// The whole panels that hold these rows.
+    pub fn covering(&self, rows: std::ops::Range<usize>) -> Self {
+        let first = rows.start / LANES;
+        Self { offset: self.offset_of(first), rows: rows.end - first * LANES, ..*self }
+    }
+
     pub fn count(&self) -> usize {
         self.rows.div_ceil(LANES)
     }

@@ -59,7 +59,8 @@ impl Rope {
         if share > 1.0 || (self.share.is_none() && share != 1.0) {
             return Err(share_holder.unsupported("partial_rotary_factor", &[self.share.unwrap_or(1.0)]));
         }
-        let mut rotary = Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0, growth: None };
+        let mut rotary =
+            Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0, lag: 0, growth: None };
         let Some(scaling) = sections.first() else { return Ok(Arc::new(rotary)) };
         let kind_key = scaling.spelling(&["rope_type", "type"]);
         if !scaling.has(kind_key) && scaling.or("factor", 1.0)? != 1.0 {

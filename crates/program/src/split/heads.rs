@@ -22,7 +22,8 @@ impl Heads {
             return Some(Self { outputs: node.width / width, output_width: width, keys, key_width: width });
         }
         let Op::Recur(recur) = &node.op else { return None };
-        let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = program.folds()[recur.fold.0] else {
+        let FoldSpec::Recur { key_heads, key_width, value_heads, value_width, .. } = program.folds()[recur.fold.0]
+        else {
             unreachable!("the builder gives a recurrence its own kind of state");
         };
         Some(Self { outputs: value_heads, output_width: value_width, keys: key_heads, key_width })

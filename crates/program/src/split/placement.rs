@@ -100,7 +100,10 @@ impl Splitting<'_> {
             let (keys, one_each) = (heads.key_columns(self.ranks), cut.map(|column| column / heads.output_width));
             let cuts = match matches!(node.op, Op::Attend(_)) {
                 true => vec![cut, keys.clone(), keys],
-                false => vec![keys.clone(), keys, cut, one_each.clone(), one_each],
+                false => {
+                    let decays = self.program.node(inputs[3]).width / heads.outputs;
+                    vec![keys.clone(), keys, cut, one_each.map(|head| head * decays), one_each]
+                }
             };
             return cuts.into_iter().take(inputs.len()).map(Need::Part).collect();
         }
@@ -136,8 +139,17 @@ impl Splitting<'_> {
                 let own = Cut::from(&Heads::of(self.program, node)?.output_columns(self.ranks));
                 own.contains(&needed).then_some(own)
             }
-            Op::Reorder { .. } => None,
-            Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => None,
+            Op::Embed { .. }
+            | Op::Route(_)
+            | Op::Experts(_)
+            | Op::Draft(_)
+            | Op::Share(_)
+            | Op::HeadLinear { .. }
+            | Op::GroupSum { .. }
+            | Op::Shift { .. }
+            | Op::Reorder { .. } | Op::Ngram(_)
+            | Op::Branch(_)
+            | Op::Sparse(_) => None,
         }
     }
 
@@ -165,8 +177,17 @@ impl Splitting<'_> {
                 Op::Rope { input, rotary } => self.in_groups(of(input), rotary.head_width, node.width),
                 Op::Attend(_) | Op::Recur(_) => Heads::of(self.program, node)
                     .map_or(Division::None, |heads| Division::At(heads.output_columns(self.ranks))),
-                Op::Reorder { .. } => Division::None,
-                Op::Embed { .. } | Op::Route(_) | Op::Experts(_) | Op::Draft(_) | Op::Share(_) => Division::None,
+                Op::Embed { .. }
+                | Op::Route(_)
+                | Op::Experts(_)
+                | Op::Draft(_)
+                | Op::Share(_)
+                | Op::HeadLinear { .. }
+                | Op::GroupSum { .. }
+                | Op::Shift { .. }
+                | Op::Reorder { .. } | Op::Ngram(_)
+                | Op::Branch(_)
+                | Op::Sparse(_) => Division::None,
             };
             divisions.push(division);
         }

@@ -106,10 +106,10 @@ impl Writer<'_> {
         let key_heads = heads.keys_of(self.rank, self.splitting.ranks).len();
         if let Op::Attend(attend) = &node.op {
             self.caches[attend.cache.0].heads = key_heads;
-        } else if let Op::Recur(recur) = &node.op {
-            let Heads { key_width, output_width: value_width, .. } = heads;
-            let value_heads = own.count() / value_width;
-            self.folds[recur.fold.0] = FoldSpec::Recur { key_heads, key_width, value_heads, value_width };
+        } else if let Op::Recur(recur) = &node.op
+            && let FoldSpec::Recur { key_heads: own_keys, value_heads, .. } = &mut self.folds[recur.fold.0]
+        {
+            (*own_keys, *value_heads) = (key_heads, own.count() / heads.output_width);
         }
     }
 
@@ -159,6 +159,12 @@ impl Writer<'_> {
             | Op::Route(_)
             | Op::Draft(_)
             | Op::Share(_)
+            | Op::HeadLinear { .. }
+            | Op::GroupSum { .. }
+            | Op::Shift { .. }
+            | Op::Ngram(_)
+            | Op::Branch(_)
+            | Op::Sparse(_)
             | Op::SelectRows { .. }) => op,
         })
     }

@@ -11,8 +11,9 @@ use std::ops::Range;
 
 use verbatim_program::{Attend, LastKey, Limits, PAGE_TOKENS, PageGroup, Segment, Sight, Value};
 
-pub use self::cache::{Cache, HeadLayout};
-use self::span::{Queries, Summary, Workspace};
+use self::cache::Head;
+pub use self::cache::{COLUMN_BYTES, Cache, FORMAT as CACHE_FORMAT, HeadLayout, Pages};
+pub use self::span::{Queries, Summary, Workspace};
 use super::Frame;
 use super::math::map_columns;
 use super::tile::Tiling;
@@ -184,7 +185,7 @@ impl<'a> Attention<'a> {
 
     fn working_floats(&self, bundle: &Bundle) -> usize {
         let width = self.cache.spec.head_width;
-        Workspace::floats(width) + self.count(bundle) * Summary::floats(width)
+        Workspace::<Head>::floats(width) + self.count(bundle) * Summary::floats(width)
     }
 
     /// Hands over the summary of each query for each span that it sees, in order of span.
@@ -196,7 +197,7 @@ impl<'a> Attention<'a> {
         take: &mut dyn FnMut(usize, &[f32]),
     ) {
         let (vectors, width) = (self.frame.vectors, self.cache.spec.head_width);
-        let (scratch, scaled) = scratch.split_at_mut(Workspace::floats(width));
+        let (scratch, scaled) = scratch.split_at_mut(Workspace::<Head>::floats(width));
         let stride = Summary::floats(width);
         for (query, scaled) in scaled.chunks_mut(stride).enumerate() {
             let (row, columns) = self.place(bundle, query);

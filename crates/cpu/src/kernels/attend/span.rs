@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use verbatim_program::PAGE_TOKENS;
 
-use super::cache::{COLUMN_BYTES, FORMAT, Head, VALUE_PANEL_BYTES, by_page};
+use super::cache::{COLUMN_BYTES, FORMAT, Pages, VALUE_PANEL_BYTES, by_page};
 use crate::arithmetic::SPAN;
 use crate::faults::Fault;
 use crate::isa::{Vectors, vectorised};
@@ -71,21 +71,21 @@ impl<'a> Queries<'a> {
     }
 }
 
-pub struct Workspace<'a> {
-    head: Head<'a>,
+pub struct Workspace<'a, P> {
+    head: P,
     frame: &'a Frame<'a>,
     /// For each query, by position in the span: first scores, then weights.
     scores: &'a mut [f32],
     summaries: &'a mut [f32],
 }
 
-impl<'a> Workspace<'a> {
+impl<'a, P: Pages> Workspace<'a, P> {
     pub fn floats(head_width: usize) -> usize {
         MAX_ROWS * (SCORE_STRIDE + Summary::floats(head_width))
     }
 
-    pub fn new(head: Head<'a>, frame: &'a Frame, scratch: &'a mut [f32]) -> Self {
-        assert_eq!(scratch.len(), Self::floats(head.layout.width));
+    pub fn new(head: P, frame: &'a Frame, scratch: &'a mut [f32]) -> Self {
+        assert_eq!(scratch.len(), Self::floats(head.layout().width));
         let (scores, summaries) = scratch.split_at_mut(MAX_ROWS * SCORE_STRIDE);
         Self { head, frame, scores, summaries }
     }
@@ -93,7 +93,7 @@ impl<'a> Workspace<'a> {
     pub fn summarise(&mut self, queries: &Queries, take: &mut dyn FnMut(usize, &[f32])) {
         let keys = &queries.keys[..queries.count];
         let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return };
-        let floats = Summary::floats(self.head.layout.width);
+        let floats = Summary::floats(self.head.layout().width);
         self.score(queries, first.start..last.end);
         for ((keys, scores), summary) in
             keys.iter().zip(self.scores.chunks_mut(SCORE_STRIDE)).zip(self.summaries.chunks_mut(floats))
@@ -125,7 +125,7 @@ impl<'a> Workspace<'a> {
 
     /// Scores whole panels, so some lanes may be stale keys. Lanes do not mix.
     fn score(&mut self, queries: &Queries, keys: Range<usize>) {
-        let layout = self.head.layout;
+        let layout = self.head.layout();
         let mut tile = Tile::new(FORMAT, layout.key_panel_bytes, layout.width, SCORE_STRIDE);
         (tile.inputs, tile.rows) = (queries.scaled.map(<[f32]>::as_ptr), queries.count);
         for part in by_page(keys.clone()) {
@@ -148,7 +148,7 @@ impl<'a> Workspace<'a> {
         if keys.is_empty() {
             return;
         }
-        let layout = self.head.layout;
+        let layout = self.head.layout();
         let mut tile = Tile::new(FORMAT, VALUE_PANEL_BYTES, 0, Summary::floats(layout.width));
         (tile.panels, tile.rows, tile.resume) = (layout.width.div_ceil(LANES), rows.len(), true);
         tile.output = self.summaries[rows.start * tile.output_stride + LANES..].as_mut_ptr();
@@ -158,22 +158,10 @@ impl<'a> Workspace<'a> {
                 *input = self.scores[row * SCORE_STRIDE + part.start % SPAN..].as_ptr();
             }
             (tile.weights, tile.columns) = (values.wrapping_add(part.start % PAGE_TOKENS * COLUMN_BYTES), part.len());
-            tile.ahead = tile.ahead_by(self.after_values(part.start).addr().wrapping_sub(values.addr()));
+            tile.ahead = tile.ahead_by(self.head.after_values(part.start).addr().wrapping_sub(values.addr()));
             // SAFETY: the columns lie in the head's page and in the rows of scores, and a summary has a vector for
             // each panel.
             unsafe { tile.multiply(self.frame.vectors) };
-        }
-    }
-
-    /// A guess at what is read after the values of the page that holds `position`.
-    fn after_values(&self, position: usize) -> *const u8 {
-        let (head, next) = (&self.head, (position + 1).next_multiple_of(PAGE_TOKENS));
-        if !head.holds(next) {
-            head.first_page().wrapping_add(head.layout.bytes)
-        } else if next.is_multiple_of(SPAN) {
-            head.page(next)
-        } else {
-            head.page(next).wrapping_add(head.layout.values_offset)
         }
     }
 }

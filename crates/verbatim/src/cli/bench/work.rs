@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use verbatim_program::{Matrix, Op, Program, RowSet};
+use verbatim_program::{CacheId, CacheKind, Matrix, Node, Op, Program, RowSet, SparseOp};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Work {
@@ -27,17 +27,53 @@ impl Work {
         let weights = program.sum_over_active(|matrix| matrix.stored_bytes() * rows(matrix).min(1));
         let (mut state, mut products) =
             (2 * slot_bytes, program.sum_over_active(|matrix| matrix.parameters() * rows(matrix)));
-        for node in program.nodes() {
-            if let Op::Attend(attend) = &node.op {
-                let cache = program.caches()[attend.cache.0];
-                let group = program.page_groups()[cache.group];
-                let keys = positions.end - group.first_visible(positions.start);
-                state += keys * cache.heads * cache.head_width * 2 * size_of::<u16>();
-                products +=
-                    2 * node.width * positions.clone().map(|at| at + 1 - group.first_visible(at)).sum::<usize>();
-            }
+        for reading in program.nodes().iter().filter_map(|node| CacheReading::of(program, node, positions.clone())) {
+            let cache = program.caches()[reading.cache.0];
+            let planes = if cache.kind == CacheKind::Pairs { 2 } else { 1 };
+            state += reading.entries * cache.heads * cache.head_width * planes * size_of::<u16>();
+            products += reading.products;
         }
         Self { bytes: (weights + streams * state) as f64, operations: 2.0 * streams as f64 * products as f64 }
+    }
+}
+
+/// What one node does with a cache, for one stream's rows.
+struct CacheReading {
+    cache: CacheId,
+    /// Rows may choose the same keys, so only one row's choice counts.
+    entries: usize,
+    products: usize,
+}
+
+impl CacheReading {
+    fn of(program: &Program, node: &Node, positions: Range<usize>) -> Option<Self> {
+        let over_rows = |keys: &dyn Fn(usize) -> usize| positions.clone().map(keys).sum::<usize>();
+        let last = positions.clone().next_back()?;
+        if let Op::Attend(attend) = &node.op {
+            let group = program.page_groups()[program.caches()[attend.cache.0].group];
+            let products = 2 * node.width * over_rows(&|at| at + 1 - group.first_visible(at));
+            return Some(Self {
+                cache: attend.cache,
+                entries: positions.end - group.first_visible(positions.start),
+                products,
+            });
+        }
+        let Op::Sparse(op) = &node.op else { return None };
+        match op {
+            SparseOp::Choose(choose) => {
+                // A row that has no choice needs no scores.
+                let scored = |at: usize| {
+                    if at < choose.selection.first_sparse_position() { 0 } else { choose.selection.finished(at) }
+                };
+                let products = program.node(choose.query).width * over_rows(&scored);
+                Some(Self { cache: choose.cache, entries: scored(last), products })
+            }
+            SparseOp::Attend(attend) => {
+                let products = 2 * node.width * over_rows(&|at| attend.selection.keys(at));
+                Some(Self { cache: attend.cache, entries: attend.selection.keys(last), products })
+            }
+            SparseOp::Keep(_) | SparseOp::Pool(_) => None,
+        }
     }
 }
 
