@@ -5,9 +5,15 @@
 // or writes each span's result for merge.cu. Only a kernel with FOLDS can fold several spans itself, which takes a
 // second set of sums.
 //
-// Defined by the host, beside those of spans.cuh: FOLDS, FIRST_KEY, LAST_KEY, WARPGROUPS, SLOTS, HELD_STEPS.
+// With GATHERERS, the keys are those that an indexer chose, and positions and tiles count along that list.
+//
+// Defined by the host, beside those of spans.cuh: FOLDS, FIRST_KEY, LAST_KEY, WARPGROUPS, SLOTS, HELD_STEPS, GATHERERS,
+// and with those LATENT (whether each key is its own value).
 #include "spans.cuh"
 #include "tensor.cuh"
+#if GATHERERS
+#include "gather.cuh"
+#endif
 
 // Keys and values move in slices of up to 128 columns. A job computes one slice of the output.
 constexpr u32 SLICE_PANELS = PANELS % 2 == 0 ? 2 : 1, SLICES = PANELS / SLICE_PANELS;
@@ -100,6 +106,39 @@ DEVICE void stream_tiles(const Pages& pages, List pieces, const Launch& launch, 
   ring.finish();
 }
 
+#if GATHERERS
+// The same slices in the same order, from the keys of a piece's last row. Its other rows, if it has any, see the first
+// of those.
+DEVICE void gather_tiles(const Pages& pages, List pieces, const float* chosen, u32 chosen_stride, u32 gatherer, u32 shared,
+                         Ring<SLOTS> ring) {
+  constexpr u32 PLANES = LATENT ? 1 : 2;
+  const auto gather_slice = [&](const u8* from, u32 place) {
+    ring.await_room();
+    gather_panels<SLICE_PANELS>(shared + RING_AT + ring.slot * SLICE_BYTES, from, pages.page_bytes, place, gatherer);
+    ring.close(true);
+  };
+  for_each_job(pages.step, pieces, [&](const Job& job) {
+    const Piece& piece = job.piece;
+    const u32 row = (piece.end_query - 1) / SHARERS;
+    const ChosenKeys list(chosen + u64(row) * chosen_stride, pages.step->at<u32>(piece.pages), pages.step->row(row).position);
+    const u8* const keys = pages.cache + job.head * PLANES * PANELS * TILE_BYTES;
+    const u8* const values = keys + ((PLANES - 1) * SLICES + job.slice) * SLICE_BYTES;
+    u32 places[SPAN_TILES], earlier_place = NONE;
+    for (u32 first = piece.first_tile; first < piece.end_tile; first += SPAN_TILES) {
+      list.locate(places, first, gatherer);
+      UNROLL for (u32 i = 0; i < SPAN_TILES; i++) {
+        if (first + i >= piece.end_tile) break;
+        _Pragma("unroll 1") for (u32 slice = 0; slice < SLICES; slice++) gather_slice(keys + slice * SLICE_BYTES, places[i]);
+        if (first + i > piece.first_tile) gather_slice(values, earlier_place);
+        earlier_place = places[i];
+      }
+    }
+    gather_slice(values, earlier_place);
+  });
+  ring.finish(true);
+}
+#endif
+
 // One span's running softmax, for a thread's two queries. Each of four threads has the mass of its own keys.
 struct Softmax {
   float peak[2] = {NO_PEAK, NO_PEAK}, mass[2] = {};
@@ -156,13 +195,21 @@ struct Consumer {
   // The job's tiles that need no mask.
   List unmasked;
 
+  METHOD void acquire_slice() const {
+    ring.acquire();
+#if HOPPER && GATHERERS
+    // `wgmma` reads shared memory by another path than lanes' copies write it.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
   METHOD u32 query_panel(u32 step) const { return shared + step / 4 * QUERY_PANEL_BYTES + warpgroup * TILE_BYTES; }
 
   // Starts a tile's scores, whose first slot has been acquired. Returns the slot that is in use until they are done.
   METHOD u32 start_scores(float (&scores)[32]) {
     u32 in_use;
     UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-      if (slice > 0) await_products<0>(), ring.release(in_use), ring.acquire();
+      if (slice > 0) await_products<0>(), ring.release(in_use), acquire_slice();
       begin_products();
       UNROLL for (u32 within = 0; within < 4 * SLICE_PANELS; within++) {
         const u32 step = slice * 4 * SLICE_PANELS + within;
@@ -182,7 +229,7 @@ struct Consumer {
 
   // Starts to add a tile's weighted values. Returns the slot that is in use until they are done.
   METHOD u32 start_values(float (&sums)[COUNT], u32 (&weights)[4][4], bool opens_span) {
-    ring.acquire();
+    acquire_slice();
     pin(sums), pin(weights);
     begin_products();
     UNROLL for (u32 step = 0; step < 4; step++) {
@@ -288,12 +335,12 @@ struct Consumer {
     if constexpr (HELD_STEPS > 0) pin(held);
 
     u32 tile = piece.first_tile;
-    ring.acquire();
+    acquire_slice();
     finish_scores<0>(scores, start_scores(scores), softmax, piece, tile);
     if constexpr (HOLDS_ALL) query_ring.release(0);
     softmax.weigh(scores, scale, weights);
     bool opens_span = true;
-    ring.acquire();
+    acquire_slice();
     while (tile + 1 < piece.end_tile) {
       const u32 keys = start_scores(scores), values = start_values(sums.span, weights, opens_span);
       opens_span = ++tile % SPAN_TILES == 0;
@@ -302,7 +349,7 @@ struct Consumer {
       finish_scores<1>(scores, keys, softmax, piece, tile);
       // The next slot is wanted in any case. Waiting for it here, in a loop, keeps the assembler from moving the wait for
       // the values ahead of the search for the peak.
-      ring.acquire();
+      acquire_slice();
       finish_values(sums, weights, values);
       if (opens_span) close_span(sums, before, job, tile - 1);
       softmax.weigh(scores, scale, weights);
@@ -333,7 +380,7 @@ struct Consumer {
 };
 
 // `scale` includes log2(e). `window` is 2^31 for full attention.
-extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(STEP_PARAMETERS, ATTENTION_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, FOLDS || GATHERERS ? 1 : 2) attention(STEP_PARAMETERS, ATTENTION_PARAMETERS) {
   const List pieces = step->attention[2 * kind];
   const u32 jobs = pieces.count * HEADS * SLICES;
   // While every processor is full, the next kernel's blocks would all crowd onto the first few to finish.
@@ -342,7 +389,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(S
   const u64* barriers = reinterpret_cast<u64*>(shared + BARRIERS_AT);
   const Ring<SLOTS> ring(barriers);
   const Ring<1> query_ring(barriers + 2 * SLOTS);
-  ring.initialise(1, WARPGROUPS * 4);
+  ring.initialise(GATHERERS ? GATHERERS : 1, WARPGROUPS * 4, GATHERERS || !HOPPER);
   query_ring.initialise(1, WARPGROUPS * 4);
   // A block with no job makes room for the next kernel.
   if (blockIdx.x >= jobs) return;
@@ -351,10 +398,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, FOLDS ? 1 : 2) attention(S
   const u32 warp = warp_index();
   if (warp >= WARPGROUPS * 4) {
     become_producer();
-    if (warp == WARPGROUPS * 4 && produces()) {
+    const u32 producer = warp - WARPGROUPS * 4;
+#if GATHERERS
+    if (producer < GATHERERS) {
+      launch.wait();
+      gather_tiles({step, cache, page_bytes}, pieces, chosen, chosen_stride, producer, shared_address(shared), ring);
+      launch.release();
+    }
+#endif
+    if (!GATHERERS && producer == 0 && produces()) {
       stream_tiles({step, cache, page_bytes}, pieces, launch, shared_address(shared), ring);
       launch.release();
-    } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
+    } else if (producer == (GATHERERS ? GATHERERS : 1) && produces()) {
       launch.wait();
       stream_queries(step, pieces, queries, query_rows, shared_address(shared), query_ring);
     }

@@ -12,6 +12,17 @@ struct Octet {
 
 DEVICE Octet join(float4 low, float4 high) { return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}; }
 
+DEVICE uint4 to_bf16(const Octet& x) {
+  return make_uint4(pack_bf16(x.at[0], x.at[1]), pack_bf16(x.at[2], x.at[3]), pack_bf16(x.at[4], x.at[5]),
+                    pack_bf16(x.at[6], x.at[7]));
+}
+
+// The inverse, for 16 bytes that were loaded as floats.
+DEVICE Octet from_bf16(float4 loaded) {
+  const u32 pairs[4] = {__float_as_uint(loaded.x), __float_as_uint(loaded.y), __float_as_uint(loaded.z), __float_as_uint(loaded.w)};
+  return EACH(i % 2 ? high_bf16(pairs[i / 2]) : low_bf16(pairs[i / 2]));
+}
+
 // How a thread's octet moves.
 enum class Move {
   BY_FLOATS,

@@ -48,6 +48,11 @@ DEVICE float relu_squared(float x) { return x < 0.0f ? 0.0f : x * x; }
 DEVICE float softplus(float x) { return (x < 0.0f ? 0.0f : x) + logarithm_1p(exponential(-fabsf(x))); }
 DEVICE float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
+DEVICE float signed_root(float x, float floor) {
+  const float root = sqrtf(fabsf(x) < floor ? floor : fabsf(x));
+  return x == 0.0f ? 0.0f : x < 0.0f ? -root : root;
+}
+
 DEVICE float soft_cap(float x, float cap) {
   const float z = x / cap, z2 = z * z;
   // Near zero, 1 - e^-2z cancels; a Pade approximant does not.

@@ -6,8 +6,8 @@
 //
 // Rows are staged in shared memory, BATCH at a time and one batch ahead, from one segment into the next.
 //
-// Defined by the host: DELTA, KEY_HEADS, KEY (a head's width), VALUE_HEADS, VALUE, LANES, JOURNAL_ROWS, BATCH, and
-// BLOCKS_EACH (that share a processor).
+// Defined by the host: DELTA, KEY_HEADS, KEY (a head's width), VALUE_HEADS, VALUE, DECAYS (for each value head: one or
+// KEY), LANES, JOURNAL_ROWS, BATCH, and BLOCKS_EACH (that share a processor).
 #include "maths.cuh"
 
 constexpr u32 THREADS = 128, SLAB = 2 * THREADS / LANES, SLABS = (VALUE + SLAB - 1) / SLAB, QUADS = KEY / LANES / 4;
@@ -25,7 +25,7 @@ DEVICE u32 own_column() { return (threadIdx.x / 32 * SPACING + threadIdx.x % SPA
 // A slot holds the state, [block][quad, column][thread], and then a ring of the inputs of tentative rows.
 constexpr u32 BLOCK_FLOATS = SLAB * KEY, JOURNAL_AT = VALUE_HEADS * SLABS * BLOCK_FLOATS;
 constexpr u32 VALUES_AT = KEY_HEADS * KEY, DECAYS_AT = VALUES_AT + VALUE_HEADS * VALUE;
-constexpr u32 STRENGTHS_AT = DECAYS_AT + VALUE_HEADS, ENTRY_FLOATS = (STRENGTHS_AT + VALUE_HEADS + 3) / 4 * 4;
+constexpr u32 STRENGTHS_AT = DECAYS_AT + VALUE_HEADS * DECAYS, ENTRY_FLOATS = (STRENGTHS_AT + VALUE_HEADS + 3) / 4 * 4;
 
 struct Input {
   const float* first;
@@ -43,7 +43,7 @@ struct Operands {
 // One row's inputs, as this block needs them.
 struct __align__(16) Staged {
   float key[KEY], query[KEY], value[SLAB];
-  float decay, strength;
+  float decays[DECAYS], strength;
 };
 
 // The block's work on one segment: `kept` rows from the journal, and then the segment's own.
@@ -79,6 +79,7 @@ struct Walk {
       const float* value = source(item, in.values, VALUES_AT) + head * VALUE + first_column;
       for (u32 at = 4 * lane; at < KEY; at += 4 * MOVERS) {
         copy_quad(row.key + at, key + at), copy_quad(row.query + at, query + at);
+        if constexpr (DECAYS > 1) copy_quad(row.decays + at, source(item, in.log_decays, DECAYS_AT) + head * DECAYS + at);
       }
       for (u32 at = 4 * lane; at < min(SLAB, VALUE - first_column); at += 4 * MOVERS) {
         copy_quad(row.value + at, value + at);
@@ -86,7 +87,7 @@ struct Walk {
     }
     const u32 own = first + threadIdx.x;
     if (threadIdx.x >= BATCH || own >= items()) return make_float2(0.0f, 0.0f);
-    return make_float2(load(source(own, in.log_decays, DECAYS_AT) + head),
+    return make_float2(DECAYS > 1 ? 0.0f : load(source(own, in.log_decays, DECAYS_AT) + head),
                        load(source(own, in.strengths, STRENGTHS_AT) + head));
   }
 
@@ -102,8 +103,18 @@ struct Walk {
   // The journal holds decays, and fresh rows their logarithms.
   METHOD void stage_scalars(Staged* to, u32 first, float2 scalars) const {
     if (threadIdx.x >= BATCH) return;
-    to[threadIdx.x].decay = first + threadIdx.x < segment.kept ? scalars.x : exponential(scalars.x);
+    if constexpr (DECAYS == 1) to[threadIdx.x].decays[0] = first + threadIdx.x < segment.kept ? scalars.x : exponential(scalars.x);
     to[threadIdx.x].strength = scalars.y;
+  }
+
+  // The same for a decay for each key. A thread takes those that it has copied, so they need no barrier first.
+  METHOD void stage_decays(Staged* to, u32 first) const {
+    const u32 item = first + threadIdx.x / MOVERS;
+    if (item < segment.kept || item >= items()) return;
+    for (u32 quad = threadIdx.x % MOVERS; quad < KEY / 4; quad += MOVERS) {
+      float4& own = reinterpret_cast<float4*>(to[item - first].decays)[quad];
+      own = make_float4(exponential(own.x), exponential(own.y), exponential(own.z), exponential(own.w));
+    }
   }
 
   // Blocks that share an input write the same bytes.
@@ -119,7 +130,9 @@ struct Walk {
     };
     copy(entry + key_head * KEY, row.key, KEY);
     copy(entry + VALUES_AT + head * VALUE + first_column, row.value, min(SLAB, VALUE - first_column));
-    if (lane == 0) entry[DECAYS_AT + head] = row.decay, entry[STRENGTHS_AT + head] = row.strength;
+    if constexpr (DECAYS > 1) copy(entry + DECAYS_AT + head * DECAYS, row.decays, DECAYS);
+    if (DECAYS == 1 && lane == 0) entry[DECAYS_AT + head] = row.decays[0];
+    if (lane == 0) entry[STRENGTHS_AT + head] = row.strength;
   }
 
   METHOD void write_output(u32 item, float2 sums) const {
@@ -166,10 +179,21 @@ struct State {
     UNROLL for (u32 q = 0; q < QUADS; q++) vector[q] = reinterpret_cast<const float4*>(from)[q * LANES + key_lane()];
   }
 
+  METHOD void decay_each_key(const Staged& row) {
+    float4 decays[QUADS];
+    read(decays, row.decays);
+    UNROLL for (u32 i = 0; i < 2 * QUADS; i++) {
+      const float4 s = at[i / 2][i % 2], d = decays[i / 2];
+      at[i / 2][i % 2] = make_float4(s.x * d.x, s.y * d.y, s.z * d.z, s.w * d.w);
+    }
+  }
+
+  // One decay for the whole head can wait until after the sum along the key.
   METHOD void advance(const Staged& row) {
+    if constexpr (DECAYS > 1) decay_each_key(row);
     float4 key[QUADS];
     read(key, row.key);
-    const float decay = row.decay;
+    const float decay = DECAYS > 1 ? 1.0f : row.decays[0];
     const float recalled[2] = {DELTA ? column_sum(dot(key, 0)) : 0.0f, DELTA ? column_sum(dot(key, 1)) : 0.0f};
     UNROLL for (int column = 0; column < 2; column++) {
       const float value = row.value[own_column() + column];
@@ -236,6 +260,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_EACH) recur(STEP_PA
     for (u32 first = 0; first < walk.items(); first += BATCH) {
       walk.stage_scalars(current, first, scalars);
       asm volatile("cp.async.wait_all;" ::: "memory");
+      if constexpr (DECAYS > 1) walk.stage_decays(current, first);
       __syncthreads();
       const bool ends_segment = first + BATCH >= walk.items();
       if (!ends_segment || index + gridDim.y < segments) {

@@ -51,9 +51,10 @@ struct Ring {
   METHOD explicit Ring(const u64* barriers) : barriers(shared_address(barriers)) {}
 
   // Called by every thread, before a block-wide barrier.
-  METHOD void initialise(u32 producer_warps, u32 consumer_warps) const {
+  // Producers copy `by_lanes` if every lane makes copies of its own, as all do on the portable path.
+  METHOD void initialise(u32 producer_warps, u32 consumer_warps, bool by_lanes = !HOPPER) const {
     if (threadIdx.x < LENGTH) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(producer_warps * (HOPPER ? 1 : 32)));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled(threadIdx.x)), "r"(producer_warps * (by_lanes ? 32 : 1)));
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(drained(threadIdx.x)), "r"(consumer_warps * BLOCKS));
 #if HOPPER
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -93,18 +94,14 @@ struct Ring {
                  ::"r"(to), "l"(from), "r"(bytes), "r"(filled(slot)), "h"(u16((1 << BLOCKS) - 1)) : "memory");
   }
 
-  METHOD void close() {
-#if !HOPPER
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(slot)) : "memory");
-#endif
+  METHOD void close(bool by_lanes = !HOPPER) {
+    if (by_lanes) asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(slot)) : "memory");
     advance();
   }
 
   // The producer must outlive its copies, and its block the other blocks' releases.
-  METHOD void finish() {
-#if !HOPPER
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+  METHOD void finish(bool by_lanes = !HOPPER) {
+    if (by_lanes) asm volatile("cp.async.wait_all;" ::: "memory");
     if constexpr (BLOCKS > 1) {
       for (u32 count = 0; count < LENGTH; count++, advance()) await(drained(slot), lap ^ 1);
     }

@@ -7,11 +7,6 @@
 #include "fp8.cuh"
 #include "maths.cuh"
 
-DEVICE uint4 to_bf16(const Octet& x) {
-  return make_uint4(pack_bf16(x.at[0], x.at[1]), pack_bf16(x.at[2], x.at[3]), pack_bf16(x.at[4], x.at[5]),
-                    pack_bf16(x.at[6], x.at[7]));
-}
-
 template <Move MOVE>
 struct Turn {
   Loaded<MOVE> cosines, sines;
@@ -35,6 +30,14 @@ struct Place {
     if (!live) column = IS_PAIRED ? threadIdx.x % 2 * 8 : 0;
   }
 
+  // The same column of one branch of a row of FROM branches, each BRANCH wide.
+  template <u32 FROM, u32 BRANCH>
+  METHOD auto in_branch(u32 branch) const {
+    Place<FROM * BRANCH, BRANCH % 16 == 0 ? CHUNK : 8> other(0, exchange);
+    other.column = branch * BRANCH + column % BRANCH, other.live = live;
+    return other;
+  }
+
   // Constants are padded to whole octets, and repeat every PERIOD columns.
   template <u32 PERIOD>
   METHOD Octet constant(const float* values) const {
@@ -47,11 +50,6 @@ struct Place {
   template <u32 MISALIGNMENT>
   METHOD auto read(const Floats& from, u32 source_row, u32 start = 0) const {
     return from.read<MISALIGNMENT == 0 ? MOVE : Move::BY_FLOATS>(source_row, start + column);
-  }
-
-  METHOD Octet broadcast(const Floats& from) const {
-    const float value = from.one(row, 0);
-    return EACH(value);
   }
 
   METHOD Octet trimmed(const Octet& x) const { return EACH(WIDTH % 8 == 0 || column + i < WIDTH ? x.at[i] : 0.0f); }
@@ -79,6 +77,15 @@ struct Place {
     UNROLL for (int i = 0; i < 8; i++) squares = fmaf(x.at[i], x.at[i], squares);
     const float factor = 1.0f / sqrtf(group_sum<GROUP, RUN>(live ? squares : 0.0f) / GROUP + epsilon);
     return EACH(x.at[i] * factor);
+  }
+
+  template <u32 GROUP, u32 RUN>
+  METHOD Octet sum_group(const Octet& input) const {
+    const Octet x = trimmed(input);
+    float own = 0.0f;
+    UNROLL for (int i = 0; i < 8; i++) own += x.at[i];
+    const float sum = group_sum<GROUP, RUN>(live ? own : 0.0f);
+    return EACH(sum);
   }
 
   // The angles of this thread's columns. A row of `angles` is PAIRS cosines and then as many sines.
@@ -172,6 +179,37 @@ struct Place {
     return sum;
   }
 
+  // The mean of the last ROWS values in a cache of one head, weighted by the softmax of its keys plus `offsets`, which
+  // are [ROWS][WIDTH]. `pages` is the word of the step where the stream's page 0 would be.
+  template <u32 ROWS>
+  METHOD Octet pool(const Step* step, u32 pages, const u8* cache, u64 page_bytes, const float* offsets) const {
+    constexpr u32 VALUES_AT = (WIDTH + PANEL_COLUMNS - 1) / PANEL_COLUMNS * PAGE_TOKENS * PANEL_ROW_BYTES;
+    const u32 own = step->row(row).position;
+    const auto exists = [&](u32 j) { return ROWS - 1 - j <= own; };
+    float4 gates[ROWS], values[ROWS];
+    UNROLL for (u32 j = 0; j < ROWS; j++) {
+      const u32 position = exists(j) ? own - (ROWS - 1 - j) : own;
+      const u8* from = cache + *step->at<u32>(pages + position / PAGE_TOKENS) * page_bytes;
+      from += panel_offset(PAGE_TOKENS, position % PAGE_TOKENS, column);
+      gates[j] = load4(reinterpret_cast<const float*>(from)), values[j] = load4(reinterpret_cast<const float*>(from + VALUES_AT));
+    }
+    const auto logits = [&](u32 j) {
+      const Octet gate = from_bf16(gates[j]), offset = constant<WIDTH>(offsets + j * WIDTH);
+      return EACH(exists(j) ? gate.at[i] + offset.at[i] : -INFINITY);
+    };
+    Octet peak = EACH(-INFINITY), mass = EACH(0.0f), sum = EACH(0.0f);
+    UNROLL for (u32 j = 0; j < ROWS; j++) {
+      const Octet logit = logits(j);
+      peak = EACH(fmaxf(peak.at[i], logit.at[i]));
+    }
+    UNROLL for (u32 j = 0; j < ROWS; j++) {
+      if (!exists(j)) continue;
+      const Octet logit = logits(j), value = from_bf16(values[j]), weight = EACH(exponential(logit.at[i] - peak.at[i]));
+      mass = EACH(mass.at[i] + weight.at[i]), sum = EACH(fmaf(weight.at[i], value.at[i], sum.at[i]));
+    }
+    return EACH(sum.at[i] / mass.at[i]);
+  }
+
   // Takes each column from the one of `input` that `sources` names, counting from 1. Zero names `missing`.
   METHOD Octet gather(const Floats& input, const Octet& sources, float missing) const {
     return EACH(sources.at[i] == 0.0f ? missing : input.one(row, u32(sources.at[i]) - 1));
@@ -226,6 +264,22 @@ struct Place {
     const u32 head = column / HEAD, queries = panel_rows * SHARERS;
     to += u64(head / SHARERS * PANELS) * queries * PANEL_ROW_BYTES;
     write_panels<HEAD>(to_bf16(x), to, queries, row * SHARERS + head % SHARERS, column % HEAD);
+  }
+
+  // Latents are [head][panel][position][64]. They are only ever gathered, which leaves masked positions out.
+  template <u32 HEAD>
+  METHOD void write_latent(const Octet& x, u8* page, u32 position) const {
+    constexpr u32 BYTES = (HEAD + PANEL_COLUMNS - 1) / PANEL_COLUMNS * PAGE_TOKENS * PANEL_ROW_BYTES;
+    write_panels<HEAD>(to_bf16(x), page + column / HEAD * BYTES, PAGE_TOKENS, position % PAGE_TOKENS, column % HEAD);
+  }
+
+  // The row that ends a block writes its key; indexer.cu has the layout.
+  template <u32 BLOCK>
+  METHOD void write_index(const Octet& x, u8* page, u32 position) const {
+    if (!live || (position + 1) % BLOCK != 0) return;
+    constexpr u32 ENTRY_WORDS = (WIDTH + 31) / 32 * 16;
+    u32* to = reinterpret_cast<u32*>(page) + position % PAGE_TOKENS / BLOCK * ENTRY_WORDS + column / 32 * 16 + column / 8 % 4;
+    UNROLL for (int t = 0; t < 4; t++) to[4 * t] = pack_bf16(x.at[2 * t], x.at[2 * t + 1]);
   }
 
   // A cache's part of a page is [head][keys, values][panel][position][64].

@@ -84,7 +84,8 @@ fn the_contract_reaches_every_kernel_and_row_op() {
 /// The settings that select code in a kernel, as opposed to sizes.
 const SWITCHES: &str = "SYNC_MMA FP8_INPUTS STAGED CLUSTER FORMAT BITS GROUPS SCALE_TYPE EPILOGUE TILE_ROWS WIDE \
                         MIXTURE AWAITS_BATCHES WHOLE_INPUT PARTS PLANES SHIFT_REGISTERS BLOCKS_EACH ADDS_PLANES HEAD \
-                        FOLDS LAST_KEY DELTA LANES SOFTMAX SINKS OWN_SCALES UP(x) LEVELS";
+                        FOLDS LAST_KEY DELTA LANES SOFTMAX SINKS OWN_SCALES UP(x) LEVELS \
+                        GATHERERS LATENT WEIGHTED DECAYS";
 
 /// Variants number in the thousands. This keeps those that bring a new value of a switch, or a new word in a
 /// generated body, so that every line of every kernel is compiled.

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{Adjustment, Pick, Segment, SlotId, Step, Token, Transfer};
+use verbatim_program::{Adjustment, Pick, Segment, SlotId, Step, SuppliedRows, Token, Transfer};
 
-use crate::kernel::constants::NONE;
+use crate::kernel::constants::{NONE, OCTET};
 use crate::kernel::records::{AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
+use crate::layout::scratch::supplied_stride;
 use crate::layout::state::MOST_WAITING_ROWS;
 use crate::passes::Passes;
 use crate::plan::LaunchPlan;
@@ -21,6 +22,8 @@ pub struct Encoder {
     /// The newest step.
     words: Vec<u32>,
     slots: HashMap<SlotId, SlotCounts>,
+    /// For the next step. What is missing is zero.
+    pub supplied: SuppliedRows,
 }
 
 /// The part of a slot's state that is kept on the host, as it is after the slot's last segment.
@@ -71,6 +74,7 @@ impl Encoder {
             picks: self.append_picks(&segments, picks.ahead),
             segments: self.append_segments(&segments, passes.state.rings.history),
             outcomes: picks.outcomes,
+            supplied: self.append_supplied(plan, step.rows()),
             attention: Zeroable::zeroed(),
         };
 
@@ -94,6 +98,21 @@ impl Encoder {
             list.count += 1;
         }
         list
+    }
+
+    fn append_supplied(&mut self, plan: &LaunchPlan, rows: usize) -> List {
+        self.words.resize(self.words.len().next_multiple_of(OCTET), 0);
+        let (first, supplied) = (self.words.len(), std::mem::take(&mut self.supplied));
+        for &value in &plan.supplied {
+            let node = plan.program.node(value);
+            let (start, stride) = (self.words.len(), supplied_stride(node));
+            self.words.resize(start + rows * stride, 0);
+            let Some((_, floats)) = supplied.iter().find(|(node, _)| *node == value) else { continue };
+            for (words, row) in self.words[start..].chunks_exact_mut(stride).zip(floats.chunks_exact(node.width)) {
+                words[..node.width].copy_from_slice(bytemuck::cast_slice(row));
+            }
+        }
+        List { first: first as u32, count: (self.words.len() - first) as u32 }
     }
 
     fn append_page_tables<'a>(&mut self, step: &'a Step) -> Vec<PlacedSegment<'a>> {
@@ -125,6 +144,7 @@ impl Encoder {
             rows: rows as u32,
             start: segment.start as u32,
             tentative: segment.tentative as u32,
+            page_tables: std::array::from_fn(|group| placed.page_tables.get(group).copied().unwrap_or(0)),
             ..Zeroable::zeroed()
         };
         let Some(folded) = segment.folded else { return record };

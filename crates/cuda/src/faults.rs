@@ -18,7 +18,7 @@ impl Fault {
     }
 }
 
-pub const FAULTS: [Fault; 14] = [
+pub const FAULTS: [Fault; 18] = [
     Fault {
         name: "a split chosen by row count",
         cases: "siblings/q4g64+q4g64+q4g64/width",
@@ -102,6 +102,34 @@ pub const FAULTS: [Fault; 14] = [
         file: "recur.cu",
         right: "segment.start != segment.kept",
         wrong: "true",
+    },
+    Fault {
+        name: "a journal's decays exponentiated twice",
+        cases: "recur/channels/2x32x2x32/rollback",
+        file: "recur.cu",
+        right: "if (item < segment.kept || item >= items())",
+        wrong: "if (item >= items())",
+    },
+    Fault {
+        name: "the first blocks gathered instead of the chosen",
+        cases: "attend-chosen/pairs/2x3x64/5x4/accuracy",
+        file: "gather.cuh",
+        right: "u32(block[i]) * BLOCK + key % BLOCK",
+        wrong: "key",
+    },
+    Fault {
+        name: "an index key that depends on the step's first row",
+        cases: "choose/4x128/40x4/width",
+        file: "rowwise.cuh",
+        right: "!live || (position + 1) % BLOCK != 0",
+        wrong: "!live || (position + 1 + (row == 0)) % BLOCK != 0",
+    },
+    Fault {
+        name: "a hyper-connection balanced once too little",
+        cases: "branch-gates/2x528/2/accuracy",
+        file: "gates.cu",
+        right: "u32 round = 1;",
+        wrong: "u32 round = 2;",
     },
     Fault {
         name: "noise keyed by the batch's row",

@@ -41,7 +41,7 @@ mod stage;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result,
+    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, NgramReader, Pools, Program, Progress, Result,
 };
 
 use crate::driver::Gpu;
@@ -99,7 +99,7 @@ impl Cuda {
         })
     }
 
-    /// As [`Backend::load`], with the executor's own type, which can also profile.
+    /// As [`Backend::load`], with the executor's own type, which can also profile. It reads no n-gram table.
     pub fn executor(
         &self,
         program: &Program,
@@ -142,6 +142,6 @@ impl Backend for Cuda {
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(self.executor(program, limits, pools, progress)?))
+        Ok(NgramReader::around(self.executor(program, limits, pools, progress)?, program, limits, pools))
     }
 }

@@ -8,7 +8,7 @@ use verbatim_program::{Arithmetic, Error, Footprint, Limits, Program, Result};
 use crate::kernel::constants::OCTET;
 use crate::kernel::source::Kernel;
 use crate::layout::Reservations;
-use crate::layout::scratch::ScratchBuffers;
+use crate::layout::scratch::{ScratchBuffers, supplied_stride};
 use crate::layout::state::StreamState;
 use crate::layout::weights::WeightLayout;
 use crate::lower::lower;
@@ -16,7 +16,7 @@ use crate::plan::LaunchPlan;
 use crate::spec::GpuSpec;
 
 /// The room for an encoded step. It is enough for any but one with very many penalties or masks, for which it grows.
-pub const FIRST_STEP_BYTES: usize = 1 << 20;
+const FIRST_STEP_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Pass {
@@ -70,6 +70,12 @@ impl Passes {
         self.plans().map(|plan| plan.scratch.bytes).max().unwrap_or(0)
     }
 
+    /// The room for an encoded step at first, with all the rows that the host may supply.
+    pub fn step_bytes(&self) -> usize {
+        let row_floats: usize = self.target.program.nodes().iter().map(supplied_stride).sum();
+        FIRST_STEP_BYTES + self.limits.rows * row_floats * size_of::<f32>()
+    }
+
     pub fn picked_token_bytes(&self) -> usize {
         self.limits.picks * size_of::<u32>()
     }
@@ -82,9 +88,9 @@ impl Passes {
     pub fn footprint(&self) -> Footprint {
         Footprint {
             weights: self.weights.bytes,
-            scratch: self.scratch_bytes() + FIRST_STEP_BYTES + self.picked_token_bytes() + self.carried_bytes(),
+            scratch: self.scratch_bytes() + self.step_bytes() + self.picked_token_bytes() + self.carried_bytes(),
             page: self.state.layout.page_bytes.clone(),
-            slot: self.state.layout.slot_bytes,
+            slot: self.state.layout.slot_bytes + self.target.program.history_bytes(&self.limits),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use verbatim_program::{Limits, Program};
+use verbatim_program::{Limits, Program, Value};
 
 use crate::kernel::argument::{Argument, BufferId, Location, Region};
 use crate::kernel::source::Kernel;
@@ -18,6 +18,8 @@ pub struct LaunchPlan {
     pub stages: Stages,
     /// A step carries a list of work for each.
     pub attention_kinds: Vec<AttentionKind>,
+    /// The nodes whose rows the host supplies.
+    pub supplied: Vec<Value>,
     pub scratch: ScratchLayout,
     /// Where the pass leaves the logits of its picks.
     pub logits: Floats,

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use rayon::ThreadPool;
 use rayon::prelude::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use verbatim_program::{
-    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, StepOutput, Token,
+    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, StepOutput,
+    SuppliedRows, TakesRows, Token,
 };
 
 use crate::grid::Grid;
@@ -23,6 +24,8 @@ pub struct TwinExecutor {
     limits: Limits,
     pools: Pools,
     state: State,
+    /// For the next step.
+    supplied: SuppliedRows,
     /// Of the last step.
     logits: Grid,
     picked_tokens: Vec<u32>,
@@ -45,6 +48,7 @@ impl TwinExecutor {
             limits,
             pools,
             state,
+            supplied: Vec::new(),
             logits,
             picked_tokens: Vec::new(),
             waiting: VecDeque::new(),
@@ -60,16 +64,29 @@ impl TwinExecutor {
             Token::Picked(index) => self.picked_tokens[index],
         };
         let tokens: Vec<u32> = segments.iter().flat_map(|segment| &segment.tokens).map(id).collect();
+        let supplied = std::mem::take(&mut self.supplied);
         self.logits = Grid::default();
-        self.logits =
-            Interpreter { arithmetic, program: &self.program, state: &mut self.state, segments, tokens: &tokens }
-                .run()?;
+        self.logits = Interpreter {
+            arithmetic,
+            program: &self.program,
+            state: &mut self.state,
+            segments,
+            tokens: &tokens,
+            supplied,
+        }
+        .run()?;
         let picks: Vec<_> =
             segments.iter().flat_map(|segment| segment.picked_positions().zip(&segment.picks)).collect();
         let outcome = |(row, (position, pick)): (usize, (usize, _))| {
             sample::pick(self.logits.row(row), pick, position + 1, arithmetic.sampler)
         };
         Ok(picks.into_par_iter().enumerate().map(outcome).collect())
+    }
+}
+
+impl TakesRows for TwinExecutor {
+    fn supply(&mut self, rows: SuppliedRows) {
+        self.supplied = rows;
     }
 }
 

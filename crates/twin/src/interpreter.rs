@@ -1,17 +1,18 @@
 //! Computes a program's nodes for one step, one after another.
 
 use verbatim_program::{
-    Arithmetic, Attend, AttentionOrder, Dataflow, DraftOp, Error, FoldSpec, Limits, Node, Op, Orders, Program, Recur,
-    RecurrenceOrder, Result, RowSet, Segment, Value,
+    Arithmetic, Attend, AttendChosen, AttentionOrder, BranchOp, Choose, Dataflow, DraftOp, Error, FoldSpec, Keep,
+    Limits, Node, Op, Orders, Program, Recur, RecurrenceOrder, Result, RowSet, Segment, SparseOp, SuppliedRows, Value,
 };
 
 use crate::grid::Grid;
 use crate::hardware::tensor_core::TensorCore;
 use crate::maths::activate;
-use crate::ops::attention::Attention;
+use crate::ops::attention::{Attention, Chosen};
 use crate::ops::folded::{Recurrence, convolve, fold_rows};
+use crate::ops::indexer::{self, Indexer};
 use crate::ops::product::{self, Sums};
-use crate::ops::{mixture, rowwise};
+use crate::ops::{branches, mixture, rowwise};
 use crate::state::State;
 
 pub struct Interpreter<'a> {
@@ -21,6 +22,7 @@ pub struct Interpreter<'a> {
     pub segments: &'a [Segment],
     /// Of each row.
     pub tokens: &'a [u32],
+    pub supplied: SuppliedRows,
 }
 
 impl Interpreter<'_> {
@@ -52,6 +54,19 @@ impl Interpreter<'_> {
                 let sums = Sums::new(core, orders.product_parts(output), self.arithmetic.split);
                 product::linear(of(input), weight, bias.as_deref(), sums)?
             }
+            Op::HeadLinear { input, weight, heads } => product::head_linear(of(input), weight, *heads)?,
+            Op::GroupSum { input, group } => rowwise::group_sum(of(input), *group, orders.norm(output)),
+            Op::Shift { input, offsets } => rowwise::shift(of(input), offsets),
+            Op::Ngram(_) => {
+                let supplied = self.supplied.iter().filter(|(supplied, _)| *supplied == output);
+                Grid::from_rows(node.width, supplied.map(|(_, rows)| rows.iter().copied()))
+            }
+            Op::Branch(BranchOp::Mix(mix)) => branches::mix(mix, of(&mix.input), mix.weights.as_ref().map(of)),
+            Op::Branch(BranchOp::Gates(gates)) => Grid::from_rows(
+                node.width,
+                of(&gates.input).rows().map(|row| branches::gates(gates, row, orders.norm(output))),
+            ),
+            Op::Sparse(op) => self.sparse(op, values),
             Op::Activate { input, function } => of(input).map(|x| activate(*function, x)),
             Op::Add { left, right } => of(left).combine(of(right), |a, b| a + b),
             Op::Mul { left, right } => of(left).combine(of(right), |a, b| a * b),
@@ -93,10 +108,31 @@ impl Interpreter<'_> {
     fn attend(&mut self, attend: &Attend, order: AttentionOrder, values: &[Grid]) -> Grid {
         let cache = &mut self.state.caches[attend.cache.0];
         if let Some((key, value)) = attend.fresh {
-            cache.store(self.segments, &values[key.0], &values[value.0]);
+            cache.store(self.segments, &values[key.0], Some(&values[value.0]));
         }
         let (queries, sinks) = (&values[attend.query.0], attend.sinks.as_deref());
-        Attention { cache, queries, scale: attend.scale, sinks, order }.run(self.segments)
+        Attention { cache, queries, scale: attend.scale, sinks, chosen: None, order }.run(self.segments)
+    }
+
+    fn sparse(&mut self, op: &SparseOp, values: &[Grid]) -> Grid {
+        let (caches, of) = (&mut self.state.caches, |value: Value| &values[value.0]);
+        match *op {
+            SparseOp::Keep(Keep { key, value, cache }) => {
+                caches[cache.0].store(self.segments, of(key), value.map(of));
+                Grid::default()
+            }
+            SparseOp::Pool(ref pool) => indexer::pool(&caches[pool.cache.0], &pool.offsets, self.segments),
+            SparseOp::Choose(Choose { query, weights, cache, selection }) => {
+                let (cache, lanes) = (&caches[cache.0], self.arithmetic.indexer_lanes);
+                Indexer { cache, queries: of(query), weights: weights.map(of), selection, lanes }.run(self.segments)
+            }
+            SparseOp::Attend(AttendChosen { query, chosen, selection, cache, scale, hidden }) => {
+                let (chosen, order) =
+                    (Some(Chosen { selection, blocks: of(chosen), hidden }), self.arithmetic.attention);
+                Attention { cache: &caches[cache.0], queries: of(query), scale, sinks: None, chosen, order }
+                    .run(self.segments)
+            }
+        }
     }
 
     fn recur(&mut self, recur: &Recur, order: RecurrenceOrder, values: &[Grid]) -> Vec<Vec<f32>> {

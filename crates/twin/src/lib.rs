@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Functions, Limits, Matrix, Multiplier, NormRule,
-    PAGE_TOKENS, Pools, Program, Progress, Result, RunTotal,
+    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Functions, Limits, Matrix, Multiplier, NgramReader,
+    NormOrder, NormRule, PAGE_TOKENS, Pools, Program, Progress, Result, RunTotal,
 };
 
 use crate::executor::TwinExecutor;
@@ -65,6 +65,7 @@ fn can_follow(rules: &Arithmetic) -> bool {
         && rules.multiplier == Multiplier::TensorCores { step }
         && rules.split.is_none_or(|rule| rule.block.is_multiple_of(step))
         && matches!(rules.norm, NormRule::Runs { .. })
+        && matches!(rules.branch_gates, NormOrder::Runs { .. })
         && rules.attention.tile_keys == PAGE_TOKENS
         && rules.attention.span_keys.is_multiple_of(PAGE_TOKENS)
         && matches!(rules.sampler.runs, RunTotal::Tree(_))
@@ -99,12 +100,14 @@ impl Backend for Twin {
             weights: 0,
             scratch: interpreter::scratch_bytes(program, limits),
             page: State::page_bytes(program),
-            slot: State::slot_bytes(program, limits),
+            slot: State::slot_bytes(program, limits) + program.history_bytes(limits),
         })
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
         progress(program.matrices().into_iter().map(Matrix::stored_bytes).sum());
-        Ok(Box::new(TwinExecutor::new(self.arithmetic, self.threads.clone(), program.clone(), *limits, pools.clone())))
+        let executor =
+            TwinExecutor::new(self.arithmetic, self.threads.clone(), program.clone(), *limits, pools.clone());
+        Ok(NgramReader::around(executor, program, limits, pools))
     }
 }

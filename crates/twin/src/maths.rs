@@ -42,6 +42,8 @@ pub fn activate(function: Activation, x: f32) -> f32 {
         Activation::ReluSquared => rectified * rectified,
         Activation::Softplus => rectified + logarithm_1p(exponential(-x.abs())),
         Activation::SoftCap(cap) => cap * tanh(x / cap),
+        Activation::SignedRoot(_) if x == 0.0 => 0.0,
+        Activation::SignedRoot(floor) => (if x.abs() < floor { floor } else { x.abs() }).sqrt().copysign(x),
         Activation::Clamp { low, .. } if x < low => low,
         Activation::Clamp { high, .. } if x > high => high,
         Activation::Clamp { .. } => x,

@@ -2,7 +2,7 @@
 
 use verbatim_program::{Limits, Pools, Program, Transfer};
 
-use crate::ops::attention::Cache;
+use crate::ops::cache::Cache;
 use crate::ops::folded::{self, FoldedState};
 
 pub struct State {

@@ -7,7 +7,6 @@ use verbatim_program::{NoPick, Outcome, Pick, Picked, Program, Result, Step, Ste
 use crate::driver::{Event, Gpu, Memory, Pinned, Stream};
 use crate::kernel::constants::{NON_FINITE, PICKED};
 use crate::kernel::records::OutcomeRecord;
-use crate::passes::FIRST_STEP_BYTES;
 
 /// A mailbox serves one step at a time: [`expect`](Self::expect) and [`send`](Self::send), [`close`](Self::close) after the step's launches, and
 /// [`receive`](Self::receive).
@@ -29,10 +28,10 @@ struct Wanted {
 }
 
 impl Mailbox {
-    pub fn new(gpu: &Arc<Gpu>, most_picks: usize) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, most_picks: usize, step_bytes: usize) -> Result<Self> {
         Ok(Self {
             outcomes: Pinned::zeroed(gpu, most_picks * size_of::<OutcomeRecord>() / size_of::<u32>())?,
-            words: Pinned::zeroed(gpu, FIRST_STEP_BYTES / size_of::<u32>())?,
+            words: Pinned::zeroed(gpu, step_bytes / size_of::<u32>())?,
             done: Event::new(gpu)?,
             wanted: Vec::new(),
             pick_counts: Vec::new(),

@@ -5,7 +5,7 @@ use verbatim_program::{Error, Pools, Result, StateLayout, StateUnit};
 use crate::driver::{Memory, Stream};
 use crate::kernel::argument::{Location, Region};
 use crate::layout::scratch::ScratchLayout;
-use crate::passes::{FIRST_STEP_BYTES, Passes};
+use crate::passes::Passes;
 
 /// The memory that steps write.
 pub struct Allocations {
@@ -47,7 +47,7 @@ impl Allocations {
             scratch,
             pages,
             slots: Memory::zeroed(stream, state.slot_bytes * pools.slots)?,
-            step: Memory::zeroed(stream, FIRST_STEP_BYTES)?,
+            step: Memory::zeroed(stream, passes.step_bytes())?,
             picked_tokens: Memory::zeroed(stream, passes.picked_token_bytes())?,
             carried: Memory::zeroed(stream, passes.carried_bytes())?,
             pools: pools.clone(),

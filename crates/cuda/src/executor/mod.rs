@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use verbatim_program::{
     Arithmetic, Error, Executor, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
-    StepOutput, Transfer,
+    StepOutput, SuppliedRows, TakesRows, Transfer,
 };
 
 use self::mailbox::Mailbox;
@@ -71,7 +71,9 @@ impl CudaExecutor {
             || library.prepare(&passes.kernels()),
         );
         let weights = compiled.and(weights)?;
-        let idle = (0..STEPS_IN_FLIGHT).map(|_| Mailbox::new(gpu, limits.picks)).collect::<Result<_>>()?;
+        let idle = (0..STEPS_IN_FLIGHT)
+            .map(|_| Mailbox::new(gpu, limits.picks, passes.step_bytes()))
+            .collect::<Result<_>>()?;
         Ok(Self {
             library: library.clone(),
             passes,
@@ -264,6 +266,12 @@ impl Executor for CudaExecutor {
 
     fn runs_ahead(&self) -> bool {
         true
+    }
+}
+
+impl TakesRows for CudaExecutor {
+    fn supply(&mut self, rows: SuppliedRows) {
+        self.encoder.supplied = rows;
     }
 }
 

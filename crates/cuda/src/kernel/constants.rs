@@ -1,6 +1,6 @@
 //! The numbers that the host and the kernels share. Those that fix bits come from [`ARITHMETIC`].
 
-use verbatim_program::{Arithmetic, Multiplier, NormRule, PAGE_TOKENS, RunTotal, SplitRule};
+use verbatim_program::{Arithmetic, Multiplier, NormOrder, NormRule, PAGE_TOKENS, RunTotal, SplitRule};
 
 pub const ARITHMETIC: Arithmetic = Arithmetic::CUDA_1;
 
@@ -20,6 +20,13 @@ pub const NONE: u32 = u32::MAX;
 const SPLIT: SplitRule = ARITHMETIC.split.expect("the kernels split sums");
 /// The parts of a split product's sums.
 pub const SPLIT_PARTS: usize = SPLIT.parts;
+
+/// The columns that a thread sums for a hyper-connection's gates, and the threads whose sums one tree adds.
+pub const GATE_RUN_COLUMNS: usize = 4;
+pub const GATE_RUNS: usize = match ARITHMETIC.branch_gates {
+    NormOrder::Runs { columns: GATE_RUN_COLUMNS, tree } => tree,
+    NormOrder::Runs { .. } | NormOrder::Strided { .. } => panic!("the kernel gives each thread one load"),
+};
 
 /// The logits that one block of the sampler surveys, and the threads that it has.
 pub const CHUNK: usize = ARITHMETIC.sampler.run_tokens;
@@ -42,7 +49,7 @@ const _: () = {
     assert!(ARITHMETIC.attention.tile_keys == PAGE_TOKENS && ARITHMETIC.attention.mass_lanes == 4);
     assert!(ARITHMETIC.attention.span_keys.is_multiple_of(PAGE_TOKENS));
     assert!(ARITHMETIC.recurrence.chains == 4 && ARITHMETIC.sampler.neighbours == 4);
-    assert!(ARITHMETIC.router_lanes == WARP);
+    assert!(ARITHMETIC.router_lanes == WARP && ARITHMETIC.indexer_lanes == 4);
 };
 
 /// The text of `constants.cuh`.

@@ -27,6 +27,12 @@ pub const ROUND_INPUTS: KernelEntry<RoundInputsArguments> = entry("fp8.cu", "rou
 pub const PRODUCT: KernelEntry<ProductArguments> = entry("product.cu", "product");
 pub const ATTENTION: KernelEntry<AttentionArguments> = entry("attention.cu", "attention");
 pub const MERGE: KernelEntry<MergeArguments> = entry("merge.cu", "merge");
+pub const SCORE: KernelEntry<ScoreArguments> = entry("indexer.cu", "score");
+pub const CHOOSE: KernelEntry<ChooseArguments> = entry("indexer.cu", "choose");
+pub const HEAD_PRODUCT: KernelEntry<HeadProductArguments> = entry("heads.cu", "head_product");
+pub const PROJECT: KernelEntry<ProjectArguments> = entry("gates.cu", "project");
+pub const BALANCE: KernelEntry<BalanceArguments> = entry("gates.cu", "balance");
+pub const NORM_FACTOR: KernelEntry<NormFactorArguments> = entry("wide_norm.cu", "norm_factor");
 pub const RECUR: KernelEntry<RecurArguments> = entry("recur.cu", "recur");
 pub const ROUTE: KernelEntry<RouteArguments> = entry("route.cu", "route");
 pub const DISPATCH: KernelEntry<DispatchArguments> = entry("route.cu", "dispatch");
@@ -94,6 +100,7 @@ parameters! {
         growth: Option<Pointer<f32>>,
         period: usize,
         last_period: usize,
+        lag: usize,
     }
 
     EmbedArguments as EMBED_PARAMETERS {
@@ -155,6 +162,9 @@ parameters! {
         window: usize,
         /// For each query head, times log2(e).
         sinks: Option<Pointer<f32>>,
+        /// Each row's blocks of keys, if an indexer chose them.
+        chosen: Option<Pointer<f32>>,
+        chosen_stride: usize,
         partials: Pointer<f32> as Written,
         /// Panels of `output_panel_rows` rows, or rows of f32 if that is 0.
         output: Pointer<u8> as Written,
@@ -168,6 +178,64 @@ parameters! {
         partials: Pointer<f32>,
         output: Pointer<u8> as Written,
         output_panel_rows: usize,
+    }
+
+    ScoreArguments as SCORE_PARAMETERS {
+        first_row: usize,
+        queries: Pointer<f32>,
+        query_stride: usize,
+        weights: Option<Pointer<f32>>,
+        weight_stride: usize,
+        /// The cache's part of page 0.
+        cache: Pointer<u8>,
+        page_bytes: u64,
+        ranks: Pointer<u32> as Written,
+        rank_stride: usize,
+    }
+
+    ChooseArguments as CHOOSE_PARAMETERS {
+        first_row: usize,
+        ranks: Pointer<u32>,
+        rank_stride: usize,
+        chosen: Pointer<f32> as Written,
+        chosen_stride: usize,
+    }
+
+    HeadProductArguments as HEAD_PRODUCT_PARAMETERS {
+        picked: RowSet,
+        weights: Pointer<u8>,
+        finishes: Pointer<Finish>,
+        input: Pointer<f32>,
+        stride: usize,
+        output: Pointer<f32> as Written,
+        output_stride: usize,
+    }
+
+    ProjectArguments as PROJECT_PARAMETERS {
+        picked: RowSet,
+        input: Pointer<f32>,
+        stride: usize,
+        weights: Pointer<f32>,
+        sums: Pointer<f32> as Written,
+    }
+
+    BalanceArguments as BALANCE_PARAMETERS {
+        picked: RowSet,
+        sums: Pointer<f32>,
+        constants: Pointer<f32>,
+        norm_epsilon: f32,
+        epsilon: f32,
+        output: Pointer<f32> as Written,
+        output_stride: usize,
+    }
+
+    NormFactorArguments as NORM_FACTOR_PARAMETERS {
+        picked: RowSet,
+        input: Pointer<f32>,
+        stride: usize,
+        epsilon: f32,
+        factors: Pointer<f32> as Written,
+        factor_stride: usize,
     }
 
     /// Each stride is the floats from one row to the next.

@@ -22,6 +22,10 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "fp8.cu",
         "fp8.cuh",
         "grouped.cuh",
+        "gates.cu",
+        "gather.cuh",
+        "heads.cu",
+        "indexer.cu",
         "jobs.cuh",
         "maths.cuh",
         "merge.cu",
@@ -37,6 +41,7 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "table.cuh",
         "tensor.cuh",
         "weights.cuh",
+        "wide_norm.cu",
     ];
     let generated = [
         ("constants.cuh", constants::header()),

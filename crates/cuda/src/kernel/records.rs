@@ -49,6 +49,8 @@ records! {
         segments: List,
         /// The address, in host memory, of an [`OutcomeRecord`] for each pick.
         outcomes: u64,
+        /// The floats that the host supplies: for each n-gram node in turn, all its rows, padded to whole octets.
+        supplied: List,
         /// For each kind of attention, its [`Piece`]s and then its [`Merge`]s.
         attention: [List; 2 * MOST_ATTENTION_KINDS],
     }
@@ -76,6 +78,8 @@ records! {
         /// that it reads, and never on them.
         skipped_before: u32,
         skipped: u32,
+        /// For each page group, the word of the step where the stream's page 0 would be, modulo 2^32.
+        page_tables: [u32; MOST_PAGE_GROUPS],
     }
 
     PickRecord as Pick {

@@ -47,6 +47,7 @@ pub fn activation_call(function: Activation, x: &str) -> String {
         Activation::ReluSquared => format!("relu_squared({x})"),
         Activation::Softplus => format!("softplus({x})"),
         Activation::SoftCap(cap) => format!("soft_cap({x}, {})", float_literal(cap)),
+        Activation::SignedRoot(floor) => format!("signed_root({x}, {})", float_literal(floor)),
         Activation::Clamp { low, high } => format!("clamp({x}, {}, {})", float_literal(low), float_literal(high)),
     }
 }

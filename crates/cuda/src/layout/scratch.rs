@@ -1,6 +1,6 @@
 //! The buffers that hold values during one step. Those that are not needed at the same time share memory.
 
-use verbatim_program::{Lifetime, Limits, RowSet, place_buffers};
+use verbatim_program::{Lifetime, Limits, Node, Op, RowSet, place_buffers};
 
 use crate::kernel::argument::{BufferId, Pointer, Region};
 use crate::kernel::constants::{OCTET, PANEL_COLUMNS, PANEL_ROW_BYTES, SPLIT_PARTS};
@@ -30,6 +30,11 @@ impl Floats {
     pub fn plane(&self, shape: &StepShape, rows: RowSet) -> usize {
         if self.split && shape.leaves_parts(rows) { shape.count(rows) * self.stride } else { 0 }
     }
+}
+
+/// The floats that each row of a node takes among the step's words: none, unless the host supplies it.
+pub fn supplied_stride(node: &Node) -> usize {
+    if matches!(node.op, Op::Ngram(_)) { node.width.next_multiple_of(OCTET) } else { 0 }
 }
 
 /// A value in memory as bf16 panels, the form in which tensor cores take it.

@@ -2,7 +2,7 @@
 //!
 //! Saved pages and slots are these bytes, so a change here must raise `verbatim_program::STATE_LAYOUT`.
 
-use verbatim_program::{CacheId, CacheSpec, FoldId, FoldSpec, Limits, PAGE_TOKENS, Program, StateLayout};
+use verbatim_program::{CacheId, CacheKind, CacheSpec, FoldId, FoldSpec, Limits, PAGE_TOKENS, Program, StateLayout};
 
 use crate::kernel::argument::{Pointer, Region};
 use crate::kernel::constants::{ARITHMETIC, OCTET, PANEL_COLUMNS, PANEL_ROW_BYTES};
@@ -15,8 +15,11 @@ pub const RECURRENCE_THREADS: usize = 128;
 /// bound by moving their states, and a state that is folded only every few steps is not written in between. Each step goes
 /// through the waiting rows again, and past this many that costs more than it saves.
 pub const MOST_WAITING_ROWS: usize = 3;
-/// Each op's folded state starts on a cache line.
-const FOLD_ALIGNMENT: usize = 128;
+/// Each cache, and each op's folded state, starts on a line of L2.
+const ALIGNMENT: usize = 128;
+
+/// An indexer's keys are padded to whole groups of this many columns; see `kernels/indexer.cu`.
+const INDEX_GROUP_COLUMNS: usize = 32;
 
 pub struct StreamState {
     pub layout: StateLayout,
@@ -41,7 +44,7 @@ impl StreamState {
         };
         let history = program.folds().iter().map(earlier_rows).max().unwrap_or(0);
         let rings = Rings { history, tentative: limits.tentative };
-        let fold_bytes = |fold: &FoldSpec| (rings.floats_of(fold) * size_of::<f32>()).next_multiple_of(FOLD_ALIGNMENT);
+        let fold_bytes = |fold: &FoldSpec| (rings.floats_of(fold) * size_of::<f32>()).next_multiple_of(ALIGNMENT);
         Self { layout: StateLayout::new(program, cache_bytes, fold_bytes), rings }
     }
 
@@ -80,11 +83,12 @@ impl Rings {
     fn floats_of(&self, fold: &FoldSpec) -> usize {
         match *fold {
             FoldSpec::Conv { channels, .. } => self.convolution_rows() * channels.next_multiple_of(OCTET),
-            FoldSpec::Recur { key_heads, key_width, value_heads, value_width } => {
+            FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays } => {
                 let slab = slab_columns(ARITHMETIC.recurrence.order(key_width).lanes);
                 let state = value_heads * value_width.next_multiple_of(slab) * key_width;
-                // A row's keys and values, and a decay and a strength for each head, in whole loads of 16 bytes.
-                let journal_row = (key_heads * key_width + value_heads * (value_width + 2)).next_multiple_of(4);
+                // A row's keys and values, and the decays and the strength of each head, in whole loads of 16 bytes.
+                let journal_row =
+                    (key_heads * key_width + value_heads * (value_width + decays + 1)).next_multiple_of(4);
                 state + self.journal_rows() * journal_row
             }
         }
@@ -96,7 +100,15 @@ pub fn slab_columns(lanes: usize) -> usize {
     2 * RECURRENCE_THREADS / lanes
 }
 
-/// One cache's part of a page: keys and values for each head, in whole panels.
+/// One cache's part of a page.
 fn cache_bytes(cache: &CacheSpec) -> usize {
-    cache.heads * 2 * cache.head_width.div_ceil(PANEL_COLUMNS) * PAGE_PANEL_BYTES
+    let plane_bytes = cache.heads * cache.head_width.div_ceil(PANEL_COLUMNS) * PAGE_PANEL_BYTES;
+    match cache.kind {
+        CacheKind::Pairs => 2 * plane_bytes,
+        CacheKind::Latent => plane_bytes,
+        CacheKind::Index { block } => {
+            let entry_bytes = (cache.heads * cache.head_width).next_multiple_of(INDEX_GROUP_COLUMNS) * size_of::<u16>();
+            (PAGE_TOKENS / block * entry_bytes).next_multiple_of(ALIGNMENT)
+        }
+    }
 }

@@ -6,28 +6,33 @@
 
 mod products;
 mod rows;
+mod sparse;
 
 use std::collections::{BTreeSet, HashMap};
 
 use verbatim_program::{
-    Arithmetic, Attend, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur, Result,
-    Rotary, Route, RowSet, Sight, Value,
+    Arithmetic, Attend, BranchOp, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur,
+    Result, Rotary, Route, RowSet, Sight, Value,
 };
 
 use crate::kernel::argument::Pointer;
 use crate::kernel::constants::{OCTET, PANEL_COLUMNS};
 use crate::kernel::records::MOST_PAGE_GROUPS;
 use crate::layout::Reservations;
-use crate::layout::scratch::{Floats, Panels};
+use crate::layout::scratch::{Floats, Panels, supplied_stride};
 use crate::plan::{LaunchPlan, Stages};
 use crate::spec::GpuSpec;
-use crate::stage::attention::{Attention, AttentionKind, AttentionOutput};
+use crate::stage::attention::{Attention, AttentionInputs, AttentionKind, AttentionOutput};
 use crate::stage::convolution::ConvolvedColumns;
+use crate::stage::gates::BranchGates;
+use crate::stage::heads::HeadProduct;
 use crate::stage::inputs::{Angles, Embed};
 use crate::stage::mixture::{Mixture, Routes, Routing};
 use crate::stage::recurrence::{Recurrence, RecurrenceInputs};
+use crate::stage::rowwise::WIDEST_CHUNK;
 use crate::stage::rowwise::chain::{ChainInputs, Sink};
 use crate::stage::sample::{Sample, Select};
+use crate::stage::wide_norm::NormFactor;
 
 pub fn lower(program: &Program, arithmetic: Arithmetic, gpu: &GpuSpec, memory: Reservations) -> Result<LaunchPlan> {
     if program.page_groups().len() > MOST_PAGE_GROUPS {
@@ -57,7 +62,8 @@ pub fn lower(program: &Program, arithmetic: Arithmetic, gpu: &GpuSpec, memory: R
 
     let Lowering { stages, attention_kinds, memory, .. } = lowering;
     let scratch = stages.place_scratch(&memory.scratch, &memory.limits);
-    Ok(LaunchPlan { program: program.clone(), stages, attention_kinds, scratch, logits })
+    let supplied = program.values().filter(|(_, node)| supplied_stride(node) > 0).map(|(value, _)| value).collect();
+    Ok(LaunchPlan { program: program.clone(), stages, attention_kinds, supplied, scratch, logits })
 }
 
 struct Lowering<'a, 'm> {
@@ -74,7 +80,7 @@ struct Lowering<'a, 'm> {
     routes: HashMap<Value, Routes>,
     /// A product is lowered together with the first of its siblings.
     lowered_products: BTreeSet<Value>,
-    /// A draft network's store nodes and their sinks, which wait so as to share one kernel.
+    /// Nodes that only store rows in a cache, and their sinks, which wait so as to share one kernel.
     waiting_stores: Vec<(Value, Sink)>,
 }
 
@@ -89,6 +95,28 @@ impl Lowering<'_, '_> {
             }
             Op::Linear { .. } if self.lowered_products.contains(&value) => Ok(()),
             Op::Linear { input, .. } => self.products_of(*input),
+            Op::HeadLinear { input, weight, heads } => {
+                let ([input], output) = (self.whole_floats([*input])?, self.output_floats(value));
+                let rows = self.program.node(value).rows;
+                self.stages.push(HeadProduct::new(self.memory.weights, rows, weight, *heads, [input, output])?);
+                Ok(())
+            }
+            Op::Branch(BranchOp::Gates(gates)) => {
+                let ([input], output) = (self.whole_floats([gates.input])?, self.output_floats(value));
+                let rows = self.program.node(value).rows;
+                self.stages.push(BranchGates::new(&mut self.memory, rows, gates, input, output)?);
+                Ok(())
+            }
+            &Op::Norm { input, group, epsilon, .. }
+                if group > WIDEST_CHUNK && group == self.program.node(value).width =>
+            {
+                let ([input], rows) = (self.whole_floats([input])?, self.program.node(value).rows);
+                let factors = self.memory.scratch.floats(rows, 1);
+                self.stored.norm_factors.insert(value, factors);
+                self.stages.push(NormFactor { rows, width: group, epsilon, input, factors });
+                Ok(())
+            }
+            Op::Sparse(op) => self.sparse(value, op),
             Op::Attend(attend) => self.attend(value, attend, Sight::CAUSAL),
             Op::Conv(conv) => self.convolution(value, conv),
             Op::Recur(recur) => self.recurrence(value, recur),
@@ -110,6 +138,10 @@ impl Lowering<'_, '_> {
             | Op::Columns { .. }
             | Op::Reorder { .. }
             | Op::Rope { .. }
+            | Op::GroupSum { .. }
+            | Op::Shift { .. }
+            | Op::Ngram(_)
+            | Op::Branch(BranchOp::Mix(_))
             | Op::SelectRows { .. }
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => Ok(()),
         }
@@ -145,21 +177,47 @@ impl Lowering<'_, '_> {
     }
 
     fn run_waiting_stores(&mut self) -> Result<()> {
-        let (nodes, sinks): (Vec<Value>, Vec<Sink>) = self.waiting_stores.drain(..).unzip();
-        self.run_rowwise(sinks, &nodes)
+        self.run_with_waiting_stores(Vec::new(), &[])
+    }
+
+    /// As [`run_rowwise`](Self::run_rowwise), for sinks over all of the step's rows.
+    fn run_with_waiting_stores(&mut self, sinks: Vec<Sink>, served: &[Value]) -> Result<()> {
+        let (nodes, stores): (Vec<Value>, Vec<Sink>) = self.waiting_stores.drain(..).unzip();
+        self.run_rowwise([stores, sinks].concat(), &[&nodes, served].concat())
     }
 
     /// Adds a row-wise stage that lays out the queries and stores the step's keys and values, and then attention itself.
     fn attend(&mut self, value: Value, attend: &Attend, sight: Sight) -> Result<()> {
         self.run_waiting_stores()?;
-        let (width, cache) = (self.program.node(value).width, self.program.caches()[attend.cache.0]);
+        let inputs =
+            AttentionInputs { cache: attend.cache, scale: attend.scale, sinks: attend.sinks.as_deref(), chosen: None };
+        let (stage, queries) = self.attention_stage(value, attend.query, sight, inputs)?;
+        let mut sinks = vec![queries];
+        if let Some((key, fresh_value)) = attend.fresh {
+            sinks.push(Sink::Cache { key, value: fresh_value, cache: attend.cache });
+        }
+        self.run_rowwise(sinks, &[value])?;
+        self.stages.push(stage);
+        Ok(())
+    }
+
+    /// The stage for an attention node, and the sink that must be filled before it.
+    fn attention_stage(
+        &mut self,
+        value: Value,
+        query: Value,
+        sight: Sight,
+        inputs: AttentionInputs,
+    ) -> Result<(Attention, Sink)> {
+        let (width, cache) = (self.program.node(value).width, self.program.caches()[inputs.cache.0]);
         let (head_width, sharers) = (cache.head_width, width / (cache.heads * cache.head_width));
         let span_tiles = self.orders.attention(value).span_keys / PAGE_TOKENS;
         // In the last layer, only the rows that want a pick are read on.
         let selects = |&reader: &Value| matches!(self.program.node(reader).op, Op::SelectRows { .. });
         let wanted = if self.dataflow.readers(value).iter().all(selects) { RowSet::Picked } else { RowSet::All };
         let group = self.program.page_groups()[cache.group];
-        let kind = AttentionKind { cache, group, sharers, sight, span_tiles, wanted };
+        let selection = inputs.chosen.map(|chosen| chosen.selection);
+        let kind = AttentionKind { cache, group, sharers, sight, selection, span_tiles, wanted };
 
         // Attention does not fill the rest of a last panel with zeros, so it writes only whole ones.
         let output = if width.is_multiple_of(PANEL_COLUMNS) && self.dataflow.feeds_only_products(value) {
@@ -167,15 +225,9 @@ impl Lowering<'_, '_> {
         } else {
             AttentionOutput::Floats(self.output_floats(value))
         };
-        let stage = Attention::new(&mut self.memory, &mut self.attention_kinds, kind, attend, output)?;
-
-        let mut sinks = vec![Sink::Queries { query: attend.query, panels: stage.queries, head_width, sharers }];
-        if let Some((key, fresh_value)) = attend.fresh {
-            sinks.push(Sink::Cache { key, value: fresh_value, cache: attend.cache });
-        }
-        self.run_rowwise(sinks, &[value])?;
-        self.stages.push(stage);
-        Ok(())
+        let stage = Attention::new(&mut self.memory, &mut self.attention_kinds, kind, inputs, output)?;
+        let queries = Sink::Queries { query, panels: stage.queries, head_width, sharers };
+        Ok((stage, queries))
     }
 
     /// A convolution runs inside the chains that read it, with its activation if it has one. Where only disjoint runs of

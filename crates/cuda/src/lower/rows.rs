@@ -3,14 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use verbatim_program::{DraftOp, Linear, Op, Result, Value};
+use verbatim_program::{BranchOp, DraftOp, Linear, Mix, Op, Result, Value};
 
 use super::Lowering;
 use crate::kernel::constants::OCTET;
 use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::stage::fp8::RoundInputs;
-use crate::stage::rowwise::Rowwise;
 use crate::stage::rowwise::chain::{Chain, Sink};
+use crate::stage::rowwise::{Rowwise, WIDEST_CHUNK};
 
 impl Lowering<'_, '_> {
     /// A buffer for `value`, which the caller's own stage will fill.
@@ -43,7 +43,10 @@ impl Lowering<'_, '_> {
         // The block that normalises a whole row can round it too.
         let norms_whole_rows =
             |&owed: &Value| matches!(self.program.node(owed).op, Op::Norm { group, .. } if group == node.width);
-        if !self.panels.contains_key(&value) && self.owed_nodes(&[value]).iter().any(norms_whole_rows) {
+        if !self.panels.contains_key(&value)
+            && node.width <= WIDEST_CHUNK
+            && self.owed_nodes(&[value]).iter().any(norms_whole_rows)
+        {
             let served: Vec<Value> = products.iter().map(|linear| linear.node).collect();
             self.run_rowwise(vec![Sink::Fp8(value, output)], &served)?;
         } else {
@@ -70,11 +73,15 @@ impl Lowering<'_, '_> {
 
     /// Makes sure that `values` are in memory as f32, with no planes left to add.
     pub(super) fn whole_floats<const N: usize>(&mut self, values: [Value; N]) -> Result<[Floats; N]> {
-        let is_missing = |value: &Value| self.stored.floats.get(value).is_none_or(|floats| floats.split);
-        let missing: BTreeSet<Value> = values.into_iter().filter(is_missing).collect();
-        let sinks = missing.into_iter().map(|value| Sink::Floats(value, self.reserve_floats(value))).collect();
+        let sinks = self.sinks_for_whole_floats(&values);
         self.run_rowwise(sinks, &[])?;
         Ok(values.map(|value| self.stored.floats[&value]))
+    }
+
+    pub(super) fn sinks_for_whole_floats(&mut self, values: &[Value]) -> Vec<Sink> {
+        let is_missing = |value: &Value| self.stored.floats.get(value).is_none_or(|floats| floats.split);
+        let missing: BTreeSet<Value> = values.iter().copied().filter(is_missing).collect();
+        missing.into_iter().map(|value| Sink::Floats(value, self.reserve_floats(value))).collect()
     }
 
     /// Adds the stage that fills `sinks`. The nodes in `served` take their inputs from those sinks. Every other result
@@ -100,7 +107,13 @@ impl Lowering<'_, '_> {
         }
 
         let chains = self.chains(&sinks);
-        self.stages.push(Rowwise::new(&mut self.memory, self.program, &self.orders, &self.stored, &chains)?);
+        self.stages.push(Rowwise::new(
+            &mut self.memory,
+            (self.program, &self.dataflow),
+            &self.orders,
+            &self.stored,
+            &chains,
+        )?);
         for sink in sinks {
             if let Sink::Floats(value, floats) = sink {
                 self.stored.floats.insert(value, floats);
@@ -160,28 +173,41 @@ impl Lowering<'_, '_> {
         if self.stored.convolutions.contains_key(&value) || self.stored.mixtures.contains_key(&value) {
             return Vec::new();
         }
-        let (mut inputs, gathered) = (self.program.node(value).op.inputs(), self.gathered_inputs(value));
-        inputs.retain(|input| !gathered.contains(input));
+        let node = self.program.node(value);
+        if let Op::Branch(BranchOp::Mix(_)) = node.op {
+            return Vec::new();
+        }
+        let (mut inputs, gathered) = (node.op.inputs(), self.gathered_inputs(value));
+        // A factor for the whole row is not among those that are gathered if it is recomputed.
+        inputs.retain(|&input| self.program.node(input).width == node.width && !gathered.contains(&input));
         inputs
     }
 
-    /// The inputs that an owed node reads from other columns or rows than it writes, which must therefore be in memory.
+    /// What an owed node reads from other columns or rows than it writes, which must therefore be in memory.
     fn gathered_inputs(&self, value: Value) -> Vec<Value> {
         if self.stored.convolutions.contains_key(&value) {
             return Vec::new();
         }
         let node = self.program.node(value);
+        let scalar_source = |value: Value| self.stored.scalar_path(self.program, value).source;
         match node.op {
             Op::Columns { .. }
             | Op::Reorder { .. }
             | Op::SelectRows { .. }
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => node.op.inputs(),
-            Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![right],
+            Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![scalar_source(right)],
+            Op::Branch(BranchOp::Mix(Mix { input, weights, .. })) => {
+                let branches = self.stored.octet_path(self.program, &self.dataflow, input);
+                branches.sources.into_iter().chain(weights.map(scalar_source)).collect()
+            }
             Op::Norm { .. }
             | Op::Activate { .. }
             | Op::Add { .. }
             | Op::Mul { .. }
             | Op::Scale { .. }
+            | Op::GroupSum { .. }
+            | Op::Shift { .. }
+            | Op::Ngram(_)
             | Op::Rope { .. } => Vec::new(),
             // Lowering these has stored what they read.
             Op::Embed { .. }
@@ -190,6 +216,9 @@ impl Lowering<'_, '_> {
             | Op::Conv(_)
             | Op::Recur(_)
             | Op::Route(_)
+            | Op::HeadLinear { .. }
+            | Op::Branch(BranchOp::Gates(_))
+            | Op::Sparse(_)
             | Op::Share(_)
             | Op::Experts(_)
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => Vec::new(),

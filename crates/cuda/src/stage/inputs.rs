@@ -58,6 +58,7 @@ pub struct Angles {
     growth: Option<Pointer<f32>>,
     period: usize,
     last_period: usize,
+    lag: usize,
     pub output: Pointer<f32>,
 }
 
@@ -71,7 +72,7 @@ impl Angles {
         let growth = rotary.growth.as_ref();
         let (period, last_period) = growth.map_or((1, 0), |growth| (growth.period, growth.factors.len() - 1));
         let growth = growth.map(|growth| memory.weights.constant(&growth.factors));
-        Self { frequencies, pairs, magnitude: rotary.magnitude, growth, period, last_period, output }
+        Self { frequencies, pairs, magnitude: rotary.magnitude, lag: rotary.lag, growth, period, last_period, output }
     }
 }
 
@@ -81,9 +82,9 @@ impl Stage for Angles {
     }
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
-        let Self { frequencies, pairs, magnitude, growth, period, last_period, output } = *self;
+        let Self { frequencies, pairs, magnitude, lag, growth, period, last_period, output } = *self;
         let grid = Grid::new([context.shape.rows, 1], Self::THREADS);
-        let arguments = AnglesArguments { frequencies, output, pairs, magnitude, growth, period, last_period };
+        let arguments = AnglesArguments { frequencies, output, pairs, magnitude, lag, growth, period, last_period };
         vec![Launch::new(ANGLES, &Defines::default(), grid, arguments)]
     }
 }

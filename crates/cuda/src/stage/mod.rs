@@ -6,12 +6,16 @@
 pub mod attention;
 pub mod convolution;
 pub mod fp8;
+pub mod gates;
+pub mod heads;
+pub mod indexer;
 pub mod inputs;
 pub mod mixture;
 pub mod product;
 pub mod recurrence;
 pub mod rowwise;
 pub mod sample;
+pub mod wide_norm;
 
 use verbatim_program::RowSet;
 

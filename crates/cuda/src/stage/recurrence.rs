@@ -1,4 +1,4 @@
-//! Linear recurrences: gated DeltaNet and Mamba-2. See `kernels/recur.cu`.
+//! Linear recurrences: gated DeltaNet, with one decay for a head or one for each key, and Mamba-2. See `kernels/recur.cu`.
 
 use verbatim_program::{Error, FoldSpec, Program, Recur, RecurRule, RecurrenceOrder, Result, RowSet};
 
@@ -55,7 +55,8 @@ impl Recurrence {
         inputs: RecurrenceInputs,
         output: Floats,
     ) -> Result<Self> {
-        let FoldSpec::Recur { key_heads, key_width, value_heads, value_width } = program.folds()[recur.fold.0] else {
+        let FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays } = program.folds()[recur.fold.0]
+        else {
             unreachable!("the builder gives a recurrence its own kind of state");
         };
         if key_width > WIDEST_KEY || !key_width.is_multiple_of(LOAD_FLOATS) || !value_width.is_multiple_of(LOAD_FLOATS)
@@ -68,6 +69,7 @@ impl Recurrence {
             .with("KEY", key_width)
             .with("VALUE_HEADS", value_heads)
             .with("VALUE", value_width)
+            .with("DECAYS", decays)
             .with("LANES", order.lanes)
             .with("JOURNAL_ROWS", state.rings.journal_rows());
         let slab = slab_columns(order.lanes);
@@ -75,7 +77,7 @@ impl Recurrence {
             defines,
             blocks: value_heads * value_width.div_ceil(slab),
             most_blocks_each: if key_width <= NARROW_KEY { MOST_BLOCKS_EACH } else { FEWEST_BLOCKS_EACH },
-            staged_row_bytes: (2 * key_width + slab + LOAD_FLOATS) * size_of::<f32>(),
+            staged_row_bytes: (2 * key_width + slab + (decays + 1).next_multiple_of(LOAD_FLOATS)) * size_of::<f32>(),
             inputs,
             state: state.fold(recur.fold),
             slot_floats: state.slot_floats(),

@@ -147,7 +147,8 @@ impl Splitting<'_> {
             | Op::HeadLinear { .. }
             | Op::GroupSum { .. }
             | Op::Shift { .. }
-            | Op::Reorder { .. } | Op::Ngram(_)
+            | Op::Reorder { .. }
+            | Op::Ngram(_)
             | Op::Branch(_)
             | Op::Sparse(_) => None,
         }
@@ -185,7 +186,8 @@ impl Splitting<'_> {
                 | Op::HeadLinear { .. }
                 | Op::GroupSum { .. }
                 | Op::Shift { .. }
-                | Op::Reorder { .. } | Op::Ngram(_)
+                | Op::Reorder { .. }
+                | Op::Ngram(_)
                 | Op::Branch(_)
                 | Op::Sparse(_) => Division::None,
             };

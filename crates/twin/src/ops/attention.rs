@@ -1,17 +1,18 @@
-//! Attention and its cache: `attention.cu` and `spans.cuh`.
+//! Attention: `attention.cu`, `gather.cuh` and `spans.cuh`.
 //!
 //! Keys are cut at absolute positions into pages, and pages into spans. Each span has a running softmax of its own, and
 //! spans are folded in order. A page or a span of which a query sees nothing changes none of its bits, so neighbouring
-//! queries can go through their pages together.
+//! queries can go through their pages together. Keys that an indexer chose are numbered from 0, and those numbers stand for
+//! their positions.
 
 use std::array;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use half::bf16;
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
-use verbatim_program::{AttentionOrder, CacheSpec, PAGE_TOKENS, PageGroup, PageId, Segment};
+use verbatim_program::{AttentionOrder, CacheSpec, PAGE_TOKENS, Segment, Selection};
 
+use super::cache::{Cache, Plane};
 use super::product;
 use crate::grid::Grid;
 use crate::hardware::panel::{self, LANES, Panel};
@@ -23,72 +24,6 @@ use crate::maths::{chain_sum, largest, tree_sum};
 const NO_PEAK: f32 = -1e30;
 /// Queries in one task: enough to make up for packing each page again. It changes no bit.
 const TASK_QUERIES: usize = 4 * LANES;
-
-/// One layer's keys and values.
-pub struct Cache {
-    spec: CacheSpec,
-    group: PageGroup,
-    /// The bits of bf16, as `[page][head][keys, values][position][column]`.
-    stored: Vec<u16>,
-}
-
-#[derive(Clone, Copy)]
-enum Plane {
-    Keys,
-    Values,
-}
-
-impl Cache {
-    pub fn new(spec: CacheSpec, group: PageGroup, pages: usize) -> Self {
-        Self { spec, group, stored: vec![0; pages * Self::page_elements(&spec)] }
-    }
-
-    pub fn page_elements(spec: &CacheSpec) -> usize {
-        spec.heads * 2 * PAGE_TOKENS * spec.head_width
-    }
-
-    /// Does nothing unless the cache belongs to `group`.
-    pub fn copy_page(&mut self, group: usize, from: PageId, to: PageId) {
-        if group == self.spec.group {
-            let [from, to] = [from, to].map(|page| self.offset(page, 0, Plane::Keys));
-            self.stored.copy_within(from..from + Self::page_elements(&self.spec), to);
-        }
-    }
-
-    fn offset(&self, page: PageId, head: usize, plane: Plane) -> usize {
-        ((page as usize * self.spec.heads + head) * 2 + plane as usize) * PAGE_TOKENS * self.spec.head_width
-    }
-
-    /// A value that is not finite is stored as zero and makes its key NaN, so that it reaches only the rows that see it.
-    pub fn store(&mut self, segments: &[Segment], keys: &Grid, values: &Grid) {
-        let (group, width) = (self.spec.group, self.spec.head_width);
-        let places = segments.iter().flat_map(|segment| {
-            segment.positions().map(move |position| (segment.pages[group].page_of(position), position % PAGE_TOKENS))
-        });
-        for ((page, place), (keys, values)) in places.zip(keys.rows().zip(values.rows())) {
-            for (column, (&key, &value)) in keys.iter().zip(values).enumerate() {
-                let (key, value) = (bf16::from_f32(key), bf16::from_f32(value));
-                let (key, value) = if value.is_finite() { (key, value) } else { (bf16::NAN, bf16::ZERO) };
-                for (plane, element) in [(Plane::Keys, key), (Plane::Values, value)] {
-                    let at = self.offset(page, column / width, plane) + place * width + column % width;
-                    self.stored[at] = element.to_bits();
-                }
-            }
-        }
-    }
-
-    /// One head's part of a page as the panels that it is multiplied in: keys by position, and values by column.
-    fn panels(&self, page: PageId, head: usize) -> [Vec<Panel>; 2] {
-        let width = self.spec.head_width;
-        let element = |plane: Plane, place: usize, column: usize| {
-            f32::from_bits(u32::from(self.stored[self.offset(page, head, plane) + place * width + column]) << 16)
-        };
-        [
-            panels(&Grid::from_fn(PAGE_TOKENS, width, |place, column| element(Plane::Keys, place, column))),
-            panels(&Grid::from_fn(width, PAGE_TOKENS, |column, place| element(Plane::Values, place, column))),
-        ]
-    }
-}
 
 /// One head of one row.
 #[derive(Clone, Copy)]
@@ -103,6 +38,16 @@ struct Task<'a> {
     segment: &'a Segment,
     head: usize,
     queries: Vec<Query>,
+    /// The positions of their keys, if those were chosen. The queries are then of one row.
+    chosen: Option<Vec<usize>>,
+}
+
+/// The blocks of keys that an indexer chose for each row, and how many of the first keys are hidden.
+#[derive(Clone, Copy)]
+pub struct Chosen<'a> {
+    pub selection: Selection,
+    pub blocks: &'a Grid,
+    pub hidden: usize,
 }
 
 pub struct Attention<'a> {
@@ -110,6 +55,7 @@ pub struct Attention<'a> {
     pub queries: &'a Grid,
     pub scale: f32,
     pub sinks: Option<&'a [f32]>,
+    pub chosen: Option<Chosen<'a>>,
     /// Its tiles are pages.
     pub order: AttentionOrder,
 }
@@ -138,17 +84,44 @@ impl Attention<'_> {
                 let mut queries = Vec::new();
                 for (row, position) in (first_row..).zip(segment.positions()) {
                     let columns = (head * sharing_columns..(head + 1) * sharing_columns).step_by(head_width);
-                    queries.extend(columns.map(|first_column| Query { row, first_column, position }));
+                    let queries_at = |position| columns.map(move |first_column| Query { row, first_column, position });
+                    let Some(Chosen { selection, blocks, .. }) = self.chosen else {
+                        queries.extend(queries_at(position));
+                        continue;
+                    };
+                    let chosen: Vec<usize> = selection.positions(position, blocks.row(row)).collect();
+                    tasks.push(Task {
+                        segment,
+                        head,
+                        queries: queries_at(chosen.len() - 1).collect(),
+                        chosen: Some(chosen),
+                    });
                 }
-                tasks.extend(queries.chunks(TASK_QUERIES).map(|run| Task { segment, head, queries: run.to_vec() }));
+                let task = |run: &[Query]| Task { segment, head, queries: run.to_vec(), chosen: None };
+                tasks.extend(queries.chunks(TASK_QUERIES).map(task));
             }
             first_row += segment.tokens.len();
         }
         tasks
     }
 
-    fn fold_spans(&self, Task { segment, head, queries }: &Task) -> Vec<Fold> {
-        let Cache { spec: CacheSpec { head_width, group: table, .. }, group, .. } = *self.cache;
+    /// A tile of a task's keys as the panels that it is multiplied in: keys by position, and values by column.
+    fn tile(&self, task: &Task, first_key: usize) -> [Vec<Panel>; 2] {
+        let width = self.cache.spec.head_width;
+        let position_of = |key: usize| task.chosen.as_ref().map_or(Some(key), |chosen| chosen.get(key).copied());
+        let element = |plane: Plane, place: usize, column: usize| {
+            let stored = |position| self.cache.element(task.segment, position, plane, task.head * width + column);
+            position_of(first_key + place).map_or(0.0, stored)
+        };
+        [
+            panels(&Grid::from_fn(PAGE_TOKENS, width, |place, column| element(Plane::Keys, place, column))),
+            panels(&Grid::from_fn(width, PAGE_TOKENS, |column, place| element(Plane::Values, place, column))),
+        ]
+    }
+
+    fn fold_spans(&self, task: &Task) -> Vec<Fold> {
+        let Cache { spec: CacheSpec { head_width, .. }, group, .. } = *self.cache;
+        let (queries, hidden) = (&task.queries, self.chosen.map_or(0, |chosen| chosen.hidden));
         let element =
             |index: usize, column: usize| self.queries.row(queries[index].row)[queries[index].first_column + column];
         let query_panels = panels(&Grid::from_fn(queries.len(), head_width, element));
@@ -159,12 +132,12 @@ impl Attention<'_> {
             let mut softmaxes = vec![Softmax::new(head_width, self.order.mass_lanes); queries.len()];
             for page in pages.start.max(span * span_pages)..pages.end.min((span + 1) * span_pages) {
                 let first_key = page * PAGE_TOKENS;
-                let [keys, values] = self.cache.panels(segment.pages[table].page_of(first_key), *head);
+                let [keys, values] = self.tile(task, first_key);
                 let mut scores = Grid::zeros(queries.len(), PAGE_TOKENS);
                 multiply_add(&mut scores, &query_panels, &keys);
                 let weights =
                     queries.iter().zip(&mut softmaxes).zip(scores.rows()).map(|((query, softmax), scores)| {
-                        let seen = group.first_visible(query.position)..query.position + 1;
+                        let seen = group.first_visible(query.position).max(hidden)..query.position + 1;
                         softmax.admit(masked(scores, first_key, &seen), self.scale * LOG2_E)
                     });
                 let weights = panels(&Grid::from_rows(PAGE_TOKENS, weights));
@@ -178,12 +151,12 @@ impl Attention<'_> {
     }
 }
 
-fn panels(grid: &Grid) -> Vec<Panel> {
+pub fn panels(grid: &Grid) -> Vec<Panel> {
     product::panels(TensorCore::Bf16, grid)
 }
 
 /// Adds the product of vector `i` of `left` and vector `j` of `right` to column `j` of row `i`.
-fn multiply_add(sums: &mut Grid, left: &[Panel], right: &[Panel]) {
+pub fn multiply_add(sums: &mut Grid, left: &[Panel], right: &[Panel]) {
     for (left, first_row) in left.iter().zip((0..).step_by(LANES)) {
         let rows = first_row..sums.height().min(first_row + LANES);
         for (right, first_column) in right.iter().zip((0..).step_by(LANES)) {

@@ -24,9 +24,10 @@ type RowInputs = Vec<Vec<f32>>;
 pub fn floats(spec: &FoldSpec) -> [usize; 2] {
     match *spec {
         FoldSpec::Conv { channels, taps } => [(taps - 1) * channels, channels],
-        FoldSpec::Recur { key_heads, key_width, value_heads, value_width } => {
-            [value_heads * key_width * value_width, 2 * key_heads * key_width + value_heads * (value_width + 2)]
-        }
+        FoldSpec::Recur { key_heads, key_width, value_heads, value_width, decays } => [
+            value_heads * key_width * value_width,
+            2 * key_heads * key_width + value_heads * (value_width + decays + 1),
+        ],
     }
 }
 
@@ -86,7 +87,17 @@ impl Recurrence {
         let mut output = Vec::with_capacity(values.len());
         for (head, state) in state.chunks_exact_mut(self.key_width * value_width).enumerate() {
             let [query, key] = [queries, keys].map(|all| &all[head / sharers * self.key_width..][..self.key_width]);
-            let decay = exponential(log_decays[head]);
+            let decay = if log_decays.len() == strengths.len() {
+                exponential(log_decays[head])
+            } else {
+                // A decay for each key cannot wait until after the sum along the key.
+                for (state, &log_decay) in state.chunks_exact_mut(value_width).zip(&log_decays[head * self.key_width..])
+                {
+                    let decay = exponential(log_decay);
+                    state.iter_mut().for_each(|state| *state *= decay);
+                }
+                1.0
+            };
             let mut updates = values[head * value_width..][..value_width].to_vec();
             if self.rule == RecurRule::Delta {
                 for (update, recalled) in updates.iter_mut().zip(self.recall(state, key)) {

@@ -1,4 +1,4 @@
-//! Matrix products and embeddings: `product.cu`, `fp8.cu` and `embed.cu`.
+//! Matrix products and embeddings: `product.cu`, `heads.cu`, `fp8.cu` and `embed.cu`.
 
 use std::ops::Range;
 
@@ -89,6 +89,16 @@ pub fn linear(input: &Grid, matrix: &Matrix, bias: Option<&[f32]>, how: Sums) ->
     };
     let totals: Vec<_> = (0..matrix.rows().div_ceil(LANES)).into_par_iter().map(task).collect::<Result<_>>()?;
     Ok(Grid::from_fn(rows, matrix.rows(), |row, output| totals[output / LANES][row][output % LANES]))
+}
+
+pub fn head_linear(input: &Grid, matrix: &Matrix, heads: usize) -> Result<Grid> {
+    let (rows, outputs, inputs) = (input.height(), matrix.rows() / heads, matrix.columns());
+    let of_head = |head: usize| {
+        let columns = Grid::from_fn(rows, inputs, |row, column| input.row(row)[head * inputs + column]);
+        linear(&columns, &matrix.select_rows(Some(head * outputs..(head + 1) * outputs))?, None, Sums::ONE_CHAIN)
+    };
+    let products = (0..heads).map(of_head).collect::<Result<Vec<_>>>()?;
+    Ok(Grid::from_fn(rows, matrix.rows(), |row, output| products[output / outputs].row(row)[output % outputs]))
 }
 
 /// What makes a row's largest magnitude the largest E4M3.

@@ -9,16 +9,23 @@ use crate::maths::{chain_sum, tree_sum};
 
 pub fn norm(input: &Grid, group: usize, epsilon: f32, order: NormOrder) -> Grid {
     let normalised = input.values().chunks_exact(group).map(|values| {
-        let factor = 1.0 / (sum_of_squares(values, order) / group as f32 + epsilon).sqrt();
+        let factor = 1.0 / (sum_of_products(values, values, order) / group as f32 + epsilon).sqrt();
         values.iter().map(move |value| value * factor)
     });
     Grid::from_rows(input.width(), normalised)
 }
 
-fn sum_of_squares(group: &[f32], order: NormOrder) -> f32 {
+/// Each column becomes the sum of its group.
+pub fn group_sum(input: &Grid, group: usize, order: NormOrder) -> Grid {
+    let ones = vec![1.0; group];
+    let sums = input.values().chunks_exact(group).map(|values| vec![sum_of_products(values, &ones, order); group]);
+    Grid::from_rows(input.width(), sums)
+}
+
+pub fn sum_of_products(left: &[f32], right: &[f32], order: NormOrder) -> f32 {
     let NormOrder::Runs { columns, tree } = order else { unreachable!("no arithmetic with a twin has {order:?}") };
-    let of_run = |run: &[f32]| run.iter().fold(0.0, |sum, &value| value.mul_add(value, sum));
-    let runs: Vec<f32> = group.chunks(columns).map(of_run).collect();
+    let of_run = |(left, right): (&[f32], &[f32])| left.iter().zip(right).fold(0.0, |sum, (a, &b)| a.mul_add(b, sum));
+    let runs: Vec<f32> = left.chunks(columns).zip(right.chunks(columns)).map(of_run).collect();
     chain_sum(runs.chunks(tree).map(tree_sum))
 }
 
@@ -28,10 +35,16 @@ pub fn scale(input: &Grid, factors: &[f32]) -> Grid {
     Grid::from_rows(input.width(), scaled)
 }
 
+/// Adds `offsets` to each row, as [`scale`] multiplies.
+pub fn shift(input: &Grid, offsets: &[f32]) -> Grid {
+    Grid::from_fn(input.height(), input.width(), |row, column| input.row(row)[column] + offsets[column % offsets.len()])
+}
+
 pub fn rope(input: &Grid, rotary: &Rotary, positions: &[usize]) -> Grid {
     let (mut output, pairs) = (input.clone(), rotary.frequencies.len());
     for (row, &position) in positions.iter().enumerate() {
         let magnitude = rotary.magnitude_at(position);
+        let position = position.saturating_sub(rotary.lag);
         for (pair, frequency) in rotary.frequencies.iter().enumerate() {
             let [cosine, sine] = cosine_and_sine(position as f32 * frequency).map(|value| value * magnitude);
             for head in output.row_mut(row).chunks_exact_mut(rotary.head_width) {

@@ -19,6 +19,13 @@ fn streams_and_their_state_keep_the_contract() {
 }
 
 #[test]
+fn sparse_attention_and_n_grams_keep_the_contract() {
+    let gates = ["accuracy", "batch", "rollback", "transfer", "non-finite"];
+    let subjects = ["indexer", "attend-chosen/pairs/1x2x80/3x16", "n-gram/bf16/3x16", "recur/channels/1x24x2x8"];
+    check(&h100(), &subjects.map(|subject| gates.map(|gate| format!("{subject}/{gate}"))).as_flattened().join(","));
+}
+
+#[test]
 fn whole_models_are_close_to_the_reference() {
     check(&h100(), "model/dense-bf16/closeness,model/dense-mixed/closeness,model/hybrid/closeness");
 }

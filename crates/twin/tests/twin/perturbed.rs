@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use verbatim_contract::first_moved_subject;
 use verbatim_program::{
-    Arithmetic, AttentionOrder, Error, Functions, Multiplier, NormRule, RecurrenceRule, RunTotal, SamplerOrder,
-    SplitRule,
+    Arithmetic, AttentionOrder, Error, Functions, Multiplier, NormOrder, NormRule, RecurrenceRule, RunTotal,
+    SamplerOrder, SplitRule,
 };
 
 use crate::goldens::records;
@@ -23,12 +23,15 @@ fn each_changed_number_moves_a_recorded_hash() {
         fp8_inputs,
         split,
         norm,
+        branch_gates,
+        indexer_lanes,
         attention,
         recurrence,
         router_lanes,
         sampler,
     } = RULES;
     let (Some(split), NormRule::Runs { columns, widest_tree }) = (split, norm) else { panic!("{RULES:?}") };
+    let NormOrder::Runs { columns: gate_columns, tree: gate_tree } = branch_gates else { panic!("{RULES:?}") };
     let SplitRule { parts, block, fewest_inputs, most_outputs_for_ten_inputs: most_outputs } = split;
     let AttentionOrder { span_keys, tile_keys: _, mass_lanes } = attention;
     let RecurrenceRule { most_lanes, chains } = recurrence;
@@ -37,6 +40,7 @@ fn each_changed_number_moves_a_recorded_hash() {
 
     let with_split = |rule| Arithmetic { split: Some(rule), ..RULES };
     let with_norm = |columns, widest_tree| Arithmetic { norm: NormRule::Runs { columns, widest_tree }, ..RULES };
+    let with_gates = |columns, tree| Arithmetic { branch_gates: NormOrder::Runs { columns, tree }, ..RULES };
     let with_attention = |attention| Arithmetic { attention, ..RULES };
     let with_recurrence =
         |most_lanes, chains| Arithmetic { recurrence: RecurrenceRule { most_lanes, chains }, ..RULES };
@@ -60,6 +64,9 @@ fn each_changed_number_moves_a_recorded_hash() {
         ("recur/delta/2x32", with_recurrence(most_lanes / 2, chains)),
         ("recur/delta/1x256", with_recurrence(most_lanes * 2, chains)),
         ("recur/delta/2x32", with_recurrence(most_lanes, chains / 2)),
+        ("branch-gates/2x528", with_gates(gate_columns * 2, gate_tree)),
+        ("branch-gates/4x4096", with_gates(gate_columns, gate_tree / 2)),
+        ("choose/near-ties", Arithmetic { indexer_lanes: indexer_lanes / 2, ..RULES }),
         ("route/", Arithmetic { router_lanes: router_lanes / 2, ..RULES }),
         ("sampler/4", with_sampler(SamplerOrder { run_tokens: run_tokens / 2, ..sampler })),
         ("sampler/4", with_sampler(SamplerOrder { lanes: lanes / 2, ..sampler })),

@@ -126,7 +126,7 @@ impl Bundle<'_> {
                 for span in spans.iter().filter(|span| !span.is_empty()) {
                     Summary::fold(vectors, &span[query * total.len()..][..total.len()], total);
                 }
-                Summary::finish(vectors, total, output);
+                Summary::finish(vectors, total, None, output);
             }
         });
     }

@@ -7,7 +7,9 @@ pub mod work;
 
 use std::f32::consts::LOG2_E;
 
-use verbatim_program::{Attend, CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Sight};
+use verbatim_program::{
+    CacheId, CacheKind, CacheSpec, Error, Limits, PAGE_TOKENS, PageGroup, Result, RowSet, Selection, Sight,
+};
 
 use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles};
 use crate::kernel::argument::Pointer;
@@ -37,6 +39,9 @@ const NO_WINDOW: usize = 1 << 31;
 /// Blocks of the merge kernel for each processor. Each is one warp.
 const MERGE_BLOCKS_EACH: usize = 16;
 
+/// The warps that copy chosen keys. Each takes half of a tile.
+const GATHERERS: usize = 2;
+
 /// What decides how a layer's attention is cut into pieces. Layers of one kind share a step's list of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AttentionKind {
@@ -45,6 +50,8 @@ pub struct AttentionKind {
     /// The query heads for each head of the cache.
     pub sharers: usize,
     pub sight: Sight,
+    /// Present if an indexer chooses the keys.
+    pub selection: Option<Selection>,
     /// The pages in a span of keys, from the node's stamp.
     pub span_tiles: usize,
     /// The rows whose output is read. The others' queries are passed over.
@@ -74,15 +81,32 @@ impl AttentionKind {
 
     /// How many partial results there is room for.
     fn most_partials(&self, limits: &Limits) -> usize {
-        let spans = limits.context.div_ceil(self.span_tiles * PAGE_TOKENS);
+        let keys = self.selection.map_or(limits.context, |it| it.first_sparse_position().min(limits.context));
+        let spans = keys.div_ceil(self.span_tiles * PAGE_TOKENS);
         let affordable = MOST_PARTIAL_BYTES / (self.partial_floats() * size_of::<f32>());
         affordable.min(limits.rows * self.sharers * spans)
     }
+
+    /// The consumer warpgroups in a block. Each takes one tile of queries, and rows with keys of their own fill only one.
+    fn warpgroups(&self, gpu: &GpuSpec, mode: AttentionMode) -> usize {
+        if mode == AttentionMode::MergeInPlace && gpu.hopper && self.selection.is_none() { 2 } else { 1 }
+    }
 }
 
-/// The consumer warpgroups in a block. Each takes one tile of queries.
-fn warpgroups(gpu: &GpuSpec, mode: AttentionMode) -> usize {
-    if mode == AttentionMode::MergeInPlace && gpu.hopper { 2 } else { 1 }
+/// The keys that an indexer chose for each row.
+#[derive(Debug, Clone, Copy)]
+pub struct ChosenKeys {
+    pub selection: Selection,
+    pub blocks: Floats,
+}
+
+/// What a layer attends to, and how sharply.
+#[derive(Debug, Clone, Copy)]
+pub struct AttentionInputs<'a> {
+    pub cache: CacheId,
+    pub scale: f32,
+    pub sinks: Option<&'a [f32]>,
+    pub chosen: Option<ChosenKeys>,
 }
 
 /// The form in which attention leaves its result.
@@ -103,6 +127,7 @@ pub struct Attention {
     scale: f32,
     /// In units of log2.
     sinks: Option<Pointer<f32>>,
+    chosen: Option<Floats>,
     partials: Pointer<f32>,
     output: AttentionOutput,
 }
@@ -113,10 +138,10 @@ impl Attention {
         memory: &mut Reservations,
         kinds: &mut Vec<AttentionKind>,
         kind: AttentionKind,
-        &Attend { cache, scale, ref sinks, .. }: &Attend,
+        AttentionInputs { cache, scale, sinks, chosen }: AttentionInputs,
         output: AttentionOutput,
     ) -> Result<Self> {
-        let CacheSpec { heads, head_width, group } = kind.cache;
+        let CacheSpec { heads, head_width, group, .. } = kind.cache;
         if !head_width.is_multiple_of(OCTET) || head_width > WIDEST_HEAD || scale.is_nan() || scale <= 0.0 {
             return Err(Error::Unsupported(format!("attention heads of {head_width} with a scale of {scale} on CUDA")));
         }
@@ -127,7 +152,7 @@ impl Attention {
         if kinds.len() > MOST_ATTENTION_KINDS {
             return Err(Error::Unsupported(format!("more than {MOST_ATTENTION_KINDS} shapes of attention on CUDA")));
         }
-        let sinks: Option<Vec<f32>> = sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
+        let sinks: Option<Vec<f32>> = sinks.map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         Ok(Self {
             kind,
             kind_index,
@@ -136,6 +161,7 @@ impl Attention {
             page_bytes: memory.state.page_bytes(group),
             scale,
             sinks: sinks.map(|sinks| memory.weights.constant(&sinks)),
+            chosen: chosen.map(|chosen| chosen.blocks),
             partials: memory.scratch.array(kind.most_partials(&memory.limits) * kind.partial_floats()),
             output,
         })
@@ -161,13 +187,15 @@ impl Attention {
 
     fn attend(&self, context: &LaunchContext) -> Launch {
         let (kind, LaunchContext { shape, gpu, .. }) = (&self.kind, context);
-        let warpgroups = warpgroups(gpu, shape.attention);
-        let roles = WarpRoles::new(gpu, warpgroups, 2, CONSUMER_REGISTERS);
+        let warpgroups = kind.warpgroups(gpu, shape.attention);
+        let gatherers = if kind.selection.is_some() { GATHERERS } else { 0 };
+        // One more producer brings the queries.
+        let roles = WarpRoles::new(gpu, warpgroups, gatherers.max(1) + 1, CONSUMER_REGISTERS);
 
         // Shared memory holds the block's queries, and a ring of slices of keys and values.
         let (most_ring_slots, blocks_each) = match shape.attention {
-            AttentionMode::MergeInPlace => (8, 1),
-            AttentionMode::SpanBySpan => (4, 2),
+            AttentionMode::SpanBySpan if gatherers == 0 => (4, 2),
+            AttentionMode::SpanBySpan | AttentionMode::MergeInPlace => (8, 1),
         };
         let query_bytes = warpgroups * kind.panels() * PAGE_PANEL_BYTES;
         let slice_bytes = kind.slice_panels() * PAGE_PANEL_BYTES;
@@ -184,7 +212,14 @@ impl Attention {
             .with("FIRST_KEY", format_args!("{}u", kind.sight.first))
             .with("LAST_KEY", format_args!("{:?}", kind.sight.last))
             .with("HELD_STEPS", if warpgroups > 1 { MOST_HELD_STEPS.min(PANEL_STEPS * kind.panels()) } else { 0 })
-            .with("WARPGROUPS", warpgroups);
+            .with("WARPGROUPS", warpgroups)
+            .with("GATHERERS", gatherers);
+        let defines = match kind.selection {
+            Some(Selection { block, budget }) => {
+                defines.with("BLOCK", block).with("BUDGET", budget).flag("LATENT", kind.cache.kind == CacheKind::Latent)
+            }
+            None => defines,
+        };
         let defines = roles.define(defines).with("SLOTS", ring_slots);
         let (output, output_panel_rows) = self.output(context);
         let arguments = AttentionArguments {
@@ -196,6 +231,8 @@ impl Attention {
             scale: self.scale * LOG2_E,
             window: kind.group.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW)),
             sinks: self.sinks,
+            chosen: self.chosen.map(|chosen| chosen.first),
+            chosen_stride: self.chosen.map_or(0, |chosen| chosen.stride),
             partials: self.partials,
             output,
             output_panel_rows,

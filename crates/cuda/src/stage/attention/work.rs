@@ -6,9 +6,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use verbatim_program::{LastKey, Limits, PAGE_TOKENS, RowSet, Segment};
+use verbatim_program::{CacheKind, LastKey, Limits, PAGE_TOKENS, RowSet, Segment};
 
-use super::{AttentionKind, warpgroups};
+use super::AttentionKind;
 use crate::kernel::constants::{NONE, SWIZZLE_ROWS};
 use crate::kernel::records::{Merge, Piece};
 use crate::shape::AttentionMode;
@@ -101,7 +101,7 @@ impl Cutter<'_> {
     /// Adds a piece for each block's worth of a segment's queries, with all the keys that they see.
     fn cut_by_queries(&self, placed: &PlacedSegment, pieces: &mut Vec<Piece>) {
         let (kind, segment, first_row) = (self.kind, placed.segment, placed.first_row);
-        let most_queries = TILE_QUERIES * warpgroups(self.gpu, self.mode);
+        let most_queries = TILE_QUERIES * kind.warpgroups(self.gpu, self.mode);
         let position_of = |query: usize| segment.start + query / kind.sharers - first_row;
         let segment_end_query = (first_row + segment.tokens.len()) * kind.sharers;
 
@@ -112,23 +112,38 @@ impl Cutter<'_> {
         let mut first_query = (first_row + unwanted_rows) * kind.sharers;
         while first_query < segment_end_query {
             let first_copied = first_query / SWIZZLE_ROWS * SWIZZLE_ROWS;
-            let end_query = (first_copied + most_queries).min(segment_end_query);
+            let position = position_of(first_query);
+            let rows_together = self.rows_with_the_same_keys(position).min(segment.tokens.len());
+            let shared_end_query = (first_query / kind.sharers + rows_together) * kind.sharers;
+            let end_query = (first_copied + most_queries).min(segment_end_query).min(shared_end_query);
+            // Chosen keys close up, so a row counts as being at the last of them.
+            let passed_over = kind.selection.map_or(0, |selection| position + 1 - selection.keys(position));
             let last_key = match kind.sight.last {
-                LastKey::Own | LastKey::Previous => position_of(end_query - 1),
+                LastKey::Own | LastKey::Previous => position_of(end_query - 1) - passed_over,
                 LastKey::SegmentEnd => position_of(segment_end_query - 1),
             };
             pieces.push(Piece {
                 first_query: first_query as u32,
                 end_query: end_query as u32,
-                position_shift: (segment.start as u32).wrapping_sub(first_row as u32),
+                position_shift: (segment.start as u32).wrapping_sub((first_row + passed_over) as u32),
                 segment_end: segment.positions().end as u32,
                 pages: placed.page_tables[kind.cache.group],
-                first_tile: (kind.group.first_visible(position_of(first_query)) / PAGE_TOKENS) as u32,
+                first_tile: (kind.group.first_visible(position) / PAGE_TOKENS) as u32,
                 fresh_tile: (segment.start / PAGE_TOKENS) as u32,
                 end_tile: (last_key / PAGE_TOKENS + 1) as u32,
                 partial: NONE,
             });
             first_query = end_query;
+        }
+    }
+
+    /// How many rows from `position` on can share a block, because each sees the first keys of the last of them.
+    fn rows_with_the_same_keys(&self, position: usize) -> usize {
+        match self.kind.selection {
+            None => usize::MAX,
+            // A later row's latent may not be finite, and a masked weight of zero would not hide that.
+            Some(_) if self.kind.cache.kind == CacheKind::Latent => 1,
+            Some(selection) => selection.first_sparse_position().saturating_sub(position).max(1),
         }
     }
 

@@ -45,6 +45,11 @@ pub enum Sink {
         value: Value,
         cache: CacheId,
     },
+    /// A cache with no values.
+    Keys {
+        key: Value,
+        cache: CacheId,
+    },
 }
 
 impl Sink {
@@ -53,6 +58,7 @@ impl Sink {
         match *self {
             Self::Floats(value, _) | Self::Panels(value, _) | Self::Fp8(value, _) | Self::Carry(value) => vec![value],
             Self::Queries { query, .. } => vec![query],
+            Self::Keys { key, .. } => vec![key],
             Self::Cache { key, value, .. } => vec![key, value],
         }
     }
@@ -64,6 +70,8 @@ pub struct ChainInputs {
     pub floats: HashMap<Value, Floats>,
     /// For each rope node, its table of angles.
     pub angles: HashMap<Value, Pointer<f32>>,
+    /// For each norm that is too wide for a block, the factor of each row.
+    pub norm_factors: HashMap<Value, Floats>,
     /// For each node of experts, the outputs that a chain must add up.
     pub mixtures: HashMap<Value, ExpertOutputs>,
     /// For each node that stands for columns of a convolution, what a chain must compute in its place.

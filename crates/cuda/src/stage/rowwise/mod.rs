@@ -6,11 +6,12 @@
 //! from the pieces in `kernels/rowwise.cuh`.
 
 pub mod chain;
+mod recomputed;
 mod writer;
 
 use std::fmt::Write;
 
-use verbatim_program::{DraftOp, Error, Node, Op, Orders, Program, Result, RowSet};
+use verbatim_program::{BranchOp, Dataflow, DraftOp, Error, Node, Op, Orders, Program, Result, RowSet};
 
 use self::chain::{Chain, ChainInputs};
 use self::writer::{Operand, Statements, Writer};
@@ -22,6 +23,8 @@ use crate::layout::Reservations;
 
 const FEWEST_THREADS: usize = 128;
 const MOST_THREADS: usize = 1024;
+/// The most columns that a block holds. A wider norm has its factor made by a stage of its own.
+pub const WIDEST_CHUNK: usize = MOST_THREADS * OCTET;
 
 pub struct Rowwise {
     label: String,
@@ -39,7 +42,7 @@ impl Rowwise {
     /// All of `chains` are over the same rows.
     pub fn new(
         memory: &mut Reservations,
-        program: &Program,
+        (program, dataflow): (&Program, &Dataflow),
         orders: &Orders,
         inputs: &ChainInputs,
         chains: &[Chain],
@@ -48,7 +51,7 @@ impl Rowwise {
         let units = chains.iter().map(|chain| indivisible_columns(program, chain)).collect::<Result<Vec<_>>>()?;
         let threads = units.iter().map(|unit| (unit / OCTET).next_multiple_of(WARP)).fold(FEWEST_THREADS, usize::max);
 
-        let mut writer = Writer::new(memory, program, orders, inputs);
+        let mut writer = Writer::new(memory, program, dataflow, orders, inputs);
         let (mut body, mut first_chunk) = (String::new(), 0);
         for (chain, unit) in chains.iter().zip(units) {
             let width = program.node(chain.result()).width;
@@ -100,8 +103,13 @@ fn indivisible_columns(program: &Program, chain: &Chain) -> Result<usize> {
     let mut unit = OCTET;
     for &value in &chain.nodes {
         let node = program.node(value);
+        if let Op::Branch(BranchOp::Mix(mix)) = node.op
+            && !(node.width / mix.to).is_multiple_of(OCTET)
+        {
+            return Err(Error::Unsupported(format!("branches of {} columns on CUDA", node.width / mix.to)));
+        }
         let together = columns_needed_together(node);
-        let mut multiples = (unit..=MOST_THREADS * OCTET).step_by(unit);
+        let mut multiples = (unit..=WIDEST_CHUNK).step_by(unit);
         unit = match multiples.find(|multiple| multiple.is_multiple_of(together)) {
             Some(common) if together.is_multiple_of(OCTET) => common,
             _ => return Err(Error::Unsupported(format!("a {} over {together} columns on CUDA", node.op.name()))),
@@ -113,9 +121,10 @@ fn indivisible_columns(program: &Program, chain: &Chain) -> Result<usize> {
 /// The columns between which a node's threads exchange values.
 fn columns_needed_together(node: &Node) -> usize {
     match &node.op {
+        Op::Norm { group, .. } if *group == node.width && *group > WIDEST_CHUNK => OCTET,
         // A whole row may end in part of an octet.
-        Op::Norm { group, .. } if *group == node.width => group.next_multiple_of(OCTET),
-        Op::Norm { group, .. } => *group,
+        Op::Norm { group, .. } | Op::GroupSum { group, .. } if *group == node.width => group.next_multiple_of(OCTET),
+        Op::Norm { group, .. } | Op::GroupSum { group, .. } => *group,
         Op::Rope { rotary, .. } => rotary.head_width,
         Op::Embed { .. }
         | Op::Linear { .. }
@@ -129,6 +138,11 @@ fn columns_needed_together(node: &Node) -> usize {
         | Op::Conv(_)
         | Op::Recur(_)
         | Op::Route(_)
+        | Op::HeadLinear { .. }
+        | Op::Shift { .. }
+        | Op::Ngram(_)
+        | Op::Branch(_)
+        | Op::Sparse(_)
         | Op::Share(_)
         | Op::Experts(_)
         | Op::SelectRows { .. }

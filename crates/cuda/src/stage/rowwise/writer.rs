@@ -4,15 +4,20 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::mem;
 
-use verbatim_program::{Activation, CacheSpec, DraftOp, NormOrder, Op, Orders, Program, RowSet, UNSCORED_LOGIT, Value};
+use verbatim_program::{
+    Activation, BranchOp, CacheId, CacheKind, CacheSpec, Dataflow, DraftOp, Mix, NormOrder, Op, Orders, Pool, Program,
+    RowSet, SparseOp, UNSCORED_LOGIT, Value,
+};
 
 use super::chain::{Chain, ChainInputs, Sink};
+use super::recomputed::ScalarStep;
 use crate::kernel::argument::{Access, Argument, CARRIED, Parameter};
 use crate::kernel::constants::OCTET;
 use crate::kernel::source::{activation_call, float_literal};
 use crate::layout::Reservations;
-use crate::layout::scratch::Floats;
+use crate::layout::scratch::{Floats, supplied_stride};
 use crate::stage::convolution::ConvolvedColumns;
 use crate::stage::mixture::ExpertOutputs;
 
@@ -39,19 +44,30 @@ pub struct Statements {
     pub work: String,
     /// The variable that holds each value that is in registers.
     variables: HashMap<Value, String>,
+    /// The variable that stands in for `at`, while a thread computes other columns than its own.
+    other_place: Option<String>,
 }
 
 impl Statements {
+    fn at_place(&self, expression: &str) -> String {
+        match &self.other_place {
+            Some(place) if expression.contains("at.") => {
+                format!("[&] {{ const auto& at = {place}; return {expression}; }}()")
+            }
+            _ => expression.to_owned(),
+        }
+    }
+
     /// Computes `expression` before the wait, and returns its variable.
     fn early(&mut self, expression: &str) -> String {
-        let name = format!("c{}", self.before_wait.lines().count());
+        let (name, expression) = (format!("c{}", self.before_wait.lines().count()), self.at_place(expression));
         let _ = writeln!(self.before_wait, "    const auto {name} = {expression};");
         name
     }
 
     /// Computes `expression` among the loads, and returns its variable.
     fn load(&mut self, expression: &str) -> String {
-        let name = format!("m{}", self.loads.lines().count());
+        let (name, expression) = (format!("m{}", self.loads.lines().count()), self.at_place(expression));
         let _ = writeln!(self.loads, "    const auto {name} = {expression};");
         name
     }
@@ -63,7 +79,7 @@ impl Statements {
 
     /// Computes an octet after the loads, and returns its variable.
     fn octet(&mut self, expression: &str) -> String {
-        let name = format!("v{}", self.work.lines().count());
+        let (name, expression) = (format!("v{}", self.work.lines().count()), self.at_place(expression));
         let _ = writeln!(self.work, "    const Octet {name} = {expression};");
         name
     }
@@ -73,6 +89,7 @@ impl Statements {
 pub struct Writer<'a, 'm> {
     memory: &'a mut Reservations<'m>,
     program: &'a Program,
+    dataflow: &'a Dataflow<'a>,
     orders: &'a Orders,
     inputs: &'a ChainInputs,
     /// The parameters' declarations, each after a comma.
@@ -84,27 +101,30 @@ impl<'a, 'm> Writer<'a, 'm> {
     pub fn new(
         memory: &'a mut Reservations<'m>,
         program: &'a Program,
+        dataflow: &'a Dataflow<'a>,
         orders: &'a Orders,
         inputs: &'a ChainInputs,
     ) -> Self {
-        Self { memory, program, orders, inputs, signature: String::new(), operands: Vec::new() }
+        Self { memory, program, dataflow, orders, inputs, signature: String::new(), operands: Vec::new() }
     }
 
     pub fn chain(&mut self, chain: &Chain) -> Statements {
         let mut code = Statements::default();
-        for &value in &chain.nodes {
-            let expression = match self.inputs.convolutions.get(&value) {
-                Some(columns) => self.convolution(&mut code, columns),
-                None => self.expression(&mut code, value),
-            };
-            let variable = code.octet(&expression);
-            code.variables.insert(value, variable);
-        }
+        chain.nodes.iter().for_each(|&value| self.compute(&mut code, value));
         for sink in &chain.sinks {
             let statement = self.store(&mut code, sink);
             let _ = writeln!(code.work, "    {statement};");
         }
         code
+    }
+
+    fn compute(&mut self, code: &mut Statements, value: Value) {
+        let expression = match self.inputs.convolutions.get(&value) {
+            Some(columns) => self.convolution(code, columns),
+            None => self.expression(code, value),
+        };
+        let variable = code.octet(&expression);
+        code.variables.insert(value, variable);
     }
 
     /// The expression for a thread's octet of `value`.
@@ -118,29 +138,46 @@ impl<'a, 'm> Writer<'a, 'm> {
                 format!("at.combine<{}>(Floats{{{first}, {}, 0}}, {choices}, {places})", experts.active, outputs.stride)
             }
             Op::Norm { input, group, epsilon, weight } => {
-                let NormOrder::Runs { tree, .. } = self.orders.norm(value) else {
-                    unreachable!("the arithmetic's norms are checked beside its constants");
+                let (input, tree) = (self.in_registers(code, *input), self.tree_of(value));
+                let normalised = match self.inputs.norm_factors.get(&value) {
+                    Some(&Floats { first, stride, .. }) => {
+                        let factor = code.load(&format!("load({} + at.row * {stride})", self.read(first)));
+                        format!("EACH({input}.at[i] * {factor})")
+                    }
+                    None => format!("at.normalise<{group}, {tree}>({input}, {})", float_literal(*epsilon)),
                 };
-                let input = self.in_registers(code, *input);
-                let normalised = format!("at.normalise<{group}, {tree}>({input}, {})", float_literal(*epsilon));
                 match weight {
                     Some(weight) => each_pair(&code.octet(&normalised), '*', &self.constant(code, weight)),
                     None => normalised,
                 }
+            }
+            Op::GroupSum { input, group } => {
+                format!("at.sum_group<{group}, {}>({})", self.tree_of(value), self.in_registers(code, *input))
             }
             Op::Activate { input, function } => each_activated(*function, &self.in_registers(code, *input)),
             Op::Add { left, right } => {
                 each_pair(&self.in_registers(code, *left), '+', &self.in_registers(code, *right))
             }
             Op::Mul { left, right } if self.program.node(*right).width != node.width => {
-                let factor = code.load(&format!("at.broadcast({})", self.in_memory(*right)));
-                each_pair(&self.in_registers(code, *left), '*', &factor)
+                let factor = self.scalar(code, *right, "0");
+                format!("EACH({}.at[i] * {factor})", self.in_registers(code, *left))
             }
             Op::Mul { left, right } => {
                 each_pair(&self.in_registers(code, *left), '*', &self.in_registers(code, *right))
             }
             Op::Scale { input, factors } => {
                 each_pair(&self.in_registers(code, *input), '*', &self.constant(code, factors))
+            }
+            Op::Shift { input, offsets } => {
+                each_pair(&self.in_registers(code, *input), '+', &self.constant(code, offsets))
+            }
+            Op::Branch(BranchOp::Mix(mix)) => self.mix(code, mix),
+            Op::Sparse(SparseOp::Pool(pool)) => self.pool(code, pool),
+            Op::Ngram(_) => {
+                let earlier_nodes = self.program.nodes()[..value.0].iter();
+                let earlier: usize = earlier_nodes.map(supplied_stride).sum();
+                let first = format!("step->at<float>(step->supplied.first + {earlier} * step->rows.count)");
+                code.load_octet(&format!("at.read<0>(Floats{{{first}, {}, 0}}, at.row)", supplied_stride(node)))
             }
             Op::Columns { input, start } => {
                 let first_column = self.read(*start);
@@ -189,11 +226,69 @@ impl<'a, 'm> Writer<'a, 'm> {
             | Op::Conv(_)
             | Op::Recur(_)
             | Op::Route(_)
+            | Op::HeadLinear { .. }
+            | Op::Branch(BranchOp::Gates(_))
+            | Op::Sparse(SparseOp::Keep(_) | SparseOp::Choose(_) | SparseOp::Attend(_))
             | Op::Share(_)
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => {
                 unreachable!("{} is lowered before any chain reads it", node.op.name())
             }
         }
+    }
+
+    /// The threads whose sums one tree adds, for a norm or a group's sum.
+    fn tree_of(&self, node: Value) -> usize {
+        let NormOrder::Runs { tree, .. } = self.orders.norm(node) else {
+            unreachable!("the arithmetic's norms are checked beside its constants");
+        };
+        tree
+    }
+
+    /// An expression for the float in one column of the row's `value`.
+    fn scalar(&mut self, code: &mut Statements, value: Value, column: &str) -> String {
+        let path = self.inputs.scalar_path(self.program, value);
+        let loaded =
+            code.load(&format!("{}.one(at.row, {} + {column})", self.in_memory(path.source), path.first_column));
+        path.steps.iter().fold(loaded, |x, step| match *step {
+            ScalarStep::Activate(function) => activation_call(function, &x),
+            ScalarStep::Scale(factor) => format!("({x} * {})", float_literal(factor)),
+        })
+    }
+
+    /// The variable that holds the octet of `value` at another `place` than the thread's own.
+    fn elsewhere(&mut self, code: &mut Statements, value: Value, place: &str) -> String {
+        code.other_place = Some(code.early(place));
+        let own_variables = mem::take(&mut code.variables);
+        for node in self.inputs.octet_path(self.program, self.dataflow, value).nodes {
+            self.compute(code, node);
+        }
+        let variable = self.in_registers(code, value);
+        (code.other_place, code.variables) = (None, own_variables);
+        variable
+    }
+
+    fn mix(&mut self, code: &mut Statements, &Mix { input, weights, from, to }: &Mix) -> String {
+        let width = self.program.node(input).width / from;
+        let mut sum = String::new();
+        for branch in 0..from {
+            let x = self.elsewhere(code, input, &format!("at.in_branch<{from}, {width}>({branch})"));
+            let column = format!("{} + at.column / {width}", branch * to);
+            sum = match (weights.map(|weights| self.scalar(code, weights, &column)), branch) {
+                (None, 0) => format!("{x}.at[i]"),
+                (None, _) => format!("({sum} + {x}.at[i])"),
+                (Some(weight), 0) => format!("{weight} * {x}.at[i]"),
+                (Some(weight), _) => format!("fmaf({weight}, {x}.at[i], {sum})"),
+            };
+        }
+        format!("EACH({sum})")
+    }
+
+    fn pool(&mut self, code: &mut Statements, Pool { cache, offsets }: &Pool) -> String {
+        let (CacheSpec { group, head_width, .. }, state) = (self.program.caches()[cache.0], self.memory.state);
+        let (rows, offsets) = (offsets.len() / head_width, self.memory.weights.constant(offsets));
+        let pages = code.early(&format!("step->segment(step->row(at.row).segment).page_tables[{group}]"));
+        let (first, page_bytes) = (self.read(state.cache(*cache, group)), self.read(state.page_bytes(group)));
+        format!("at.pool<{rows}>(step, {pages}, {first}, {page_bytes}, {})", self.read(offsets))
     }
 
     fn convolution(&mut self, code: &mut Statements, columns: &ConvolvedColumns) -> String {
@@ -231,13 +326,19 @@ impl<'a, 'm> Writer<'a, 'm> {
                 let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
                 format!("at.write_queries<{head_width}, {sharers}>({values}, {to}, {rows})")
             }
-            Sink::Cache { cache, .. } => {
-                let (CacheSpec { group, head_width, .. }, state) = (self.program.caches()[cache.0], self.memory.state);
-                let (first, page_bytes) = (self.written(state.cache(cache, group)), self.read(state.page_bytes(group)));
-                let page = code.early(&format!("{first} + step->row(at.row).pages[{group}] * {page_bytes}"));
-                let position = code.early("step->row(at.row).position");
-                format!("at.write_cache<{head_width}>({values}, {page}, {position})")
-            }
+            Sink::Cache { cache, .. } | Sink::Keys { cache, .. } => self.store_in_cache(code, cache, &values),
+        }
+    }
+
+    fn store_in_cache(&mut self, code: &mut Statements, cache: CacheId, values: &str) -> String {
+        let (CacheSpec { kind, group, head_width, .. }, state) = (self.program.caches()[cache.0], self.memory.state);
+        let (first, page_bytes) = (self.written(state.cache(cache, group)), self.read(state.page_bytes(group)));
+        let page = code.early(&format!("{first} + step->row(at.row).pages[{group}] * {page_bytes}"));
+        let position = code.early("step->row(at.row).position");
+        match kind {
+            CacheKind::Pairs => format!("at.write_cache<{head_width}>({values}, {page}, {position})"),
+            CacheKind::Latent => format!("at.write_latent<{head_width}>({values}, {page}, {position})"),
+            CacheKind::Index { block } => format!("at.write_index<{block}>({values}, {page}, {position})"),
         }
     }
 
