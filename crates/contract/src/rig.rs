@@ -121,7 +121,7 @@ impl Rig {
             table.pages.resize_with(table.pages.len().max(needed), || pool.take());
         }
         let (pages, picks) = (stream.tables.clone(), vec![Pick::default(); picks]);
-        Segment { start, tokens, pages, folded: None, tentative: 0, picks }
+        Segment { start, tokens, pages, picks, ..Segment::default() }
     }
 
     pub fn run(&mut self, segments: Vec<Segment>) -> Result<Logits> {

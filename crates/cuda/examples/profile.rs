@@ -62,6 +62,7 @@ impl Case {
                     .then_some(Folded { slot: stream as u32, kept: 0 }),
                 tentative: if self.rows <= 16 { self.rows - 1 } else { 0 },
                 picks: vec![pick.clone(); if self.rows <= 16 { self.rows } else { 1 }],
+                ..Segment::default()
             }
         };
         Step { transfers: Vec::new(), segments: (0..self.streams).map(segment).collect() }

@@ -86,9 +86,11 @@ impl Encoder {
         let header: &[u32] = bytemuck::cast_slice(std::slice::from_ref(&header));
         self.words[..header.len()].copy_from_slice(header);
 
-        let draws = step.segments.iter().flat_map(|segment| &segment.picks).any(|pick| pick.sampler.temperature != 0.0);
+        let all_picks = || step.segments.iter().flat_map(|segment| &segment.picks);
+        let draws = all_picks().any(|pick| pick.sampler.temperature != 0.0);
+        let reports = all_picks().any(|pick| pick.listed.is_some() || pick.reports_processed());
         let (rows, picks) = (bucket(step.rows()), bucket(step.picks()));
-        StepShape { rows, picks, is_one_row: step.rows() == 1, attention, merges, draws }
+        StepShape { rows, picks, is_one_row: step.rows() == 1, attention, merges, draws, reports }
     }
 
     fn append<T: Pod>(&mut self, records: impl IntoIterator<Item = T>) -> List {
@@ -184,6 +186,7 @@ impl Encoder {
             Some(mask) => self.append(mask.iter().copied()),
             None => List { first: NONE, count: 0 },
         };
+        let listed = self.append(pick.listed.as_deref().unwrap_or_default().iter().copied());
         let sampler = &pick.sampler;
         PickRecord {
             row: row as u32,
@@ -198,6 +201,8 @@ impl Encoder {
             allowed,
             top_logprobs: pick.top_logprobs as u32,
             score: pick.score.unwrap_or(NONE),
+            listed,
+            processed: pick.reports_processed().into(),
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct StepShape {
     pub merges: bool,
     /// Whether some pick is not greedy, so that the draw kernel must run.
     pub draws: bool,
+    /// Whether some pick lists tokens or wants processed logprobs, so that the report kernel must run.
+    pub reports: bool,
 }
 
 /// Which form of the attention kernel a step runs.
@@ -43,7 +45,15 @@ impl StepShape {
     /// The shape that launches every kernel and uses every buffer to the full.
     pub fn largest(limits: &Limits) -> Self {
         let (rows, picks) = (bucket(limits.rows), bucket(limits.picks));
-        Self { rows, picks, is_one_row: false, attention: AttentionMode::MergeInPlace, merges: true, draws: true }
+        Self {
+            rows,
+            picks,
+            is_one_row: false,
+            attention: AttentionMode::MergeInPlace,
+            merges: true,
+            draws: true,
+            reports: true,
+        }
     }
 
     /// Shapes that between them use every kernel that a step within `limits` can.

@@ -26,7 +26,7 @@ pub fn picks_along(request: Request, reply: &[u32], vocabulary: usize) -> Result
         };
         let goes_on = (token as usize) < vocabulary && allows(&allowed, token) && !terms.end_tokens.contains(&token);
         let (sampler, top_logprobs) = (terms.sampler, terms.top_logprobs);
-        picks.push(Pick { sampler, adjustments: adjuster.after(&[]), allowed, top_logprobs, score: None });
+        picks.push(Pick { sampler, adjustments: adjuster.after(&[]), allowed, top_logprobs, ..Pick::default() });
         if !goes_on {
             break;
         }

@@ -186,7 +186,7 @@ impl Stream {
             adjustments: self.adjuster.after(drafts),
             allowed,
             top_logprobs: self.terms.top_logprobs,
-            score: None,
+            ..Pick::default()
         }
     }
 

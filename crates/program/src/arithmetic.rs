@@ -7,7 +7,9 @@
 //! Two orders of adding recur below. A *chain* adds its terms one after another. A *tree* over `n` values, a power of
 //! two, adds neighbours, then neighbouring pairs, and so on; a *halving tree* adds `i` and `i + n / 2` first.
 
-use crate::{BranchOp, DraftOp, FoldSpec, Format, Matrix, Node, Op, PAGE_TOKENS, Program, SparseOp, Value};
+use crate::{
+    AdapterOrder, BranchOp, DraftOp, FoldSpec, Format, Matrix, Node, Op, PAGE_TOKENS, Program, SparseOp, Value,
+};
 
 /// The rules of one family of ids. A released value never changes: other bits need another name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +33,7 @@ pub struct Arithmetic {
     /// A router sums expert `e` into lane `e % router_lanes`, and the lanes by a tree.
     pub router_lanes: usize,
     pub sampler: SamplerOrder,
+    pub adapters: AdapterOrder,
 }
 
 /// Where exponentials, logarithms and rotary angles come from.
@@ -169,6 +172,7 @@ impl Arithmetic {
         recurrence: RecurrenceRule { most_lanes: 1, chains: 1 },
         router_lanes: 1,
         sampler: SamplerOrder { run_tokens: 1024, lanes: 16, neighbours: 1, runs: RunTotal::ChainInF64 },
+        adapters: AdapterOrder::Added,
     };
 
     pub const CUDA_1: Self = Self {
@@ -185,6 +189,7 @@ impl Arithmetic {
         recurrence: RecurrenceRule { most_lanes: 8, chains: 4 },
         router_lanes: 32,
         sampler: SamplerOrder { run_tokens: 4096, lanes: 256, neighbours: 4, runs: RunTotal::Tree(1024) },
+        adapters: AdapterOrder::Continued { down_parts: 16 },
     };
 
     /// The rules behind an id that has been run on its hardware. Other GPUs follow the same orders, but nothing is

@@ -1,6 +1,6 @@
 //! What a device must provide.
 
-use crate::{Arithmetic, Error, PageId, Program, Result, SlotId, Step, StepOutput};
+use crate::{Adapter, AdapterId, Arithmetic, Error, PageId, Program, Result, SlotId, Step, StepOutput};
 
 /// How many steps may be submitted and not yet collected: one running, and the next one ready behind it.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -110,6 +110,15 @@ pub trait Backend: Send + Sync {
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>>;
 }
 
+/// What an executor gives up of its device's memory while it runs no steps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Release {
+    /// Its pages, slots and scratch.
+    State,
+    /// Its weights too, which wait in the host's memory.
+    StateAndWeights,
+}
+
 /// A loaded program and its pools. Steps run in the order submitted.
 pub trait Executor: Send {
     /// Starts a step, and may return before it ends. At most [`STEPS_IN_FLIGHT`] may be waiting to be collected.
@@ -136,6 +145,30 @@ pub trait Executor: Send {
     /// Overwrites a unit with what [`save`](Self::save) gave, after every submitted step. Another length is an error.
     fn restore(&mut self, _unit: StateUnit, _bytes: &[u8]) -> Result<()> {
         Err(Error::Unsupported("restoring state on this back end".to_owned()))
+    }
+
+    /// Loads an adapter for later segments to name, or with `None` frees it, after every submitted step. The program
+    /// must [take adapters](Program::with_adapters). A failure changes nothing.
+    fn set_adapter(&mut self, _id: AdapterId, _adapter: Option<&Adapter>) -> Result<()> {
+        Err(Error::Unsupported("adapters on this back end".to_owned()))
+    }
+
+    /// Frees as much of this as the back end can, with no step in flight. All state and adapters count as lost, and no
+    /// step may follow until [`reclaim`](Self::reclaim). It may be called again, to release more.
+    fn release(&mut self, _what: Release) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes another program's weights after a [`release`](Self::release). They are loaded beside the old ones, which a
+    /// failure leaves as they were. Where that is unsupported or takes too much memory, the caller loads afresh.
+    fn replace_weights(&mut self, _program: &Program, _progress: Progress) -> Result<()> {
+        Err(Error::Unsupported("replacing weights on this back end".to_owned()))
+    }
+
+    /// Ends a [`release`](Self::release). `pools` are those of the load, unless the weights were replaced. After a
+    /// failure it may be tried again.
+    fn reclaim(&mut self, _pools: &Pools) -> Result<()> {
+        Ok(())
     }
 
     /// Whether `submit` returns while the step runs, so that submitting a step ahead hides the host's time.

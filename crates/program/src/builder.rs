@@ -310,6 +310,7 @@ impl Builder {
             selector,
             draft_pass: None,
             origin: None,
+            takes_adapters: false,
         })
     }
 

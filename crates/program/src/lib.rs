@@ -6,6 +6,7 @@
 //!
 //! This crate knows no files, devices or families.
 
+mod adapter;
 mod arena;
 mod arithmetic;
 mod backend;
@@ -28,13 +29,14 @@ mod split;
 mod state;
 mod step;
 
+pub use adapter::{Adapter, AdapterId, AdapterOrder, AdapterTable, LowRank, MAX_ADAPTER_RANK, MAX_ADAPTERS};
 pub use arena::{Lifetime, place_buffers};
 pub use arithmetic::{
     Arithmetic, AttentionOrder, Functions, Multiplier, NormOrder, NormRule, Order, Orders, RecurrenceOrder,
     RecurrenceRule, RunTotal, SamplerOrder, SplitRule,
 };
 pub use backend::{
-    Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, STEPS_IN_FLIGHT, Saturation, StateUnit,
+    Backend, Ceilings, Executor, Footprint, Limits, Pools, Progress, Release, STEPS_IN_FLIGHT, Saturation, StateUnit,
 };
 pub use branches::{BranchOp, Gates, Mix};
 pub use builder::Builder;
@@ -50,7 +52,7 @@ pub use op::{
     Activation, Attend, CacheId, Conv, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op, Recur, RecurRule, Rotary,
     Route, RouteScore, Value,
 };
-pub use pick::{Adjustment, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
+pub use pick::{Adjustment, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheKind, CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
 pub use share::{Partition, ShareOp};
 pub use sparse::{AttendChosen, Choose, Keep, Pool, Selection, SparseOp};

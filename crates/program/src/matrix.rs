@@ -32,6 +32,15 @@ struct Inner {
     /// The input that each column multiplies, and the same weights with no such order.
     reordered: Option<(Arc<[u32]>, Matrix)>,
     source: Box<dyn MatrixSource>,
+    /// Of a part: the matrix that it was cut from, and how.
+    origin: Option<(Matrix, Cut)>,
+}
+
+/// What a part keeps of a matrix.
+#[derive(Clone)]
+pub(crate) enum Cut {
+    Rows(Vec<Range<usize>>),
+    Columns(Vec<Range<usize>>),
 }
 
 impl Matrix {
@@ -41,7 +50,7 @@ impl Matrix {
         format: Format,
         source: impl MatrixSource + 'static,
     ) -> Result<Self> {
-        Self::checked(name.into(), shape, format, false, Box::new(source))
+        Self::checked(name.into(), shape, format, false, Box::new(source), None)
     }
 
     fn checked(
@@ -50,12 +59,13 @@ impl Matrix {
         format: Format,
         wants_fp8_inputs: bool,
         source: Box<dyn MatrixSource>,
+        origin: Option<(Self, Cut)>,
     ) -> Result<Self> {
         if rows == 0 || columns == 0 {
             return Err(Error::InvalidProgram(format!("{name} is empty")));
         }
         format.check(columns).map_err(|cause| Error::Unsupported(format!("{name}: {cause}")))?;
-        Ok(Self(Arc::new(Inner { name, rows, columns, format, wants_fp8_inputs, reordered: None, source })))
+        Ok(Self(Arc::new(Inner { name, rows, columns, format, wants_fp8_inputs, reordered: None, source, origin })))
     }
 
     /// A matrix held in memory.
@@ -116,7 +126,17 @@ impl Matrix {
     fn copy(&self) -> Inner {
         let Inner { ref name, rows, columns, format, wants_fp8_inputs, ref reordered, .. } = *self.0;
         let source = Box::new(Selection { whole: self.clone(), runs: Vec::from_iter(Some(0..rows)) });
-        Inner { name: name.clone(), rows, columns, format, wants_fp8_inputs, reordered: reordered.clone(), source }
+        let origin = self.0.origin.clone();
+        Inner {
+            name: name.clone(),
+            rows,
+            columns,
+            format,
+            wants_fp8_inputs,
+            reordered: reordered.clone(),
+            source,
+            origin,
+        }
     }
 
     pub fn parameters(&self) -> usize {
@@ -159,7 +179,7 @@ impl Matrix {
             return Err(Error::InvalidProgram(format!("{} has no rows {run:?}", self.name())));
         }
         let shape = [runs.iter().map(Range::len).sum(), self.columns()];
-        let part = self.part(shape, self.format(), Selection { whole: self.clone(), runs })?;
+        let part = self.part(shape, self.format(), Cut::Rows(runs.clone()), Selection { whole: self.clone(), runs })?;
         Ok(self.input_order().map_or(part.clone(), |(order, _)| part.with_input_order(Arc::clone(order))))
     }
 
@@ -188,11 +208,16 @@ impl Matrix {
             return Err(Error::Unsupported(format!("{self:?} cannot be cut at columns {first:?}")));
         };
         let shape = [self.rows(), runs.iter().map(Range::len).sum()];
-        self.part(shape, format, ColumnSelection { whole: self.clone(), runs, format })
+        self.part(shape, format, Cut::Columns(runs.clone()), ColumnSelection { whole: self.clone(), runs, format })
     }
 
-    fn part(&self, shape: [usize; 2], format: Format, source: impl MatrixSource + 'static) -> Result<Self> {
-        Self::checked(self.name().to_owned(), shape, format, self.wants_fp8_inputs(), Box::new(source))
+    fn part(&self, shape: [usize; 2], format: Format, cut: Cut, source: impl MatrixSource + 'static) -> Result<Self> {
+        let origin = Some((self.clone(), cut));
+        Self::checked(self.name().to_owned(), shape, format, self.wants_fp8_inputs(), Box::new(source), origin)
+    }
+
+    pub(crate) fn origin(&self) -> Option<&(Self, Cut)> {
+        self.0.origin.as_ref()
     }
 }
 

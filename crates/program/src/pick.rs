@@ -9,11 +9,13 @@
 //!    and the largest are always admitted.
 //! 3. Take the admitted token with the largest `(x - max x) / temperature + gumbel`; see [`noise_bits`].
 //!
-//! Ties go to the lower id. Logprobs are those of the raw logits, before step 1.
+//! Ties go to the lower id. Logprobs are those of the raw logits, before step 1, unless the pick asks for
+//! [processed](Pick::processed) ones.
 
 use std::sync::Arc;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const MAX_LISTED_TOKENS: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sampler {
@@ -60,13 +62,43 @@ pub struct Pick {
     pub top_logprobs: usize,
     /// A token whose logprob to report as well: the prompt's next, when scoring.
     pub score: Option<u32>,
+    /// Up to [`MAX_LISTED_TOKENS`] tokens to report in place of the likeliest.
+    pub listed: Option<Arc<[u32]>>,
+    /// Whether every logprob, and the order of the likeliest, is that of the distribution which is sampled: `p` over the
+    /// tokens that step 2 admits. Any other token has minus infinity, and is not among the likeliest. At temperature 0
+    /// the pick alone is admitted. Back ends go by [`reports_processed`](Self::reports_processed).
+    pub processed: bool,
+}
+
+impl Pick {
+    /// Whether it asks for processed logprobs, of a distribution that is not the raw one. Where the two are one, so
+    /// are their bits.
+    pub fn reports_processed(&self) -> bool {
+        let Sampler { temperature, top_k, top_p, min_p, .. } = self.sampler;
+        let is_untouched = self.adjustments.is_empty() && self.allowed.is_none();
+        self.processed && !(is_untouched && temperature == 1.0 && top_k == 0 && top_p >= 1.0 && min_p == 0.0)
+    }
+
+    /// All that this pick asks to be told, once `token` is picked. `likeliest` gives at least the first
+    /// [`top_logprobs`](Self::top_logprobs) tokens, if there are so many.
+    pub fn report(&self, token: u32, likeliest: impl FnOnce() -> Vec<u32>, logprob: impl Fn(u32) -> f32) -> Picked {
+        let entry = |token: u32| (token, logprob(token));
+        let top = match &self.listed {
+            Some(listed) => listed.iter().copied().map(entry).collect(),
+            None => {
+                let entries = likeliest().into_iter().take(self.top_logprobs).map(entry);
+                entries.filter(|&(_, logprob)| !self.reports_processed() || logprob > f32::NEG_INFINITY).collect()
+            }
+        };
+        Picked { token, logprob: logprob(token), top, scored: self.score.map(&logprob) }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Picked {
     pub token: u32,
     pub logprob: f32,
-    /// Likeliest first, ties to the lower id.
+    /// Likeliest first, ties to the lower id; or else the [listed](Pick::listed) tokens, in their order.
     pub top: Vec<(u32, f32)>,
     /// The logprob of [`Pick::score`]. A token's logprob has the same bits wherever it is reported.
     pub scored: Option<f32>,

@@ -22,6 +22,7 @@ pub struct Program {
     pub(crate) draft_pass: Option<Box<DraftPass>>,
     /// Present if this is one rank's share of a program.
     pub(crate) origin: Option<Origin>,
+    pub(crate) takes_adapters: bool,
 }
 
 #[derive(Debug, Clone)]

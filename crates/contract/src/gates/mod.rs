@@ -4,6 +4,7 @@ mod accuracy;
 mod drafts;
 mod invariance;
 mod non_finite;
+mod reports;
 mod rounds;
 mod sampler;
 mod state;
@@ -31,6 +32,7 @@ pub fn check(gate: Gate, trial: &mut Trial) -> Checked {
         Gate::Stale => non_finite::stale(trial),
         Gate::Picks => sampler::picks(trial),
         Gate::PickInvariance => sampler::invariance(trial),
+        Gate::Reports => reports::processed_and_listed(trial),
         Gate::DraftAccuracy => drafts::within_bounds(trial),
         Gate::DraftCloseness => drafts::close(trial),
         Gate::DraftRunAhead => drafts::run_ahead(trial),

@@ -91,14 +91,14 @@ fn judge_logprobs(logits: &[f32], pick: &Pick, got: &Picked) -> Result<(), Strin
     Ok(())
 }
 
-fn describe(segment: &Segment) -> String {
+pub fn describe(segment: &Segment) -> String {
     let Pick { sampler, adjustments, allowed, .. } = &segment.picks[0];
     let (row, mask) = (segment.tokens[0], allowed.as_ref().map(|words| words.len()));
     format!("{row:?} at {}, {sampler:?}, {} adjustments, mask words {mask:?}", segment.start, adjustments.len())
 }
 
 /// One step of one-row segments with every mix of settings; fewer where the reference is slow.
-fn requests(trial: &Trial) -> Step {
+pub fn requests(trial: &Trial) -> Step {
     let vocabulary = trial.program.vocabulary();
     let mut random = Random::new(vocabulary as u64);
     let clean = random.tokens((6_000_000 / vocabulary).clamp(24, 120), trial.subject.clean_tokens);
@@ -138,6 +138,7 @@ pub fn random_pick(random: &mut Random, vocabulary: usize) -> Pick {
         allowed: random_mask(random, vocabulary).map(Into::into),
         top_logprobs: random.choose(&[0, 0, 1, 5, MAX_TOP_LOGPROBS]),
         score: (random.below(2) == 0).then(|| random.below(vocabulary) as u32),
+        ..Pick::default()
     }
 }
 

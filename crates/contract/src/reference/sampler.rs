@@ -25,6 +25,25 @@ pub fn pick(logits: &[f32], pick: &Pick, position: usize) -> Result<Option<u32>,
     Ok(clear.then_some(ranked[winner].0))
 }
 
+/// The distribution that a pick samples, as far as rounding leaves it certain.
+pub struct Processed {
+    /// Each token that may be admitted, with the logarithm of its mass, largest first.
+    pub exponents: Vec<(u32, f64)>,
+    /// How many of them surely are.
+    pub certain: usize,
+}
+
+/// `logits` are finite, and `pick` allows some token.
+pub fn processed(logits: &[f32], pick: &Pick) -> Processed {
+    let ranked = ranked(&adjusted(logits, pick));
+    if pick.sampler.temperature == 0.0 {
+        return Processed { exponents: vec![(ranked[0].0, 0.0)], certain: 1 };
+    }
+    let [certain, most] = [-EDGE_SLACK, EDGE_SLACK].map(|slack| admitted(&ranked, &pick.sampler, slack));
+    let exponents = ranked[..most].iter().map(|&(token, x)| (token, exponent(x, &ranked, &pick.sampler))).collect();
+    Processed { exponents, certain }
+}
+
 /// What to subtract from a logit to get its logprob.
 pub fn log_total(logits: &[f32]) -> f64 {
     let largest = f64::from(logits.iter().copied().fold(f32::NEG_INFINITY, f32::max));

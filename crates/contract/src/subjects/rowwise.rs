@@ -153,5 +153,5 @@ fn sampler(vocabulary: usize) -> Subject {
         let logits = s.builder.embed(table(vocabulary, |token| kinds[token % KINDS].clone())?);
         Ok(s.builder.scale(logits, 1.0173))
     };
-    Subject::new(format!("sampler/{vocabulary}"), ops).only(&[Gate::Picks, Gate::PickInvariance])
+    Subject::new(format!("sampler/{vocabulary}"), ops).only(&[Gate::Picks, Gate::PickInvariance, Gate::Reports])
 }

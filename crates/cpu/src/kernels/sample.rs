@@ -4,7 +4,7 @@
 //! admitted, and if not, races again among the tokens above it. Each race discards a random share of the mass that is
 //! left, so about `1 + ln(1 / top_p)` are needed.
 
-use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
+use verbatim_program::{NoPick, Outcome, Pick, Sampler, noise_bits};
 
 use super::Frame;
 use super::math::{all_finite, exp, largest};
@@ -40,6 +40,9 @@ fn pick(vectors: Vectors, logits: &[f32], pick: &Pick, position: u32) -> Outcome
         return Err(NoPick::NonFinite);
     }
     let padded = logits.len().next_multiple_of(NOISE_TOKENS);
+    if pick.reports_processed() {
+        return with_scratch(3 * padded, |scratch| pick_processed(vectors, logits, pick, position, scratch));
+    }
     let peak = vectorised!(vectors, v => largest(v, logits, f32::MIN));
     let log_total = libm::log(vectorised!(vectors, v => total_mass(v, logits, peak))) as f32;
     let logprob = |token: u32| logits[token as usize] - peak - log_total;
@@ -49,11 +52,28 @@ fn pick(vectors: Vectors, logits: &[f32], pick: &Pick, position: u32) -> Outcome
         with_scratch(3 * padded, |scratch| {
             let (adjusted, scratch) = scratch.split_at_mut(padded);
             adjust(logits, pick, adjusted);
-            choose(vectors, adjusted, &pick.sampler, position, scratch)
+            choose(vectors, adjusted, &pick.sampler, position, scratch).map(|(token, _)| token)
         })?
     };
-    let top = likeliest(vectors, logits, pick.top_logprobs).into_iter().map(|token| (token, logprob(token))).collect();
-    Ok(Picked { token, logprob: logprob(token), top, scored: pick.score.map(logprob) })
+    Ok(pick.report(token, || likeliest(vectors, logits, pick.top_logprobs), logprob))
+}
+
+/// A pick with the logprobs of the distribution that it was drawn from. `scratch` is three padded rows.
+fn pick_processed(vectors: Vectors, logits: &[f32], pick: &Pick, position: u32, scratch: &mut [f32]) -> Outcome {
+    let (adjusted, scratch) = scratch.split_at_mut(scratch.len() / 3);
+    adjust(logits, pick, adjusted);
+    let (winner, race) = choose(vectors, adjusted, &pick.sampler, position, scratch)?;
+    let Some(mut race) = race else {
+        return Ok(pick.report(winner, || vec![winner], |token| if token == winner { 0.0 } else { f32::NEG_INFINITY }));
+    };
+    let edge = race.edge(vectors);
+    race.drop_unadmitted(edge);
+    let log_total = libm::log(vectorised!(vectors, v => race.mass_above(v, edge))) as f32;
+    let logprob = |token: u32| match race.is_admitted(token as usize, edge) {
+        true => (race.logits[token as usize] - race.peak) / race.temperature - log_total,
+        false => f32::NEG_INFINITY,
+    };
+    Ok(pick.report(winner, || likeliest(vectors, race.logits, pick.top_logprobs), logprob))
 }
 
 /// The sum of `exp(logit - peak)`.
@@ -120,33 +140,33 @@ pub(super) fn likeliest(vectors: Vectors, logits: &[f32], count: usize) -> Vec<u
     found
 }
 
-fn choose(
+/// The token, and the race that it won unless it had no rival.
+fn choose<'a>(
     vectors: Vectors,
-    logits: &[f32],
+    logits: &'a [f32],
     sampler: &Sampler,
     position: u32,
-    scratch: &mut [f32],
-) -> Result<u32, NoPick> {
+    scratch: &'a mut [f32],
+) -> Result<(u32, Option<Race<'a>>), NoPick> {
     let top_k = Some(sampler.top_k as usize).filter(|&k| sampler.temperature > 0.0 && k > 0 && k < logits.len());
     let leaders = likeliest(vectors, logits, top_k.unwrap_or(1));
     let (Some(&first), Some(&last)) = (leaders.first(), leaders.last()) else { return Err(NoPick::NothingAllowed) };
     let peak = logits[first as usize];
     if sampler.temperature == 0.0 || peak == f32::INFINITY {
-        return Ok(first);
+        return Ok((first, None));
     }
     let (masses, draws) = scratch.split_at_mut(logits.len());
-    let mut race = Race { logits, masses, draws, peak, temperature: sampler.temperature };
     // Only tokens above the floor take part.
     let mut floor = if top_k.is_some() { logits[last as usize].next_down() } else { f32::NEG_INFINITY };
+    let Sampler { temperature, top_p, min_p, .. } = *sampler;
+    let mut race = Race { logits, masses, draws, peak, temperature, first_floor: floor, min_p, nucleus: None };
     vectorised!(vectors, v => race.prepare(v, floor, sampler, position));
-    let mass_above = |logit: f32| vectorised!(vectors, v => race.mass_above(v, logit));
-    let nucleus = (sampler.top_p < 1.0).then(|| f64::from(sampler.top_p) * mass_above(floor));
+    race.nucleus = (top_p < 1.0).then(|| f64::from(top_p) * vectorised!(vectors, v => race.mass_above(v, floor)));
     loop {
         let winner = vectorised!(vectors, v => race.winner(v, floor, first as usize));
         floor = logits[winner];
-        if floor == peak || race.masses[winner] >= sampler.min_p && nucleus.is_none_or(|mass| mass_above(floor) < mass)
-        {
-            return Ok(winner as u32);
+        if floor == peak || race.masses[winner] >= min_p && race.is_in_nucleus(vectors, floor) {
+            return Ok((winner as u32, Some(race)));
         }
     }
 }
@@ -160,9 +180,46 @@ struct Race<'a> {
     draws: &'a mut [f32],
     peak: f32,
     temperature: f32,
+    /// Top-k admits the logits above this.
+    first_floor: f32,
+    min_p: f32,
+    /// The mass that top-p keeps, if it is on.
+    nucleus: Option<f64>,
 }
 
 impl Race<'_> {
+    fn is_in_nucleus(&self, vectors: Vectors, logit: f32) -> bool {
+        self.nucleus.is_none_or(|mass| vectorised!(vectors, v => self.mass_above(v, logit)) < mass)
+    }
+
+    /// Top-k and top-p admit just the logits above this. It is found by bisection over the floats, in their order.
+    fn edge(&self, vectors: Vectors) -> f32 {
+        if self.nucleus.is_none() {
+            return self.first_floor;
+        }
+        // This turns the bits of floats into integers of the same order, and back.
+        let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+        let float = |key: i32| f32::from_bits(ordered(key) as u32);
+        let [mut outside, mut inside] = [self.first_floor, self.peak].map(|logit| ordered(logit.to_bits() as i32));
+        while outside + 1 < inside {
+            let middle = outside.midpoint(inside);
+            if self.is_in_nucleus(vectors, float(middle)) { inside = middle } else { outside = middle }
+        }
+        // The two zeros are equal, and have different keys.
+        float(outside).min(self.peak.next_down())
+    }
+
+    fn is_admitted(&self, token: usize, edge: f32) -> bool {
+        self.logits[token] == self.peak || self.logits[token] > edge && self.masses[token] >= self.min_p
+    }
+
+    /// Takes away the mass of each token that is not admitted.
+    fn drop_unadmitted(&mut self, edge: f32) {
+        for token in 0..self.logits.len() {
+            self.masses[token] = if self.is_admitted(token, edge) { self.masses[token] } else { 0.0 };
+        }
+    }
+
     #[inline(always)]
     fn prepare<V: Simd>(&mut self, v: V, floor: f32, sampler: &Sampler, position: u32) {
         let groups = self.logits.chunks(NOISE_TOKENS).zip(self.masses.chunks_mut(NOISE_TOKENS));

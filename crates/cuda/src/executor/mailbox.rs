@@ -21,10 +21,13 @@ pub struct Mailbox {
 }
 
 /// The parts of its record that a pick asked for. The rest are stale.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Wanted {
     top_logprobs: usize,
     scored: bool,
+    listed: Option<Arc<[u32]>>,
+    /// Whether the likeliest end at the first token that cannot be drawn.
+    is_processed: bool,
 }
 
 impl Mailbox {
@@ -51,9 +54,14 @@ impl Mailbox {
     /// Notes what the picks of `step`, which `program` will run, want back.
     pub fn expect(&mut self, program: &Program, step: &Step) {
         let wanted = |pick: &Pick| match program.selector() {
-            // A selector reports neither.
-            Some(_) => Wanted { top_logprobs: 0, scored: false },
-            None => Wanted { top_logprobs: pick.top_logprobs.min(program.vocabulary()), scored: pick.score.is_some() },
+            // A selector reports none of them.
+            Some(_) => Wanted::default(),
+            None => Wanted {
+                top_logprobs: pick.top_logprobs.min(program.vocabulary()),
+                scored: pick.score.is_some(),
+                listed: pick.listed.clone(),
+                is_processed: pick.reports_processed(),
+            },
         };
         self.pick_counts = step.pick_counts();
         self.wanted.clear();
@@ -83,17 +91,21 @@ impl Mailbox {
         self.done.wait()?;
         // SAFETY: the only step that writes to this mailbox has ended.
         let records: &[OutcomeRecord] = bytemuck::cast_slice(unsafe { self.outcomes.words() });
-        let outcomes = records.iter().zip(&self.wanted).map(|(record, &wanted)| outcome(record, wanted));
+        let outcomes = records.iter().zip(&self.wanted).map(|(record, wanted)| outcome(record, wanted));
         Ok(StepOutput::new(&self.pick_counts, outcomes))
     }
 }
 
-fn outcome(record: &OutcomeRecord, wanted: Wanted) -> Outcome {
+fn outcome(record: &OutcomeRecord, wanted: &Wanted) -> Outcome {
+    let likeliest = record.top_tokens.iter().copied().zip(record.top_logprobs).take(wanted.top_logprobs);
     match record.status {
         PICKED => Ok(Picked {
             token: record.token,
             logprob: record.logprob,
-            top: record.top_tokens.into_iter().zip(record.top_logprobs).take(wanted.top_logprobs).collect(),
+            top: match &wanted.listed {
+                Some(listed) => listed.iter().copied().zip(record.listed).collect(),
+                None => likeliest.filter(|&(_, logprob)| !wanted.is_processed || logprob > f32::NEG_INFINITY).collect(),
+            },
             scored: wanted.scored.then_some(record.scored),
         }),
         NON_FINITE => Err(NoPick::NonFinite),

@@ -39,6 +39,7 @@ pub const DISPATCH: KernelEntry<DispatchArguments> = entry("route.cu", "dispatch
 pub const SURVEY: KernelEntry<SampleArguments> = entry("sample.cu", "survey");
 pub const DRAW: KernelEntry<SampleArguments> = entry("sample.cu", "draw");
 pub const DECIDE: KernelEntry<SampleArguments> = entry("sample.cu", "decide");
+pub const REPORT: KernelEntry<SampleArguments> = entry("report.cu", "report");
 pub const NOMINATE: KernelEntry<NominateArguments> = entry("select.cu", "nominate");
 pub const WALK: KernelEntry<WalkArguments> = entry("select.cu", "walk");
 pub const READ_MEMORY: KernelEntry<ReadMemoryArguments> = entry("ceilings.cu", "read_memory");

@@ -32,6 +32,7 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "picking.cuh",
         "product.cu",
         "recur.cu",
+        "report.cu",
         "ring.cuh",
         "route.cu",
         "rowwise.cuh",

@@ -3,7 +3,7 @@
 //! A step reaches the device as one array of 32-bit *words*: a [`StepHeader`], and then the lists that it names.
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{MAX_CANDIDATES, MAX_TOP_LOGPROBS};
+use verbatim_program::{MAX_CANDIDATES, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS};
 
 use super::argument::DeviceType;
 
@@ -100,6 +100,10 @@ records! {
         top_logprobs: u32,
         /// A token to score, or `NONE`.
         score: u32,
+        /// Of the tokens whose logprobs are wanted.
+        listed: List,
+        /// One if the logprobs are to be those of the distribution that is sampled.
+        processed: u32,
     }
 
     AdjustmentRecord as Adjustment {
@@ -176,6 +180,8 @@ records! {
         scored: f32,
         top_tokens: [u32; MAX_TOP_LOGPROBS],
         top_logprobs: [f32; MAX_TOP_LOGPROBS],
+        /// The logprob of each listed token.
+        listed: [f32; MAX_LISTED_TOKENS],
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Grid, Launch, LaunchContext, Stage};
 use crate::kernel::argument::{PICKED_TOKENS, Pointer};
 use crate::kernel::constants::{CHUNK, DECIDERS, SURVEYORS, WARP};
 use crate::kernel::entries::{
-    DECIDE, DRAW, KernelEntry, NOMINATE, NominateArguments, SURVEY, SampleArguments, WALK, WalkArguments,
+    DECIDE, DRAW, KernelEntry, NOMINATE, NominateArguments, REPORT, SURVEY, SampleArguments, WALK, WalkArguments,
 };
 use crate::kernel::records::{Nominees, Summary};
 use crate::kernel::source::Defines;
@@ -63,6 +63,9 @@ impl Stage for Sample {
             launches.push(self.launch(DRAW, self.chunk_grid(shape.picks)));
         }
         launches.push(self.launch(DECIDE, Grid::new([shape.picks, 1], DECIDERS)));
+        if shape.reports {
+            launches.push(self.launch(REPORT, Grid::new([shape.picks, 1], DECIDERS)));
+        }
         launches
     }
 }

@@ -43,7 +43,8 @@ impl StreamState {
         let start = self.length + self.tentative;
         self.length += tokens.len() - tentative;
         self.tentative += tentative;
-        let segment = Segment { start, tokens, pages: self.tables.clone(), folded: self.folded, tentative, picks };
+        let pages = self.tables.clone();
+        let segment = Segment { start, tokens, pages, folded: self.folded, tentative, picks, ..Segment::default() };
         // The segment folds in the rows that were kept.
         if let Some(folded) = &mut self.folded {
             folded.kept = 0;
@@ -56,7 +57,7 @@ impl StreamState {
         debug_assert!(start >= self.length);
         let end = start + tokens.len();
         let has_pages = self.tables.iter().all(|table| end <= (table.first + table.pages.len()) * PAGE_TOKENS);
-        has_pages.then(|| Segment { start, tokens, pages: self.tables.clone(), folded: None, tentative: 0, picks })
+        has_pages.then(|| Segment { start, tokens, pages: self.tables.clone(), picks, ..Segment::default() })
     }
 
     /// Keeps the first `rows` tentative rows and forgets the others.

@@ -37,6 +37,7 @@ pub fn write_share(
         folds: writer.folds,
         selector: None,
         draft_pass: None,
+        takes_adapters: whole.takes_adapters,
         origin: Some(Origin { rank, whole: Arc::clone(whole), nodes: writer.origins }),
     })
 }

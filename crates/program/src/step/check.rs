@@ -1,7 +1,7 @@
 //! Refuses a step on which a kernel would leave its buffers, or race with itself.
 
 use super::{Folded, Segment, Step, Token, Transfer};
-use crate::{Error, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, PageGroup, Pick, Pools, Program, Result};
+use crate::{Error, Limits, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, PAGE_TOKENS, PageGroup, Pick, Pools, Program, Result};
 
 macro_rules! require {
     ($holds:expr, $($message:tt)+) => {
@@ -52,6 +52,7 @@ fn check_counts(segment: &Segment, program: &Program, limits: &Limits) -> Result
     require!(segment.tentative <= rows.min(limits.tentative), "{} tentative rows", segment.tentative);
     require!(segment.pages.len() == program.page_groups().len(), "{} page tables", segment.pages.len());
     require!(segment.folded.is_none() == program.folds().is_empty(), "a slot goes with folded state, and only with it");
+    require!(segment.adapter.is_none() || program.takes_adapters(), "the program takes no adapters");
     Ok(())
 }
 
@@ -85,7 +86,10 @@ impl ReadableTokens {
 fn check_pick(pick: &Pick, vocabulary: usize) -> Result<()> {
     require!(pick.top_logprobs <= MAX_TOP_LOGPROBS, "{} top logprobs", pick.top_logprobs);
     require!(pick.adjustments.is_sorted_by(|a, b| a.token < b.token), "adjustments out of order");
-    for token in pick.adjustments.last().map(|adjustment| adjustment.token).into_iter().chain(pick.score) {
+    let listed = pick.listed.as_deref().unwrap_or_default();
+    require!(listed.len() <= MAX_LISTED_TOKENS, "{} listed tokens", listed.len());
+    let last_adjusted = pick.adjustments.last().map(|adjustment| adjustment.token);
+    for token in listed.iter().copied().chain(last_adjusted).chain(pick.score) {
         require!((token as usize) < vocabulary, "token {token} of {vocabulary}");
     }
     let temperature = pick.sampler.temperature;

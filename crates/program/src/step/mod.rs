@@ -4,7 +4,7 @@ mod check;
 
 use std::ops::Range;
 
-use crate::{Outcome, PAGE_TOKENS, Pick};
+use crate::{AdapterId, Outcome, PAGE_TOKENS, Pick};
 
 /// The version of the layout of pages and slots, as [`Executor::save`](crate::Executor::save) gives them. State that
 /// was saved under another version is not read, so any change to [`PAGE_TOKENS`] or to a back end's layout raises it.
@@ -45,6 +45,8 @@ pub struct Segment {
     pub tentative: usize,
     /// One for each of the last `picks.len()` rows.
     pub picks: Vec<Pick>,
+    /// The [loaded](crate::Executor::set_adapter) adapter that changes these rows' products.
+    pub adapter: Option<AdapterId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

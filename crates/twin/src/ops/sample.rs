@@ -1,8 +1,8 @@
-//! Picks and logprobs: `sample.cu` and `picking.cuh`.
+//! Picks and logprobs: `sample.cu`, `report.cu` and `picking.cuh`.
 
 use std::cmp::Reverse;
 
-use verbatim_program::{NoPick, Outcome, Pick, Picked, Sampler, SamplerOrder, noise_bits};
+use verbatim_program::{NoPick, Outcome, Pick, Sampler, SamplerOrder, noise_bits};
 
 use crate::hardware::power_of_two;
 use crate::maths::{dealt_sum, exponential, largest, logarithm, logarithm_1p, ordered, tree_sum};
@@ -19,14 +19,18 @@ pub fn pick(logits: &[f32], pick: &Pick, position: usize, order: SamplerOrder) -
 
     let candidates = candidates(logits, pick);
     let best = candidates.iter().min_by_key(|candidate| candidate.rank()).ok_or(NoPick::NothingAllowed)?;
-    let token = if pick.sampler.temperature == 0.0 {
-        best.token
-    } else {
-        Race::new(pick.sampler, position, best.logit).winner(candidates)
-    };
-    let likeliest = first_ranked(numbered(logits).collect(), pick.top_logprobs);
-    let top = likeliest.iter().map(|candidate| (candidate.token, logprob(candidate.token))).collect();
-    Ok(Picked { token, logprob: logprob(token), top, scored: pick.score.map(logprob) })
+    let race = (pick.sampler.temperature != 0.0).then(|| Race::new(pick.sampler, position, best.logit));
+    let token = race.as_ref().map_or(best.token, |race| race.winner(candidates.clone()));
+    let likeliest = |all| first_ranked(all, pick.top_logprobs).iter().map(|candidate| candidate.token).collect();
+    if !pick.reports_processed() {
+        return Ok(pick.report(token, || likeliest(numbered(logits).collect()), logprob));
+    }
+    let mut logprobs = vec![f32::NEG_INFINITY; logits.len()];
+    match race {
+        None => logprobs[token as usize] = 0.0,
+        Some(race) => race.write_logprobs(&race.admitted(candidates.clone()), &mut logprobs),
+    }
+    Ok(pick.report(token, || likeliest(candidates), |token| logprobs[token as usize]))
 }
 
 /// A run's share of the softmax's sum. It is summed against its own peak, and then rescaled to the row's.
@@ -106,6 +110,37 @@ impl Race {
         let words = noise_bits(self.sampler.seed, self.sampler.choice, self.position, candidate.token / 4);
         let uniform = ((words[candidate.token as usize % 4] as f32 + 0.5) * power_of_two(-32)).min(1f32.next_down());
         self.log_weight(candidate) - logarithm(-logarithm_1p(-uniform))
+    }
+
+    /// The candidates that pass top-k, top-p and min-p.
+    fn admitted(&self, candidates: Vec<Candidate>) -> Vec<Candidate> {
+        let Sampler { top_k, top_p, min_p, .. } = self.sampler;
+        let mut ranked = first_ranked(candidates, usize::MAX);
+        if let Some(&last) = (top_k as usize).checked_sub(1).and_then(|last| ranked.get(last)) {
+            ranked.retain(|candidate| candidate.logit >= last.logit);
+        }
+        let mass_of = |candidates: &[Candidate]| candidates.iter().map(|candidate| self.mass(candidate)).sum::<u64>();
+        let nucleus = f64::from(top_p) * mass_of(&ranked) as f64;
+        let (mut admitted, mut above) = (Vec::new(), 0);
+        for equals in ranked.chunk_by(|a, b| a.logit == b.logit) {
+            if top_p >= 1.0 || above == 0 || (above as f64) < nucleus {
+                admitted.extend(equals);
+            }
+            above += mass_of(equals);
+        }
+        let floor = logarithm(min_p).min(0.0);
+        admitted.retain(|candidate| self.log_weight(candidate) >= floor);
+        admitted
+    }
+
+    /// The total is a sum of integers, in units of 2^-40 of the largest mass.
+    fn write_logprobs(&self, admitted: &[Candidate], logprobs: &mut [f32]) {
+        let mass = |candidate| (exponential(self.log_weight(candidate)) * power_of_two(40)).round_ties_even() as u64;
+        let beside_the_largest = admitted.iter().map(mass).sum::<u64>() - (1 << 40);
+        let log_total = logarithm_1p(beside_the_largest as f32 * power_of_two(-40));
+        for candidate in admitted {
+            logprobs[candidate.token as usize] = (self.log_weight(candidate) + 0.0) - log_total;
+        }
     }
 
     fn winner(&self, mut candidates: Vec<Candidate>) -> u32 {

@@ -29,6 +29,7 @@ fn each_changed_number_moves_a_recorded_hash() {
         recurrence,
         router_lanes,
         sampler,
+        adapters: _,
     } = RULES;
     let (Some(split), NormRule::Runs { columns, widest_tree }) = (split, norm) else { panic!("{RULES:?}") };
     let NormOrder::Runs { columns: gate_columns, tree: gate_tree } = branch_gates else { panic!("{RULES:?}") };

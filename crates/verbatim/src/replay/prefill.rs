@@ -104,8 +104,8 @@ impl<'a> Prefill<'a> {
                 tokens: tokens[start..end].iter().copied().map(Token::Known).collect(),
                 pages: tables.clone(),
                 folded,
-                tentative: 0,
                 picks: picks.by_ref().take(end.saturating_sub(picked_from)).collect(),
+                ..Segment::default()
             });
             self.ends_pass.push(end == tokens.len());
             if end == tokens.len() {

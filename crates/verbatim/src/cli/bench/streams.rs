@@ -29,6 +29,7 @@ impl<'a> Stream<'a> {
             folded: self.has_slot().then_some(Folded { slot: self.slot, kept: 0 }),
             tentative,
             picks,
+            ..Segment::default()
         }
     }
 
