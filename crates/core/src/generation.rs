@@ -163,6 +163,7 @@ impl Generation {
             Failure::Constraint(problem) => Error::invalid(grammar, problem),
             Failure::NoPick(NoPick::NothingAllowed) => Error::invalid(grammar, "allows no token to come next"),
             Failure::ShutDown => Error::Unavailable("the server was shut down before the reply ended".to_owned()),
+            Failure::Rank(_) => Error::Unavailable(failure.to_string()),
             Failure::NoPick(NoPick::NonFinite) | Failure::Engine(_) => Error::Failed(failure.to_string()),
         }
     }

@@ -238,7 +238,7 @@ impl<'a> Lowering<'a> {
 
     fn share(&mut self, op: &ShareOp, output: Value) {
         let sharing = match op {
-            ShareOp::Experts { held, experts } => return self.experts(held, Some((op, experts)), output),
+            ShareOp::Experts { held, hidden } => return self.experts(held, Some((op, hidden)), output),
             ShareOp::Gather { input, columns } => {
                 Sharing::Gather { input: *input, columns: columns.clone(), mailbox: self.mailbox(op, columns, output) }
             }
@@ -258,14 +258,19 @@ impl<'a> Lowering<'a> {
         Mailbox { ranks, sent, received }
     }
 
-    /// In a rank's share, `shared` is the op that holds these `experts`, and its partition of them all.
+    /// In a rank's share, `shared` is the op that holds these `experts`, and its partition of their hidden columns.
     fn experts(&mut self, experts: &Experts, shared: Option<(&ShareOp, &Partition)>, output: Value) {
         let node = self.program.node(output);
         for list in experts.gate.iter().chain([&experts.up]) {
             self.prepare(experts.input, &list[0], node.rows);
         }
-        let (choices, width) = (self.capacity(node.rows) * experts.active, experts.up[0].rows());
-        let hidden = self.temporary(Shape { rows: choices, width });
+        let (choices, width) = (self.capacity(node.rows) * experts.active, experts.down[0].columns());
+        let computed = self.temporary(Shape { rows: choices, width: experts.up[0].rows() });
+        let gathering = shared.map(|(op, columns)| {
+            let (columns, mailbox) = (columns.clone(), self.mailbox(op, columns, output));
+            (Sharing::Gather { input: computed, columns, mailbox }, self.temporary(Shape { rows: choices, width }))
+        });
+        let hidden = gathering.as_ref().map_or(computed, |(_, whole)| *whole);
         let between = BlockKind::of(experts.down[0].format()).map(|kind| Stage {
             work: Work::Quantise { input: hidden, kind },
             output: self.temporary(Shape { rows: choices, width: quantised_width(width) }),
@@ -279,14 +284,13 @@ impl<'a> Lowering<'a> {
             let times =
                 gate.map(|_| Partner { factor: up, bias: biases.map(|own| own.up.clone()), clamp: experts.clamp });
             let (activation, bias) = (Some(experts.activation), biases.map(|own| own.gate.clone()));
-            inward.push(Product { bias, activation, times, ..plain(gate.unwrap_or(up), hidden) });
+            inward.push(Product { bias, activation, times, ..plain(gate.unwrap_or(up), computed) });
             let input = between.as_ref().map_or(hidden, |stage| stage.output);
             let (down, bias) = (Factor { panels: self.panels[down], input }, biases.map(|own| own.down.clone()));
             outward.push(Product { bias, ..plain(down, results) });
         }
-        let shared = shared.map(|(op, partition)| (partition.clone(), self.mailbox(op, partition, output)));
         let (routes, active) = (experts.routes, experts.active);
-        let mixture = Mixture { routes, active, inward, between, outward, shared, output };
+        let mixture = Mixture { routes, active, inward, between, outward, gathering, output };
         self.emit_op(Kernel::Experts { rows: node.rows, mixture }, output);
     }
 

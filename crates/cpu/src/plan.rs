@@ -222,7 +222,7 @@ pub struct Mixture {
     /// Rounds the hidden rows, if the outward matrices take blocks.
     pub between: Option<Stage>,
     pub outward: Vec<Product>,
-    /// In a rank's share, which rank has each expert. The products are then those of this rank's alone.
-    pub shared: Option<(Partition, Mailbox)>,
+    /// In a rank's share, the inward products make only some hidden columns. This gathers them all into its buffer.
+    pub gathering: Option<(Sharing, Value)>,
     pub output: Value,
 }

@@ -6,6 +6,7 @@
 #include "floats.cuh"
 #include "fp8.cuh"
 #include "maths.cuh"
+#include "share.cuh"
 
 template <Move MOVE>
 struct Turn {
@@ -213,6 +214,23 @@ struct Place {
   // Takes each column from the one of `input` that `sources` names, counting from 1. Zero names `missing`.
   METHOD Octet gather(const Floats& input, const Octet& sources, float missing) const {
     return EACH(sources.at[i] == 0.0f ? missing : input.one(row, u32(sources.at[i]) - 1));
+  }
+
+  // A value of which each rank sent the columns up to its end among ENDS, as `rows` rows. Each has room for STRIDE floats
+  // of a row, and uses whole octets.
+  template <u32 STRIDE, u32... ENDS>
+  METHOD auto joined(const float* parcels, u32 rows) const {
+    const auto address = [&](u32 wanted) {
+      const Run run = run_of<ENDS...>(wanted);
+      return parcels + u64(run.rank) * rows * STRIDE + u64(row) * ((run.end - run.start + 7) / 8 * 8) + (wanted - run.start);
+    };
+    if constexpr (are_cut_at<16, ENDS...>()) {
+      return load_octet<MOVE>(address(column));
+    } else if constexpr (are_cut_at<8, ENDS...>()) {
+      return load_octet<Move::BY_HALVES>(address(column));
+    } else {
+      return Loaded<Move::BY_FLOATS>{EACH(load(address(column + i)))};
+    }
   }
 
   // The weighted sum of a row's experts, whose outputs are at `places` among `outputs`' rows.

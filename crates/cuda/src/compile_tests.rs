@@ -31,7 +31,17 @@ fn programs() -> Vec<(String, Program)> {
     folders.sort();
     let load = |folder: &Path| verbatim_models::load(folder, &Default::default()).unwrap().program;
     let models = folders.iter().map(|folder| (folder.display().to_string(), load(folder)));
-    Suite::programs().unwrap().into_iter().chain(models).collect()
+    Suite::programs().unwrap().into_iter().chain(models).chain(shares()).collect()
+}
+
+/// The last of two ranks' shares of each subject that takes two, cut at whole panels, at octets and anywhere.
+fn shares() -> Vec<(String, Program)> {
+    let mut shares = Vec::new();
+    for (name, program) in Suite::programs().unwrap() {
+        let cut = [64, 8, 5].into_iter().filter_map(|tile| program.share(1, 2, tile).ok());
+        shares.extend(cut.map(|share| (format!("a share of {name}"), share)));
+    }
+    shares
 }
 
 /// The arithmetic with the most kernels that this GPU can run.
@@ -67,7 +77,7 @@ fn every_launch_fits_every_architecture() {
 
 #[test]
 fn the_contract_reaches_every_kernel_and_row_op() {
-    let launches = launches(&Suite::programs().unwrap(), &GPUS[1]);
+    let launches = launches(&[Suite::programs().unwrap(), shares()].concat(), &GPUS[1]);
     for (file, text) in FILES.iter().filter(|(file, _)| *file != "ceilings.cu") {
         for declaration in text.split("__global__").skip(1) {
             let before_parameters = declaration.split("_PARAMETERS").next().unwrap();

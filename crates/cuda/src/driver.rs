@@ -41,6 +41,12 @@ pub fn major_version() -> Result<i32> {
     Ok(fetch(0, "reading the driver's version", |out| unsafe { sys::cuDriverGetVersion(out) })? / 1000)
 }
 
+/// The GPUs that `CUDA_VISIBLE_DEVICES` leaves visible. The driver must have been started.
+pub fn gpu_count() -> Result<usize> {
+    // SAFETY: the pointer is to a live value.
+    Ok(fetch(0, "looking for a GPU", |out| unsafe { sys::cuDeviceGetCount(out) })? as usize)
+}
+
 /// A driver handle, which any thread may use.
 struct Handle<T>(*mut T);
 
@@ -49,7 +55,7 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}
 
-/// The first visible GPU and its primary context.
+/// One GPU and its primary context.
 pub struct Gpu {
     pub name: String,
     pub spec: GpuSpec,
@@ -60,14 +66,19 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn open() -> Result<Arc<Self>> {
+    /// `index` counts the GPUs that `CUDA_VISIBLE_DEVICES` leaves visible.
+    pub fn open(index: usize) -> Result<Arc<Self>> {
         if major_version()? < OLDEST_DRIVER {
             return Err(Error::Device(format!("the NVIDIA driver is older than CUDA {OLDEST_DRIVER}")));
         }
         // SAFETY: the library is present, and each call gets pointers to live values of the types that it writes.
         unsafe {
             check(sys::cuInit(0), "looking for a GPU")?;
-            let ordinal = fetch(0, "looking for a GPU", |out| sys::cuDeviceGet(out, 0))?;
+            let count = gpu_count()?;
+            if index >= count {
+                return Err(Error::Unsupported(format!("GPU {index}: the driver sees {count}, numbered from 0")));
+            }
+            let ordinal = fetch(0, "looking for a GPU", |out| sys::cuDeviceGet(out, index as i32))?;
             let mut name = [0u8; 256];
             check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal), "describing the GPU")?;
             let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
@@ -217,6 +228,14 @@ impl Event {
         // SAFETY: the event is live.
         check(unsafe { sys::cuEventSynchronize(self.raw.0) }, "running a step")
     }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        match unsafe { sys::cuEventQuery(self.raw.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check(result, "running a step").map(|()| true),
+        }
+    }
 }
 
 owner!(
@@ -303,6 +322,11 @@ impl Stream {
         check(unsafe { sys::cuStreamSynchronize(self.raw.0) }, "waiting for the GPU")
     }
 
+    /// The handle, for another library to put its work on.
+    pub fn handle(&self) -> *mut c_void {
+        self.raw.0.cast()
+    }
+
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both are live.
         check(unsafe { sys::cuEventRecord(event.raw.0, self.raw.0) }, "marking a step")
@@ -329,6 +353,26 @@ impl Stream {
         let started = unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) };
         check(started, "copying out")?;
         self.wait().map(|()| values)
+    }
+
+    /// Copies from the device, to which `from` is any address.
+    ///
+    /// # Safety
+    /// As many bytes at `from` are live.
+    pub unsafe fn read_at(&self, from: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and the copy is waited for.
+        check(unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.raw.0) }, "copying out")?;
+        self.wait()
+    }
+
+    /// The other way round.
+    ///
+    /// # Safety
+    /// As many bytes at `to` are live.
+    pub unsafe fn write_at(&self, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination, and the copy is waited for.
+        check(unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.raw.0) }, "copying in")?;
+        self.wait()
     }
 
     /// Copies one record of `bytes` to another, in memory that is an array of them.

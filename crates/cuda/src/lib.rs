@@ -13,7 +13,7 @@
 //! | `stage` | The launches of each kind of op, for each shape of step | No |
 //! | `plan`, `lower`, `passes` | A program as a list of stages | No |
 //! | `encode` | A step as the words that kernels read | No |
-//! | `driver`, `nvrtc` | The two libraries that are loaded at run time | For the driver |
+//! | `driver`, `nvrtc`, `nccl` | The libraries that are loaded at run time | For the driver |
 //! | `compile`, `library` | Compiled kernels and their cache; the loaded kernels | To load them |
 //! | `executor` | Gives launches addresses, and replays them as one graph for each shape of step | Yes |
 
@@ -31,6 +31,7 @@ mod kernel;
 mod layout;
 mod library;
 mod lower;
+mod nccl;
 mod nvrtc;
 mod passes;
 mod plan;
@@ -41,33 +42,54 @@ mod stage;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Backend, Ceilings, Error, Executor, Footprint, Limits, NgramReader, Pools, Program, Progress, Result,
+    Arithmetic, Backend, Ceilings, Error, Exchange, Executor, Footprint, Limits, NgramReader, Pools, Program, Progress,
+    RankBackend, Result,
 };
 
 use crate::driver::Gpu;
+use crate::executor::Carrier;
 pub use crate::executor::{CudaExecutor, KernelTime};
 use crate::faults::{FAULTS, Fault};
 use crate::kernel::constants::ARITHMETIC;
+use crate::layout::pack::TILE;
 use crate::library::Library;
+pub use crate::nccl::keep_nccl_on_loopback;
 use crate::passes::Passes;
 use crate::spec::GpuSpec;
 
 /// A planted fault's name, the contract's cases that must catch it, and the back end that has it.
 pub type Control = (&'static str, &'static str, Box<dyn Backend>);
 
-/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible.
+/// One GPU.
 #[derive(Clone)]
 pub struct Cuda {
     library: Arc<Library>,
     arithmetic: Arithmetic,
+    carrier: Carrier,
 }
 
 impl Cuda {
-    /// Fails, saying why, if there is no usable GPU, driver or compiler.
+    /// The first GPU. Fails, saying why, if there is no usable GPU, driver or compiler.
     pub fn new() -> Result<Self> {
-        let gpu = Gpu::open()?;
+        Self::on(0)
+    }
+
+    /// The GPU with this index among those that `CUDA_VISIBLE_DEVICES` leaves visible.
+    pub fn on(index: usize) -> Result<Self> {
+        let gpu = Gpu::open(index)?;
         let spec = gpu.spec;
-        Ok(Self { library: Arc::new(Library::new(gpu, spec, None)?), arithmetic: ARITHMETIC })
+        Ok(Self { library: Arc::new(Library::new(gpu, spec, None)?), arithmetic: ARITHMETIC, carrier: Carrier::Nccl })
+    }
+
+    /// How many GPUs are visible, with this one.
+    pub fn gpu_count(&self) -> Result<usize> {
+        driver::gpu_count()
+    }
+
+    /// The same GPU, as a rank that exchanges through the host's memory and not through NCCL. That is slow, and lets a
+    /// test run several ranks on one GPU in one process.
+    pub fn through_host(&self) -> Self {
+        Self { carrier: Carrier::Host, ..self.clone() }
     }
 
     /// The same GPU with another arithmetic, which rounds inputs to FP8 where a checkpoint asks for that.
@@ -75,7 +97,7 @@ impl Cuda {
         if !self.library.spec.hopper {
             return Err(Error::Unsupported(format!("FP8 inputs on {}: they need an H100 or H200", self.describe())));
         }
-        Ok(Self { library: self.library.clone(), arithmetic: Arithmetic::CUDA_1_FP8 })
+        Ok(Self { arithmetic: Arithmetic::CUDA_1_FP8, ..self.clone() })
     }
 
     /// The same GPU with the instructions that every supported one has. It gives the same bits.
@@ -93,10 +115,7 @@ impl Cuda {
     }
 
     fn variant(&self, spec: GpuSpec, fault: Option<&Fault>) -> Result<Self> {
-        Ok(Self {
-            library: Arc::new(Library::new(self.library.gpu.clone(), spec, fault)?),
-            arithmetic: self.arithmetic,
-        })
+        Ok(Self { library: Arc::new(Library::new(self.library.gpu.clone(), spec, fault)?), ..self.clone() })
     }
 
     /// As [`Backend::load`], with the executor's own type, which can also profile. It reads no n-gram table.
@@ -107,7 +126,7 @@ impl Cuda {
         pools: &Pools,
         progress: Progress,
     ) -> Result<CudaExecutor> {
-        CudaExecutor::load(&self.library, self.arithmetic, program, limits, pools, progress)
+        CudaExecutor::load(&self.library, self.arithmetic, program, None, limits, pools, progress)
     }
 }
 
@@ -143,5 +162,24 @@ impl Backend for Cuda {
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
         Ok(NgramReader::around(self.executor(program, limits, pools, progress)?, program, limits, pools))
+    }
+}
+
+impl RankBackend for Cuda {
+    fn tile_outputs(&self) -> usize {
+        TILE
+    }
+
+    fn load_share(
+        &self,
+        share: &Program,
+        exchange: Arc<dyn Exchange>,
+        limits: &Limits,
+        pools: &Pools,
+        progress: Progress,
+    ) -> Result<Box<dyn Executor>> {
+        let link = Some((exchange, self.carrier));
+        let executor = CudaExecutor::load(&self.library, self.arithmetic, share, link, limits, pools, progress)?;
+        Ok(NgramReader::around(executor, share, limits, pools))
     }
 }

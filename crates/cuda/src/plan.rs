@@ -10,7 +10,7 @@ use crate::layout::scratch::{Floats, ScratchBuffers, ScratchLayout};
 use crate::shape::StepShape;
 use crate::spec::GpuSpec;
 use crate::stage::attention::AttentionKind;
-use crate::stage::{Launch, LaunchContext, Stage};
+use crate::stage::{Command, Launch, LaunchContext, Stage};
 
 /// Everything about a pass that is fixed at load. Nothing here touches a device.
 pub struct LaunchPlan {
@@ -40,8 +40,13 @@ impl Stages {
         self.list.push(Box::new(stage));
     }
 
+    pub fn commands(&self, shape: &StepShape) -> Vec<Command> {
+        self.commands_by_stage(shape).flatten().collect()
+    }
+
     pub fn launches(&self, shape: &StepShape) -> Vec<Launch> {
-        self.launches_by_stage(shape).flatten().collect()
+        let launch = |command| if let Command::Launch(launch) = command { Some(launch) } else { None };
+        self.commands(shape).into_iter().filter_map(launch).collect()
     }
 
     /// Every kernel that a step within `limits` can launch.
@@ -53,25 +58,30 @@ impl Stages {
     /// Places `buffers`. Each lives from the first stage whose arguments name it to the last.
     pub fn place_scratch(&self, buffers: &ScratchBuffers, limits: &Limits) -> ScratchLayout {
         let largest = StepShape::largest(limits);
-        buffers.place(self.launches_by_stage(&largest).map(|launches| buffers_of(&launches)))
+        buffers.place(self.commands_by_stage(&largest).map(|commands| buffers_of(&commands)))
     }
 
-    /// The launches of each stage that has rows in a step of this shape.
-    fn launches_by_stage(&self, shape: &StepShape) -> impl Iterator<Item = Vec<Launch>> {
+    /// The commands of each stage that has rows in a step of this shape.
+    fn commands_by_stage(&self, shape: &StepShape) -> impl Iterator<Item = Vec<Command>> {
         let running = self.list.iter().enumerate().filter(|(_, stage)| shape.count(stage.rows()) > 0);
         running.map(move |(index, stage)| {
             let upcoming = self.list[index + 1..].iter().find_map(|later| later.weight_runs());
-            stage.launches(&LaunchContext { shape, gpu: &self.gpu, upcoming })
+            let launches = stage.launches(&LaunchContext { shape, gpu: &self.gpu, upcoming });
+            launches.into_iter().map(Command::Launch).chain(stage.exchange(shape).map(Command::AllGather)).collect()
         })
     }
 }
 
-/// The scratch buffers that these launches' arguments name.
-fn buffers_of(launches: &[Launch]) -> Vec<BufferId> {
+/// The scratch buffers that these commands name.
+fn buffers_of(commands: &[Command]) -> Vec<BufferId> {
+    let arguments = |command: &Command| match command {
+        Command::Launch(launch) => launch.arguments.clone(),
+        Command::AllGather(gather) => vec![Argument::Pointer(gather.sent), Argument::Pointer(gather.received)],
+    };
     let mut buffers = Vec::new();
-    for argument in launches.iter().flat_map(|launch| &launch.arguments) {
+    for argument in commands.iter().flat_map(arguments) {
         if let Argument::Pointer(Location { region: Region::Scratch(buffer), .. }) = argument {
-            buffers.push(*buffer);
+            buffers.push(buffer);
         }
     }
     buffers

@@ -84,6 +84,11 @@ impl StepShape {
         }
     }
 
+    /// How many of these rows a rank sends to the others, where they need not be a whole tile.
+    pub fn sent(&self, rows: RowSet) -> usize {
+        if self.is_one_row { 1 } else { self.count(rows) }
+    }
+
     /// Whether a split product over these rows leaves the parts of its sums for its reader to add.
     pub fn leaves_parts(&self, rows: RowSet) -> bool {
         self.count(rows) <= MOST_SPLIT_ROWS

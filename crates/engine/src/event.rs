@@ -63,6 +63,9 @@ pub enum Failure {
     /// The device failed, or the engine or a constraint panicked.
     #[error("the engine failed: {0}")]
     Engine(String),
+    /// One of the model's ranks failed, hung or went away.
+    #[error("the model has lost a rank: {0}")]
+    Rank(String),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -72,6 +72,11 @@ impl MemoryPlan {
     pub fn total_bytes(&self) -> usize {
         self.weight_bytes + self.scratch_bytes + self.pool_bytes
     }
+
+    /// What the target is loaded with, and then a small model that drafts.
+    pub fn loads(&self) -> impl Iterator<Item = (&Limits, &Pools)> {
+        self.models.iter().map(|model| (&model.limits, &model.pools))
+    }
 }
 
 /// What [`Engine::start`](crate::Engine::start) would allocate. It reads no weights.

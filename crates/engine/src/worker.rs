@@ -99,8 +99,9 @@ impl Worker {
     pub fn run(mut self) {
         match catch_unwind(AssertUnwindSafe(|| self.serve())) {
             Ok(Ok(())) => self.stop(),
-            Ok(Err(error)) => self.die(error.to_string()),
-            Err(_) => self.die("the engine thread panicked".to_owned()),
+            Ok(Err(verbatim_program::Error::Rank(cause))) => self.die(cause, Failure::Rank),
+            Ok(Err(error)) => self.die(error.to_string(), Failure::Engine),
+            Err(_) => self.die("the engine thread panicked".to_owned(), Failure::Engine),
         }
     }
 
@@ -112,10 +113,10 @@ impl Worker {
         }
     }
 
-    fn die(&mut self, cause: String) {
+    fn die(&mut self, cause: String, failure: fn(String) -> Failure) {
         tracing::error!("the engine stopped: {cause}");
         lock(&self.shared).health = Health::Dead(cause.clone());
-        self.fail_everyone(&Failure::Engine(cause));
+        self.fail_everyone(&failure(cause));
     }
 
     /// Runs turns until it has drained, or its deadline has passed.

@@ -1,12 +1,14 @@
 //! What a device must provide.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Adapter, AdapterId, Arithmetic, Error, PageId, Program, Result, SlotId, Step, StepOutput};
 
 /// How many steps may be submitted and not yet collected: one running, and the next one ready behind it.
 pub const STEPS_IN_FLIGHT: usize = 2;
 
 /// The largest step that an executor must run. Limits size buffers; they never change a bit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub rows: usize,
     pub picks: usize,
@@ -18,7 +20,7 @@ pub struct Limits {
 }
 
 /// How much stream state an executor holds. The caller decides who uses each page and slot.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pools {
     /// For each of the program's page groups.
     pub pages: Vec<usize>,
@@ -44,7 +46,7 @@ impl Footprint {
 }
 
 /// A page in every cache of a group, or a slot with its journal: what a [`Transfer`](crate::Transfer) copies.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum StateUnit {
     Page { group: usize, page: PageId },
     Slot(SlotId),
@@ -111,7 +113,7 @@ pub trait Backend: Send + Sync {
 }
 
 /// What an executor gives up of its device's memory while it runs no steps.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Release {
     /// Its pages, slots and scratch.
     State,

@@ -1,7 +1,7 @@
 //! What every back end asks of a program while it lowers it: who reads each value, which products share an input, and
 //! which of them gate each other. Each back end then fuses those that its kernels can.
 
-use crate::{Activation, Matrix, Op, Program, Value, Vector};
+use crate::{Activation, Matrix, Op, Program, ShareOp, Value, Vector};
 
 /// One pass's nodes, seen from their readers.
 pub struct Dataflow<'a> {
@@ -63,9 +63,13 @@ impl<'a> Dataflow<'a> {
         Some((reader, function))
     }
 
-    /// Whether `reader` multiplies `value` by a matrix.
+    /// Whether `reader` multiplies `value` by a matrix, or gathers it from all ranks only for that.
     pub fn multiplies(&self, reader: Value, value: Value) -> bool {
-        self.program.node(reader).op.multiplied_input() == Some(value)
+        let op = &self.program.node(reader).op;
+        if let Op::Share(ShareOp::Gather { .. }) = op {
+            return self.feeds_only_products(reader);
+        }
+        op.multiplied_input() == Some(value)
     }
 
     /// Whether `value` is needed only as the input of matrices, and so only in the form that they take.

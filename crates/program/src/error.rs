@@ -1,5 +1,7 @@
+use serde::{Deserialize, Serialize};
+
 /// Why a program could not be built, loaded or run.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     /// Shapes that do not fit together.
     #[error("invalid model: {0}")]
@@ -20,6 +22,9 @@ pub enum Error {
     /// The device or its compiler failed. The executor is no longer usable.
     #[error("{0}")]
     Device(String),
+    /// Ranks cannot meet, or one has failed, hung or gone. Their executors are no longer usable.
+    #[error("{0}")]
+    Rank(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::{Backend, Executor, Limits, Pools, Program, Progress, Result};
 
-/// One rank's link to all the others. It only copies bytes, so it cannot change a bit.
+/// One rank's link to all the others, through the hosts' memory. It only copies bytes, so it cannot change a bit.
+/// Devices that have a faster way to each other use it only to agree on that.
 pub trait Exchange: Send + Sync {
     /// Fills `received` with what every rank `sent`, in order of rank. All ranks make the same calls in the same order,
     /// and in each call send as many bytes as each other.
@@ -14,6 +15,9 @@ pub trait Exchange: Send + Sync {
 
     /// Makes every rank's calls fail from now on, those that are waiting too. They report the first `cause` given.
     fn abort(&self, cause: &str);
+
+    /// Fails if the exchange has been aborted. A rank that waits for the others by other means asks this meanwhile.
+    fn check(&self) -> Result<()>;
 }
 
 /// A back end that runs the shares that [`Program::split`] makes. Its [`footprint`](Backend::footprint) takes them too.

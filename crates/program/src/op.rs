@@ -222,7 +222,7 @@ pub enum RouteScore {
 
 /// `sum_e routes[e] * down_e(hidden_e)`, in ascending order over the experts whose route is not zero, where `hidden_e`
 /// is `activation(gate_e x) * up_e x`, or `activation(up_e x)` with no gates.
-/// All matrices of one list have one shape and one format.
+/// All matrices of one list have one shape and one format. In a rank's share, `down` may have only some of its rows.
 #[derive(Debug, Clone)]
 pub struct Experts {
     pub input: Value,

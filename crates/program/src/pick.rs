@@ -14,10 +14,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub const MAX_TOP_LOGPROBS: usize = 20;
 pub const MAX_LISTED_TOKENS: usize = 128;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Sampler {
     /// 0 is greedy.
     pub temperature: f32,
@@ -44,25 +46,27 @@ impl Default for Sampler {
 
 /// Penalties and bias for one token: a positive logit is divided by `repetition` and any other multiplied by it, and
 /// then `offset` is added.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Adjustment {
     pub token: u32,
     pub repetition: f32,
     pub offset: f32,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pick {
     pub sampler: Sampler,
     /// In strictly ascending order of token.
     pub adjustments: Vec<Adjustment>,
     /// Bit `t % 32` of word `t / 32` allows token `t`. Tokens past the end are not allowed.
+    #[serde(with = "shared_words")]
     pub allowed: Option<Arc<[u32]>>,
     /// How many of the likeliest tokens to report, up to [`MAX_TOP_LOGPROBS`].
     pub top_logprobs: usize,
     /// A token whose logprob to report as well: the prompt's next, when scoring.
     pub score: Option<u32>,
     /// Up to [`MAX_LISTED_TOKENS`] tokens to report in place of the likeliest.
+    #[serde(with = "shared_words")]
     pub listed: Option<Arc<[u32]>>,
     /// Whether every logprob, and the order of the likeliest, is that of the distribution which is sampled: `p` over the
     /// tokens that step 2 admits. Any other token has minus infinity, and is not among the likeliest. At temperature 0
@@ -94,7 +98,7 @@ impl Pick {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Picked {
     pub token: u32,
     pub logprob: f32,
@@ -105,7 +109,7 @@ pub struct Picked {
 }
 
 /// Why one row has no pick. Other rows are unaffected, and a later [`Token::Picked`](crate::Token) of it is token 0.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum NoPick {
     #[error("the model produced a non-finite logit")]
     NonFinite,
@@ -134,6 +138,21 @@ fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
         key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
     }
     counter
+}
+
+/// Steps go to other ranks' processes, which each get a copy of these words.
+mod shared_words {
+    use std::sync::Arc;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(words: &Option<Arc<[u32]>>, serializer: S) -> Result<S::Ok, S::Error> {
+        words.as_deref().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Arc<[u32]>>, D::Error> {
+        Ok(Option::<Vec<u32>>::deserialize(deserializer)?.map(Arc::from))
+    }
 }
 
 #[cfg(test)]

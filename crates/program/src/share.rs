@@ -15,9 +15,9 @@ pub enum ShareOp {
     /// [`Op::Embed`](crate::Op::Embed), where `table` has only the rows of this rank's `tokens`. The rank that has a
     /// row's token sends its embedding to the others.
     Embed { table: Matrix, tokens: Partition },
-    /// [`Op::Experts`](crate::Op::Experts), where the lists of `held` have only this rank's `experts`. Each rank sends
-    /// its chosen experts' outputs to the others, and then all of them make the whole sum.
-    Experts { held: Experts, experts: Partition },
+    /// [`Op::Experts`](crate::Op::Experts), where each expert's gate and up have only this rank's part of the `hidden`
+    /// columns. The ranks gather each chosen expert's hidden row before they multiply it by their rows of its down.
+    Experts { held: Experts, hidden: Partition },
 }
 
 impl ShareOp {
@@ -44,7 +44,7 @@ impl ShareOp {
             Self::Gather { columns, .. } => columns.largest(),
             Self::Take { .. } => 0,
             Self::Embed { table, .. } => table.columns(),
-            Self::Experts { held, experts } => held.active.min(experts.largest()) * held.down[0].rows(),
+            Self::Experts { held, hidden } => held.active * hidden.largest(),
         }
     }
 }
@@ -99,6 +99,7 @@ impl Partition {
 #[derive(Debug, Clone)]
 pub(crate) struct Origin {
     pub rank: usize,
+    pub ranks: usize,
     pub whole: Arc<Program>,
     /// For each of the share's nodes, the node of `whole` of which it computes all or some, if it does.
     pub nodes: Vec<Option<Value>>,
@@ -108,6 +109,11 @@ impl Program {
     /// The rank whose share this is, or `None` for a whole program.
     pub fn rank(&self) -> Option<usize> {
         self.origin.as_ref().map(|origin| origin.rank)
+    }
+
+    /// How many ranks run the program that this is a share of, or 1 for a whole program.
+    pub fn ranks(&self) -> usize {
+        self.origin.as_ref().map_or(1, |origin| origin.ranks)
     }
 
     /// The node as it was before any split, with the program that it was in.

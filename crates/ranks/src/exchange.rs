@@ -71,7 +71,7 @@ impl ThreadExchange {
             self.meeting.changed.notify_all();
         }
         match &state.abort_cause {
-            Some(cause) => Err(Error::Device(cause.clone())),
+            Some(cause) => Err(Error::Rank(cause.clone())),
             None => Ok(Arc::clone(&state.delivered)),
         }
     }
@@ -83,7 +83,7 @@ impl Exchange for ThreadExchange {
         if parcels.iter().any(|parcel| parcel.len() != sent.len()) || received.len() != parcels.len() * sent.len() {
             let cause = "the ranks are out of step: they sent different numbers of bytes";
             self.abort(cause);
-            return Err(Error::Device(cause.to_owned()));
+            return Err(Error::Rank(cause.to_owned()));
         }
         for (rank, parcel) in parcels.iter().enumerate() {
             received[rank * sent.len()..][..sent.len()].copy_from_slice(parcel);
@@ -94,6 +94,10 @@ impl Exchange for ThreadExchange {
     fn abort(&self, cause: &str) {
         self.state().abort_cause.get_or_insert_with(|| cause.to_owned());
         self.meeting.changed.notify_all();
+    }
+
+    fn check(&self) -> Result<()> {
+        self.state().abort_cause.clone().map_or(Ok(()), |cause| Err(Error::Rank(cause)))
     }
 }
 

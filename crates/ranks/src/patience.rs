@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-const SLICES: u32 = 20;
+/// How long one rank may keep the others waiting. Its requests have then failed well within 30 seconds.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const SLICES: u32 = 20;
 
 /// Calls `wait`, which may block for the time that it is given, until it gives something or `patience` is spent.
 ///

@@ -1,36 +1,55 @@
 //! The only place that names a back end.
 
+use std::env;
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 use verbatim_contract::Control;
 use verbatim_cpu::{Cpu, Isa};
 use verbatim_cuda::Cuda;
-use verbatim_program::{Arithmetic, Backend, Error, Matrix, Program, RankBackend, Saturation};
-use verbatim_ranks::Ranks;
+use verbatim_program::{Arithmetic, Backend, Error, Footprint, Limits, Matrix, Program, RankBackend, Saturation};
+use verbatim_ranks::{Alarm, RankProcesses, Ranks};
 
+use crate::ranks::{self, Opened};
 use crate::{BackendChoice, CpuIsa, DeviceOptions, Precision};
 
 const MAX_RANKS: usize = 64;
-const NO_GPU_RANKS: &str = "--tp above 1 does not run on a GPU; leave it out, or use --backend cpu";
+/// If set, CPU ranks are started as processes, as GPUs' ranks are. That is how tests reach this path with no GPU.
+const PROCESSES_VARIABLE: &str = "VERBATIM_RANK_PROCESSES";
 
 pub enum Device {
     Cpu(Cpu),
     CpuRanks(Ranks),
     Cuda(Cuda),
+    /// This process's `own` device is one rank of several. It loads only after [`meet_ranks`](Self::meet_ranks).
+    Processes {
+        own: Box<Device>,
+        ranks: RankProcesses,
+    },
 }
 
 impl Device {
     pub fn open(options: &DeviceOptions) -> Result<Self> {
-        ensure!(options.backend != BackendChoice::Cuda || options.ranks() == 1, NO_GPU_RANKS);
+        let (count, listed) = (options.ranks(), options.devices.len());
+        ensure!(options.rank < Some(count), "with --tp {count}, --rank is from 0 to {}", count.saturating_sub(1));
+        let local = if options.rank.is_some() { 1 } else { count };
+        ensure!([0, local].contains(&listed), "--devices lists {listed} GPUs, and this command runs ranks on {local}");
+        if count > 1 && ranks::meeting(options)?.address().ip().is_loopback() && options.backend != BackendChoice::Cpu {
+            verbatim_cuda::keep_nccl_on_loopback();
+        }
         let device = Self::choose(options)?;
-        ensure!(!matches!(device, Self::Cuda(_)) || options.ranks() == 1, NO_GPU_RANKS);
-        Ok(device)
+        ensure!(listed == 0 || matches!(device, Self::Cuda(_)), "--devices names GPUs, and the back end is not CUDA");
+        match device {
+            Self::Cpu(_) | Self::Cuda(_) if count != 1 => device.into_one_of(count),
+            device => Ok(device),
+        }
     }
 
     fn choose(options: &DeviceOptions) -> Result<Self> {
         match options.backend {
             BackendChoice::Cpu => Self::cpu(options),
-            BackendChoice::Cuda => Ok(Self::Cuda(Cuda::new().context("cannot use CUDA")?)),
-            BackendChoice::Auto => Cuda::new().map(Self::Cuda).or_else(|cause| {
+            BackendChoice::Cuda => Ok(Self::Cuda(Cuda::on(options.gpu_of(0)).context("cannot use CUDA")?)),
+            BackendChoice::Auto => Cuda::on(options.gpu_of(0)).map(Self::Cuda).or_else(|cause| {
                 if matches!(cause, Error::NoDevice(_)) {
                     tracing::info!("using the CPU: {cause}");
                 } else {
@@ -51,15 +70,68 @@ impl Device {
             CpuIsa::Neon => Some(Isa::Neon),
         };
         let (cpu, count) = (Cpu::new(options.threads, isa)?, options.ranks());
-        ensure!((1..=MAX_RANKS).contains(&count), "--tp takes 1 to {MAX_RANKS} ranks, not {count}");
+        check_count(count)?;
         if count == 1 {
             return Ok(Self::Cpu(cpu));
+        }
+        if options.rank.is_some() || env::var_os(PROCESSES_VARIABLE).is_some() {
+            return Self::Cpu(cpu).into_one_of(count);
         }
         let mut ranks: Vec<Box<dyn RankBackend>> = Vec::new();
         for _ in 0..count {
             ranks.push(Box::new(Cpu::new(Some((cpu.threads() / count).max(1)), isa)?));
         }
         Ok(Self::CpuRanks(Ranks::new(Box::new(cpu), ranks)?))
+    }
+
+    fn into_one_of(self, count: usize) -> Result<Self> {
+        check_count(count)?;
+        Ok(Self::Processes { ranks: RankProcesses::new(self.as_rank()?, count), own: Box::new(self) })
+    }
+
+    /// What runs this process's share.
+    pub fn as_rank(&self) -> Result<Arc<dyn RankBackend>> {
+        match self {
+            Self::Cpu(cpu) => Ok(Arc::new(cpu.clone())),
+            Self::Cuda(cuda) => Ok(Arc::new(cuda.clone())),
+            Self::Processes { own, .. } => own.as_rank(),
+            Self::CpuRanks(_) => bail!("ranks cannot be made of ranks"),
+        }
+    }
+
+    /// Refuses to start more ranks than the machine has GPUs for.
+    pub fn check_gpus_for_ranks(&self, options: &DeviceOptions) -> Result<()> {
+        let Self::Cuda(cuda) = self else { return Ok(()) };
+        let (count, visible) = (options.ranks(), cuda.gpu_count()?);
+        let last = (0..count).map(|rank| options.gpu_of(rank)).max().unwrap_or(0);
+        ensure!(
+            last < visible,
+            "--tp {count} needs GPU {last}, and this machine has {visible}, numbered from 0; for ranks on other machines, \
+             see --rank"
+        );
+        Ok(())
+    }
+
+    /// This device, ready to load `model`. If its ranks are processes, that is once they have all opened the same.
+    pub fn meet_ranks(mut self, model: Opened) -> Result<Self> {
+        if let Self::Processes { own, ranks: processes } = &mut self {
+            ranks::lead(processes, own, model)?;
+        }
+        Ok(self)
+    }
+
+    /// Tells when another rank's process is lost.
+    pub fn alarm(&self) -> Option<Alarm> {
+        if let Self::Processes { ranks, .. } = self { ranks.alarm() } else { None }
+    }
+
+    /// What `program` takes on each rank, in order.
+    pub fn footprints(&self, program: &Program, limits: &Limits) -> Result<Vec<Footprint>> {
+        Ok(match self {
+            Self::CpuRanks(ranks) => ranks.footprints(program, limits)?,
+            Self::Processes { ranks, .. } => ranks.footprints(program, limits)?,
+            device => vec![device.backend().footprint(program, limits)?],
+        })
     }
 
     /// This device with the arithmetic that `precision` gives `program`. Where the checkpoint asks for no rounding, that
@@ -81,6 +153,7 @@ impl Device {
         match self {
             Self::Cpu(_) | Self::CpuRanks(_) => bail!("the cpu back end does not round inputs to FP8"),
             Self::Cuda(cuda) => Ok(Self::Cuda(cuda.with_fp8_inputs()?)),
+            Self::Processes { own, ranks } => own.with_fp8_inputs()?.into_one_of(ranks.count()),
         }
     }
 
@@ -89,6 +162,7 @@ impl Device {
             Self::Cpu(cpu) => cpu,
             Self::CpuRanks(ranks) => ranks,
             Self::Cuda(cuda) => cuda,
+            Self::Processes { ranks, .. } => ranks,
         }
     }
 
@@ -97,6 +171,7 @@ impl Device {
             Self::Cpu(cpu) => Box::new(cpu),
             Self::CpuRanks(ranks) => Box::new(ranks),
             Self::Cuda(cuda) => Box::new(cuda),
+            Self::Processes { ranks, .. } => Box::new(ranks),
         }
     }
 
@@ -104,7 +179,9 @@ impl Device {
     pub fn controls(&self) -> Result<Vec<Control>> {
         Ok(match self {
             Self::Cpu(cpu) => cpu.controls(),
-            Self::CpuRanks(_) => bail!("kernels are checked on one rank; leave out --tp, or name a model"),
+            Self::CpuRanks(_) | Self::Processes { .. } => {
+                bail!("kernels are checked on one rank; leave out --tp, or name a model")
+            }
             Self::Cuda(cuda) => cuda.controls()?,
         })
     }
@@ -115,4 +192,9 @@ impl Device {
             Saturation::HundredsOfRows => verbatim_engine::Options::for_gpu(context),
         }
     }
+}
+
+fn check_count(ranks: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&ranks), "--tp takes 1 to {MAX_RANKS} ranks, not {ranks}");
+    Ok(())
 }

@@ -14,6 +14,7 @@ mod error;
 mod model;
 mod options;
 mod progress;
+mod ranks;
 mod remembered;
 mod replay;
 mod source;
@@ -23,6 +24,8 @@ pub use model::Model;
 pub use options::{
     BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, Precision, WeightOptions,
 };
+#[doc(hidden)] // For the executable.
+pub use ranks::start_ranks_with;
 #[doc(hidden)] // For the fuzzer.
 pub use replay::fuzz_receipts;
 pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};

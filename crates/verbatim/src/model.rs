@@ -8,8 +8,10 @@ use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
 use verbatim_checkpoint::Fetch;
 use verbatim_core::{Profile, Provenance, Reply, Service, Settings};
 use verbatim_engine::{Engine, Facts, RowCheck};
+use verbatim_ranks::Alarm;
 
 use crate::device::Device;
+use crate::ranks::Opened;
 use crate::remembered::{self, ModelFolders, RowCheckMark};
 use crate::source::{Source, Sources};
 use crate::{ErrorKind, Options, Result, digest, progress};
@@ -20,6 +22,8 @@ const REPLY_MEMORY_DIVISOR: usize = 4;
 /// Any number of threads may share one model. Their requests are batched, which changes no reply.
 pub struct Model {
     pub(crate) service: Service,
+    /// Present if other processes run ranks of it.
+    pub(crate) alarm: Option<Alarm>,
 }
 
 impl Model {
@@ -47,6 +51,11 @@ impl Model {
         }
         let (chat, provenance) = read_and_hash(model, &sources.target, options, device.backend().arithmetic())
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
+        let Options { weights, engine, .. } = options;
+        let device = device
+            .meet_ranks(Opened { name: model, sources: &sources, device: &options.device, weights, engine })
+            .map_err(|cause| ErrorKind::Start.of(cause))?;
+        let alarm = device.alarm();
         let engine = start_engine(&device, &sources, options, &provenance.weights_digest)
             .map_err(|cause| ErrorKind::Start.of(cause))?;
         let (facts, model_context) = (engine.facts(), sources.target.model.context);
@@ -58,7 +67,7 @@ impl Model {
         tracing::info!("loaded {model} on {device} in {seconds:.1} s, as {}", profile.fingerprint);
         log_plan(facts, options.engine.context.unwrap_or(model_context));
         let reply_memory = verbatim_host::free_memory().unwrap_or(0) / REPLY_MEMORY_DIVISOR;
-        Ok(Self { service: Service::new(engine, profile)?.with_reply_memory(reply_memory) })
+        Ok(Self { service: Service::new(engine, profile)?.with_reply_memory(reply_memory), alarm })
     }
 
     /// Names the weights and the arithmetic. Equal fingerprints, conversations and settings give equal replies.

@@ -46,14 +46,36 @@ pub struct DeviceOptions {
     /// The CPU's instruction set
     #[arg(long, value_enum, default_value_t, value_name = "ISA")]
     pub cpu_isa: CpuIsa,
-    /// Split the model over N ranks, which share this process and its threads. Only on the CPU [default: 1]
+    /// Split the model over N ranks: a process for each GPU, or on the CPU, threads of this one [default: 1]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub tp: Option<usize>,
+    /// The GPU of each rank that this command runs or starts [default: 0,1,..]
+    #[arg(long, value_name = "N,..", value_parser = count, value_delimiter = ',')]
+    pub devices: Vec<usize>,
+    /// Be only this one of the --tp ranks, which may be on several machines. Rank 0 serves
+    #[arg(long, value_name = "R", value_parser = count, requires = "tp")]
+    pub rank: Option<usize>,
+    /// Rank 0's address. Beyond loopback, all ranks need the same VERBATIM_RANK_KEY [default: 127.0.0.1]
+    #[arg(long, value_name = "HOST", requires = "rank")]
+    pub master: Option<String>,
+    /// The port on which rank 0 waits for the others [default: 29551]
+    #[arg(long, value_name = "P", requires = "rank")]
+    pub master_port: Option<u16>,
 }
 
 impl DeviceOptions {
     pub(crate) fn ranks(&self) -> usize {
         self.tp.unwrap_or(1)
+    }
+
+    /// Whether this process only does what rank 0 tells it.
+    pub(crate) fn is_follower(&self) -> bool {
+        self.rank > Some(0)
+    }
+
+    /// The GPU of one of the ranks that this process runs or starts, counted from its own.
+    pub(crate) fn gpu_of(&self, local_rank: usize) -> usize {
+        self.devices.get(local_rank).copied().unwrap_or(local_rank)
     }
 }
 

@@ -20,16 +20,13 @@ struct Choice {
 }
 
 pub fn run(frame: &Frame, mixture: &Mixture, rows: usize) -> Result<()> {
-    let held = mixture.shared.as_ref().map_or(0..mixture.inward.len(), |(experts, _)| experts.of(frame.link().rank));
     let mut choices = choices(frame, mixture, rows);
     let mut by_expert: Vec<usize> = (0..choices.len()).collect();
-    // Other ranks' experts come last, so that the rows to compute are the first of each buffer.
-    by_expert.sort_by_key(|&index| (!held.contains(&choices[index].expert), choices[index].expert));
-    let computed = choices.iter().filter(|choice| held.contains(&choice.expert)).count();
+    by_expert.sort_by_key(|&index| choices[index].expert);
     let sources: Vec<usize> = by_expert.iter().map(|&index| choices[index].row).collect();
     let (mut groups, mut start) = (Vec::new(), 0);
-    for group in by_expert[..computed].chunk_by(|&a, &b| choices[a].expert == choices[b].expert) {
-        groups.push((choices[group[0]].expert - held.start, start..start + group.len()));
+    for group in by_expert.chunk_by(|&a, &b| choices[a].expert == choices[b].expert) {
+        groups.push((choices[group[0]].expert, start..start + group.len()));
         start += group.len();
     }
     for (place, index) in by_expert.iter().copied().enumerate() {
@@ -39,15 +36,14 @@ pub fn run(frame: &Frame, mixture: &Mixture, rows: usize) -> Result<()> {
     let groups = groups.into_iter();
     let inward = |(expert, rows)| Job { product: &mixture.inward[expert], rows, sources: Some(&sources) };
     product::run(frame, groups.clone().map(inward));
+    if let Some((gather, hidden)) = &mixture.gathering {
+        // Every rank has the same routes, and so the same order of choices.
+        share::run(frame, gather, frame.grid(*hidden), choices.len())?;
+    }
     if let Some(stage) = &mixture.between {
-        rows::run(frame, slice::from_ref(stage), computed);
+        rows::run(frame, slice::from_ref(stage), choices.len());
     }
     product::run(frame, groups.map(|(expert, rows)| Job { product: &mixture.outward[expert], rows, sources: None }));
-    if let Some((experts, mailbox)) = &mixture.shared {
-        // Each rank's results are in order of expert and then of row, on that rank and on every other.
-        let owners: Vec<usize> = by_expert.iter().map(|&index| experts.owner(choices[index].expert)).collect();
-        share::complete_rows(frame, frame.grid(mixture.outward[0].output), &owners, mailbox)?;
-    }
     combine(frame, mixture, &choices, rows);
     Ok(())
 }

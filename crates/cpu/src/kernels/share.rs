@@ -61,7 +61,7 @@ fn gather(frame: &Frame, input: Grid, columns: &Partition, mailbox: &Mailbox, ou
 }
 
 /// Gives every rank the first rows of `grid`, of which each has been written only on the rank that `owners` names.
-pub fn complete_rows(frame: &Frame, grid: Grid, owners: &[usize], mailbox: &Mailbox) -> Result<()> {
+fn complete_rows(frame: &Frame, grid: Grid, owners: &[usize], mailbox: &Mailbox) -> Result<()> {
     let rows_of = |rank: usize| (0..owners.len()).filter(move |&row| owners[row] == rank);
     let (width, most) = (grid.shape.width, (0..mailbox.ranks).map(|rank| rows_of(rank).count()).max().unwrap_or(0));
     let parcels = all_gather(frame, mailbox, most * width, |sent| {

@@ -86,6 +86,11 @@ impl Mailbox {
         stream.record(&self.done)
     }
 
+    /// It passes when the step has ended.
+    pub fn done(&self) -> &Event {
+        &self.done
+    }
+
     /// Waits for the step, and returns the outcomes of each of its segments.
     pub fn receive(&mut self) -> Result<StepOutput> {
         self.done.wait()?;

@@ -4,6 +4,7 @@
 //! Down: `submit` checks the step, encodes it, sends it through an idle [`Mailbox`] and launches the plan's kernels.
 //! Back: `collect` waits for the oldest mailbox and reads its outcomes.
 
+mod link;
 mod mailbox;
 mod memory;
 mod profile;
@@ -13,10 +14,12 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Error, Executor, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
+    Arithmetic, Error, Exchange, Executor, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
     StepOutput, SuppliedRows, TakesRows, Transfer,
 };
 
+pub(crate) use self::link::Carrier;
+use self::link::{Link, Parcel};
 use self::mailbox::Mailbox;
 use self::memory::Allocations;
 pub use self::profile::KernelTime;
@@ -28,10 +31,17 @@ use crate::kernel::argument::Region;
 use crate::library::Library;
 use crate::passes::{Pass, Passes};
 use crate::shape::StepShape;
+use crate::stage::Command;
+
+/// A [`Command`] with its addresses.
+enum Action {
+    Kernel(Call),
+    AllGather(Parcel),
+}
 
 /// The launches for one shape of step. They become a graph when the shape comes a second time.
 struct Recording {
-    calls: Vec<Call>,
+    calls: Vec<Action>,
     graph: Option<Graph>,
 }
 
@@ -40,6 +50,8 @@ pub struct CudaExecutor {
     passes: Passes,
     stream: Stream,
     recordings: HashMap<(Pass, StepShape), Recording>,
+    /// Present if the program is a rank's share.
+    link: Option<Link>,
     encoder: Encoder,
     idle: Vec<Mailbox>,
     /// The oldest first.
@@ -56,14 +68,19 @@ impl CudaExecutor {
         library: &Arc<Library>,
         arithmetic: Arithmetic,
         program: &Program,
+        link: Option<(Arc<dyn Exchange>, Carrier)>,
         limits: &Limits,
         pools: &Pools,
         progress: Progress,
     ) -> Result<Self> {
+        if program.rank().is_some() != link.is_some() {
+            return Err(Error::InvalidProgram("a rank's share goes with an exchange, and only with it".to_owned()));
+        }
         let gpu = &library.gpu;
         let passes = Passes::new(program, arithmetic, limits, &library.spec)?;
         gpu.bind()?;
         let stream = Stream::new(gpu)?;
+        let link = link.map(|(exchange, carrier)| Link::open(gpu, &passes, exchange, carrier)).transpose()?;
         // Before the weights are read, so that too little memory is found at once.
         let memory = Allocations::new(&stream, &passes, pools)?;
         let (weights, compiled) = rayon::join(
@@ -79,6 +96,7 @@ impl CudaExecutor {
             passes,
             stream,
             recordings: HashMap::new(),
+            link,
             encoder: Encoder::default(),
             idle,
             in_flight: VecDeque::new(),
@@ -96,7 +114,7 @@ impl CudaExecutor {
         let launches = self.passes.plan(pass)?.stages.launches(&shape);
         let traces = Memory::zeroed(&self.stream, launches.len() * size_of::<Trace>())?;
         let calls = self.calls(pass, &shape, Some(&traces))?;
-        let graph = self.stream.capture(|| launch_all(&self.stream, &calls))?;
+        let graph = self.stream.capture(|| launch_all(&self.stream, None, &calls))?;
         // SAFETY: as in `launch_all`; the traces are kept until they have been read, after the step.
         unsafe { self.stream.replay(&graph) }?;
         self.end_step()?;
@@ -155,7 +173,7 @@ impl CudaExecutor {
         if needed <= self.memory.step.bytes() {
             return Ok(());
         }
-        self.stream.wait()?;
+        self.wait()?;
         // They hold the old address.
         self.recordings.clear();
         self.memory.step = Memory::zeroed(&self.stream, needed.next_power_of_two())?;
@@ -169,43 +187,72 @@ impl CudaExecutor {
     fn launch(&mut self, pass: Pass, shape: StepShape) -> Result<()> {
         let Some(recording) = self.recordings.get_mut(&(pass, shape)) else {
             let calls = self.calls(pass, &shape, None)?;
-            launch_all(&self.stream, &calls)?;
+            launch_all(&self.stream, self.link.as_ref(), &calls)?;
             // A step may hold nothing but transfers.
             if !calls.is_empty() {
                 self.recordings.insert((pass, shape), Recording { calls, graph: None });
             }
             return Ok(());
         };
+        let (stream, link) = (&self.stream, self.link.as_ref());
+        if link.is_some_and(|link| !link.may_capture) {
+            return launch_all(stream, link, &recording.calls);
+        }
         let graph = match &recording.graph {
             Some(graph) => graph,
-            None => recording.graph.insert(self.stream.capture(|| launch_all(&self.stream, &recording.calls))?),
+            None => recording.graph.insert(stream.capture(|| launch_all(stream, link, &recording.calls))?),
         };
         // SAFETY: as in `launch_all`.
         unsafe { self.stream.replay(graph) }
     }
 
     /// The pass's launches for a shape, with their addresses. `traces` has room for a [`Trace`] of each.
-    fn calls(&self, pass: Pass, shape: &StepShape, traces: Option<&Memory>) -> Result<Vec<Call>> {
+    fn calls(&self, pass: Pass, shape: &StepShape, traces: Option<&Memory>) -> Result<Vec<Action>> {
         let plan = self.passes.plan(pass)?;
         let address = |location| self.memory.address(location, &self.weights, &plan.scratch);
-        let mut calls = Vec::new();
-        for (index, launch) in plan.stages.launches(shape).iter().enumerate() {
+        let (mut calls, mut exchanges) = (Vec::new(), 0);
+        for (index, command) in plan.stages.commands(shape).iter().enumerate() {
+            let launch = match command {
+                Command::Launch(launch) => launch,
+                Command::AllGather(gather) => {
+                    let [sent, received] = [gather.sent, gather.received].map(address);
+                    calls.push(Action::AllGather(Parcel { sent, received, bytes: gather.bytes }));
+                    exchanges += 1;
+                    continue;
+                }
+            };
             let mut call = self.library.call(launch, address)?;
+            let trace = match (calls.last(), &self.link) {
+                (Some(Action::AllGather(_)), Some(link)) => link.trace_after(exchanges),
+                _ => traces.map_or(0, |traces| traces.address(index * size_of::<Trace>(), size_of::<Trace>())),
+            };
             // `STEP_PARAMETERS` in `kernels/common.cuh`.
-            let trace = traces.map_or(0, |traces| traces.address(index * size_of::<Trace>(), size_of::<Trace>()));
             call.arguments.splice(0..0, [Scalar::U64(self.memory.step.address(0, 0)), Scalar::U64(trace)]);
-            // The first kernel must see the whole step.
-            call.overlaps = index > 0 && self.library.spec.has_dependent_launch();
-            calls.push(call);
+            // The first kernel must see the whole step, and one after an exchange all that it brought.
+            call.overlaps = matches!(calls.last(), Some(Action::Kernel(_))) && self.library.spec.has_dependent_launch();
+            calls.push(Action::Kernel(call));
         }
         Ok(calls)
     }
+
+    /// Waits for every submitted step. A share's may never end, so nothing else waits for its stream before this has.
+    fn wait(&self) -> Result<()> {
+        match &self.link {
+            Some(link) => link.wait_for_stream(&self.stream),
+            None => self.stream.wait(),
+        }
+    }
 }
 
-fn launch_all(stream: &Stream, calls: &[Call]) -> Result<()> {
+fn launch_all(stream: &Stream, link: Option<&Link>, calls: &[Action]) -> Result<()> {
     // SAFETY: each kernel's signature was written from its arguments' type, buffers were sized for the limits,
     // `Step::check` bounds every index in the step, and the executor frees no memory before its stream is idle.
-    calls.iter().try_for_each(|call| unsafe { stream.launch(call) })
+    calls.iter().try_for_each(|call| unsafe {
+        match call {
+            Action::Kernel(call) => stream.launch(call),
+            Action::AllGather(parcel) => link.expect("a share is loaded only with a link").all_gather(stream, parcel),
+        }
+    })
 }
 
 impl Executor for CudaExecutor {
@@ -222,6 +269,13 @@ impl Executor for CudaExecutor {
         let Some(mut mailbox) = self.in_flight.pop_front() else {
             return Err(Error::InvalidStep("no step is in flight".to_owned()));
         };
+        if let Some(link) = &self.link
+            && let Err(error) = link.wait_for(mailbox.done())
+        {
+            // The step may still write to it.
+            self.in_flight.push_front(mailbox);
+            return Err(error);
+        }
         let output = mailbox.receive()?;
         self.idle.push(mailbox);
         Ok(output)
@@ -229,6 +283,7 @@ impl Executor for CudaExecutor {
 
     fn logits(&mut self) -> Result<Vec<f32>> {
         self.library.gpu.bind()?;
+        self.wait()?;
         let plan = self.passes.plan(self.last_pass)?;
         let (first, stride) = (plan.logits.first.location, plan.logits.stride);
         let Region::Scratch(buffer) = first.region else { unreachable!("values lie in scratch") };
@@ -243,6 +298,7 @@ impl Executor for CudaExecutor {
     fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {
         self.library.gpu.bind()?;
         let place = self.memory.locate(unit)?;
+        self.wait()?;
         let mut saved = self.stream.read(place.pool, place.offset(), place.bytes)?;
         if let StateUnit::Slot(slot) = unit {
             saved.extend(bytemuck::bytes_of(&self.encoder.slot_counts(slot)));
@@ -253,6 +309,7 @@ impl Executor for CudaExecutor {
     fn restore(&mut self, unit: StateUnit, saved: &[u8]) -> Result<()> {
         self.library.gpu.bind()?;
         let place = self.memory.locate(unit)?;
+        self.wait()?;
         match (unit, saved.split_at_checked(place.bytes)) {
             (StateUnit::Page { .. }, Some((page, []))) => self.stream.write(place.pool, place.offset(), page),
             (StateUnit::Slot(slot), Some((state, counts))) if counts.len() == size_of::<SlotCounts>() => {
@@ -277,6 +334,12 @@ impl TakesRows for CudaExecutor {
 
 impl Drop for CudaExecutor {
     fn drop(&mut self) {
+        // A share's step may be waiting for a rank that has gone. Closing its link ends that, once no graph uses it.
+        if self.link.is_some() && self.library.gpu.bind().is_ok() {
+            let _ = self.wait();
+            self.recordings.clear();
+            self.link.iter_mut().for_each(Link::close);
+        }
         // Kernels may still be using the memory that is about to be freed. If the GPU has failed, none are.
         let _ = self.library.gpu.bind().and_then(|()| self.stream.wait());
     }

@@ -42,6 +42,7 @@ pub const DECIDE: KernelEntry<SampleArguments> = entry("sample.cu", "decide");
 pub const REPORT: KernelEntry<SampleArguments> = entry("report.cu", "report");
 pub const NOMINATE: KernelEntry<NominateArguments> = entry("select.cu", "nominate");
 pub const WALK: KernelEntry<WalkArguments> = entry("select.cu", "walk");
+pub const MOVE_PANELS: KernelEntry<MovePanelsArguments> = entry("share.cu", "move_panels");
 pub const READ_MEMORY: KernelEntry<ReadMemoryArguments> = entry("ceilings.cu", "read_memory");
 pub const ONLY_MULTIPLY: KernelEntry<OnlyMultiplyArguments> = entry("ceilings.cu", "only_multiply");
 
@@ -111,6 +112,9 @@ parameters! {
         output: Pointer<f32> as Written,
         /// Blocks of 64 columns in a row of the table.
         blocks: usize,
+        /// The tokens that the table has. The rows of other tokens are not written.
+        first_token: usize,
+        tokens: usize,
     }
 
     RoundInputsArguments as ROUND_INPUTS_PARAMETERS {
@@ -322,6 +326,19 @@ parameters! {
         successor_codes: Pointer<u8>,
         successor_finishes: Pointer<Finish>,
         picked_tokens: Pointer<u32> as Written,
+    }
+
+    MovePanelsArguments as MOVE_PANELS_PARAMETERS {
+        picked: RowSet,
+        /// Each rank's columns as panels of `from_rows` rows, `parcel_bytes` apart.
+        from: Pointer<u8>,
+        from_rows: usize,
+        parcel_bytes: u64,
+        /// Where each row lies, if not at its own index.
+        from_places: Option<Pointer<u32>>,
+        to: Pointer<u8> as Written,
+        to_rows: usize,
+        to_places: Option<Pointer<u32>>,
     }
 
     ReadMemoryArguments as READ_MEMORY_PARAMETERS {

@@ -38,6 +38,8 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "rowwise.cuh",
         "sample.cu",
         "select.cu",
+        "share.cu",
+        "share.cuh",
         "spans.cuh",
         "table.cuh",
         "tensor.cuh",

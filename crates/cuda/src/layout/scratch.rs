@@ -74,6 +74,12 @@ impl ScratchBuffers {
         Pointer::new(Region::Scratch(BufferId(self.bytes.len() - 1)), 0)
     }
 
+    /// Makes the buffer that `first` starts hold at least `count` elements for each of these rows.
+    pub fn enlarge<T>(&mut self, first: Pointer<T>, rows: RowSet, count: usize) {
+        let Region::Scratch(BufferId(buffer)) = first.location.region else { unreachable!("values lie in scratch") };
+        self.bytes[buffer] = self.bytes[buffer].max(self.most(rows) * count * size_of::<T>());
+    }
+
     /// A new buffer of `count` elements for each of these rows.
     pub fn for_each_row<T>(&mut self, rows: RowSet, count: usize) -> Pointer<T> {
         self.array(self.most(rows) * count)

@@ -6,6 +6,7 @@
 
 mod products;
 mod rows;
+mod shares;
 mod sparse;
 
 use std::collections::{BTreeSet, HashMap};
@@ -128,7 +129,7 @@ impl Lowering<'_, '_> {
                 Ok(())
             }
             &Op::Draft(DraftOp::Carry { input }) => self.run_rowwise(vec![Sink::Carry(input)], &[value]),
-            Op::Share(_) => Err(Error::Unsupported("a rank's share of a model on CUDA".to_owned())),
+            Op::Share(op) => self.share(value, op),
             // These wait until a stage needs their result.
             Op::Norm { .. }
             | Op::Activate { .. }
@@ -279,6 +280,12 @@ impl Lowering<'_, '_> {
 
     /// The experts' products are a stage. The chain that reads their sum adds them up.
     fn experts(&mut self, value: Value, experts: &Experts) -> Result<()> {
+        let stage = self.mixture(value, experts)?;
+        self.stages.push(stage);
+        Ok(())
+    }
+
+    fn mixture(&mut self, value: Value, experts: &Experts) -> Result<Mixture> {
         if let Some(gate) = experts.gate.iter().flatten().find(|gate| gate.format() != experts.up[0].format()) {
             return Err(Error::Unsupported(format!("{gate:?} beside {:?}, on CUDA", experts.up[0])));
         }
@@ -290,8 +297,7 @@ impl Lowering<'_, '_> {
         };
         let stage = Mixture::new(&mut self.memory, self.program.node(value).rows, experts, input, routes);
         self.stored.mixtures.insert(value, stage.outputs);
-        self.stages.push(stage);
-        Ok(())
+        Ok(stage)
     }
 
     /// Adds the stage that picks, and returns the logits that it reads.

@@ -3,13 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use verbatim_program::{BranchOp, DraftOp, Linear, Mix, Op, Result, Value};
+use verbatim_program::{BranchOp, DraftOp, Linear, Mix, Op, Result, ShareOp, Value};
 
 use super::Lowering;
 use crate::kernel::constants::OCTET;
 use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::stage::fp8::RoundInputs;
-use crate::stage::rowwise::chain::{Chain, Sink};
+use crate::stage::rowwise::chain::{Chain, ChainInputs, Sink};
 use crate::stage::rowwise::{Rowwise, WIDEST_CHUNK};
 
 impl Lowering<'_, '_> {
@@ -170,7 +170,8 @@ impl Lowering<'_, '_> {
 
     /// The inputs of which a thread needs just the octet that it writes.
     fn inputs_in_registers(&self, value: Value) -> Vec<Value> {
-        if self.stored.convolutions.contains_key(&value) || self.stored.mixtures.contains_key(&value) {
+        let ChainInputs { convolutions, mixtures, parcels, .. } = &self.stored;
+        if convolutions.contains_key(&value) || mixtures.contains_key(&value) || parcels.contains_key(&value) {
             return Vec::new();
         }
         let node = self.program.node(value);
@@ -194,6 +195,7 @@ impl Lowering<'_, '_> {
             Op::Columns { .. }
             | Op::Reorder { .. }
             | Op::SelectRows { .. }
+            | Op::Share(ShareOp::Take { .. })
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => node.op.inputs(),
             Op::Mul { right, .. } if self.program.node(right).width != node.width => vec![scalar_source(right)],
             Op::Branch(BranchOp::Mix(Mix { input, weights, .. })) => {
@@ -225,7 +227,7 @@ impl Lowering<'_, '_> {
         }
     }
 
-    fn reserve_floats(&mut self, value: Value) -> Floats {
+    pub(super) fn reserve_floats(&mut self, value: Value) -> Floats {
         let node = self.program.node(value);
         self.memory.scratch.floats(node.rows, node.width)
     }

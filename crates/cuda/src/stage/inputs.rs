@@ -15,6 +15,8 @@ use crate::layout::weights::PlacedPack;
 pub struct Embed {
     pack: Pack,
     table: PlacedPack,
+    /// The token of the table's first row. A rank has only some of them.
+    pub first_token: usize,
     pub output: Floats,
 }
 
@@ -27,7 +29,7 @@ impl Embed {
         let pack = Pack::stacked([table.clone()]);
         let table = memory.weights.pack(&pack);
         let output = memory.scratch.floats(RowSet::All, pack.blocks() * TILE);
-        Self { pack, table, output }
+        Self { pack, table, first_token: 0, output }
     }
 }
 
@@ -45,6 +47,8 @@ impl Stage for Embed {
             previous_picks: PICKED_TOKENS,
             output: self.output.first,
             blocks,
+            first_token: self.first_token,
+            tokens: self.pack.members[0].matrix.rows(),
         };
         vec![Launch::new(EMBED, &self.pack.encoding().defines(), grid, arguments)]
     }

@@ -122,11 +122,13 @@ pub struct Mixture {
     /// From the input to the hidden rows, and from those to the outputs.
     inward: Product,
     outward: Product,
+    /// What the first product writes, and what the second reads. They differ only if ranks divide the hidden columns.
+    pub hidden: [Panels; 2],
     pub outputs: ExpertOutputs,
 }
 
 /// The room for `choices` rows sorted by expert, when each expert's rows start where a copy can.
-fn sorted_rows(choices: usize, experts: usize) -> usize {
+pub fn sorted_rows(choices: usize, experts: usize) -> usize {
     let most_padding = (SWIZZLE_ROWS - 1) * choices.min(experts);
     (choices + most_padding).next_multiple_of(SWIZZLE_ROWS)
 }
@@ -152,7 +154,11 @@ impl Mixture {
         let most_rows = sorted_rows(memory.scratch.most(rows) * active, experts);
         let sorted = Panels(memory.scratch.array(most_rows * input_panels * PANEL_ROW_BYTES));
         let hidden = Panels(memory.scratch.array(most_rows * hidden_panels * PANEL_ROW_BYTES));
-        let stride = input_panels * TILE;
+        let computed = match op.up[0].rows() {
+            all if all == op.down[0].columns() => hidden,
+            own => Panels(memory.scratch.array(most_rows * own.div_ceil(TILE) * PANEL_ROW_BYTES)),
+        };
+        let stride = outward.tiles() / experts * TILE;
         let outputs = Floats { first: memory.scratch.array(most_rows * stride), stride, split: false };
         Self {
             rows,
@@ -166,9 +172,10 @@ impl Mixture {
                 inward,
                 rows,
                 sorted.into(),
-                Epilogue::Activated(op.activation, op.clamp, hidden),
+                Epilogue::Activated(op.activation, op.clamp, computed),
             ),
             outward: Product::new(memory.weights, outward, rows, hidden.into(), Epilogue::Sums(outputs)),
+            hidden: [computed, hidden],
             outputs: ExpertOutputs { outputs, routes },
         }
     }

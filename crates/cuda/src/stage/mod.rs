@@ -15,11 +15,12 @@ pub mod product;
 pub mod recurrence;
 pub mod rowwise;
 pub mod sample;
+pub mod share;
 pub mod wide_norm;
 
 use verbatim_program::RowSet;
 
-use crate::kernel::argument::{Argument, Pointer};
+use crate::kernel::argument::{Argument, Location, Pointer};
 use crate::kernel::constants::{WARP, WARPGROUP};
 use crate::kernel::entries::{Arguments, KernelEntry};
 use crate::kernel::source::{Defines, Kernel};
@@ -34,6 +35,11 @@ pub trait Stage: Send + Sync {
     fn rows(&self) -> RowSet;
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch>;
+
+    /// What the ranks send each other after the stage's launches.
+    fn exchange(&self, _shape: &StepShape) -> Option<AllGather> {
+        None
+    }
 
     /// The weights that the stage is sure to stream, for an earlier one to fetch ahead.
     fn weight_runs(&self) -> Option<WeightRuns> {
@@ -67,6 +73,21 @@ pub struct Launch {
     pub grid: Grid,
     /// The kernel's own, which follow the step and the trace.
     pub arguments: Vec<Argument>,
+}
+
+/// Every rank sends a *parcel* of `bytes`, and receives them all, in order of rank.
+#[derive(Debug, Clone, Copy)]
+pub struct AllGather {
+    pub sent: Location,
+    pub received: Location,
+    pub bytes: usize,
+}
+
+/// One thing that a step puts on its stream.
+#[derive(Debug, Clone)]
+pub enum Command {
+    Launch(Launch),
+    AllGather(AllGather),
 }
 
 /// A launch's blocks, and what each of them has.

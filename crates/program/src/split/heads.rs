@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cut::Cut;
-use crate::{FoldSpec, Node, Op, Partition, Program};
+use crate::{Attend, AttendChosen, CacheSpec, DraftOp, FoldSpec, Node, Op, Partition, Program, SparseOp};
 
 /// The heads of an op's output, which read its key heads in equal groups of neighbours.
 #[derive(Debug, Clone, Copy)]
@@ -16,10 +16,12 @@ pub struct Heads {
 
 impl Heads {
     pub fn of(program: &Program, node: &Node) -> Option<Self> {
-        if let Op::Attend(attend) = &node.op {
-            let cache = program.caches()[attend.cache.0];
-            let (keys, width) = (cache.heads, cache.head_width);
-            return Some(Self { outputs: node.width / width, output_width: width, keys, key_width: width });
+        if let Op::Attend(Attend { cache, .. })
+        | Op::Draft(DraftOp::Attend { attend: Attend { cache, .. }, .. })
+        | Op::Sparse(SparseOp::Attend(AttendChosen { cache, .. })) = &node.op
+        {
+            let keys = Self::of_cache(program.caches()[cache.0]);
+            return Some(Self { outputs: node.width / keys.output_width, ..keys });
         }
         let Op::Recur(recur) = &node.op else { return None };
         let FoldSpec::Recur { key_heads, key_width, value_heads, value_width, .. } = program.folds()[recur.fold.0]
@@ -27,6 +29,11 @@ impl Heads {
             unreachable!("the builder gives a recurrence its own kind of state");
         };
         Some(Self { outputs: value_heads, output_width: value_width, keys: key_heads, key_width })
+    }
+
+    /// A cache's heads, as if one output read each.
+    pub fn of_cache(cache: CacheSpec) -> Self {
+        Self { outputs: cache.heads, output_width: cache.head_width, keys: cache.heads, key_width: cache.head_width }
     }
 
     /// A rank's key heads. They depend on no count of outputs, so layers that share a cache agree on them.

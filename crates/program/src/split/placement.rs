@@ -6,7 +6,7 @@
 
 use super::cut::Cut;
 use super::heads::Heads;
-use crate::{Dataflow, Node, Op, Partition, Program, Value};
+use crate::{Dataflow, DraftOp, Keep, Matrix, Node, Op, Partition, Program, SparseOp, Value};
 
 #[derive(Debug, Clone)]
 pub enum Placement {
@@ -34,6 +34,8 @@ impl Placement {
 enum Division {
     /// Not at all. The residual stream is such: every rank has it, so adding to it takes no exchange of its own.
     None,
+    /// Anywhere, but only if it goes into something that is divided. It is not worth an exchange of its own.
+    IfFree,
     Anywhere,
     At(Partition),
 }
@@ -55,7 +57,7 @@ impl Need {
     }
 }
 
-/// A program that has no draft network, and at least as many heads in each op as there are ranks.
+/// One pass, with at least as many heads in each op as there are ranks.
 #[derive(Clone, Copy)]
 pub struct Splitting<'a> {
     pub program: &'a Program,
@@ -68,14 +70,17 @@ impl Splitting<'_> {
     pub fn placements(&self) -> Vec<Placement> {
         let (divisions, count) = (self.divisions(), self.program.nodes().len());
         let (mut needs, mut placements): (Vec<Option<Need>>, _) = (vec![None; count], vec![Placement::Whole; count]);
-        needs[self.program.logits().0] = Some(Need::Whole);
+        let gates = self.program.selector().map(|selector| selector.gates);
+        for output in [self.program.logits()].into_iter().chain(gates) {
+            needs[output.0] = Some(Need::Whole);
+        }
         for (index, node) in self.program.nodes().iter().enumerate().rev() {
             let part = match needs[index].take() {
                 Some(Need::Part(cut)) => self.cut_for(node, cut),
                 Some(Need::Whole) | None => None,
             };
             let gathered = match &divisions[index] {
-                Division::None => None,
+                Division::None | Division::IfFree => None,
                 Division::Anywhere => self.at_tiles(node.width),
                 Division::At(partition) => Some(partition.clone()),
             };
@@ -95,15 +100,25 @@ impl Splitting<'_> {
     /// What a node that is so placed needs of each of its [`Op::inputs`].
     pub fn needs_of(&self, node: &Node, placement: &Placement) -> Vec<Need> {
         let inputs = node.op.inputs();
+        if let Op::Draft(DraftOp::Store { cache, .. }) | Op::Sparse(SparseOp::Keep(Keep { cache, .. })) = node.op {
+            let keys = Heads::of_cache(self.program.caches()[cache.0]).key_columns(self.ranks);
+            return vec![Need::Part(keys); inputs.len()];
+        }
         let Some(cut) = placement.cut() else { return vec![Need::Whole; inputs.len()] };
+        if let Op::Sparse(SparseOp::Attend(_)) = node.op {
+            // All heads share the choice of keys, which every rank makes for itself.
+            return vec![Need::Part(cut), Need::Whole];
+        }
+        if let Op::HeadLinear { weight, heads, .. } = &node.op {
+            return vec![Need::Part(cut.map(|column| column / (node.width / heads) * weight.columns()))];
+        }
         if let Some(heads) = Heads::of(self.program, node) {
             let (keys, one_each) = (heads.key_columns(self.ranks), cut.map(|column| column / heads.output_width));
-            let cuts = match matches!(node.op, Op::Attend(_)) {
-                true => vec![cut, keys.clone(), keys],
-                false => {
-                    let decays = self.program.node(inputs[3]).width / heads.outputs;
-                    vec![keys.clone(), keys, cut, one_each.map(|head| head * decays), one_each]
-                }
+            let cuts = if let Op::Recur(recur) = &node.op {
+                let decays = self.program.node(recur.log_decay).width / heads.outputs;
+                vec![keys.clone(), keys, cut, one_each.map(|head| head * decays), one_each]
+            } else {
+                vec![cut, keys.clone(), keys]
             };
             return cuts.into_iter().take(inputs.len()).map(Need::Part).collect();
         }
@@ -130,23 +145,22 @@ impl Splitting<'_> {
             | Op::Add { .. }
             | Op::Mul { .. }
             | Op::Scale { .. }
+            | Op::Shift { .. }
             | Op::Columns { .. }
             | Op::Conv(_)
+            | Op::Experts(_)
             | Op::SelectRows { .. } => Some(needed),
-            Op::Norm { group, .. } => needed.keeps_groups_of(*group).then_some(needed),
+            Op::Norm { group, .. } | Op::GroupSum { group, .. } => needed.keeps_groups_of(*group).then_some(needed),
             Op::Rope { rotary, .. } => needed.keeps_groups_of(rotary.head_width).then_some(needed),
-            Op::Attend(_) | Op::Recur(_) => {
+            Op::HeadLinear { heads, .. } => needed.keeps_groups_of(node.width / heads).then_some(needed),
+            Op::Attend(_) | Op::Draft(DraftOp::Attend { .. }) | Op::Sparse(SparseOp::Attend(_)) | Op::Recur(_) => {
                 let own = Cut::from(&Heads::of(self.program, node)?.output_columns(self.ranks));
                 own.contains(&needed).then_some(own)
             }
             Op::Embed { .. }
             | Op::Route(_)
-            | Op::Experts(_)
             | Op::Draft(_)
             | Op::Share(_)
-            | Op::HeadLinear { .. }
-            | Op::GroupSum { .. }
-            | Op::Shift { .. }
             | Op::Reorder { .. }
             | Op::Ngram(_)
             | Op::Branch(_)
@@ -161,31 +175,46 @@ impl Splitting<'_> {
         for (value, node) in self.program.values() {
             let of = |input: &Value| divisions[input.0].clone();
             let division = match &node.op {
-                // A router is too small to be worth an exchange.
-                Op::Linear { .. } if dataflow.readers(value).iter().any(is_route) => Division::None,
-                Op::Linear { .. } | Op::Conv(_) => Division::Anywhere,
-                Op::Activate { input, .. } | Op::Scale { input, .. } | Op::SelectRows { input } => of(input),
+                Op::Linear { weight, .. } if self.is_small(weight) || dataflow.readers(value).iter().any(is_route) => {
+                    Division::IfFree
+                }
+                Op::Linear { .. } | Op::Experts(_) => Division::Anywhere,
+                Op::Activate { input, .. }
+                | Op::Scale { input, .. }
+                | Op::Shift { input, .. }
+                | Op::SelectRows { input } => of(input),
+                Op::Conv(conv) => of(&conv.input),
                 Op::Mul { left, right } if !self.is_read_by_column(node, *right) => of(left),
                 Op::Add { left, right } | Op::Mul { left, right } => match (of(left), of(right)) {
                     (Division::None, _) | (_, Division::None) => Division::None,
+                    (Division::IfFree, other) | (other, Division::IfFree) => other,
                     (Division::Anywhere, other) | (other, _) => other,
                 },
                 Op::Columns { input, .. } => match of(input) {
-                    Division::Anywhere => Division::Anywhere,
-                    Division::None | Division::At(_) => Division::None,
+                    Division::At(_) => Division::None,
+                    other @ (Division::None | Division::IfFree | Division::Anywhere) => other,
                 },
-                Op::Norm { input, group, .. } => self.in_groups(of(input), *group, node.width),
-                Op::Rope { input, rotary } => self.in_groups(of(input), rotary.head_width, node.width),
-                Op::Attend(_) | Op::Recur(_) => Heads::of(self.program, node)
-                    .map_or(Division::None, |heads| Division::At(heads.output_columns(self.ranks))),
+                Op::Norm { input, group, .. } | Op::GroupSum { input, group } => {
+                    self.in_groups(of(input), *group, node.width).map_or(Division::None, Division::At)
+                }
+                Op::Rope { input, rotary } => {
+                    self.in_groups(of(input), rotary.head_width, node.width).map_or(Division::None, Division::At)
+                }
+                Op::HeadLinear { input, weight, heads } => {
+                    let (inward, outward) = (weight.columns(), node.width / heads);
+                    let inputs = self.in_groups(of(input), inward, heads * inward);
+                    let outputs =
+                        |inputs: Partition| Partition::from_ends(inputs.runs().map(|run| run.end / inward * outward));
+                    inputs.map(outputs).map_or(Division::None, Division::At)
+                }
+                Op::Attend(_) | Op::Draft(DraftOp::Attend { .. }) | Op::Sparse(SparseOp::Attend(_)) | Op::Recur(_) => {
+                    let heads = Heads::of(self.program, node);
+                    heads.map_or(Division::None, |heads| Division::At(heads.output_columns(self.ranks)))
+                }
                 Op::Embed { .. }
                 | Op::Route(_)
-                | Op::Experts(_)
                 | Op::Draft(_)
                 | Op::Share(_)
-                | Op::HeadLinear { .. }
-                | Op::GroupSum { .. }
-                | Op::Shift { .. }
                 | Op::Reorder { .. }
                 | Op::Ngram(_)
                 | Op::Branch(_)
@@ -196,13 +225,20 @@ impl Splitting<'_> {
         divisions
     }
 
-    /// The division of an op that needs each `group` of its input's columns on one rank.
-    fn in_groups(&self, input: Division, group: usize, width: usize) -> Division {
-        let partition = match input {
-            Division::None => None,
+    /// Whether a matrix has at most half the weights of a square one as wide as the embedding, as those of
+    /// hyper-connections and indexers have. In a real model that is a few megabytes, which a GPU reads in less time than
+    /// an exchange takes.
+    fn is_small(&self, matrix: &Matrix) -> bool {
+        let width = |node: &Node| matches!(node.op, Op::Embed { .. }).then_some(node.width);
+        self.program.nodes().iter().find_map(width).is_some_and(|width| 2 * matrix.parameters() <= width * width)
+    }
+
+    /// How to divide an input of which each `group` of columns must be on one rank.
+    fn in_groups(&self, input: Division, group: usize, width: usize) -> Option<Partition> {
+        match input {
+            Division::None | Division::IfFree => None,
             Division::Anywhere => Partition::even(width, group, self.ranks),
             Division::At(partition) => Cut::from(&partition).keeps_groups_of(group).then_some(partition),
-        };
-        partition.map_or(Division::None, Division::At)
+        }
     }
 }

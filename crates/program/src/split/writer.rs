@@ -7,38 +7,53 @@ use super::cut::Columns;
 use super::heads::Heads;
 use super::placement::{Need, Placement, Splitting};
 use crate::share::Origin;
-use crate::{Attend, CacheSpec, Conv, Experts, FoldSpec, Matrix, Node, Op, Partition, Program, Result, ShareOp, Value};
+use crate::{
+    Attend, CacheSpec, Conv, DraftOp, DraftPass, ExpertBiases, Experts, FoldSpec, Matrix, Node, Op, Program, Result,
+    Selector, ShareOp, Value,
+};
 
-/// `whole` is the program that is being split.
-pub fn write_share(
-    splitting: Splitting,
-    placements: &[Placement],
-    whole: &Arc<Program>,
-    rank: usize,
-) -> Result<Program> {
+/// Equal rows of one matrix are one matrix. So a tied head stays tied, and a draft pass shares its target's.
+type Parts = HashMap<(Matrix, Columns), Matrix>;
+
+pub fn write_share(splitting: Splitting, rank: usize) -> Result<Program> {
+    let mut matrices = Parts::new();
+    let mut share = write_pass(splitting, rank, &mut matrices)?;
+    if let Some(DraftPass { program, style }) = splitting.program.draft_pass() {
+        let program = write_pass(Splitting { program, ..splitting }, rank, &mut matrices)?;
+        share.draft_pass = Some(Box::new(DraftPass { program, style: *style }));
+    }
+    Ok(share)
+}
+
+fn write_pass(splitting: Splitting, rank: usize, matrices: &mut Parts) -> Result<Program> {
+    let whole = splitting.program;
     let mut writer = Writer {
         splitting,
         rank,
         nodes: Vec::new(),
         origins: Vec::new(),
-        caches: whole.caches.clone(),
         folds: whole.folds.clone(),
         held: Vec::new(),
-        matrices: HashMap::new(),
+        matrices,
     };
-    for ((value, node), placement) in whole.values().zip(placements) {
-        writer.write(value, node, placement)?;
+    for ((value, node), placement) in whole.values().zip(splitting.placements()) {
+        writer.write(value, node, &placement)?;
     }
+    let own_heads =
+        |&cache: &CacheSpec| CacheSpec { heads: Heads::of_cache(cache).keys_of(rank, splitting.ranks).len(), ..cache };
     Ok(Program {
         logits: writer.held[whole.logits.0].0,
+        selector: whole
+            .selector
+            .clone()
+            .map(|selector| Selector { gates: writer.held[selector.gates.0].0, ..selector }),
         nodes: writer.nodes,
-        caches: writer.caches,
+        caches: whole.caches.iter().map(own_heads).collect(),
         page_groups: whole.page_groups.clone(),
         folds: writer.folds,
-        selector: None,
         draft_pass: None,
         takes_adapters: whole.takes_adapters,
-        origin: Some(Origin { rank, whole: Arc::clone(whole), nodes: writer.origins }),
+        origin: Some(Origin { rank, ranks: splitting.ranks, whole: Arc::new(whole.clone()), nodes: writer.origins }),
     })
 }
 
@@ -47,12 +62,10 @@ struct Writer<'a> {
     rank: usize,
     nodes: Vec<Node>,
     origins: Vec<Option<Value>>,
-    caches: Vec<CacheSpec>,
     folds: Vec<FoldSpec>,
     /// For each value of the whole program so far, the share's value that has some of its columns, and which.
     held: Vec<(Value, Columns)>,
-    /// Equal rows of one matrix are one matrix, so a tied head stays tied.
-    matrices: HashMap<(Matrix, Columns), Matrix>,
+    matrices: &'a mut Parts,
 }
 
 impl Writer<'_> {
@@ -98,19 +111,16 @@ impl Writer<'_> {
         self.push(Node { op, width: wanted.count(), rows: self.nodes[input.0].rows }, None)
     }
 
-    /// Keeps state only for the heads or the channels of the `own` columns.
+    /// Keeps folded state only for the heads or the channels of the `own` columns.
     fn narrow_state(&mut self, node: &Node, own: &Columns) {
         if let Op::Conv(conv) = &node.op {
             self.folds[conv.fold.0] = FoldSpec::Conv { channels: own.count(), taps: conv.taps };
         }
-        let Some(heads) = Heads::of(self.splitting.program, node) else { return };
-        let key_heads = heads.keys_of(self.rank, self.splitting.ranks).len();
-        if let Op::Attend(attend) = &node.op {
-            self.caches[attend.cache.0].heads = key_heads;
-        } else if let Op::Recur(recur) = &node.op
-            && let FoldSpec::Recur { key_heads: own_keys, value_heads, .. } = &mut self.folds[recur.fold.0]
+        if let (Op::Recur(recur), Some(heads)) = (&node.op, Heads::of(self.splitting.program, node))
+            && let FoldSpec::Recur { key_heads, value_heads, .. } = &mut self.folds[recur.fold.0]
         {
-            (*own_keys, *value_heads) = (key_heads, own.count() / heads.output_width);
+            *key_heads = heads.keys_of(self.rank, self.splitting.ranks).len();
+            *value_heads = own.count() / heads.output_width;
         }
     }
 
@@ -131,23 +141,19 @@ impl Writer<'_> {
                 Op::Norm { input, group, epsilon, weight: Some(own.select(&weight, 1)) }
             }
             Op::Scale { input, factors } if factors.len() != 1 => Op::Scale { input, factors: own.select(&factors, 1) },
-            Op::Attend(attend) => {
-                let head_width = self.caches[attend.cache.0].head_width;
-                let heads = Columns::new(own.runs().map(|run| run.start / head_width..run.end / head_width));
-                Op::Attend(Attend { sinks: attend.sinks.as_ref().map(|sinks| heads.select(sinks, 1)), ..attend })
+            Op::Shift { input, offsets } if offsets.len() != 1 => Op::Shift { input, offsets: own.select(&offsets, 1) },
+            Op::HeadLinear { input, weight, heads } => {
+                Op::HeadLinear { input, heads: heads * own.count() / weight.rows(), weight: self.rows_of(weight, own)? }
+            }
+            Op::Attend(attend) => Op::Attend(self.narrow_sinks(attend, own)),
+            Op::Draft(DraftOp::Attend { attend, sight }) => {
+                Op::Draft(DraftOp::Attend { attend: self.narrow_sinks(attend, own), sight })
             }
             Op::Conv(Conv { input, taps, weight, bias, fold }) => {
                 let (weight, bias) = (own.select(&weight, taps), bias.map(|bias| own.select(&bias, 1)));
                 Op::Conv(Conv { input, taps, weight, bias, fold })
             }
-            Op::Experts(all) => {
-                let experts = Partition::even(all.up.len(), 1, self.splitting.ranks).expect("each rank has an expert");
-                let keep = |list: &[Matrix]| list[experts.of(self.rank)].to_vec();
-                let (gate, up, down) = (all.gate.as_deref().map(keep), keep(&all.up), keep(&all.down));
-                let biases = all.biases.as_ref().map(|biases| biases[experts.of(self.rank)].to_vec());
-                let held = Experts { gate, up, down, biases, ..all };
-                Op::Share(ShareOp::Experts { held, experts })
-            }
+            Op::Experts(experts) => self.narrow_experts(experts, own)?,
             op @ (Op::Norm { .. }
             | Op::Activate { .. }
             | Op::Add { .. }
@@ -160,13 +166,45 @@ impl Writer<'_> {
             | Op::Route(_)
             | Op::Draft(_)
             | Op::Share(_)
-            | Op::HeadLinear { .. }
             | Op::GroupSum { .. }
             | Op::Shift { .. }
             | Op::Ngram(_)
             | Op::Branch(_)
             | Op::Sparse(_)
             | Op::SelectRows { .. }) => op,
+        })
+    }
+
+    fn narrow_sinks(&self, attend: Attend, own: &Columns) -> Attend {
+        let head_width = self.splitting.program.caches[attend.cache.0].head_width;
+        let heads = Columns::new(own.runs().map(|run| run.start / head_width..run.end / head_width));
+        Attend { sinks: attend.sinks.as_ref().map(|sinks| heads.select(sinks, 1)), ..attend }
+    }
+
+    /// Every rank has a part of every expert, as of a dense block. So all do equal work whichever experts are chosen, and
+    /// what they exchange has a fixed size.
+    fn narrow_experts(&mut self, experts: Experts, outputs: &Columns) -> Result<Op> {
+        let width = experts.up[0].rows();
+        let partition = self.splitting.at_tiles(width);
+        let hidden = Columns::run(partition.as_ref().map_or(0..width, |partition| partition.of(self.rank)));
+        let mut narrow = |list: Vec<Matrix>, rows: &Columns| -> Result<Vec<Matrix>> {
+            list.into_iter().map(|matrix| self.rows_of(matrix, rows)).collect()
+        };
+        let narrow_biases = |ExpertBiases { gate, up, down }| ExpertBiases {
+            gate: hidden.select(&gate, 1),
+            up: hidden.select(&up, 1),
+            down: outputs.select(&down, 1),
+        };
+        let held = Experts {
+            biases: experts.biases.map(|biases| biases.into_iter().map(narrow_biases).collect()),
+            gate: experts.gate.map(|gates| narrow(gates, &hidden)).transpose()?,
+            up: narrow(experts.up, &hidden)?,
+            down: narrow(experts.down, outputs)?,
+            ..experts
+        };
+        Ok(match partition {
+            Some(hidden) => Op::Share(ShareOp::Experts { held, hidden }),
+            None => Op::Experts(held),
         })
     }
 

@@ -4,6 +4,8 @@ mod check;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{AdapterId, Outcome, PAGE_TOKENS, Pick};
 
 /// The version of the layout of pages and slots, as [`Executor::save`](crate::Executor::save) gives them. State that
@@ -15,7 +17,7 @@ pub type PageId = u32;
 /// A slot in the pool of folded state. It too may hold anything: a segment that starts at position 0 ignores it.
 pub type SlotId = u32;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Step {
     /// Done in order, after all earlier steps and before any segment. A step may hold nothing else.
     pub transfers: Vec<Transfer>,
@@ -23,7 +25,7 @@ pub struct Step {
     pub segments: Vec<Segment>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transfer {
     /// Copies a page in every cache of a group, so that a stream can write on from a shared, partly filled page.
     Page { group: usize, from: PageId, to: PageId },
@@ -32,7 +34,7 @@ pub enum Transfer {
 }
 
 /// Consecutive rows of one stream.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Segment {
     /// The position of the first row. Paged state is rolled back just by starting earlier.
     pub start: usize,
@@ -49,7 +51,7 @@ pub struct Segment {
     pub adapter: Option<AdapterId>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Token {
     Known(u32),
     /// The pick with this index in the step submitted just before, of either pass, which the host need not have seen yet.
@@ -58,7 +60,7 @@ pub enum Token {
 
 /// A stream's pages from index `first` on. It covers at least [`PageGroup::pages_for`](crate::PageGroup::pages_for)
 /// the segment's positions.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageTable {
     pub first: usize,
     pub pages: Vec<PageId>,
@@ -71,7 +73,7 @@ impl PageTable {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Folded {
     pub slot: SlotId,
     /// How many of the tentative rows of the slot's previous segment were kept. They are folded in first, from the
@@ -106,13 +108,13 @@ impl Step {
 }
 
 /// What a step gives back.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepOutput {
     /// One for each of the step's segments, in order.
     pub segments: Vec<SegmentOutput>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SegmentOutput {
     /// One for each of the segment's picks, in order.
     pub picks: Vec<Outcome>,

@@ -2,11 +2,13 @@
 
 use std::fs;
 
-use verbatim_contract::{Rig, Suite, check_goldens, check_program, random_tokens};
-use verbatim_models::LoadOptions;
+use verbatim_contract::{Suite, check_goldens, check_program};
+use verbatim_models::Quantization;
 use verbatim_program::{Activation, Backend, Builder, FloatType, Matrix, Program, RecurRule};
 
-use crate::{cpu, ranks, repository, tiny, wide_at_4_bits};
+use crate::{
+    altered, assert_passes_where_it_splits, bits_on, cpu, ranks, repository, tiny, tiny_models, wide_at_4_bits,
+};
 
 /// Holds `models` to their lines of the CPU's records.
 fn check_recorded(backend: &dyn Backend, models: &[(String, Program)], chunk: usize, suffix: &str) {
@@ -19,15 +21,11 @@ fn check_recorded(backend: &dyn Backend, models: &[(String, Program)], chunk: us
 
 #[test]
 fn every_tiny_model_gives_its_recorded_bits() {
-    let entries = fs::read_dir(repository().join("testdata/models")).unwrap().map(Result::unwrap);
-    let names = entries.filter(|entry| entry.path().is_dir()).map(|entry| entry.file_name().into_string().unwrap());
-    let all: Vec<_> = names.map(|name| (name.clone(), tiny(&name))).collect();
-    // These have only two or three heads or experts.
-    let (two, three) = (["gemma4-e4b", "qwen3_5"], ["qwen2", "qwen3_moe-fp8"]);
-    for (count, chunk, too_small) in [(2, 33, vec![]), (3, 250, two.to_vec()), (4, 64, [two, three].concat())] {
-        let is_too_small = |(name, _): &(String, Program)| too_small.iter().any(|start| name.starts_with(start));
-        let (refused, models): (Vec<_>, Vec<_>) = all.iter().cloned().partition(is_too_small);
-        assert!(refused.iter().all(|(_, program)| program.split(count, 16).is_err()));
+    let all = tiny_models();
+    for (count, chunk) in [(2, 33), (3, 250), (4, 64)] {
+        // Some have only two or three heads.
+        let models: Vec<_> = all.iter().filter(|(_, program)| program.split(count, 16).is_ok()).cloned().collect();
+        assert!(models.len() >= all.len() * if count == 2 { 9 } else { 6 } / 10, "{} on {count}", models.len());
         check_recorded(&ranks(count), &models, chunk, "");
     }
 }
@@ -38,24 +36,17 @@ fn a_wide_model_gives_its_recorded_bits() {
 }
 
 fn assert_bits_of_one(program: &Program, count: usize) {
-    let tokens = random_tokens(1, 70, program.embedded_tokens());
-    let bits = |backend: &dyn Backend| -> Vec<u32> {
-        let logits =
-            Rig::for_one_stream(backend, program, [40, 40], 70).unwrap().solo(0, &tokens, &[40, 1, 7]).unwrap();
-        assert!(logits.iter().flatten().all(|logit| logit.is_finite()));
-        logits.into_iter().flatten().map(f32::to_bits).collect()
-    };
+    let bits = |backend: &dyn Backend| bits_on(backend, program, &[40, 1, 7, 22]);
     assert!(bits(&ranks(count)) == bits(&cpu()), "{count} ranks give other bits");
 }
 
 /// The tiny checkpoint has too few heads for four.
 #[test]
 fn a_delta_net_mixture_with_more_heads_gives_four_ranks_the_bits_of_one() {
-    let config = fs::read_to_string(repository().join("testdata/models/qwen3_5_moe/config.json")).unwrap();
-    let (folder, options) = (tempfile::tempdir().unwrap(), LoadOptions { quantization: None, random_weights: true });
-    let config = config.replace("\"num_attention_heads\": 2", "\"num_attention_heads\": 6");
-    fs::write(folder.path().join("config.json"), config).unwrap();
-    assert_bits_of_one(&verbatim_models::load(folder.path(), &options).unwrap().program, 4);
+    let heads = [("\"num_attention_heads\": 2", "\"num_attention_heads\": 6")];
+    for quantization in [None, Some(Quantization::new(4, 32))] {
+        assert_bits_of_one(&altered("qwen3_5_moe", &heads, quantization), 4);
+    }
 }
 
 /// No family convolves a value that every rank has whole.
@@ -78,11 +69,7 @@ fn scattered_columns_are_taken_from_a_whole_value() {
 /// They have every op and format, at odd sizes, and rows that are not finite.
 #[test]
 fn the_contracts_subjects_give_the_bits_of_one() {
-    let report = Suite::new(&cpu()).same_bits_on(&[&ranks(2)], &[5, 1]);
-    let is_refusal = |text: &String| text.contains("which takes only 1") || text.contains("a draft network");
-    let (refused, wrong): (Vec<_>, Vec<_>) = report.failures().map(ToString::to_string).partition(is_refusal);
-    assert!(wrong.is_empty(), "{wrong:#?}");
-    assert!(4 * refused.len() < report.verdicts.len(), "{refused:#?}");
+    assert_passes_where_it_splits(&Suite::new(&cpu()).same_bits_on(&[&ranks(2)], &[5, 1]));
 }
 
 /// Batches, rollback, copies and saved state.

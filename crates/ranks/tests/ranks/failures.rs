@@ -92,7 +92,7 @@ fn failure_of(fault: Fault, patience: Duration) -> String {
     let backend = Ranks::new(Box::new(cpu()), members).unwrap().with_patience(patience);
     let mut rig = Rig::for_one_stream(&backend, &tiny("llama"), [4, 4], 64).unwrap();
     let failure = rig.solo(0, &[1, 2, 3], &[3]).unwrap_err();
-    assert!(matches!(failure, Error::Device(_)), "{failure:?}");
+    assert!(matches!(failure, Error::Rank(_)), "{failure:?}");
     assert_eq!(rig.executor.run(&Step::default()), Err(failure.clone()));
     failure.to_string()
 }
@@ -112,6 +112,16 @@ fn a_rank_that_hangs_is_named() {
         let failure = failure_of(fault, Duration::from_secs(2));
         assert!(failure.ends_with("rank 1 kept the others waiting for 2s"), "{failure}");
     }
+}
+
+#[test]
+fn a_rank_that_picks_otherwise_is_named() {
+    let draws: Fault = |executor, step| {
+        let mut step = step.clone();
+        step.segments[0].picks.iter_mut().for_each(|pick| pick.sampler.temperature = 100.0);
+        executor.submit(&step)
+    };
+    assert_eq!(failure_of(draws, Duration::from_secs(3600)), "rank 1 made other picks than rank 0");
 }
 
 #[test]

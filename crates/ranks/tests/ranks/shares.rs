@@ -50,12 +50,14 @@ fn exchanges(name: &str) -> Vec<usize> {
 #[test]
 fn a_step_makes_the_exchanges_that_the_manual_gives() {
     let (hidden, heads, feed_forward, shared_expert, vocabulary) = (64, 128, 128, 64, 256);
+    // A mixture's first exchange is listed by the columns that this rank goes on to make.
+    let expert = hidden / 2;
     let step = |layers: &[&[usize]]| [vec![hidden], layers.concat(), vec![vocabulary]].concat();
     let dense: &[usize] = &[heads, hidden, feed_forward, hidden];
     assert_eq!(exchanges("llama"), step(&[dense; 2]));
     assert_eq!(exchanges("qwen3_5"), step(&[dense; 3]));
-    assert_eq!(exchanges("qwen3_moe"), step(&[dense, &[heads, hidden, hidden]]));
-    assert_eq!(exchanges("qwen3_5_moe"), step(&[&[heads, hidden, hidden, shared_expert, hidden][..]; 2]));
+    assert_eq!(exchanges("qwen3_moe"), step(&[dense, &[heads, hidden, expert, hidden]]));
+    assert_eq!(exchanges("qwen3_5_moe"), step(&[&[heads, hidden, expert, shared_expert, hidden][..]; 2]));
 }
 
 /// On CUDA this product is one chain, and a matrix of half its outputs would be four.
@@ -82,8 +84,8 @@ fn a_share_has_the_orders_of_the_whole() {
 #[test]
 fn a_count_that_a_model_cannot_take_is_refused_with_those_that_it_can() {
     for (name, count, wanted) in [
-        ("llama", 5, "5 ranks for this model, which takes 1 to 4: each needs one of a layer's attention heads"),
-        ("qwen3_moe-fp8", 4, "which takes 1 to 3: each needs one of a layer's experts"),
+        ("llama", 5, "5 ranks for this model, which takes 1 to 4: each needs one of a layer's heads"),
+        ("qwen3_5", 4, "which takes 1 to 2"),
     ] {
         let refusal = ranks(count).footprint(&tiny(name), &LIMITS).unwrap_err().to_string();
         assert!(refusal.contains(wanted), "{refusal}");

@@ -11,6 +11,7 @@ use verbatim_engine::{Workload, check_promises};
 use super::say;
 use crate::device::Device;
 use crate::options::positive;
+use crate::ranks::Opened;
 use crate::source::{Source, Sources};
 use crate::{DeviceOptions, EngineOptions, Precision, WeightOptions, progress};
 
@@ -60,10 +61,15 @@ impl Command {
         }
     }
 
-    fn long_prompt(&self, device: Device, model: &str, length: usize) -> Result<()> {
-        let model = Source::open(model, &self.weights, Fetch::Everything)?.model;
-        let device = device.at_precision(self.device.precision, &model.program)?;
+    fn ready(&self, device: Device, name: &str, sources: &Sources) -> Result<Device> {
+        let device = device.at_precision(self.device.precision, &sources.target.model.program)?;
         announce(&device)?;
+        device.meet_ranks(Opened { name, sources, device: &self.device, weights: &self.weights, engine: &self.engine })
+    }
+
+    fn long_prompt(&self, device: Device, model: &str, length: usize) -> Result<()> {
+        let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
+        let (device, model) = (self.ready(device, model, &sources)?, &sources.target.model);
         let options = self.engine.over(device.engine_defaults(model.context));
         let wide = options.prefill_chunk_solo.min(length);
         let chunks = [wide, self.engine.prefill_chunk.unwrap_or(wide.div_ceil(4)).min(length)];
@@ -102,8 +108,7 @@ impl Command {
 
     fn promises(&self, device: Device, model: &str) -> Result<()> {
         let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
-        let device = device.at_precision(self.device.precision, &sources.target.model.program)?;
-        announce(&device)?;
+        let device = self.ready(device, model, &sources)?;
         let options = self.engine.over(device.engine_defaults(sources.target.model.context));
         let workload = workload(&sources.target, self.max_tokens.into())?;
         let report = check_promises(device.backend(), sources.programs(), &options, &workload)?;

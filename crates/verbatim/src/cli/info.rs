@@ -47,7 +47,10 @@ struct Info {
     /// What serving would have. If the model does not fit, what it would have with enough memory.
     context: usize,
     parallel: usize,
+    /// With ranks that are processes, of the one that needs most.
     memory: Memory,
+    /// One for each rank, in order.
+    ranks: Vec<RankMemory>,
 }
 
 #[derive(Serialize)]
@@ -69,6 +72,15 @@ struct Memory {
     pools: usize,
     total: usize,
     budget: usize,
+}
+
+/// What loading takes on one rank, in bytes.
+#[derive(Clone, Default, Serialize)]
+struct RankMemory {
+    weights: usize,
+    scratch: usize,
+    pools: usize,
+    total: usize,
 }
 
 impl Command {
@@ -109,6 +121,7 @@ impl Command {
             context: plan.context,
             parallel: plan.parallel,
             memory: Memory::of(&plan),
+            ranks: RankMemory::of_each(&device, &sources, &plan)?,
         };
         if self.json { say!("{}", serde_json::to_string_pretty(&info)?) } else { info.print() }
     }
@@ -125,6 +138,23 @@ impl Memory {
             total: plan.total_bytes(),
             budget: plan.budget_bytes,
         }
+    }
+}
+
+impl RankMemory {
+    fn of_each(device: &Device, sources: &Sources, plan: &MemoryPlan) -> Result<Vec<Self>> {
+        let mut ranks = Vec::new();
+        for (program, (limits, pools)) in sources.each_program().into_iter().zip(plan.loads()) {
+            let footprints = device.footprints(program, limits)?;
+            ranks.resize(footprints.len(), Self::default());
+            for (rank, footprint) in ranks.iter_mut().zip(footprints) {
+                rank.weights += footprint.weights;
+                rank.scratch += footprint.scratch;
+                rank.total += footprint.total(pools);
+                rank.pools = rank.total - rank.weights - rank.scratch;
+            }
+        }
+        Ok(ranks)
     }
 }
 
@@ -157,6 +187,14 @@ impl Info {
             ("total", format!("{} of a budget of {}", bytes(total), bytes(budget))),
             ("fits", verdict),
         ];
-        lines.iter().try_for_each(|(name, value)| say!("{name:12}{value}"))
+        lines.iter().try_for_each(|(name, value)| say!("{name:12}{value}"))?;
+        if self.ranks.len() > 1 {
+            for (rank, memory) in self.ranks.iter().enumerate() {
+                let [total, weights, scratch, pools] =
+                    [memory.total, memory.weights, memory.scratch, memory.pools].map(bytes);
+                say!("rank {rank:<7}{total}: {weights} of weights, {scratch} of scratch, {pools} of pools")?;
+            }
+        }
+        Ok(())
     }
 }

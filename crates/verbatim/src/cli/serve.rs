@@ -1,15 +1,22 @@
 //! `verbatim serve`.
 
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
+use verbatim_engine::Engine;
+use verbatim_ranks::{Alarm, Ending};
 
 use super::DEFAULT_MODEL;
 use super::signals::ExitOnSignal;
 use crate::options::SamplingOptions;
-use crate::{Model, Options};
+use crate::{Model, Options, ranks};
+
+/// Once a rank is lost, the server answers 503 for this long before it exits, so that clients and probes learn of it.
+const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Command {
@@ -51,6 +58,10 @@ pub struct Command {
 
 impl Command {
     pub fn run(self, while_loading: ExitOnSignal) -> Result<()> {
+        let Options { device, weights, engine, .. } = &self.options;
+        if device.is_follower() {
+            return ranks::follow(&self.model, device, weights, engine);
+        }
         let mut api_keys = self.api_key;
         if let Some(path) = &self.api_key_file {
             api_keys.extend(read_keys(path).with_context(|| format!("cannot use the key file {}", path.display()))?);
@@ -62,13 +73,32 @@ impl Command {
             api_keys,
             allowed_hosts: self.allowed_host,
             allowed_origins: self.allowed_origin,
-            stream_interval: std::time::Duration::from_millis(self.stream_interval_ms.into()),
+            stream_interval: Duration::from_millis(self.stream_interval_ms.into()),
         };
         let name = self.name.as_deref().unwrap_or(&self.model);
         let model = Model::load_as(&self.model, name, &self.options, self.sampling.into())?;
         // From here a signal lets the open requests finish.
         drop(while_loading);
-        Ok(verbatim_server::serve(model.service, listening)?)
+        let Model { service, alarm } = model;
+        if let Some(alarm) = alarm.clone() {
+            let engine = service.engine().clone();
+            thread::Builder::new().spawn(move || stop_if_a_rank_is_lost(&alarm, &engine))?;
+        }
+        verbatim_server::serve(service, listening)?;
+        match alarm.and_then(|alarm| alarm.wait_for(Duration::ZERO)) {
+            Some(Ending::Failed(cause)) => bail!("rank 0 stops: {cause}"),
+            Some(Ending::Finished) | None => Ok(()),
+        }
+    }
+}
+
+/// The model cannot run without all its ranks, so the server exits for its supervisor to start them again.
+fn stop_if_a_rank_is_lost(alarm: &Alarm, engine: &Engine) {
+    if let Ending::Failed(cause) = alarm.wait() {
+        tracing::error!("{cause}; stopping in {LAST_ANSWERS:?}");
+        engine.drain();
+        thread::sleep(LAST_ANSWERS);
+        drop(signal_hook::low_level::raise(signal_hook::consts::SIGTERM));
     }
 }
 

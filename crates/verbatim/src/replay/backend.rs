@@ -5,6 +5,7 @@ use verbatim_program::{Arithmetic, Backend};
 use verbatim_twin::Twin;
 
 use crate::device::Device;
+use crate::ranks::Opened;
 use crate::{BackendChoice, DeviceOptions, Precision};
 
 /// A twin reads the weights again in each step, and at this many rows that costs little beside its products.
@@ -17,14 +18,31 @@ pub struct Checker {
     pub step_rows: usize,
 }
 
-/// The device that has this arithmetic, or else its twin.
-pub fn for_arithmetic(arithmetic: &str, options: &DeviceOptions) -> Result<Checker> {
+/// The device that has some arithmetic, or else its twin.
+pub enum Chosen {
+    Device(Device),
+    Twin(Twin),
+}
+
+pub fn for_arithmetic(arithmetic: &str, options: &DeviceOptions) -> Result<Chosen> {
     if let Some(device) = device_with(arithmetic, options)? {
-        return Ok(Checker { step_rows: device.engine_defaults(0).prefill_chunk_solo, backend: device.into_backend() });
+        return Ok(Chosen::Device(device));
     }
     let twin = Twin::for_id(arithmetic, options.threads).context("no device here has the receipt's arithmetic")?;
     tracing::info!("checking on {}", twin.describe());
-    Ok(Checker { backend: Box::new(twin), step_rows: TWIN_STEP_ROWS })
+    Ok(Chosen::Twin(twin))
+}
+
+impl Chosen {
+    pub fn ready_for(self, model: Opened) -> Result<Checker> {
+        Ok(match self {
+            Self::Device(device) => {
+                let step_rows = device.engine_defaults(0).prefill_chunk_solo;
+                Checker { step_rows, backend: device.meet_ranks(model)?.into_backend() }
+            }
+            Self::Twin(twin) => Checker { backend: Box::new(twin), step_rows: TWIN_STEP_ROWS },
+        })
+    }
 }
 
 /// The CPU for its own receipts, even beside a GPU, and otherwise the device that `options` name.

@@ -35,8 +35,9 @@ pub use self::finding::{Finding, Verdict};
 pub use self::input::read;
 use self::prefill::Prefill;
 use self::subject::Subject;
-use crate::source::Source;
-use crate::{DeviceOptions, Precision};
+use crate::ranks::Opened;
+use crate::source::Sources;
+use crate::{DeviceOptions, EngineOptions, Precision};
 
 pub struct Options {
     /// Where the weights are, if not where the receipts say.
@@ -121,8 +122,13 @@ impl Batch {
 
 fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
     let open = || -> Result<_> {
-        let checker = backend::for_arithmetic(&batch.key.arithmetic, &options.device)?;
-        let source = Source::open(&batch.key.place, &batch.key.load.into(), verbatim_checkpoint::Fetch::Everything)?;
+        let ModelKey { place, load, arithmetic, precision } = &batch.key;
+        let chosen = backend::for_arithmetic(arithmetic, &options.device)?;
+        let (weights, engine) = ((*load).into(), EngineOptions { no_drafts: true, ..EngineOptions::default() });
+        let sources = Sources::open(place, &weights, &engine, verbatim_checkpoint::Fetch::Everything)?;
+        let device = DeviceOptions { precision: Some(*precision), ..options.device.clone() };
+        let model = Opened { name: place, sources: &sources, device: &device, weights: &weights, engine: &engine };
+        let (checker, source) = (chosen.ready_for(model)?, sources.target);
         let needs_digest = batch.receipts().any(|receipt| receipt.version > 1);
         let subject = Subject::new(&batch.key.place, &source, options.chat_template.as_deref(), needs_digest)?;
         Ok((checker, source, subject))

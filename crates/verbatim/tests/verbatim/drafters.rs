@@ -10,7 +10,8 @@ use verbatim_cpu::Cpu;
 use verbatim_cuda::Cuda;
 use verbatim_engine::{DraftPolicy, Engine, Options, Programs, Request, Workload, check_promises};
 use verbatim_models::{DraftOptions, LoadOptions, Model};
-use verbatim_program::{Backend, DraftStyle, Limits, PageGroup, Program, Step, Token, UNSCORED_LOGIT};
+use verbatim_program::{Backend, DraftStyle, Limits, PageGroup, Program, RankBackend, Step, Token, UNSCORED_LOGIT};
+use verbatim_ranks::Ranks;
 
 use crate::support::testdata;
 
@@ -285,6 +286,23 @@ fn the_draft_window_hides_only_older_keys() {
 #[test]
 fn cpu_drafts_are_the_oracles() {
     drafts_are_the_oracles(&cpu(), 0.01);
+}
+
+/// Drafts change only speed, but every rank must make the same ones.
+#[test]
+fn ranks_draft_with_the_bits_of_one() {
+    let subset = DraftOptions { vocabulary: Some((0..256).filter(|it| it % 7 < 3).collect()), ..Default::default() };
+    for (count, options) in [(2, DraftOptions::default()), (4, subset)] {
+        let members = (0..count).map(|_| Box::new(cpu()) as Box<dyn RankBackend>).collect();
+        let ranks = Ranks::new(Box::new(cpu()), members).unwrap();
+        // Some have too few heads for four.
+        for case in cases().iter().filter(|case| count == 2 || case.program(&options).split(count, 16).is_ok()) {
+            for (several, one) in case.play(&ranks, &options).into_iter().zip(case.play(&cpu(), &options)) {
+                let is_same = several.logits == one.logits && several.target_logits == one.target_logits;
+                assert!(is_same && several.drafts == one.drafts, "{} on {count} ranks", case.name());
+            }
+        }
+    }
 }
 
 #[test]

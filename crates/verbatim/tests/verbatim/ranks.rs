@@ -6,13 +6,16 @@ use crate::receipts::replay;
 use crate::support::{Server, assert_mentions, testdata, tiny_model, verbatim};
 
 /// The prompt repeats itself, so that lookup drafts.
-fn ask(server: &Server) -> Value {
+pub fn request() -> Value {
     let prompt: Vec<_> = (0..150).map(|index| 3 + index * 7 % 40).collect();
-    let request = json!({
+    json!({
         "prompt": prompt, "max_tokens": 24, "ignore_eos": true, "seed": 1, "temperature": 0.9, "logprobs": 2,
         "receipt": true,
-    });
-    server.post("/v1/completions", &request)
+    })
+}
+
+fn ask(server: &Server) -> Value {
+    server.post("/v1/completions", &request())
 }
 
 #[test]
@@ -62,9 +65,11 @@ fn what_ranks_cannot_do_is_refused_by_name() {
     let info = |status, model: &str, flags: &[&str]| verbatim(status, &[&["info", model], flags].concat());
     assert_mentions(&info(1, &llama, &["--backend", "cpu", "--tp", "8"]), "which takes 1 to 4");
     assert_mentions(&info(1, &llama, &["--backend", "cpu", "--tp", "100000"]), "--tp takes 1 to 64");
-    assert_mentions(&info(1, &llama, &["--backend", "cuda", "--tp", "2"]), "--tp above 1 does not run on a GPU");
+    assert_mentions(&info(1, &llama, &["--backend", "cpu", "--tp", "2", "--rank", "2"]), "--rank is from 0 to 1");
+    assert_mentions(&info(1, &llama, &["--tp", "2", "--devices", "0"]), "--devices lists 1 GPUs");
+    assert_mentions(&info(1, &llama, &["--backend", "cpu", "--devices", "1"]), "--devices names GPUs");
+    assert_mentions(&info(2, &llama, &["--rank", "1"]), "--tp");
     assert_mentions(&info(2, &llama, &["--tp", "0"]), "--tp");
-    assert_mentions(&info(1, &with_head, &["--backend", "cpu", "--tp", "2"]), "on several ranks; use --no-drafts");
-    assert_mentions(&info(0, &with_head, &["--backend", "cpu", "--tp", "2", "--no-drafts"]), "as 2 ranks");
+    assert_mentions(&info(0, &with_head, &["--backend", "cpu", "--tp", "2"]), "\nrank 1 ");
     assert_mentions(&verbatim(1, &["check", "--backend", "cpu", "--tp", "2"]), "leave out --tp");
 }

@@ -103,15 +103,19 @@ impl Server {
 
     /// The status and the body of the response.
     pub fn exchange(&self, method: &str, route: &str, body: &str) -> (u16, String) {
-        let mut connection = TcpStream::connect(&self.address).unwrap();
-        let headers =
-            format!("Host: {}\r\nContent-Type: application/json\r\nContent-Length: {}", self.address, body.len());
-        write!(connection, "{method} {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
-        let mut reply = String::new();
-        connection.read_to_string(&mut reply).unwrap();
-        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
+        exchange(&self.address, method, route, body)
     }
+}
+
+/// The status and the body of the response from the server at `address`.
+pub fn exchange(address: &str, method: &str, route: &str, body: &str) -> (u16, String) {
+    let mut connection = TcpStream::connect(address).unwrap();
+    let headers = format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+    write!(connection, "{method} {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").unwrap();
+    let mut reply = String::new();
+    connection.read_to_string(&mut reply).unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
 }
 
 impl Drop for Server {

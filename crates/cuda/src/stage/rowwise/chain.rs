@@ -8,6 +8,7 @@ use crate::kernel::argument::Pointer;
 use crate::layout::scratch::{Floats, Fp8Rows, Panels};
 use crate::stage::convolution::ConvolvedColumns;
 use crate::stage::mixture::ExpertOutputs;
+use crate::stage::share::Parcels;
 
 /// Nodes of one width that feed each other in registers, in program order, and where their results go.
 #[derive(Debug, Default)]
@@ -74,6 +75,8 @@ pub struct ChainInputs {
     pub norm_factors: HashMap<Value, Floats>,
     /// For each node of experts, the outputs that a chain must add up.
     pub mixtures: HashMap<Value, ExpertOutputs>,
+    /// For each node that ranks have exchanged in f32, what they sent.
+    pub parcels: HashMap<Value, Parcels>,
     /// For each node that stands for columns of a convolution, what a chain must compute in its place.
     pub convolutions: HashMap<Value, ConvolvedColumns>,
 }

@@ -166,6 +166,7 @@ impl Stage for Rowwise {
         let argument = |operand: &Operand| match *operand {
             Operand::Fixed(argument) => argument,
             Operand::PanelRows => shape.count(self.rows).into_argument(),
+            Operand::SentRows => shape.sent(self.rows).into_argument(),
             Operand::Plane(rows, floats) => floats.plane(shape, rows).into_argument(),
         };
         let has_planes = |operand: &Operand| matches!(*operand, Operand::Plane(rows, _) if shape.leaves_parts(rows));

@@ -8,18 +8,19 @@ use std::mem;
 
 use verbatim_program::{
     Activation, BranchOp, CacheId, CacheKind, CacheSpec, Dataflow, DraftOp, Mix, NormOrder, Op, Orders, Pool, Program,
-    RowSet, SparseOp, UNSCORED_LOGIT, Value,
+    RowSet, ShareOp, SparseOp, UNSCORED_LOGIT, Value,
 };
 
 use super::chain::{Chain, ChainInputs, Sink};
 use super::recomputed::ScalarStep;
-use crate::kernel::argument::{Access, Argument, CARRIED, Parameter};
+use crate::kernel::argument::{Access, Argument, CARRIED, PICKED_TOKENS, Parameter};
 use crate::kernel::constants::OCTET;
 use crate::kernel::source::{activation_call, float_literal};
 use crate::layout::Reservations;
 use crate::layout::scratch::{Floats, supplied_stride};
 use crate::stage::convolution::ConvolvedColumns;
 use crate::stage::mixture::ExpertOutputs;
+use crate::stage::share::{Parcels, ends};
 
 /// Loads of a whole octet need an address that is a multiple of this many floats.
 const ALIGNED_FLOATS: usize = 4;
@@ -30,6 +31,8 @@ pub enum Operand {
     Fixed(Argument),
     /// The rows in the step's panels.
     PanelRows,
+    /// The rows in each rank's parcel of f32.
+    SentRows,
     /// The distance between the planes of a value over these rows; see [`Floats::plane`].
     Plane(RowSet, Floats),
 }
@@ -131,7 +134,7 @@ impl<'a, 'm> Writer<'a, 'm> {
     fn expression(&mut self, code: &mut Statements, value: Value) -> String {
         let node = self.program.node(value);
         match &node.op {
-            Op::Experts(experts) => {
+            Op::Experts(experts) | Op::Share(ShareOp::Experts { held: experts, .. }) => {
                 let ExpertOutputs { outputs, routes } = self.inputs.mixtures[&value];
                 let (first, choices, places) =
                     (self.read(outputs.first), self.read(routes.choices), self.read(routes.places));
@@ -220,6 +223,23 @@ impl<'a, 'm> Writer<'a, 'm> {
                 let columns = self.constant(code, &columns);
                 format!("at.gather({}, {columns}, {})", self.in_memory(*input), float_literal(UNSCORED_LOGIT))
             }
+            Op::Share(ShareOp::Gather { columns, .. }) => {
+                let Parcels { first, stride } = self.inputs.parcels[&value];
+                let (first, rows) = (self.read(first), self.count_of_step(Operand::SentRows));
+                code.load_octet(&format!("at.joined<{stride}, {}>({first}, {rows})", ends(columns)))
+            }
+            Op::Share(ShareOp::Embed { tokens, .. }) => {
+                let Parcels { first, stride } = self.inputs.parcels[&value];
+                let (first, rows) = (self.read(first), self.count_of_step(Operand::SentRows));
+                let token = code.load(&format!("token_of_row(step, at.row, {})", self.read(PICKED_TOKENS)));
+                let row = format!("run_of<{}>({token}).rank * {rows} + at.row", ends(tokens));
+                code.load_octet(&format!("at.read<0>(Floats{{{first}, {stride}, 0}}, {row})"))
+            }
+            Op::Share(ShareOp::Take { input, runs }) => {
+                let columns: Vec<f32> = runs.iter().cloned().flatten().map(|column| (column + 1) as f32).collect();
+                let columns = self.constant(code, &columns);
+                format!("at.gather({}, {columns}, 0.0f)", self.in_memory(*input))
+            }
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attend(_)
@@ -229,7 +249,6 @@ impl<'a, 'm> Writer<'a, 'm> {
             | Op::HeadLinear { .. }
             | Op::Branch(BranchOp::Gates(_))
             | Op::Sparse(SparseOp::Keep(_) | SparseOp::Choose(_) | SparseOp::Attend(_))
-            | Op::Share(_)
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => {
                 unreachable!("{} is lowered before any chain reads it", node.op.name())
             }

@@ -16,6 +16,7 @@ use verbatim_program::{Pick, Sampler, Saturation};
 use super::say;
 use crate::device::Device;
 use crate::options::positive;
+use crate::ranks::Opened;
 use crate::source::Sources;
 use crate::{DeviceOptions, EngineOptions, WeightOptions, progress};
 use figures::{Figure, Figures};
@@ -56,6 +57,8 @@ impl Command {
         let device = Device::open(&self.device)?;
         let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Everything)?;
         let device = device.at_precision(self.device.precision, &sources.target.model.program)?;
+        let Self { model: name, device: flags, weights, engine, .. } = &self;
+        let device = device.meet_ranks(Opened { name, sources: &sources, device: flags, weights, engine })?;
         let parts = self.parts.or_usual(device.backend().saturation(), sources.drafter.is_some());
         ensure!(parts.rounds.is_empty() || sources.drafter.is_some(), "--rounds needs --drafter or an MTP head");
         let (backend, model) = (device.backend(), &sources.target.model);
