@@ -38,3 +38,7 @@ printf '1{"name": "f", "parameters": %s}' "$arguments" >corpus/tool_calls/bare
 printf ':x</think><tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=o>\n{"a": 1}\n</parameter>\n%b' \
     '</function>\n</tool_call>' >corpus/tool_calls/xml
 printf '7<|channel>thought\nx<channel|><|tool_call>call:f{s:<|"|>a<|"|>,o:{a:[1,true]}}<tool_call|>' >corpus/tool_calls/gemma
+printf 'U<|channel|>analysis<|message|>x<|end|><|start|>assistant to=functions.f<|channel|>commentary<|message|>%s' \
+    "$arguments" >corpus/tool_calls/harmony
+printf 'V[THINK]x[/THINK][TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]%s' "$arguments" >corpus/tool_calls/mistral
+printf 'W[TOOL_CALLS][{"name": "f", "arguments": %s}, {"name": "f"}]' "$arguments" >corpus/tool_calls/mistral-list

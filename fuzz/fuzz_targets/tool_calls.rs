@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 use serde_json::json;
 use verbatim_chat::{Chat, Opening, Piece, Reader, Rules, Tool};
 
-static CHATS: LazyLock<[Arc<Chat>; 4]> = LazyLock::new(|| {
+static CHATS: LazyLock<[Arc<Chat>; 8]> = LazyLock::new(|| {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    ["tagged", "bare", "xml", "gemma"].map(|syntax| {
+    ["tagged", "bare", "xml", "gemma", "glm", "harmony", "mistral", "mistral-list"].map(|syntax| {
         let template = root.join(format!("crates/server/tests/api/templates/{syntax}.jinja"));
         Arc::new(Chat::load(&root.join("testdata/text"), Some(&template), 256).unwrap())
     })
@@ -28,7 +28,7 @@ static TOOL: LazyLock<Tool> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&scene, reply)) = bytes.split_first() else { return };
     let [syntax, opening, ended_by_model, stops] =
-        [scene & 3, scene >> 2 & 3, scene >> 4 & 1, scene >> 7].map(usize::from);
+        [scene & 3 | scene >> 4 & 4, scene >> 2 & 3, scene >> 4 & 1, scene >> 7].map(usize::from);
     let opening = [Opening::Answer, Opening::MayThink, Opening::Thinking][opening % 3];
     let rules = Rules { opening, tools: vec![TOOL.clone()], ..Rules::default() };
     let mut reader = Reader::new(Arc::clone(&CHATS[syntax]), &rules, &["END".to_owned()][..stops], false);

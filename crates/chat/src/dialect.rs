@@ -1,6 +1,6 @@
 //! How a model marks reasoning and tool calls, as its template shows.
 
-use crate::Effort;
+use crate::{Effort, harmony};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Markers {
@@ -10,6 +10,12 @@ pub(crate) struct Markers {
 
 const THINK: Markers = Markers { open: "<think>", close: "</think>" };
 const THOUGHT_CHANNEL: Markers = Markers { open: "<|channel>thought", close: "<channel|>" };
+const BRACKETED_THINK: Markers = Markers { open: "[THINK]", close: "[/THINK]" };
+const ANALYSIS_CHANNEL: Markers = Markers { open: harmony::ANALYSIS, close: harmony::END };
+/// In Mistral's calls, these stand before a call, its id and its arguments.
+pub(crate) const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
+pub(crate) const MISTRAL_ID: &str = "[CALL_ID]";
+pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
 /// Stands on both sides of a string in Gemma's calls.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
@@ -25,6 +31,12 @@ pub(crate) enum CallSyntax {
     Gemma,
     /// `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`
     Glm,
+    /// `[TOOL_CALLS]NAME[ARGS]{…}` for each call, with an optional `[CALL_ID]ID` after the name.
+    Mistral,
+    /// `[TOOL_CALLS][{"name": …, "arguments": …}, …]`, in Mistral's earlier models.
+    MistralList,
+    /// A message with a recipient; see [`harmony`].
+    Harmony,
 }
 
 /// The tags around an argument whose value is a raw string, or JSON of another type, as its template prints them.
@@ -44,7 +56,11 @@ impl CallSyntax {
     /// The syntax whose marks are in the text of `template`.
     pub(crate) fn suggested_by(template: &str) -> Option<Self> {
         let has = |text: &str| template.contains(text);
-        if has("<|tool_call>") {
+        if has(harmony::CHANNEL) && has(harmony::BODY) {
+            Some(Self::Harmony)
+        } else if has(MISTRAL_CALLS) {
+            Some(if has(MISTRAL_ARGUMENTS) { Self::Mistral } else { Self::MistralList })
+        } else if has("<|tool_call>") {
             Some(Self::Gemma)
         } else if has("<tool_call>") && has("<parameter=") {
             Some(Self::Xml)
@@ -67,6 +83,9 @@ impl CallSyntax {
             Self::Xml => format!("<tool_call><function={name}>"),
             Self::Glm => format!("<tool_call>{name}<arg_key>"),
             Self::Gemma => format!("<|tool_call>call:{name}{{"),
+            Self::Mistral => format!("{MISTRAL_CALLS}{name}["),
+            Self::MistralList => format!("{MISTRAL_CALLS}[{{\"name\":\"{name}\""),
+            Self::Harmony => format!("{}{}{name}", harmony::RECIPIENT, harmony::FUNCTIONS),
         }
     }
 
@@ -74,7 +93,9 @@ impl CallSyntax {
         match self {
             Self::TaggedJson | Self::Xml | Self::Glm => Some(Markers { open: "<tool_call>", close: "</tool_call>" }),
             Self::Gemma => Some(Markers { open: "<|tool_call>", close: "<tool_call|>" }),
-            Self::BareJson => None,
+            Self::Mistral => Some(Markers { open: MISTRAL_CALLS, close: "" }),
+            Self::MistralList => Some(Markers { open: MISTRAL_CALLS, close: "]" }),
+            Self::BareJson | Self::Harmony => None,
         }
     }
 
@@ -89,7 +110,7 @@ impl CallSyntax {
             Self::TaggedJson | Self::BareJson => "{",
             Self::Xml => "<function=",
             Self::Gemma => "call:",
-            Self::Glm => "",
+            Self::Glm | Self::Mistral | Self::MistralList | Self::Harmony => "",
         }
     }
 }
@@ -108,23 +129,33 @@ impl Dialect {
     pub(crate) fn of(template: &str, calls: CallSyntax) -> Self {
         let has = |text: &str| template.contains(text);
         let named = |level: &Effort| has(&format!("'{}'", level.name())) || has(&format!("\"{}\"", level.name()));
-        Self {
-            reasoning: if has("<|channel>") { THOUGHT_CHANNEL } else { THINK },
-            reasons: has("<|channel>") || has("think>"),
-            calls,
-            efforts: Effort::ALL.into_iter().filter(named).collect(),
-        }
+        let (reasoning, efforts) = if calls == CallSyntax::Harmony {
+            // The template prints any level, and the models know these.
+            (ANALYSIS_CHANNEL, vec![Effort::Low, Effort::Medium, Effort::High])
+        } else {
+            let marked = [("<|channel>", THOUGHT_CHANNEL), (BRACKETED_THINK.open, BRACKETED_THINK)];
+            let reasoning = marked.into_iter().find(|(mark, _)| has(mark)).map_or(THINK, |(_, markers)| markers);
+            (reasoning, Effort::ALL.into_iter().filter(named).collect())
+        };
+        Self { reasoning, reasons: reasoning != THINK || has("think>"), calls, efforts }
     }
 
-    /// The nearest level that the template has, the higher of two. One that names only its default takes any level.
+    pub(crate) fn is_harmony(&self) -> bool {
+        self.calls == CallSyntax::Harmony
+    }
+
+    /// The nearest level that the template has, the higher of two. One that names only its default takes any level,
+    /// but Mistral's name the one level that switches reasoning on.
     pub(crate) fn nearest_effort(&self, wanted: Effort) -> Effort {
         let nearest = self.efforts.iter().rev().min_by_key(|&&level| (level as u8).abs_diff(wanted as u8));
-        nearest.copied().filter(|_| self.efforts.len() > 1).unwrap_or(wanted)
+        nearest.copied().filter(|_| self.efforts.len() > 1 || self.reasoning == BRACKETED_THINK).unwrap_or(wanted)
     }
 
     /// Closes the reasoning that `prompt` ends by opening, if it does, as templates with a switch write an empty block.
     pub(crate) fn close_reasoning(&self, prompt: &mut String) {
-        if prompt.trim_end().ends_with(self.reasoning.open) {
+        if self.is_harmony() && prompt.ends_with(harmony::NEXT_TURN) {
+            prompt.extend([harmony::ANALYSIS, harmony::END, harmony::NEXT_TURN]);
+        } else if prompt.trim_end().ends_with(self.reasoning.open) {
             let has_own_lines = self.reasoning == THINK && prompt.ends_with('\n');
             prompt.push_str(if has_own_lines { "\n</think>\n\n" } else { self.reasoning.close });
         }
@@ -133,10 +164,14 @@ impl Dialect {
     /// The texts that replies are parsed by, which stay visible even where the tokenizer calls them special.
     pub(crate) fn marker_texts(&self) -> Vec<&'static str> {
         let calls = self.calls.markers().into_iter().flat_map(|markers| [markers.open, markers.close]);
+        // What closes Mistral's calls is ordinary text.
+        let calls = calls.filter(|marker| marker.len() > 1);
         let inner: &[&str] = match self.calls {
             CallSyntax::Gemma => &[GEMMA_QUOTE],
             CallSyntax::Glm => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
-            CallSyntax::TaggedJson | CallSyntax::BareJson | CallSyntax::Xml => &[],
+            CallSyntax::Mistral => &[MISTRAL_ID, MISTRAL_ARGUMENTS],
+            CallSyntax::Harmony => &[harmony::START, harmony::CONSTRAIN, harmony::BODY],
+            CallSyntax::TaggedJson | CallSyntax::BareJson | CallSyntax::Xml | CallSyntax::MistralList => &[],
         };
         [self.reasoning_opener(), self.reasoning.close].into_iter().chain(calls).chain(inner.iter().copied()).collect()
     }

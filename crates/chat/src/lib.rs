@@ -8,6 +8,7 @@ mod dialect;
 mod error;
 mod files;
 mod grammar;
+mod harmony;
 mod history;
 mod offsets;
 mod prompt;
@@ -80,6 +81,11 @@ impl Chat {
         let (dialect, named_tokens) = (templates.dialect(), configs.named_tokens());
         let mut end_tokens = configs.end_token_ids()?;
         end_tokens.extend(named_tokens.get("eos_token").and_then(Value::as_str).and_then(id));
+        if dialect.is_harmony() {
+            // Early files leave out the end of a call, and converters take the end of a message for that of a reply.
+            end_tokens.extend(harmony::END_TOKENS.into_iter().filter_map(id));
+            end_tokens.retain(|&token| Some(token) != id(harmony::END));
+        }
         end_tokens.retain(|&token| (token as usize) < vocabulary);
         end_tokens.sort_unstable();
         end_tokens.dedup();

@@ -99,7 +99,8 @@ impl Chat {
             let mut value = guarded(message_value(message, habits.arguments_as_text));
             // Templates take reasoning out of an assistant's text, where some clients leave it.
             let reasoning = self.dialect.reasoning;
-            if message.role == Role::Assistant && message.text.starts_with(reasoning.open) {
+            let has_reasoning = message.text.starts_with(reasoning.open) && !self.dialect.is_harmony();
+            if message.role == Role::Assistant && has_reasoning {
                 let markers = [self.dialect.reasoning_opener(), reasoning.close];
                 let acts = |control: &str| conversation.parse_control_tokens || markers.contains(&control);
                 value["content"] = tokenizer.guard(&message.text, &acts).into();
@@ -122,7 +123,10 @@ impl Chat {
         let messages = history::shape(conversation, self.dialect.calls, habits);
         variables.insert("messages".into(), messages.iter().map(message).collect());
         let has_tools = habits.tools && !conversation.tools.is_empty();
-        let tool = |tool| tool_value(tool, habits.needs_whole_tools);
+        let tool = |tool| {
+            let value = tool_value(tool, habits.needs_whole_tools);
+            if self.dialect.is_harmony() { history::with_defaults_as_text(value) } else { value }
+        };
         let tools = has_tools.then(|| guarded(conversation.tools.iter().map(tool).collect()));
         variables.insert("tools".into(), tools.into());
         Ok(variables)

@@ -34,6 +34,10 @@ impl Rules {
         self.thinking_budget.filter(|_| matches!(self.opening, Opening::MayThink | Opening::Thinking))
     }
 
+    pub(crate) fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) && !self.tools.is_empty()
+    }
+
     pub(crate) fn binds_answer(&self) -> bool {
         let tools_bind = self.tool_choice != ToolChoice::Auto
             || self.single_call
@@ -47,8 +51,8 @@ impl Rules {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Edition {
-    /// A schema is enforced as it is or not at all, the call syntaxes that are not JSON know fewer keywords, GLM's
-    /// calls are tagged JSON, and only a call's opening marker starts its grammar.
+    /// A schema is enforced as it is or not at all, the call syntaxes that are not JSON know fewer keywords, GLM's,
+    /// Mistral's and Harmony's calls are tagged JSON, and only a call's opening marker starts its grammar.
     First,
     /// Schemas are rewritten to what can be enforced, and grammars are checked against the limits beforehand.
     #[default]

@@ -48,7 +48,7 @@ impl Configs<'_> {
 
     /// transformers takes these models' `tokenizer.json` as it is, whatever class is named.
     fn is_mistral(&self) -> bool {
-        self.model.get("model_type").as_str().is_some_and(|kind| kind.ends_with("stral"))
+        self.model.get("model_type").as_str().is_some_and(|kind| kind.trim_end_matches('3').ends_with("stral"))
     }
 
     fn refuse_unsupported(&self, tokenizer: &Tokenizer) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::parser::Parser;
 use super::vocabulary::Vocabulary;
-use crate::Opening;
+use crate::{Opening, harmony};
 
 /// Line-break tokens that may stand between reasoning and a constrained answer.
 const GAP_TOKENS: u8 = 2;
@@ -31,6 +31,10 @@ enum Phase {
         marker: usize,
         lead: usize,
     },
+    /// The grammar is in the header of one of Harmony's messages.
+    Header,
+    /// In the free body of one that announces a call, with so many bytes of its end.
+    Preamble(usize),
     Grammar,
     Free,
 }
@@ -48,8 +52,18 @@ pub(super) struct Trigger {
 #[derive(Clone)]
 pub(super) struct Answer {
     pub(super) parser: Parser,
-    /// If given, the answer is free until then.
-    pub(super) trigger: Option<Trigger>,
+    pub(super) free: FreeText,
+}
+
+/// The text that a grammar is not shown.
+#[derive(Clone, Copy)]
+pub(super) enum FreeText {
+    None,
+    Until(Trigger),
+    /// In Harmony, the bodies of reasoning and of a preamble, and that of the `answer` unless it has a format.
+    Bodies {
+        answer: bool,
+    },
 }
 
 /// All that it says, failures included, depends only on its rules and on the tokens that it has consumed.
@@ -61,6 +75,8 @@ pub struct Guide {
     answer: Option<Answer>,
     budget: Option<usize>,
     phase: Phase,
+    /// What has come of the current header. The grammar bounds it.
+    header: Vec<u8>,
 }
 
 impl Guide {
@@ -70,7 +86,7 @@ impl Guide {
         budget: Option<usize>,
         answer: Option<Answer>,
     ) -> Self {
-        let mut guide = Self { vocabulary, answer, budget, phase: Phase::Free };
+        let mut guide = Self { vocabulary, answer, budget, phase: Phase::Free, header: Vec::new() };
         guide.phase = match opening {
             Opening::Thinking => guide.thinking(0, 0),
             Opening::MayThink if !guide.vocabulary.opening.is_empty() => Phase::MayOpen,
@@ -83,14 +99,16 @@ impl Guide {
     /// request's grammar, and is worded for its author.
     pub fn allowed(&self) -> Result<Option<Arc<[u32]>>, String> {
         let vocabulary = &self.vocabulary;
-        let whole_answer = self.answer_phase() == Phase::Grammar;
+        let whole_answer = matches!(self.answer_phase(), Phase::Grammar | Phase::Header);
         let also: &[u32] = match self.phase {
-            Phase::Thinking { .. } if whole_answer => return Ok(Some(vocabulary.all_but_end.clone())),
+            Phase::Thinking { .. } | Phase::Preamble(_) if whole_answer => {
+                return Ok(Some(vocabulary.all_but_end.clone()));
+            }
             Phase::Closing(done) => return Ok(Some(with(Vec::new(), &vocabulary.closing[done..=done]))),
             Phase::Opening(done) => return Ok(Some(with(Vec::new(), &vocabulary.opening[done..=done]))),
             Phase::MayOpen if whole_answer => &vocabulary.opening[..1],
             Phase::Gap(_) => &vocabulary.line_breaks,
-            Phase::Grammar => &[],
+            Phase::Grammar | Phase::Header => &[],
             _ => return Ok(None),
         };
         let Some(answer) = &self.answer else { return Ok(None) };
@@ -110,20 +128,30 @@ impl Guide {
         match (self.phase, &self.answer) {
             (Phase::Closing(done), _) => self.vocabulary.closing[done..].to_vec(),
             (Phase::Grammar, Some(answer)) => answer.parser.next().map(|next| next.forced.to_vec()).unwrap_or_default(),
+            (Phase::Header, Some(answer)) => {
+                // The grammar goes straight on to the end of a free body.
+                let is_in_header = |token: &&u32| self.vocabulary.tokenizer.bytes(**token) != harmony::BODY.as_bytes();
+                answer
+                    .parser
+                    .next()
+                    .map(|next| next.forced.iter().take_while(is_in_header).copied().collect())
+                    .unwrap_or_default()
+            }
             _ => Vec::new(),
         }
     }
 
     /// Whether a clone to try drafts on costs less than they can save.
     pub fn takes_drafts(&self) -> bool {
-        let answer = self.answer.as_ref().filter(|_| self.phase == Phase::Grammar);
+        let answer = self.answer.as_ref().filter(|_| matches!(self.phase, Phase::Grammar | Phase::Header));
         answer.is_none_or(|answer| answer.parser.next().is_ok_and(|next| next.is_cheap_to_copy))
     }
 
     fn answer_phase(&self) -> Phase {
-        match &self.answer {
-            Some(Answer { trigger: Some(_), .. }) => PROSE,
-            Some(_) => Phase::Grammar,
+        match self.answer.as_ref().map(|answer| answer.free) {
+            Some(FreeText::Until(_)) => PROSE,
+            Some(FreeText::Bodies { .. }) => Phase::Header,
+            Some(FreeText::None) => Phase::Grammar,
             None => Phase::Free,
         }
     }
@@ -133,8 +161,9 @@ impl Guide {
         if is_spent && matched == 0 { Phase::Closing(0) } else { Phase::Thinking { spent, matched } }
     }
 
-    fn after_thinking(&self) -> Phase {
+    fn after_thinking(&mut self) -> Phase {
         match self.answer_phase() {
+            Phase::Header => self.after_body(),
             Phase::Grammar => Phase::Gap(GAP_TOKENS),
             other => other,
         }
@@ -162,6 +191,10 @@ impl Guide {
             Phase::Closing(done) if done + 1 < vocabulary.closing.len() => Phase::Closing(done + 1),
             Phase::Closing(_) => self.after_thinking(),
             Phase::Prose { marker, lead } => self.after_prose(marker, lead, bytes),
+            Phase::Header => self.after_header(token, bytes),
+            Phase::Preamble(matched) => {
+                watch(harmony::END, matched, bytes).map_or_else(Phase::Preamble, |_| self.after_body())
+            }
             Phase::Grammar => {
                 if let Some(answer) = &mut self.answer {
                     answer.parser.consume(&[token]);
@@ -172,8 +205,36 @@ impl Guide {
         }
     }
 
+    fn after_header(&mut self, token: u32, bytes: &[u8]) -> Phase {
+        let Some(Answer { parser, free: FreeText::Bodies { answer } }) = &mut self.answer else { return Phase::Free };
+        parser.consume(&[token]);
+        self.header.extend_from_slice(bytes);
+        if watch(harmony::BODY, 0, &self.header).is_err() {
+            return Phase::Header;
+        }
+        let (is_answer_free, header) = (*answer, std::mem::take(&mut self.header));
+        let is = |kind: &str| header.ends_with(kind.as_bytes()) && watch(harmony::RECIPIENT, 0, &header).is_err();
+        if is(harmony::ANALYSIS) {
+            self.thinking(0, 0)
+        } else if is(harmony::PREAMBLE) {
+            Phase::Preamble(0)
+        } else if is(harmony::FINAL) && is_answer_free {
+            Phase::Free
+        } else {
+            Phase::Grammar
+        }
+    }
+
+    /// Shows the grammar the end of a free body, which the reply has just written.
+    fn after_body(&mut self) -> Phase {
+        if let Some(answer) = &mut self.answer {
+            answer.parser.consume(&self.vocabulary.trie.greedy_tokenize(harmony::END.as_bytes()));
+        }
+        Phase::Header
+    }
+
     fn after_prose(&mut self, marker: usize, lead: usize, bytes: &[u8]) -> Phase {
-        let Some(Answer { parser, trigger: Some(trigger) }) = &mut self.answer else { return Phase::Free };
+        let Some(Answer { parser, free: FreeText::Until(trigger) }) = &mut self.answer else { return Phase::Free };
         let whole_lead = trigger.lead.map_or(Err(0), |text| Ok([text.as_bytes(), watch(text, lead, bytes)?].concat()));
         let call_so_far = match (watch(trigger.marker, marker, bytes), whole_lead) {
             (Ok(rest), _) => rest.to_vec(),

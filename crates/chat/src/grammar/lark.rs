@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 
 use super::fault::Fault;
 use super::values::Values;
-use crate::dialect::{CallSyntax, GLM_TAGS, XML_TAGS};
+use crate::dialect::{CallSyntax, GLM_TAGS, MISTRAL_ARGUMENTS, MISTRAL_ID, XML_TAGS};
 use crate::{Edition, Format, Tool};
 
 /// One space, or one line break and its indent: room to lay JSON out, and none to loop in.
 const JSON_WHITE_SPACE: &str = r"\x20|\n[\x20\t]{0,20}";
+/// What Mistral's models write as a call's id.
+const CALL_ID: &str = "/[a-zA-Z0-9]{9}/";
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 #[derive(Default)]
@@ -122,6 +124,15 @@ impl Lark {
             ),
             CallSyntax::Glm => (quoted(name), Values::new(self, schema).tagged_arguments(&GLM_TAGS)?, ""),
             CallSyntax::Gemma => (quoted(&format!("call:{name}")), Values::new(self, schema).gemma_arguments()?, ""),
+            CallSyntax::Mistral => {
+                let [name, id, arguments] = [name, MISTRAL_ID, MISTRAL_ARGUMENTS].map(quoted);
+                (self.terminal(&format!("{name} ({id} {CALL_ID})? {arguments}")), self.json(schema, true), "")
+            }
+            CallSyntax::MistralList => {
+                let id = self.terminal(&format!(r#"{} {CALL_ID} "\"""#, quoted(r#", "id": ""#)));
+                (json_head("arguments"), format!("{} {id}?", self.json(schema, true)), "}")
+            }
+            CallSyntax::Harmony => (self.call_header(name), self.json(schema, true), ""),
         };
         let tail = if tail.is_empty() { String::new() } else { quoted(tail) };
         Ok(self.rule(&format!("{head} {arguments} {tail}")))
@@ -131,6 +142,12 @@ impl Lark {
     pub(super) fn calls_after_marker(&mut self, syntax: CallSyntax, calls: &[String], single: bool) -> String {
         let call = self.rule(&calls.join(" | "));
         let Some(markers) = syntax.markers() else { return call };
+        let more = |separator: &str| if single { String::new() } else { format!("({} {call})*", quoted(separator)) };
+        if syntax == CallSyntax::Mistral {
+            return self.rule(&format!("{call} {}", more(markers.open)));
+        } else if syntax == CallSyntax::MistralList {
+            return self.rule(&format!(r#"" "? "[" {call} {} "]""#, more(", ")));
+        }
         let line = if matches!(syntax, CallSyntax::Gemma | CallSyntax::Glm) { "" } else { "\n" };
         let lead = if line.is_empty() { "" } else { r#""\n"?"# };
         let closed = self.rule(&format!("{lead} {call} {}", quoted(&format!("{line}{}", markers.close))));

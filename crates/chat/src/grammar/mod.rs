@@ -9,6 +9,7 @@ mod fault;
 mod guide;
 mod lark;
 mod limits;
+mod messages;
 mod parser;
 mod prune;
 mod rewrite;
@@ -24,7 +25,7 @@ use serde_json::Value;
 
 use self::fault::{Fault, TOO_LARGE, in_plain_words, with_line_and_column};
 pub use self::guide::Guide;
-use self::guide::{Answer, Trigger};
+use self::guide::{Answer, FreeText, Trigger};
 use self::lark::{ANY_TEXT, Lark, arguments_schema, quoted, without};
 use self::limits::Size;
 use self::parser::Parser;
@@ -32,7 +33,7 @@ use self::prune::{prune, relax};
 use self::rewrite::rewritten;
 use self::vocabulary::Vocabulary;
 use crate::dialect::CallSyntax;
-use crate::{Chat, Edition, Error, Format, Result, Rules, Tool, ToolChoice};
+use crate::{Chat, Edition, Error, Format, Opening, Result, Rules, Tool, ToolChoice};
 
 /// llguidance recurses once for each link in a chain of references or rules, and the limits allow tens of thousands.
 /// Only the pages that are reached take memory.
@@ -50,11 +51,20 @@ impl Chat {
         }
         let compiler = self.compiler.get_or_init(|| Compiler::new(self)).as_ref().map_err(Error::clone)?;
         let syntax = match (self.dialect.calls, rules.edition) {
-            (CallSyntax::Glm, Edition::First) => CallSyntax::TaggedJson,
+            (CallSyntax::Glm | CallSyntax::Mistral | CallSyntax::MistralList | CallSyntax::Harmony, Edition::First) => {
+                CallSyntax::TaggedJson
+            }
             (syntax, _) => syntax,
         };
         let job = Job { factory: &compiler.factory, syntax, rules };
-        let answer = rules.binds_answer().then(|| on_a_deep_stack(|| job.answer())).transpose()?;
+        let binds_answer = match (syntax, rules.opening) {
+            // The prompt ends inside the answer, which only a format or a forced call can bind.
+            (CallSyntax::Harmony, Opening::Answer) => rules.format.is_some() || rules.must_call(),
+            // Only the grammar of headers can tell where reasoning begins.
+            (CallSyntax::Harmony, _) => true,
+            _ => rules.binds_answer(),
+        };
+        let answer = binds_answer.then(|| on_a_deep_stack(|| job.answer())).transpose()?;
         Ok(Some(Guide::new(compiler.vocabulary.clone(), rules.opening, rules.budget(), answer)))
     }
 }
@@ -123,17 +133,24 @@ impl Job<'_> {
         if let Some(format) = format.filter(|_| !self.is_first_edition()) {
             size.add_format(format).map_err(format_error)?;
         }
+        if self.syntax == CallSyntax::Harmony {
+            let offers = if may_call { self.offers(size)? } else { Vec::new() };
+            let is_past_headers = rules.opening == Opening::Answer && format.is_some();
+            let free = if is_past_headers { FreeText::None } else { FreeText::Bodies { answer: format.is_none() } };
+            return Ok(Answer { parser: self.calls(offers, format.cloned(), false)?, free });
+        }
         if !may_call {
             let parser = match format {
                 Some(format) => self.format(format)?.1,
                 None => self.compile(|lark| Ok(lark.terminal(&no_call(self.syntax)))).map_err(choice_error)?,
             };
-            return Ok(Answer { parser, trigger: None });
+            return Ok(Answer { parser, free: FreeText::None });
         }
         let is_free = rules.tool_choice == ToolChoice::Auto && format.is_none();
         let lead = self.syntax.unmarked_lead().filter(|_| !self.is_first_edition());
         let trigger = self.syntax.markers().filter(|_| is_free).map(|markers| Trigger { marker: markers.open, lead });
-        Ok(Answer { parser: self.calls(self.offers(size)?, format.cloned(), trigger.is_some())?, trigger })
+        let parser = self.calls(self.offers(size)?, format.cloned(), trigger.is_some())?;
+        Ok(Answer { parser, free: trigger.map_or(FreeText::None, FreeText::Until) })
     }
 
     /// Also computes the first mask, which is where a grammar that matches nothing shows.
@@ -271,6 +288,9 @@ impl Job<'_> {
         let (syntax, rules) = (self.syntax, self.rules);
         let call = |offer: &Offer| lark.call(syntax, &offer.tool.name, offer.schema.as_ref());
         let calls: Vec<String> = offers.iter().map(call).collect::<Result<_, _>>()?;
+        if syntax == CallSyntax::Harmony {
+            return Ok(lark.messages(rules, &calls, format));
+        }
         let single = rules.single_call || matches!(rules.tool_choice, ToolChoice::Named(_));
         let calls = lark.calls_after_marker(syntax, &calls, single);
         if after_marker {

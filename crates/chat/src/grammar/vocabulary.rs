@@ -42,7 +42,8 @@ impl Vocabulary {
         };
         let opener = vocabulary.tokenizer.id(chat.dialect.reasoning_opener());
         let opening = vocabulary.tokenize(chat.dialect.reasoning.open);
-        if chat.dialect.reasons && opening.first() == opener.as_ref() {
+        // In Harmony every header begins with that token.
+        if chat.dialect.reasons && !chat.dialect.is_harmony() && opening.first() == opener.as_ref() {
             vocabulary.opening = opening;
         }
         vocabulary.closing = vocabulary.tokenize(&format!("\n{}", vocabulary.reasoning_close));

@@ -30,6 +30,8 @@ pub(crate) struct Habits {
     pub(super) needs_question_first: bool,
     /// The same, for a conversation in which the user has no turn.
     pub(super) needs_question: bool,
+    /// Whether questions and answers must alternate, with calls and their results not counting as either.
+    pub(super) needs_answer_after_calls: bool,
     pub(super) system: bool,
     /// The system message of a conversation that ends with an assistant's turn.
     pub(super) system_with_answer_last: bool,
@@ -68,7 +70,10 @@ impl Habits {
         let toolless = Trial { tool: None, ..trial.clone() };
         let bare_tool = Tool { name: OFFERED.into(), description: None, parameters: None, strict: false };
         let system = trial.prints(&[Message::system(SOUGHT), question()]);
+        let results = knows_tools && trial.prints(&[question(), calling("", "x"), result()]);
+        let after_result = [question(), calling("", "x"), Message::tool(CALL_ID, "x"), Message::user(SOUGHT)];
         Self {
+            needs_answer_after_calls: results && !trial.prints(&after_result),
             needs_whole_tools: knows_tools
                 && !Trial { tool: Some(bare_tool), ..trial.clone() }.prints(&[Message::user(SOUGHT)]),
             needs_alternation: !toolless.prints(&[question(), Message::user(SOUGHT)]),
@@ -84,7 +89,7 @@ impl Habits {
             tools: knows_tools && plain.contains(OFFERED),
             calls: knows_tools && trial.prints(&[question(), calling("", SOUGHT)]),
             text_beside_calls: knows_tools && trial.prints(&[question(), calling(SOUGHT, "x")]),
-            results: knows_tools && trial.prints(&[question(), calling("", "x"), result()]),
+            results,
             stray_results: knows_tools && trial.prints(&[question(), result()]),
         }
     }

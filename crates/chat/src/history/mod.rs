@@ -13,16 +13,26 @@ use crate::template::dumps;
 use crate::{Call, Conversation, Message, Role, Tool};
 
 const PARAGRAPH: &str = "\n\n";
+/// Stands between a tool's result and the user's next turn, for a template that needs an answer there.
+const NO_ANSWER: &str = "...";
+/// Mistral's templates refuse an id of any other length.
+const MISTRAL_ID_LENGTH: usize = 9;
 
 pub(crate) fn shape(conversation: &Conversation, syntax: CallSyntax, habits: &Habits) -> Vec<Message> {
     let labelled = conversation.messages.iter().map(|message| labelled(message, habits));
     let mut messages = results::in_order_of_calls(place_system_messages(labelled));
     if !habits.calls {
         messages.iter_mut().for_each(spell_out_calls);
-    } else if syntax == CallSyntax::BareJson {
-        messages = one_call_a_turn(messages);
+    } else {
+        match syntax {
+            CallSyntax::BareJson => messages = one_call_a_turn(messages),
+            CallSyntax::Harmony => messages = one_call_a_turn(messages).into_iter().map(text_as_reasoning).collect(),
+            CallSyntax::Mistral | CallSyntax::MistralList => messages.iter_mut().for_each(shorten_ids),
+            CallSyntax::TaggedJson | CallSyntax::Xml | CallSyntax::Gemma | CallSyntax::Glm => {}
+        }
     }
-    if !habits.text_beside_calls {
+    // As a turn of its own, that text would count as the answer.
+    if !habits.text_beside_calls && !habits.needs_answer_after_calls {
         messages = messages.into_iter().flat_map(text_before_calls).flatten().collect();
     }
     let mut messages = spell_out_results(messages, habits);
@@ -38,6 +48,9 @@ pub(crate) fn shape(conversation: &Conversation, syntax: CallSyntax, habits: &Ha
     }
     if habits.needs_alternation {
         messages.dedup_by(join_turns);
+    }
+    if habits.needs_answer_after_calls {
+        messages = with_missing_answers(messages);
     }
     add_missing_question(&mut messages, habits);
     messages
@@ -99,7 +112,7 @@ fn place_system_messages(messages: impl Iterator<Item = Message>) -> Vec<Message
     placed
 }
 
-/// Templates of bare calls take one call a message, so parallel calls become turns, each followed by its result.
+/// Some templates take one call a message, so parallel calls become turns, each followed by its result.
 fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     let mut turns = Vec::with_capacity(messages.len());
     let mut messages = messages.into_iter().peekable();
@@ -112,6 +125,38 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
         }
     }
     turns
+}
+
+/// Harmony's template has one place for the text and the reasoning before a call, and refuses a message with both.
+fn text_as_reasoning(mut message: Message) -> Message {
+    if !message.calls.is_empty() && !message.reasoning.is_empty() {
+        append(&mut message.reasoning, PARAGRAPH, &std::mem::take(&mut message.text));
+    }
+    message
+}
+
+/// Keeps the last letters and digits of each id, where ids differ most, and pads with zeros.
+fn shorten_ids(message: &mut Message) {
+    let of_result = (message.role == Role::Tool).then_some(&mut message.call_id);
+    for id in message.calls.iter_mut().map(|call| &mut call.id).chain(of_result) {
+        id.retain(|character| character.is_ascii_alphanumeric());
+        *id = format!("{:0>MISTRAL_ID_LENGTH$}", &id[id.len().saturating_sub(MISTRAL_ID_LENGTH)..]);
+    }
+}
+
+/// Puts an answer before each user's turn that follows calls or their results.
+fn with_missing_answers(messages: Vec<Message>) -> Vec<Message> {
+    let (mut answered, mut is_owed) = (Vec::with_capacity(messages.len()), false);
+    for message in messages {
+        if message.role == Role::User && is_owed {
+            answered.push(Message::assistant(NO_ANSWER));
+        }
+        if message.role != Role::Tool && message.calls.is_empty() {
+            is_owed = message.role == Role::User;
+        }
+        answered.push(message);
+    }
+    answered
 }
 
 /// Gives the text of a message with calls a turn of its own.
@@ -217,6 +262,18 @@ pub(crate) fn tool_value(tool: &Tool, whole: bool) -> Value {
         function["parameters"] = parameters;
     }
     json!({"type": "function", "function": function})
+}
+
+/// Harmony's template pastes in the default of a parameter that has a list of choices, and fails unless that is text.
+pub(crate) fn with_defaults_as_text(mut tool: Value) -> Value {
+    let parameters = tool.pointer_mut("/function/parameters/properties").and_then(Value::as_object_mut);
+    for parameter in parameters.into_iter().flat_map(Map::values_mut) {
+        let has_choices = ["enum", "oneOf"].iter().any(|keyword| parameter.get(keyword).is_some());
+        if let Some(default) = parameter.get_mut("default").filter(|default| has_choices && !default.is_string()) {
+            *default = json_line(default).into();
+        }
+    }
+    tool
 }
 
 /// A message as transformers' callers write it.

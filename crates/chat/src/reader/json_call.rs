@@ -10,6 +10,8 @@ use crate::Tool;
 pub(super) struct JsonCall {
     /// With no tag to mark it, an object is a call only if it names one of these.
     only: Option<Arc<[Tool]>>,
+    /// Whether the bracket that opens a list of calls may still come.
+    opens_list: bool,
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -28,6 +30,10 @@ pub(super) struct JsonCall {
 impl JsonCall {
     pub(super) fn bare(tools: Arc<[Tool]>) -> Self {
         Self { only: Some(tools), ..Self::default() }
+    }
+
+    pub(super) fn first_of_list() -> Self {
+        Self { opens_list: true, ..Self::default() }
     }
 
     fn in_arguments(&self) -> bool {
@@ -104,6 +110,10 @@ impl JsonCall {
 impl CallParser for JsonCall {
     fn step(&mut self, text: &mut &str, found: &mut Found) -> Progress {
         let Some(character) = text.chars().next() else { return Progress::NeedsMore };
+        if self.depth == 0 && character == '[' && std::mem::take(&mut self.opens_list) {
+            *text = &text[1..];
+            return Progress::Moved;
+        }
         let is_no_object = self.depth == 0 && character != '{' && !character.is_whitespace();
         // The closing tag, with a brace left out.
         if is_no_object || (character == '<' && !self.in_string) {

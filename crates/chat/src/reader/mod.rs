@@ -4,6 +4,8 @@
 mod call;
 mod gemma_call;
 mod json_call;
+mod messages;
+mod named_call;
 mod stops;
 mod text;
 mod xml_call;
@@ -13,12 +15,13 @@ use std::sync::Arc;
 use self::call::{CallParser, Found, Progress};
 use self::gemma_call::GemmaCall;
 use self::json_call::JsonCall;
+use self::named_call::MistralCall;
 use self::stops::Stops;
 pub(crate) use self::text::Utf8;
 use self::text::{Prefix, Trailing, find_marker, prefix};
 use self::xml_call::XmlCall;
 use crate::dialect::{CallSyntax, Markers};
-use crate::{Chat, Opening, Rules, Tool, ToolChoice};
+use crate::{Chat, Opening, Rules, Tool, ToolChoice, harmony};
 
 /// Most white space between two bare calls, after their separator.
 const MAX_GAP: usize = 64;
@@ -50,6 +53,8 @@ pub struct Summary {
 enum State {
     /// Reasoning may still open.
     Opening,
+    /// Before the body of one of Harmony's messages.
+    Header,
     ReasoningStart,
     Reasoning,
     /// What looks like a call inside reasoning. It is one only if the reply ends without closing its reasoning.
@@ -72,6 +77,8 @@ pub struct Reader {
     opening: Opening,
     /// Whether the reply begins as the tokenizer's decoder would begin it. A format binds every byte, so it does not.
     drops_first_space: bool,
+    /// Whether the end of one of Harmony's messages is looked for in the answer. In raw text or a format, it is text.
+    ends_messages: bool,
     has_printed: bool,
     state: State,
     utf8: Utf8,
@@ -96,26 +103,30 @@ impl Reader {
         let tools: Arc<[Tool]> = if rules.tool_choice == ToolChoice::None { [].into() } else { rules.tools[..].into() };
         let stops = Stops::new(stops, |stop| chat.holds_control(stop));
         let drops_first_space = rules.new_turn && rules.format.is_none();
-        Self { drops_first_space, ..Self::sharing(chat, tools, rules.opening, stops, show_special) }
+        let is_free_turn = rules.format.is_none() && (rules.new_turn || !tools.is_empty());
+        let ends_messages = chat.dialect.is_harmony() && (rules.must_call() || is_free_turn);
+        Self { drops_first_space, ends_messages, ..Self::sharing(chat, tools, rules.opening, stops, show_special) }
     }
 
     /// A reader for another choice of the same request, which has read nothing. It shares the tools and the stops.
     pub fn sibling(&self) -> Self {
         let sibling =
             Self::sharing(self.chat.clone(), self.tools.clone(), self.opening, self.stops.fresh(), self.show_special);
-        Self { drops_first_space: self.drops_first_space, ..sibling }
+        Self { drops_first_space: self.drops_first_space, ends_messages: self.ends_messages, ..sibling }
     }
 
     fn sharing(chat: Arc<Chat>, tools: Arc<[Tool]>, opening: Opening, stops: Stops, show_special: bool) -> Self {
+        let undecided = if chat.dialect.is_harmony() { State::Header } else { State::Opening };
         Self {
             chat,
             show_special,
             opening,
             drops_first_space: false,
+            ends_messages: false,
             has_printed: false,
             state: match opening {
                 Opening::Answer => State::Answer,
-                Opening::MayThink | Opening::ThinkingOff => State::Opening,
+                Opening::MayThink | Opening::ThinkingOff => undecided,
                 Opening::Thinking => State::ReasoningStart,
             },
             utf8: Utf8::default(),
@@ -204,19 +215,29 @@ impl Reader {
     fn step(&mut self, text: &mut &str, out: &mut Vec<Piece>) -> bool {
         match self.state {
             State::Opening => self.skip_marker(text, self.chat.dialect.reasoning.open, State::ReasoningStart, out),
+            State::Header => self.read_header(text, out),
             State::ReasoningStart => self.skip_line_breaks(text, State::Reasoning),
             State::Reasoning => self.read_reasoning(text, out),
             State::CallInReasoning(_) => self.hold_call(text, out),
             State::AnswerStart => self.skip_line_breaks(text, State::Answer),
+            State::Answer if self.ends_messages => self.read_message(text, out),
             State::Answer => self.read_answer(text, out),
             State::Call { .. } => self.read_call(text, out),
-            State::AfterCall => {
-                *text = text.trim_start();
-                match self.call_markers() {
-                    Some(markers) => self.skip_marker(text, markers.close, State::Answer, out),
-                    None => self.read_separator(text),
-                }
+            State::AfterCall => self.read_after_call(text, out),
+        }
+    }
+
+    fn read_after_call(&mut self, text: &mut &str, out: &mut Vec<Piece>) -> bool {
+        *text = text.trim_start();
+        match (self.chat.dialect.calls, self.call_markers()) {
+            (CallSyntax::Harmony, _) => self.skip_marker(text, harmony::END, State::Header, out),
+            (CallSyntax::MistralList, _) if text.starts_with(',') => {
+                let unnamed = Some(",".to_owned());
+                (*text, self.state) = (&text[1..], State::Call { parser: Box::<JsonCall>::default(), unnamed });
+                true
             }
+            (_, Some(markers)) => self.skip_marker(text, markers.close, State::Answer, out),
+            (_, None) => self.read_separator(text),
         }
     }
 
@@ -266,7 +287,9 @@ impl Reader {
         let Some(marker) = marker.map(|index| markers[index]) else { return false };
         let after = &text[marker.len()..];
         if marker == close {
-            self.state = State::AnswerStart;
+            self.state = if self.chat.dialect.is_harmony() { State::Header } else { State::AnswerStart };
+            // It is held back, and so only separates this reasoning from any that follows.
+            self.emit_reasoning("\n", out);
             self.pass_unprinted(close.as_bytes(), out);
         } else if Some(marker) == lead {
             self.state = State::CallInReasoning(marker.to_owned());
@@ -334,6 +357,9 @@ impl Reader {
             CallSyntax::Xml => Box::new(XmlCall::new(self.tools.clone())),
             CallSyntax::Glm => Box::new(XmlCall::glm(self.tools.clone())),
             CallSyntax::Gemma => Box::<GemmaCall>::default(),
+            CallSyntax::Mistral => Box::<MistralCall>::default(),
+            CallSyntax::MistralList => Box::new(JsonCall::first_of_list()),
+            CallSyntax::Harmony => unreachable!("a header begins its calls, and no marker"),
         };
         if !self.is_stopped() {
             self.state = State::Call { parser, unnamed: Some(open.to_owned()) };
@@ -379,6 +405,7 @@ impl Reader {
                 let held = std::mem::take(held) + &rest;
                 self.emit_reasoning(&held, out);
             }
+            State::Header => self.flush_header(&rest, out),
             State::Opening | State::AnswerStart | State::Answer => self.emit_text(&rest, out),
             State::Call { parser, unnamed } => {
                 let mut found = Found::default();

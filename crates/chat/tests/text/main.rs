@@ -2,7 +2,9 @@
 
 mod files;
 mod grammars;
+mod harmony;
 mod history;
+mod mistral;
 mod reading;
 mod schemas;
 mod support;

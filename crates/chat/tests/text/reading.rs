@@ -10,12 +10,12 @@ use verbatim_chat::{
 use crate::support::{Random, calling, chat, conversation, load, sentence_piece, template, tool};
 
 #[derive(Debug, Default, PartialEq)]
-struct Read {
-    reasoning: String,
-    text: String,
+pub struct Read {
+    pub reasoning: String,
+    pub text: String,
     /// Each as its name and then its arguments.
-    calls: Vec<String>,
-    stop: Option<String>,
+    pub calls: Vec<String>,
+    pub stop: Option<String>,
 }
 
 fn read(mut reader: Reader, tokens: &[u32], end: u32) -> Read {
@@ -38,7 +38,7 @@ fn read(mut reader: Reader, tokens: &[u32], end: u32) -> Read {
     read
 }
 
-fn read_text(chat: &Arc<Chat>, rules: &Rules, stops: &[&str], show_special: bool, text: &str) -> Read {
+pub fn read_text(chat: &Arc<Chat>, rules: &Rules, stops: &[&str], show_special: bool, text: &str) -> Read {
     let stops: Vec<String> = stops.iter().map(|&stop| stop.to_owned()).collect();
     let reader = Reader::new(chat.clone(), rules, &stops, show_special).sibling();
     read(reader, &chat.encode_with(text, false).unwrap(), chat.end_tokens()[0])

@@ -130,6 +130,19 @@ pub fn chat(name: &str) -> Arc<Chat> {
     with_source(&template(name))
 }
 
+/// With the template `name`, whose `marks` are special tokens. The first of them is the end token.
+pub fn with_marks(name: &str, marks: &[&str]) -> Arc<Chat> {
+    let mut tokenizer = byte_level(0);
+    let special = [&["<s>"], marks].concat();
+    tokenizer["added_tokens"] = added_tokens(&special, &special, 256);
+    let files = [
+        ("tokenizer.json", tokenizer),
+        ("tokenizer_config.json", json!({"eos_token": marks[0]})),
+        ("chat_template.jinja", template(name).into()),
+    ];
+    Arc::new(load(&files).unwrap())
+}
+
 pub fn conversation(messages: impl Into<Vec<Message>>) -> Conversation {
     Conversation { messages: messages.into(), ..Conversation::default() }
 }

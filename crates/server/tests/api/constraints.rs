@@ -137,8 +137,9 @@ fn forced_calls_follow_their_schema_in_every_syntax() {
 fn tool_choice_is_enforced_and_leaves_the_prompt_alone() {
     for template in TEMPLATES {
         let (model, call) = (Model::new(template), write_call(template, "x"));
-        let twice =
-            format!("{}{call}{}{call}", lead(template), if ["gemma", "glm"].contains(&template) { "" } else { "\n" });
+        let between = if ["gemma", "glm", "mistral", "mistral-list"].contains(&template) { "" } else { "\n" };
+        // The calls of a list share its brackets.
+        let twice = format!("{}{call}{between}{call}", lead(template)).replace("][TOOL_CALLS][", ", ");
         let count = |more: Value| said(model.says(&twice), &with(&offer(), more)).calls.len();
         assert_eq!([count(json!({})), count(json!({"parallel_tool_calls": false}))], [2, 1], "{template}");
         assert_eq!(count(json!({"tool_choice": "required"})), if template == "bare" { 1 } else { 2 });

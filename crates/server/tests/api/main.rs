@@ -4,6 +4,7 @@ mod client;
 mod completions;
 mod constraints;
 mod guards;
+mod harmony;
 mod inputs;
 mod lifecycle;
 mod limits;

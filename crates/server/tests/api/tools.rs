@@ -25,6 +25,10 @@ pub fn write_call(template: &str, text: &str) -> String {
     match template {
         "xml" => xml_call("text", &format!("\n{text}\n")),
         "glm" => format!("<tool_call>write<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>"),
+        "mistral" => format!("[TOOL_CALLS]write[ARGS]{}", json!({"text": text})),
+        "mistral-list" => {
+            format!("[TOOL_CALLS][{{\"name\": \"write\", \"arguments\": {{\"text\": {}}}}}]", json!(text))
+        }
         "gemma" => format!("<|tool_call>call:write{{text:<|\"|>{text}<|\"|>}}<tool_call|>"),
         "bare" => format!("{{\"name\": \"write\", \"parameters\": {{\"text\": {}}}}}", json!(text)),
         _ => {
@@ -46,7 +50,7 @@ pub fn lead(template: &str) -> &'static str {
     }
 }
 
-pub const TEMPLATES: [&str; 6] = ["plain", "tagged", "xml", "gemma", "bare", "glm"];
+pub const TEMPLATES: [&str; 8] = ["plain", "tagged", "xml", "gemma", "bare", "glm", "mistral", "mistral-list"];
 
 #[test]
 fn a_value_arrives_byte_for_byte() {
