@@ -14,7 +14,7 @@ import tiny_configs as tiny
 import tiny_drafters
 import torch_drafters
 import transformers
-from generate import QWEN3_5, QWEN3_5_MOE, TOKENS, write_source
+from generate import GEMMA3, MISTRAL3, QWEN3_5, QWEN3_5_MOE, TOKENS, write_source
 
 # Logits have a standard deviation near 1, and a misread tensor moves them by about as much.
 TOLERANCE = 0.05
@@ -28,6 +28,13 @@ CONFIGS = [
     QWEN3_5_MOE,
     tiny.GEMMA4_TEXT,
     tiny.nested(tiny.GEMMA4_SMALL_TEXT),
+    tiny.GEMMA4_MOE_TEXT,
+    GEMMA3,
+    tiny.GPT_OSS,
+    tiny.MISTRAL,
+    MISTRAL3,
+    tiny.PHI3,
+    tiny.SMOLLM3,
     tiny.NEMOTRON_H,
     tiny.RICURSIVE,
 ]

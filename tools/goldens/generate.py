@@ -67,6 +67,8 @@ def encoded(config: tiny.Config, convert: Callable[[Path, Path], None]) -> Case:
 
 QWEN3_5 = tiny.nested(tiny.QWEN3_5_TEXT, vision_config=tiny.QWEN_VISION)
 QWEN3_5_MOE = tiny.nested(tiny.QWEN3_5_MOE_TEXT, vision_config=tiny.QWEN_VISION)
+GEMMA3 = tiny.nested(tiny.GEMMA3_TEXT, vision_config=tiny.VISION, mm_tokens_per_image=4)
+MISTRAL3 = tiny.nested(tiny.MINISTRAL3, model_type="mistral3", vision_config=tiny.VISION | {"model_type": "pixtral"})
 CASES: dict[str, Case] = {
     "llama": published(tiny.LLAMA, shard="150KB"),
     "llama-f16": published(tiny.LLAMA_BIASED),
@@ -86,6 +88,13 @@ CASES: dict[str, Case] = {
     "gemma4-mlx": mlx(tiny.nested(tiny.GEMMA4_TEXT)),
     "gemma4-e4b": published(tiny.nested(tiny.GEMMA4_SMALL_TEXT)),
     "gemma4-e4b-mlx": mlx(tiny.nested(tiny.GEMMA4_SMALL_TEXT), bits=8),
+    "gemma4-moe": published(tiny.GEMMA4_MOE_TEXT),
+    "gemma3": published(GEMMA3),
+    "gpt_oss": published(tiny.GPT_OSS),
+    "mistral": published(tiny.MISTRAL, respell=True),
+    "mistral3": published(MISTRAL3),
+    "phi3": published(tiny.PHI3),
+    "smollm3": published(tiny.SMOLLM3),
     "nemotron_h": published(tiny.NEMOTRON_H | {"time_step_limit": [0.02, 0.5]}, respell=True),
     "nemotron_h-mlx": mlx(tiny.NEMOTRON_H),
     "nemotron_h-modelopt": encoded(tiny.NEMOTRON_H, small_floats.modelopt_mixed),
@@ -98,6 +107,12 @@ def write_golden(name: str, value: object) -> None:
     (TESTDATA / "goldens" / f"{name}.json").write_text(json.dumps(value, separators=(",", ":")) + "\n")
 
 
+def write_logits(name: str, logits: torch.Tensor) -> None:
+    rows = {at: [round(logit, 5) for logit in logits[at].tolist()] for at in NEAR + FAR if at < len(logits)}
+    write_golden(name, rows)
+    print(f"{name}: logits with a standard deviation of {logits.std():.2f}")
+
+
 def main() -> None:
     transformers.logging.disable_progress_bar()
     (TESTDATA / "goldens").mkdir(parents=True, exist_ok=True)
@@ -106,10 +121,11 @@ def main() -> None:
     for name in sys.argv[1:] or CASES:
         folder = TESTDATA / "models" / name
         shutil.rmtree(folder, ignore_errors=True)
-        logits = CASES[name](folder)
-        rows = {at: [round(logit, 5) for logit in logits[at].tolist()] for at in NEAR + FAR if at < len(logits)}
-        write_golden(name, rows)
-        print(f"{name}: logits with a standard deviation of {logits.std():.2f}")
+        write_logits(name, CASES[name](folder))
+        if name == "phi3":
+            with tempfile.TemporaryDirectory() as scratch:
+                write_source(Path(scratch), tiny.PHI3 | tiny.PHI3_LONG)
+                write_logits("phi3-long", torch_models.logits(Path(scratch), TOKENS[: NEAR[-1] + 1]))
 
 
 if __name__ == "__main__":

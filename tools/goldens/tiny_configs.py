@@ -157,6 +157,87 @@ GEMMA4_SMALL_TEXT: Config = GEMMA4_TEXT | {
     "use_double_wide_mlp": True,
 }
 
+GEMMA4_MOE_TEXT: Config = GEMMA4_TEXT | {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "intermediate_size": 64,
+}
+# As published, it leaves out its layers' types, its rotary bases and its context.
+GEMMA3_TEXT: Config = BASE | {
+    "model_type": "gemma3_text",
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 48,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
+del GEMMA3_TEXT["max_position_embeddings"]
+VISION: Config = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+
+GPT_OSS: Config = BASE | {
+    "model_type": "gpt_oss",
+    "layer_types": [SLIDING, FULL],
+    "sliding_window": WINDOW,
+    "intermediate_size": 32,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "experts_per_token": 2,
+    "initial_context_length": 4096,
+    "swiglu_limit": 1.25,
+    "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "truncate": False},
+}
+MISTRAL: Config = BASE | {"model_type": "mistral", "rope_theta": 1e6, "sliding_window": WINDOW}
+MINISTRAL3: Config = BASE | {
+    "model_type": "ministral3",
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 256.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+PHI3: Config = BASE | {
+    "model_type": "phi3",
+    "pad_token_id": 0,
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "partial_rotary_factor": 0.75,
+    "sliding_window": 1500,
+    "original_max_position_embeddings": 8192,
+    "rope_theta": 1e4,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1 + pair / 8 for pair in range(12)],
+        "long_factor": [1.0 + 3 * pair for pair in range(12)],
+    },
+}
+del PHI3["head_dim"]
+# With this change, a stream of the goldens' length takes the long factors.
+PHI3_LONG: Config = {"original_max_position_embeddings": 64}
+SMOLLM3: Config = BASE | {
+    "model_type": "smollm3",
+    "no_rope_layers": [1, 0],
+    "no_rope_layer_interval": 2,
+    "rope_theta": 5e6,
+    "pad_token_id": 0,
+    "tie_word_embeddings": True,
+}
+
 NEMOTRON_H: Config = BASE | {
     "model_type": "nemotron_h",
     "num_hidden_layers": 5,
@@ -205,6 +286,12 @@ def nested(text: Config, **others: Any) -> Config:
 # Rotary settings at published sizes, whose frequencies are compared one by one.
 ROTARY_BASE: Config = LLAMA | {"num_hidden_layers": 1, "head_dim": 128, "max_position_embeddings": 131072}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 4096,
+    "short_factor": [1 + pair / 37 for pair in range(64)],
+    "long_factor": [1.0 + pair for pair in range(64)],
+}
 ROTARIES: list[Config] = [
     ROTARY_BASE | {"rope_theta": theta, "rope_scaling": scaling}
     for theta, scaling in [
@@ -214,5 +301,6 @@ ROTARIES: list[Config] = [
         (1e6, YARN),
         (1.5e5, YARN | {"truncate": False, "beta_fast": 24.0, "beta_slow": 2.0, "attention_factor": 1.3}),
         (1e4, YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}),
+        (1e4, LONGROPE),
     ]
 ]

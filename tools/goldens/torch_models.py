@@ -19,6 +19,12 @@ def random_like(name: str, initial: torch.Tensor, config: Config) -> torch.Tenso
         return noise - 2
     if name.endswith("A_log"):
         return noise / 2
+    if name.endswith("sinks"):
+        return 2 + noise
+    if name.endswith(("router.bias", "proj_bias")):
+        return noise / 3
+    if name.endswith("router.scale"):
+        return 8 + noise
     if name.endswith("value_res_lambda"):
         return noise
     if "conv1d" in name:
@@ -55,7 +61,8 @@ def write_config(folder: Path, config: Config) -> None:
 
 @torch.no_grad()
 def logits(folder: Path, tokens: list[int]) -> torch.Tensor:
-    loader: Any = transformers.AutoModelForCausalLM
+    is_mistral3 = json.loads((folder / "config.json").read_text())["model_type"] == "mistral3"
+    loader: Any = transformers.AutoModelForImageTextToText if is_mistral3 else transformers.AutoModelForCausalLM
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
         raise SystemExit(f"{folder} lacks {report['missing_keys']}")

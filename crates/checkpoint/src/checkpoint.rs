@@ -76,7 +76,7 @@ pub struct Checkpoint {
     scheme: Scheme,
     skipped: Vec<String>,
     /// Every name that a matrix was known by.
-    aliases: Vec<String>,
+    pub(crate) aliases: Vec<String>,
 }
 
 impl Checkpoint {
@@ -184,8 +184,19 @@ impl Checkpoint {
         if let Some(Used::Vector { values, .. }) = self.earlier(name) {
             return Ok(values.clone());
         }
+        let (float, values) = self.read_vector(name, shape, typical)?;
+        Ok(self.keep_vector(name, shape, float, values))
+    }
+
+    /// As [`vector`](Self::vector), with its type, and without counting it among the weights.
+    pub(crate) fn read_vector(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        typical: Range<f32>,
+    ) -> Result<(FloatType, Vec<f32>)> {
         let length = checked_size(name, shape, MAX_VECTOR)?;
-        let (float, values) = match &mut self.stored {
+        Ok(match &mut self.stored {
             None => (self.scheme.float, random::vector(name, length, typical, self.scheme.float)),
             Some(stored) => {
                 let (tensor, mut values) = (stored.take(name)?, Vec::new());
@@ -193,11 +204,15 @@ impl Checkpoint {
                 append_widened(tensor.float()?, &tensor.read(0..tensor.bytes)?, &mut values);
                 (tensor.float()?, values)
             }
-        };
+        })
+    }
+
+    /// Counts `values` among the weights, under the `name` that they are hashed and saved by.
+    pub(crate) fn keep_vector(&mut self, name: &str, shape: &[usize], float: FloatType, values: Vec<f32>) -> Vector {
         let values = Vector::from(values);
         self.places.insert(name.to_owned(), self.used.len());
         self.used.push(Used::Vector { name: name.to_owned(), shape: shape.to_vec(), float, values: values.clone() });
-        Ok(values)
+        values
     }
 
     /// Lets the tensors that match `pattern` go unused. Patterns are as in [`Quantization::overrides`].
@@ -228,7 +243,7 @@ impl Checkpoint {
         if is_nested || self.config.has("text_config") { Nesting::Mlx } else { Nesting::None }
     }
 
-    fn is_stored(&self, module: &str) -> bool {
+    pub(crate) fn is_stored(&self, module: &str) -> bool {
         self.stored.as_ref().is_some_and(|stored| stored.codes_name(module).is_some())
     }
 
@@ -237,7 +252,7 @@ impl Checkpoint {
     }
 
     /// Reads by the first of `aliases`; settings may use any of them.
-    fn find(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
+    pub(crate) fn find(&mut self, aliases: &[&str], shape: Shape, role: Role) -> Result<Matrix> {
         let matrix = self.weights(aliases, shape, role)?;
         let is_fp8 = matches!(matrix.format(), Format::Fp8 | Format::Fp8Block);
         Ok(if is_fp8 && self.scheme.wants_fp8_inputs(aliases, role) { matrix.with_fp8_inputs() } else { matrix })
@@ -255,6 +270,11 @@ impl Checkpoint {
             return random::matrix(module, [shape.all_rows(), columns], format, rms);
         };
         let matrix = stored.matrix(module, shape)?;
+        self.quantized_if_asked(matrix, aliases, role)
+    }
+
+    pub(crate) fn quantized_if_asked(&self, matrix: Matrix, aliases: &[&str], role: Role) -> Result<Matrix> {
+        let (columns, delicate) = (matrix.columns(), role == Role::Delicate);
         match (&self.quantization, matrix.format()) {
             (None, _) => Ok(matrix),
             (Some(settings), Format::Float(float)) => {

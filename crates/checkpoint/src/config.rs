@@ -130,6 +130,14 @@ impl Config {
         Ok(self.section("text_config")?.unwrap_or_else(|| self.clone()))
     }
 
+    /// This object, with those entries of the object `defaults` that it has no key for. A `null` stays.
+    pub fn with_defaults(mut self, defaults: Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.entries.entry(key).or_insert_with(|| value.clone());
+        }
+        self
+    }
+
     /// Refuses any value of `key` but the `supported` ones. An absent key is accepted.
     pub fn only<T: Serialize>(&self, key: &str, supported: &[T]) -> Result<()> {
         let Some(value) = self.value(key) else { return Ok(()) };

@@ -8,6 +8,7 @@ mod digest;
 mod error;
 mod files;
 mod hub;
+mod interleaved;
 mod names;
 mod quantize;
 mod random;

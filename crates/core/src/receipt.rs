@@ -41,6 +41,9 @@ pub struct Load {
     pub bits: Option<usize>,
     pub group_size: Option<usize>,
     pub random_weights: bool,
+    /// Whether a model with LongRoPE took its frequencies for long streams.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub long_reach: bool,
 }
 
 /// A record of one choice. Version 1 has no `commit`, `setup`, `request`, `prompt_logprobs_sha256` or `reply`.

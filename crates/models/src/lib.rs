@@ -17,7 +17,7 @@ use verbatim_program::{Program, Progress};
 pub use drafters::{DraftOptions, Drafter};
 pub use verbatim_checkpoint::{Error, LoadOptions, ModelFiles, Quantization, Result};
 
-use crate::blocks::Net;
+use crate::blocks::{Net, Reach};
 use crate::digest::Declared;
 use crate::drafters::{Trunk, mtp};
 
@@ -32,6 +32,10 @@ pub struct Model {
     pub family: &'static str,
     /// The most tokens in one stream.
     pub context: usize,
+    /// The context that [`with_long_reach`](Self::with_long_reach) would give, if this model has a longer one.
+    pub longer_context: Option<usize>,
+    /// Whether it was built by that function.
+    pub has_long_reach: bool,
     /// Keys of the config that mean nothing to the family or to any other, and were passed over.
     pub unknown_settings: Vec<String>,
     checkpoint: Checkpoint,
@@ -58,6 +62,14 @@ impl Model {
         Ok(model)
     }
 
+    /// As [`new`](Self::new), for a model with LongRoPE: every row takes the frequencies that are meant for long
+    /// sequences. That changes all of its logits, and its digest.
+    pub fn with_long_reach(files: &ModelFiles, options: &LoadOptions) -> Result<Self> {
+        let model = Self::build_to(Reach::Long, files, options, &DraftOptions::default())?;
+        model.checkpoint.check_complete()?;
+        Ok(model)
+    }
+
     /// As [`new`](Self::new), with the checkpoint's own MTP head in the program, so that [`save`](Self::save) keeps it.
     pub fn with_head(files: &ModelFiles, options: &LoadOptions) -> Result<Self> {
         let mut model = Self::build(files, options, &DraftOptions::default())?;
@@ -69,22 +81,31 @@ impl Model {
     }
 
     fn build(files: &ModelFiles, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
+        Self::build_to(Reach::Usual, files, options, limits)
+    }
+
+    fn build_to(reach: Reach, files: &ModelFiles, options: &LoadOptions, limits: &DraftOptions) -> Result<Self> {
         let config = files.config()?;
         let (name, family) = families::find(&config)?;
         let mut checkpoint = Checkpoint::open(files, config.clone(), options)?;
         if family.head.is_some() {
             checkpoint.skip(mtp::ROOT);
         }
-        let text = config.text()?;
+        let text = families::text_settings(&config, name)?;
         let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
         let mut net = Net::new(&mut checkpoint, &config, context, limits, Declared::new(name, family.revision))?;
+        (net.reach, net.epsilon) = (reach, text.positive("rms_norm_eps", Some(net.epsilon.into()))? as f32);
         let ends = (family.build)(&mut net, &text)?;
         let logits = net.spread(ends.logits, ends.head.rows());
-        let Net { ops, taps, context: stretched, declared, epsilon, .. } = net;
+        let Net { ops, taps, context: stretched, declared, epsilon, reach, .. } = net;
+        let longest = stretched.min(settings::context_limit(&text)?).min(MAX_CONTEXT);
+        let served = if let Reach::Short(positions) = reach { positions.min(longest) } else { longest };
         Ok(Self {
             program: ops.clone().finish(logits)?,
             family: name,
-            context: stretched.min(settings::context_limit(&text)?).min(MAX_CONTEXT),
+            context: served,
+            longer_context: (longest > served).then_some(longest),
+            has_long_reach: reach == Reach::Long,
             unknown_settings: settings::check_unread(&config, name, epsilon)?,
             trunk: Trunk { files: files.clone(), config, name, head: family.head, context, ops, ends, taps },
             checkpoint,

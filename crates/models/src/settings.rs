@@ -28,6 +28,7 @@ const HARMLESS: &[&str] = &[
     "*suppress_tokens", "bad_words_ids", "remove_invalid_values",
     // Other modalities and draft heads.
     "vision_*", "audio_*", "image_*", "video_*", "mm_*", "use_mrope", "language_model_only", "mtp*", "num_nextn_*",
+    "projector_hidden_act", "spatial_merge_size",
     // What the tensors show too, so that a mismatch is an error about a tensor.
     "*_bias", "bias", "vocab_size*", "*hidden_size", "*intermediate_size", "*_experts", "num_experts*", "*multiple_of",
     "ffn_dim_multiplier", "mlp_only_layers", "decoder_sparse_step", "full_attention_interval",

@@ -83,6 +83,7 @@ impl Adapter {
         let Some(LowRank { down, up }) = self.change_of(whole)? else { return Ok(None) };
         Ok(Some(match cut {
             Cut::Rows(runs) => LowRank { down, up: up.select_rows(runs.iter().cloned())? },
+            &Cut::Every { step, first } => LowRank { down, up: up.select_every(step, first)? },
             Cut::Columns(runs) => LowRank { down: down.select_column_runs(runs.iter().cloned())?, up },
         }))
     }

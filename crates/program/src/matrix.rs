@@ -40,6 +40,7 @@ struct Inner {
 #[derive(Clone)]
 pub(crate) enum Cut {
     Rows(Vec<Range<usize>>),
+    Every { step: usize, first: usize },
     Columns(Vec<Range<usize>>),
 }
 
@@ -183,6 +184,16 @@ impl Matrix {
         Ok(self.input_order().map_or(part.clone(), |(order, _)| part.with_input_order(Arc::clone(order))))
     }
 
+    /// The matrix made of row `first` of every `step` rows: one of several projections whose rows alternate.
+    pub fn select_every(&self, step: usize, first: usize) -> Result<Self> {
+        if first >= step || !self.rows().is_multiple_of(step) {
+            return Err(Error::InvalidProgram(format!("{self:?} has no row {first} of every {step}")));
+        }
+        let (shape, source) = ([self.rows() / step, self.columns()], Strided { whole: self.clone(), step, first });
+        let part = self.part(shape, self.format(), Cut::Every { step, first }, source)?;
+        Ok(self.input_order().map_or(part.clone(), |(order, _)| part.with_input_order(Arc::clone(order))))
+    }
+
     /// The matrix made of these columns. A product with joined inputs is the sum of the products with such parts.
     pub fn select_columns(&self, columns: Range<usize>) -> Result<Self> {
         self.select_column_runs([columns])
@@ -275,6 +286,21 @@ impl MatrixSource for Selection {
             first += run.len();
         }
         Ok(())
+    }
+}
+
+/// Reads the rows between its own too, since one long read costs less than one for each row.
+struct Strided {
+    whole: Matrix,
+    step: usize,
+    first: usize,
+}
+
+impl MatrixSource for Strided {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let mut all = InMemory { rows: Rows::default(), count: rows.len() * self.step };
+        self.whole.read(rows.start * self.step..rows.end * self.step, &mut all.rows)?;
+        (self.first..all.count).step_by(self.step).try_for_each(|row| all.append(row..row + 1, into))
     }
 }
 

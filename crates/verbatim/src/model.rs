@@ -6,7 +6,7 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
 use verbatim_checkpoint::Fetch;
-use verbatim_core::{Profile, Provenance, Reply, Service, Settings};
+use verbatim_core::{Load, Profile, Provenance, Reply, Service, Settings};
 use verbatim_engine::{Engine, Facts, RowCheck};
 use verbatim_ranks::Alarm;
 
@@ -107,7 +107,7 @@ fn read_and_hash(
     let mut provenance = Provenance {
         model: name.to_owned(),
         commit: source.files().commit().map(str::to_owned),
-        load: (&options.weights).into(),
+        load: Load { long_reach: source.model.has_long_reach, ..(&options.weights).into() },
         weights_digest: digest::hex(&weights?),
         arithmetic,
         release: digest::RELEASE.to_owned(),

@@ -210,12 +210,12 @@ impl From<SamplingOptions> for SamplingDefaults {
 
 impl From<&WeightOptions> for Load {
     fn from(&WeightOptions { bits, group_size, random_weights }: &WeightOptions) -> Self {
-        Self { bits, group_size, random_weights }
+        Self { bits, group_size, random_weights, long_reach: false }
     }
 }
 
 impl From<Load> for WeightOptions {
-    fn from(Load { bits, group_size, random_weights }: Load) -> Self {
+    fn from(Load { bits, group_size, random_weights, .. }: Load) -> Self {
         Self { bits, group_size, random_weights }
     }
 }

@@ -13,6 +13,7 @@ use crate::{EngineOptions, WeightOptions, digest, draft_vocab, progress};
 
 pub struct Source {
     pub model: Model,
+    options: LoadOptions,
 }
 
 /// The files of `name`, downloading what `fetch` asks for if it is not in the cache.
@@ -35,7 +36,17 @@ impl Source {
         if !model.unknown_settings.is_empty() {
             tracing::warn!("ignoring unknown settings in the config.json of {name}: {:?}", model.unknown_settings);
         }
-        Ok(Self { model })
+        Ok(Self { model, options })
+    }
+
+    /// The model for streams of up to `context` tokens. With LongRoPE, a long context takes other frequencies.
+    fn reaching(self, context: Option<usize>) -> Result<Self> {
+        match self.model.longer_context {
+            Some(_) if context > Some(self.model.context) => {
+                Ok(Self { model: Model::with_long_reach(self.files(), &self.options)?, ..self })
+            }
+            _ => Ok(self),
+        }
     }
 
     pub fn files(&self) -> &ModelFiles {
@@ -99,7 +110,14 @@ pub struct Sources {
 
 impl Sources {
     pub fn open(name: &str, weights: &WeightOptions, engine: &EngineOptions, fetch: Fetch) -> Result<Self> {
-        let target = Source::open(name, weights, fetch)?;
+        let target = Source::open(name, weights, fetch)?.reaching(engine.context)?;
+        if let (Some(longer), None) = (target.model.longer_context, engine.context) {
+            tracing::warn!(
+                "the context is {} tokens; --context {longer} takes the model's rotary frequencies for long streams, \
+                 which changes short replies too",
+                target.model.context
+            );
+        }
         let drafter = if engine.no_drafts { None } else { target.drafter(name, weights, engine, fetch)? };
         Ok(Self { target, drafter })
     }

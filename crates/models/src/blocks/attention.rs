@@ -1,5 +1,6 @@
 //! Grouped-query attention.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use verbatim_checkpoint::{Config, Result};
@@ -8,6 +9,8 @@ use verbatim_program::{Attend, CacheId, Rotary, Sight, Value};
 use super::Net;
 
 pub(crate) const MAX_HEAD_WIDTH: usize = 4096;
+/// Where random sinks are drawn from.
+const SINKS: Range<f32> = 0.0..3.0;
 
 /// The settings of one kind of attention layer. A family with unusual projections calls the steps one by one.
 #[derive(Debug, Clone)]
@@ -16,6 +19,8 @@ pub(crate) struct Attention {
     pub key_heads: usize,
     pub head_width: usize,
     pub rotary: Option<Arc<Rotary>>,
+    /// In place of `rotary` for the queries, if they grow with their position.
+    pub query_rotary: Option<Arc<Rotary>>,
     pub window: Option<usize>,
     pub scale: f32,
     /// Whether each head of the queries and keys is normalised before it is rotated.
@@ -23,6 +28,8 @@ pub(crate) struct Attention {
     /// Whether the query, key and value projections have biases.
     pub input_bias: bool,
     pub output_bias: bool,
+    /// Whether each head has a learned score that takes attention away from the keys.
+    pub sinks: bool,
     /// In a draft pass, the cache that the target's ops fill, and which of its keys are in sight.
     pub drafting: Option<(CacheId, Sight)>,
 }
@@ -46,11 +53,13 @@ impl Attention {
             key_heads,
             head_width,
             rotary: None,
+            query_rotary: None,
             window: None,
             scale: (head_width as f64).sqrt().recip() as f32,
             head_norms: false,
             input_bias: bias,
             output_bias: bias,
+            sinks: false,
             drafting: None,
         })
     }
@@ -85,19 +94,19 @@ impl Attention {
     /// Normalises and rotates the queries and keys, and attends.
     pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
         self.declare(net, at);
-        let query = self.position(net, &format!("{at}.q_norm"), query)?;
-        let key = self.position(net, &format!("{at}.k_norm"), key)?;
+        let (query, key) = (self.position_query(net, at, query)?, self.position_key(net, at, key)?);
+        let sinks = self.sinks.then(|| net.weights.vector(&format!("{at}.sinks"), &[self.heads], SINKS)).transpose()?;
         let Some((cache, sight)) = self.drafting else {
-            return Ok(net.ops.attend(
+            return Ok(net.ops.attend_with_sinks(
                 [query, key, value],
                 self.head_width,
                 self.window.or(net.widest_window),
                 self.scale,
+                sinks,
             ));
         };
         Ok((
-            net.ops
-                .attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale, sinks: None }, sight),
+            net.ops.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale, sinks }, sight),
             cache,
         ))
     }
@@ -106,7 +115,7 @@ impl Attention {
     pub fn store(&self, net: &mut Net, at: &str, x: Value, sight: Sight) -> Result<Self> {
         self.declare(net, at);
         let (key, value) = (self.key(net, at, x)?, self.value(net, at, x)?);
-        let key = self.position(net, &format!("{at}.k_norm"), key)?;
+        let key = self.position_key(net, at, key)?;
         let cache = net.ops.store([key, value], self.head_width, self.window.or(net.widest_window));
         Ok(Self { drafting: Some((cache, sight)), ..self.clone() })
     }
@@ -114,7 +123,7 @@ impl Attention {
     /// Attends over the keys and values that an earlier layer stored.
     pub fn attend_shared(&self, net: &mut Net, at: &str, query: Value, cache: CacheId) -> Result<Value> {
         self.declare(net, at);
-        let query = self.position(net, &format!("{at}.q_norm"), query)?;
+        let query = self.position_query(net, at, query)?;
         Ok(match self.drafting {
             None => net.ops.attend_shared(query, cache, self.scale),
             Some((_, sight)) => {
@@ -136,10 +145,22 @@ impl Attention {
             net.declared.numbers(at, "frequencies", &rotary.frequencies);
             net.declared.numbers(at, "magnitude", &[rotary.magnitude]);
         }
+        if let Some(growth) = self.query_rotary.as_ref().and_then(|rotary| rotary.growth.as_ref()) {
+            net.declared.sizes(at, "period of growth", &[growth.period]);
+            net.declared.numbers(at, "growth", &growth.factors);
+        }
     }
 
-    fn position(&self, net: &mut Net, norm: &str, heads: Value) -> Result<Value> {
+    fn position_query(&self, net: &mut Net, at: &str, query: Value) -> Result<Value> {
+        self.position(net, &format!("{at}.q_norm"), self.query_rotary.as_ref().or(self.rotary.as_ref()), query)
+    }
+
+    fn position_key(&self, net: &mut Net, at: &str, key: Value) -> Result<Value> {
+        self.position(net, &format!("{at}.k_norm"), self.rotary.as_ref(), key)
+    }
+
+    fn position(&self, net: &mut Net, norm: &str, rotary: Option<&Arc<Rotary>>, heads: Value) -> Result<Value> {
         let heads = if self.head_norms { net.norm_heads(norm, heads, self.head_width)? } else { heads };
-        Ok(self.rotary.clone().map_or(heads, |rotary| net.ops.rope(heads, rotary)))
+        Ok(rotary.map_or(heads, |rotary| net.ops.rope(heads, Arc::clone(rotary))))
     }
 }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use verbatim_checkpoint::{Checkpoint, Config, Result, Role};
 use verbatim_program::{Activation, Builder, CacheId, Matrix, Value, Vector};
 
+use super::Reach;
 use crate::DraftOptions;
 use crate::digest::Declared;
 
 /// Where random weights are drawn from.
 const GAINS: Range<f32> = 0.75..1.25;
-const BIASES: Range<f32> = -0.1..0.1;
+pub(crate) const BIASES: Range<f32> = -0.1..0.1;
 
 /// A program under construction.
 pub(crate) struct Net<'a> {
@@ -20,6 +21,7 @@ pub(crate) struct Net<'a> {
     pub weights: &'a mut Checkpoint,
     /// The model's context length, which rotary scaling may raise.
     pub context: usize,
+    pub reach: Reach,
     /// Of every norm.
     pub epsilon: f32,
     /// Added to every norm's stored weights.
@@ -77,6 +79,7 @@ impl<'a> Net<'a> {
             ops: Builder::new(),
             weights,
             context,
+            reach: Reach::default(),
             epsilon: text.positive("rms_norm_eps", Some(1e-6))? as f32,
             norm_offset: 0.0,
             tied: config.optional("tie_word_embeddings")?.max(text.optional("tie_word_embeddings")?),
@@ -123,6 +126,16 @@ impl<'a> Net<'a> {
         Ok(Ends { logits: self.score(hidden, &head)?, embedding, hidden, head })
     }
 
+    /// Applies `final_logit_softcapping`, if the config has it.
+    pub fn soft_cap(&mut self, mut ends: Ends, config: &Config) -> Result<Ends> {
+        if config.has("final_logit_softcapping") {
+            let cap = config.positive("final_logit_softcapping", None)? as f32;
+            self.declared.numbers("lm_head", "soft cap", &[cap]);
+            ends.logits = self.ops.activate(ends.logits, Activation::SoftCap(cap));
+        }
+        Ok(ends)
+    }
+
     /// The logits of the [scored](Self::scored) tokens.
     pub fn score(&mut self, hidden: Value, head: &Matrix) -> Result<Value> {
         let Some(tokens) = &self.scored else { return Ok(self.ops.linear(hidden, head.clone(), None)) };
@@ -154,6 +167,17 @@ impl<'a> Net<'a> {
     /// The weight of `module`, for an input like `input`.
     pub fn projection(&mut self, module: &str, input: Value, outputs: usize) -> Result<Matrix> {
         self.weights.matrix(module, [outputs, self.ops.width(input)], Role::Projection)
+    }
+
+    /// The products of `input` with each part of a weight that has the rows of several projections, in order.
+    pub fn fused<const N: usize>(&mut self, module: &str, input: Value, outputs: [usize; N]) -> Result<[Value; N]> {
+        let whole = self.projection(module, input, outputs.iter().sum())?;
+        let (mut products, mut start) = ([input; N], 0);
+        for (product, rows) in products.iter_mut().zip(outputs) {
+            *product = self.ops.linear(input, whole.select_rows(Some(start..start + rows))?, None);
+            start += rows;
+        }
+        Ok(products)
     }
 
     pub fn linear(&mut self, module: &str, input: Value, outputs: usize) -> Result<Value> {

@@ -11,20 +11,37 @@ use verbatim_program::Rotary;
 
 use super::Net;
 
-const KINDS: [&str; 5] = ["default", "linear", "llama3", "yarn", "proportional"];
+const KINDS: [&str; 6] = ["default", "linear", "llama3", "yarn", "longrope", "proportional"];
 /// What a section of rotary settings may hold. Each kind reads its own, and the others' change nothing for it.
 #[rustfmt::skip]
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 22] = [
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT, "low_freq_factor",
     "high_freq_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor",
     "attn_factor", "extrapolation_factor", "finetuned", "mrope_section", "mrope_interleaved", "max_position_embeddings",
+    "short_factor", "long_factor",
 ];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+/// Which of its two sets of frequencies a model with LongRoPE takes.
+///
+/// transformers chooses by the length of the whole sequence, so that a row would depend on the tokens after it. Here
+/// the choice is made once, at load.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// The short set, if there are two.
+    #[default]
+    Usual,
+    /// There are two, and the short one was taken. It serves this many positions.
+    Short(usize),
+    Long,
+}
 
 /// A family's defaults, and where in the config its rotary settings are.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Rope {
     pub theta: f64,
+    /// The key that gives it outside the rotary sections.
+    pub theta_key: &'static str,
     /// The share of each head that is rotated, or `None` if the family always rotates all of it.
     pub share: Option<f64>,
     /// The section of `rope_parameters`, for a family with settings for each type of layer.
@@ -32,7 +49,13 @@ pub(crate) struct Rope {
 }
 
 impl Rope {
-    pub const STANDARD: Self = Self { theta: 10_000.0, share: None, layer_type: None };
+    pub const STANDARD: Self = Self { theta: 10_000.0, theta_key: "rope_theta", share: None, layer_type: None };
+
+    /// For layers that the rotary sections do not apply to.
+    pub fn unscaled(self, config: &Config, head_width: usize) -> Result<Arc<Rotary>> {
+        let frequencies = frequencies(config.positive(self.theta_key, Some(self.theta))?, head_width / 2);
+        Ok(Arc::new(Rotary { head_width, frequencies, magnitude: 1.0, growth: None, lag: 0 }))
+    }
 
     /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
     pub fn read(self, net: &mut Net, config: &Config, head_width: usize) -> Result<Arc<Rotary>> {
@@ -50,9 +73,12 @@ impl Rope {
         let mut sections: Vec<Config> = config.section("rope_scaling")?.into_iter().chain(parameters).collect();
         sections.retain(|section| !section.entries().is_empty());
         sections.iter().try_for_each(refuse_unknown)?;
-        config.pass_over(&["rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT]);
+        config.pass_over(&[self.theta_key, "partial_rotary_factor", ORIGINAL_CONTEXT]);
         let holder = |key| sections.iter().find(|section| section.has(key)).unwrap_or(config);
-        let theta = holder("rope_theta").positive("rope_theta", Some(self.theta))?;
+        let theta = match sections.iter().find(|section| section.has("rope_theta")) {
+            Some(section) => section.positive("rope_theta", None)?,
+            None => config.positive(self.theta_key, Some(self.theta))?,
+        };
         let share_holder = holder("partial_rotary_factor");
         let share = share_holder.positive("partial_rotary_factor", Some(self.share.unwrap_or(1.0)))?;
         let pairs = (head_width as f64 * share) as usize / 2;
@@ -75,6 +101,7 @@ impl Rope {
             "linear" => slow_down(&mut rotary, scaling.positive("factor", None)?),
             "llama3" => llama3(&mut rotary, scaling, original()? as f32)?,
             "yarn" => net.context = yarn(&mut rotary, scaling, theta, original()? as f64, context)?,
+            "longrope" | "su" => longrope(net, &mut rotary, scaling, theta, original()?)?,
             "proportional" => {
                 // The pairs span the whole head, and those past the share stand still.
                 rotary.frequencies = frequencies(theta, head_width / 2);
@@ -95,9 +122,13 @@ fn refuse_unknown(section: &Config) -> Result<()> {
     }
 }
 
+/// The positions in which each pair turns by one radian.
+fn periods(theta: f64, pairs: usize) -> impl Iterator<Item = f32> {
+    (0..pairs).map(move |pair| libm::pow(f64::from(theta as f32), f64::from(pair as f32 / pairs as f32)) as f32)
+}
+
 fn frequencies(theta: f64, pairs: usize) -> Vec<f32> {
-    let period = |pair: usize| libm::pow(f64::from(theta as f32), f64::from(pair as f32 / pairs as f32)) as f32;
-    (0..pairs).map(|pair| period(pair).recip()).collect()
+    periods(theta, pairs).map(f32::recip).collect()
 }
 
 fn slow_down(rotary: &mut Rotary, factor: f64) {
@@ -123,6 +154,8 @@ fn llama3(rotary: &mut Rotary, scaling: &Config, original: f32) -> Result<()> {
 /// Blends by the pair's index, and sharpens attention. Returns the stretched context length.
 fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, original: f64, context: usize) -> Result<usize> {
     scaling.only("extrapolation_factor", &[1.0])?;
+    // Phi-3 would read this as LongRoPE.
+    scaling.only::<()>("long_factor", &[])?;
     let factor = scaling.positive("factor", Some(context as f64 / original))?;
     let width = 2.0 * rotary.frequencies.len() as f64;
     let pair_with = |turns: f64| width * libm::log(original / (turns * TAU)) / (2.0 * libm::log(theta));
@@ -146,4 +179,26 @@ fn yarn(rotary: &mut Rotary, scaling: &Config, theta: f64, original: f64, contex
     let usual = usual * scaling.positive("attn_factor", Some(1.0))?;
     rotary.magnitude = scaling.positive("attention_factor", Some(usual))? as f32;
     Ok(context.max((original * factor) as usize))
+}
+
+/// Slows each pair by a factor of its own, from the set that the model's [`Reach`] names, and sharpens attention.
+fn longrope(net: &mut Net, rotary: &mut Rotary, scaling: &Config, theta: f64, original: usize) -> Result<()> {
+    let pairs = rotary.frequencies.len();
+    let factors = |key: &str| {
+        let factors: Vec<f32> = scaling.get::<Vec<f64>>(key)?.into_iter().map(|factor| factor as f32).collect();
+        let fits = factors.len() == pairs && factors.iter().all(|factor| *factor > 0.0 && factor.is_normal());
+        if fits { Ok(factors) } else { Err(scaling.wrong(key, format!("but must be {pairs} positive numbers"))) }
+    };
+    let (short, long) = (factors("short_factor")?, factors("long_factor")?);
+    if net.reach == Reach::Usual && short != long && original < net.context {
+        net.reach = Reach::Short(original);
+    }
+    let factors = if net.reach == Reach::Long { long } else { short };
+    rotary.frequencies = periods(theta, pairs).zip(factors).map(|(period, factor)| (factor * period).recip()).collect();
+
+    scaling.only::<()>("attn_factor", &[])?;
+    let stretch = scaling.positive("factor", Some(net.context as f64 / original as f64))?;
+    let usual = (1.0 + libm::log(stretch.max(1.0)) / libm::log(original as f64)).sqrt();
+    rotary.magnitude = scaling.positive("attention_factor", Some(usual))? as f32;
+    Ok(())
 }

@@ -55,7 +55,7 @@ fn build(net: &mut Net, settings: &Settings, target: &Target) -> Result<DraftPas
 
     target.pass(net, style, |net| {
         // Of the families that scale their embedding, only Gemma does it inside the module that a drafter borrows.
-        let scale = if target.family == "gemma4" { ends.embedding.scale } else { 1.0 };
+        let scale = if target.family.starts_with("gemma") { ends.embedding.scale } else { 1.0 };
         let mut h = net.look_up(&ends.embedding.table, settings.factor("input_embedding_scale", scale)?);
         for (layer, attention) in attentions.iter().enumerate() {
             let at = |module: &str| format!("layers.{layer}.{module}");

@@ -1,12 +1,13 @@
 //! Gemma 4: sliding layers with a wider full layer in every six. The large models use their keys as values too; the
-//! small ones share keys and values between layers, and give each layer an embedding of its own.
+//! small ones share keys and values between layers, and give each layer an embedding of its own. The mixtures run their
+//! experts beside each layer's dense block.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use verbatim_checkpoint::{Config, Result, Role};
-use verbatim_program::{Activation, CacheId, Value};
+use verbatim_program::{Activation, CacheId, Route, Value};
 
-use crate::blocks::{Attention, Ends, Net, Rope, sliding_windows};
+use crate::blocks::{Attention, Ends, Mixture, Net, Rope, gated_names, sliding_windows};
 
 const OTHER_MODALITIES: [&str; 5] =
     ["vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"];
@@ -29,19 +30,13 @@ pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
         net.taps.layers.push(h);
     }
     let h = net.norm("model.norm", h)?;
-    let mut ends = net.head(h, embedding)?;
-    if config.has("final_logit_softcapping") {
-        let cap = config.positive("final_logit_softcapping", None)? as f32;
-        net.declared.numbers("lm_head", "soft cap", &[cap]);
-        ends.logits = net.ops.activate(ends.logits, Activation::SoftCap(cap));
-    }
-    Ok(ends)
+    let ends = net.head(h, embedding)?;
+    net.soft_cap(ends, config)
 }
 
 /// Each layer's window. The last has none, whatever the config says.
 pub(crate) fn windows(config: &Config) -> Result<Vec<Option<usize>>> {
     config.only("hidden_activation", &["gelu_pytorch_tanh"])?;
-    config.only("enable_moe_block", &[false])?;
     config.only("hidden_act", &["gelu_pytorch_tanh"])?;
     if config.has("sliding_window_pattern") && !config.has("layer_types") {
         config.only("sliding_window_pattern", &[6])?;
@@ -85,7 +80,13 @@ pub(crate) fn decoder_layer(
     let widens = shared.is_some() && config.or("use_double_wide_mlp", false)?;
     let width = config.size("intermediate_size")? * if widens { 2 } else { 1 };
     h = net.sandwich([&at("pre_feedforward_layernorm"), &at("post_feedforward_layernorm")], h, |net, x| {
-        net.gated_mlp(&at("mlp"), x, width, Activation::GeluTanh, false)
+        let dense = net.gated_mlp(&at("mlp"), x, width, Activation::GeluTanh, false)?;
+        if !config.or("enable_moe_block", false)? {
+            return Ok(dense);
+        }
+        let dense = net.norm(&at("post_feedforward_layernorm_1"), dense)?;
+        let routed = experts(net, config, &format!("model.layers.{layer}"), h)?;
+        Ok(net.ops.add(dense, routed))
     })?;
     if let Some((inputs, each)) = layer_inputs {
         let own = net.ops.columns(inputs, layer * each, each);
@@ -97,6 +98,25 @@ pub(crate) fn decoder_layer(
     }
     let scalar = net.weights.vector(&at("layer_scalar"), &[1], 0.9..1.0)?;
     Ok(net.ops.scale_columns(h, scalar))
+}
+
+/// The router and the experts each normalise the residual stream `h` in their own way.
+fn experts(net: &mut Net, config: &Config, layer: &str, h: Value) -> Result<Value> {
+    let at = |module: &str| format!("{layer}.{module}");
+    let (mixture, width) =
+        (Mixture::sized(config, ["num_experts", "top_k_experts", "moe_intermediate_size"])?, net.ops.width(h));
+    let root = (width as f32).sqrt();
+    let gains = net.weights.vector(&at("router.scale"), &[width], 0.75 * root..1.25 * root)?;
+    let normed = net.ops.norm(h, width, net.epsilon, Some(gains.iter().map(|gain| gain / root).collect()));
+    let router = net.weights.matrix(&at("router.proj"), [mixture.count, width], Role::Delicate)?;
+    let logits = net.ops.linear(normed, router, None);
+    let expert_scales = Some(net.weights.vector(&at("router.per_expert_scale"), &[mixture.count], 0.75..1.25)?);
+    let route = Route { expert_scales, ..mixture.softmax(net, &at("router"), logits) };
+
+    let x = net.norm(&at("pre_feedforward_layernorm_2"), h)?;
+    let experts = mixture.gated(net, &gated_names(layer, "experts.switch_glu"), x, route, Activation::GeluTanh)?;
+    let routed = net.ops.experts(experts);
+    net.norm(&at("post_feedforward_layernorm_2"), routed)
 }
 
 pub(crate) fn attention_of(net: &mut Net, config: &Config, layer: usize, window: Option<usize>) -> Result<Attention> {

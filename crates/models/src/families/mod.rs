@@ -1,15 +1,22 @@
 //! One file for each family.
 
+mod defaults;
+mod gemma3;
 pub(crate) mod gemma4;
+mod gpt_oss;
 mod llama;
+mod mistral;
 mod nemotron_h;
+mod phi3;
 mod qwen;
 mod qwen3_5;
 mod ricursive;
+mod smollm3;
 
 use verbatim_checkpoint::{Config, Result};
 use verbatim_program::DraftPass;
 
+pub(crate) use self::defaults::text_settings;
 use crate::blocks::{Ends, Net};
 use crate::drafters::Target;
 
@@ -30,16 +37,24 @@ pub(crate) struct Head {
     pub build: fn(&mut Net, &Config, &Target) -> Result<DraftPass>,
 }
 
-const FAMILIES: [(&str, Family); 9] = [
+const FAMILIES: [(&str, Family); 17] = [
+    ("gemma3", Family { revision: 1, build: gemma3::build, head: None }),
     ("gemma4", Family { revision: 1, build: gemma4::build, head: None }),
+    ("gpt_oss", Family { revision: 1, build: gpt_oss::build, head: None }),
     ("llama", Family { revision: 1, build: llama::build, head: None }),
+    ("ministral", Family { revision: 1, build: mistral::mistral, head: None }),
+    ("ministral3", Family { revision: 1, build: mistral::ministral3, head: None }),
+    ("mistral", Family { revision: 1, build: mistral::mistral, head: None }),
+    ("mistral3", Family { revision: 1, build: mistral::mistral3, head: None }),
     ("nemotron_h", nemotron_h::FAMILY),
+    ("phi3", Family { revision: 1, build: phi3::build, head: None }),
     ("qwen2", Family { revision: 1, build: qwen::qwen2, head: None }),
     ("qwen3", Family { revision: 1, build: qwen::qwen3, head: None }),
     ("qwen3_moe", Family { revision: 1, build: qwen::qwen3_moe, head: None }),
     ("qwen3_5", qwen3_5::DENSE),
     ("qwen3_5_moe", qwen3_5::MIXTURE),
     ("ricursive", Family { revision: 1, build: ricursive::build, head: None }),
+    ("smollm3", Family { revision: 1, build: smollm3::build, head: None }),
 ];
 
 pub(crate) fn find(config: &Config) -> Result<(&'static str, Family)> {

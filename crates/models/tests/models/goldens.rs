@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use verbatim_contract::{Rig, reference_logits};
 use verbatim_cpu::Cpu;
+use verbatim_models::{LoadOptions, Model, ModelFiles};
 use verbatim_program::Op;
 
-use crate::{RANDOM, all_families, as_stored, loaded, read_json, testdata, tiny, tiny_names, tokens};
+use crate::{RANDOM, all_families, as_stored, edited, loaded, read_json, testdata, tiny, tiny_names, tokens};
 
 /// Past the tiny models' window of 24 and their first page, and still quick in f64.
 const NEAR: usize = 80;
@@ -23,20 +24,47 @@ fn rms_difference(ours: impl ExactSizeIterator<Item = f64>, theirs: &[f64]) -> f
     (ours.zip(theirs).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / theirs.len() as f64).sqrt()
 }
 
-#[test]
-fn every_program_computes_its_oracles_logits() {
-    let mut failures = Vec::new();
-    for name in tiny_names() {
-        let logits = reference_logits(&as_stored(&tiny(&name)).program, &tokens(NEAR)).unwrap();
-        for (&position, expected) in golden(&name).range(..NEAR) {
-            // The oracles run in f32, and their logits are kept to five decimals.
-            let error = rms_difference(logits[position].iter().copied(), expected);
-            if error.is_nan() || error > 2e-5 {
-                failures.push(format!("{name} at {position}: {error:.1e}"));
-            }
+/// The near positions at which `model` does not give the logits of the golden `name`.
+fn misses(model: &Model, name: &str) -> Vec<String> {
+    let (logits, mut misses) = (reference_logits(&model.program, &tokens(NEAR)).unwrap(), Vec::new());
+    for (&position, expected) in golden(name).range(..NEAR) {
+        // The oracles run in f32, and their logits are kept to five decimals.
+        let error = rms_difference(logits[position].iter().copied(), expected);
+        if error.is_nan() || error > 2e-5 {
+            misses.push(format!("{name} at {position}: {error:.1e}"));
         }
     }
+    misses
+}
+
+#[test]
+fn every_program_computes_its_oracles_logits() {
+    let failures: Vec<_> = tiny_names().iter().flat_map(|name| misses(&as_stored(&tiny(name)), name)).collect();
     assert!(failures.is_empty(), "{failures:?}");
+}
+
+/// transformers takes the long factors for all the rows of a sequence that is longer than the original context.
+#[test]
+fn longrope_is_short_within_its_original_context_or_long_throughout() {
+    let folder = edited("phi3", json!({"original_max_position_embeddings": 64}));
+    let short = as_stored(folder.path());
+    let long = Model::with_long_reach(&ModelFiles::open(folder.path()).unwrap(), &LoadOptions::default()).unwrap();
+    assert_eq!([&short, &long].map(|model| (model.context, model.longer_context)), [(64, Some(16384)), (16384, None)]);
+    assert_eq!(misses(&long, "phi3-long"), [""; 0]);
+    assert!(!misses(&short, "phi3-long").is_empty());
+    assert_ne!(short.digest(None).unwrap(), long.digest(None).unwrap());
+}
+
+#[test]
+fn a_language_model_that_is_taken_out_of_its_multimodal_one_keeps_its_logits() {
+    for (name, family) in [("mistral3", "ministral3"), ("gemma3", "gemma3")] {
+        let folder = edited(name, json!({}));
+        let path = folder.path().join("config.json");
+        fs::write(&path, read_json(&path)["text_config"].to_string()).unwrap();
+        crate::tensors::edit(folder.path(), |tensors| tensors.retain(|name, _| name.contains("language_model")));
+        let model = as_stored(folder.path());
+        assert_eq!((model.family, misses(&model, name)), (family, vec![]));
+    }
 }
 
 /// The reference is too slow for thousands of tokens, so these run on the CPU back end, whose cache is bf16.

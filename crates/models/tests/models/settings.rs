@@ -43,7 +43,17 @@ fn other_spellings_give_the_same_model() {
     let usual_yarn = yarn(json!({}));
     let mut original_outside = yarn(json!({"original_max_position_embeddings": 64}));
     original_outside["original_max_position_embeddings"] = json!(4096);
+    let mut by_layer = read_json(&tiny("gemma3").join("config.json"))["text_config"].take();
+    by_layer["rope_parameters"] = json!({
+        "full_attention": by_layer["rope_scaling"].take(), "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    });
+    by_layer["layer_types"] = json!(["sliding_attention", "full_attention"]);
     let cases = [
+        ("gemma3", json!({}), json!({"text_config": by_layer})),
+        ("gpt_oss", json!({}), json!({"layer_types": null, "num_experts_per_tok": null, "rope_theta": null})),
+        ("mistral", json!({}), json!({"layer_types": ["sliding_attention", "sliding_attention"]})),
+        ("phi3", json!({"sliding_window": null}), json!({"sliding_window": 262_144, "interpolate_factor": 1})),
+        ("smollm3", json!({}), json!({"no_rope_layers": null})),
         ("nemotron_h", json!({}), json!({"head_dim": null, "attention_head_dim": 32})),
         ("nemotron_h", json!({}), json!({"n_groups": 1, "mamba_n_groups": 2, "conv_kernel": null, "mamba_d_conv": 4})),
         ("qwen3", json!({}), json!({"qk_norm": true, "use_qk_norm": true, "rope_type": "default"})),

@@ -114,6 +114,10 @@ impl Batch {
         self.claims.iter().flat_map(|(_, claim)| &claim.receipts)
     }
 
+    fn longest_context(&self) -> Option<usize> {
+        self.receipts().filter_map(|receipt| Some(receipt.setup.as_ref()?.context)).max()
+    }
+
     /// Gives every claim that is left the same verdict.
     fn give_up(self, verdict: &Verdict, report: Report) -> Result<()> {
         self.claims.into_iter().try_for_each(|(index, claim)| report(index, claim.findings(verdict)))
@@ -124,7 +128,10 @@ fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
     let open = || -> Result<_> {
         let ModelKey { place, load, arithmetic, precision } = &batch.key;
         let chosen = backend::for_arithmetic(arithmetic, &options.device)?;
-        let (weights, engine) = ((*load).into(), EngineOptions { no_drafts: true, ..EngineOptions::default() });
+        // No engine starts here, so the context only chooses between LongRoPE's frequencies.
+        let context = if load.long_reach { Some(crate::options::MAX_COUNT) } else { batch.longest_context() };
+        let (weights, engine) =
+            ((*load).into(), EngineOptions { no_drafts: true, context, ..EngineOptions::default() });
         let sources = Sources::open(place, &weights, &engine, verbatim_checkpoint::Fetch::Everything)?;
         let device = DeviceOptions { precision: Some(*precision), ..options.device.clone() };
         let model = Opened { name: place, sources: &sources, device: &device, weights: &weights, engine: &engine };

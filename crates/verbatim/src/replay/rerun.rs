@@ -10,7 +10,7 @@ use super::claim::Claim;
 use super::difference::{self, Blanks};
 use super::reread::reread;
 use super::{Account, Batch, Finding, Options, Report, Verdict};
-use crate::{ChatOptions, DeviceOptions, Model};
+use crate::{ChatOptions, DeviceOptions, EngineOptions, Model};
 
 /// The requests of a batch, of which a few are in flight at a time.
 struct Reruns<'a> {
@@ -21,11 +21,13 @@ struct Reruns<'a> {
 }
 
 pub fn rerun(batch: Batch, options: &Options, report: Report) -> Result<()> {
+    // Only a context past the model's own takes its long frequencies again.
+    let context = batch.longest_context().filter(|_| batch.key.load.long_reach);
     let loading = crate::Options {
+        engine: EngineOptions { context, ..EngineOptions::default() },
         device: DeviceOptions { precision: Some(batch.key.precision), ..options.device.clone() },
         weights: batch.key.load.into(),
         chat: ChatOptions { chat_template: options.chat_template.clone() },
-        ..crate::Options::default()
     };
     let model = match Model::load(&batch.key.place, &loading) {
         Ok(model) => model,
