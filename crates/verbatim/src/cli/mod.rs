@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compare;
 mod draft_vocab;
 mod files;
 mod info;
@@ -48,6 +49,8 @@ enum Command {
     Bench(bench::Command),
     /// Prove the promises on a model, or with no model, check the kernels
     Check(check::Command),
+    /// Give a model's perplexity on a text, and how far another model is from it
+    Compare(compare::Command),
     /// Check that recorded replies are what their models say
     Replay(replay::Command),
     /// Choose the tokens that a drafter scores, from a corpus
@@ -93,6 +96,7 @@ impl Command {
             Self::Quantize(command) => command.run(exit_on_signal),
             Self::Bench(command) => command.run(),
             Self::Check(command) => command.run(),
+            Self::Compare(command) => command.run(),
             Self::Replay(command) => command.run(),
             Self::DraftVocab(command) => command.run(),
             Self::Completions { shell } => {
