@@ -7,8 +7,8 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelRefIterator, ParallelIter
 use super::Ngram;
 use super::history::History;
 use crate::{
-    Error, Executor, Limits, Pools, Program, Result, STEPS_IN_FLIGHT, SlotId, StateUnit, Step, StepOutput, Token,
-    Transfer, Value,
+    Adapter, AdapterId, Error, Executor, Limits, Pools, Program, Progress, Release, Result, STEPS_IN_FLIGHT, SlotId,
+    StateUnit, Step, StepOutput, Token, Transfer, Value,
 };
 
 /// The fewest rows that are worth waking another thread for. Each is a few dozen small reads.
@@ -29,7 +29,6 @@ pub struct NgramReader<E> {
     program: Program,
     limits: Limits,
     pools: Pools,
-    tables: Vec<(Value, Ngram)>,
     /// The most earlier tokens that a hash reads.
     remembered: usize,
     histories: HashMap<SlotId, History>,
@@ -43,8 +42,7 @@ pub struct NgramReader<E> {
 impl<E: TakesRows + 'static> NgramReader<E> {
     /// `inner` has loaded `program`. It is returned as it is if the program has no such table.
     pub fn around(inner: E, program: &Program, limits: &Limits, pools: &Pools) -> Box<dyn Executor> {
-        let tables: Vec<_> = program.ngrams().map(|(value, ngram)| (value, ngram.clone())).collect();
-        let Some(longest) = tables.iter().map(|(_, ngram)| ngram.multipliers.len()).max() else {
+        let Some(longest) = program.ngrams().map(|(_, ngram)| ngram.multipliers.len()).max() else {
             return Box::new(inner);
         };
         Box::new(Self {
@@ -52,7 +50,6 @@ impl<E: TakesRows + 'static> NgramReader<E> {
             program: program.clone(),
             limits: *limits,
             pools: pools.clone(),
-            tables,
             remembered: longest - 1,
             histories: HashMap::new(),
             ended: VecDeque::new(),
@@ -121,11 +118,11 @@ impl<E: TakesRows> NgramReader<E> {
             let rows = known.len() - tokens.len()..known.len();
             hashed.extend(rows.map(|row| known[row.saturating_sub(self.remembered)..=row].to_vec()));
         }
-        let read = |(node, ngram): &(Value, Ngram)| {
+        let read = |(node, ngram): (Value, &Ngram)| {
             let rows = hashed.par_iter().with_min_len(TASK_ROWS).map(|tokens| ngram.embed(tokens));
-            Ok((*node, rows.collect::<Result<Vec<_>>>()?.concat()))
+            Ok((node, rows.collect::<Result<Vec<_>>>()?.concat()))
         };
-        self.tables.iter().map(read).collect()
+        self.program.ngrams().map(read).collect()
     }
 
     /// The most tokens in a history.
@@ -190,6 +187,27 @@ impl<E: TakesRows> Executor for NgramReader<E> {
         let history = History::from_bytes(&saved[state_bytes..]).ok_or_else(misfit)?;
         self.inner.restore(unit, &saved[..state_bytes])?;
         self.histories.insert(slot, history);
+        Ok(())
+    }
+
+    fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
+        self.inner.set_adapter(id, adapter)
+    }
+
+    fn release(&mut self, what: Release) -> Result<()> {
+        self.inner.release(what)
+    }
+
+    /// Rows are read from the new program's tables from then on.
+    fn replace_weights(&mut self, program: &Program, progress: Progress) -> Result<()> {
+        self.inner.replace_weights(program, progress)?;
+        self.program = program.clone();
+        Ok(())
+    }
+
+    fn reclaim(&mut self, pools: &Pools) -> Result<()> {
+        self.inner.reclaim(pools)?;
+        self.pools = pools.clone();
         Ok(())
     }
 
