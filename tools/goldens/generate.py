@@ -15,7 +15,9 @@ from typing import Any
 
 import mlx_models
 import small_floats
+import sparse_models
 import tiny_configs as tiny
+import tiny_sparse
 import torch
 import torch_models
 import transformers
@@ -41,6 +43,14 @@ def published(config: tiny.Config, **options: Any) -> Case:
     def case(folder: Path) -> torch.Tensor:
         write_source(folder, config, **options)
         return (mlx_models if config["model_type"] == "ricursive" else torch_models).logits(folder, TOKENS)
+
+    return case
+
+
+def indexed(config: tiny.Config) -> Case:
+    def case(folder: Path) -> torch.Tensor:
+        write_source(folder, config)
+        return sparse_models.logits(folder, TOKENS, NEAR)
 
     return case
 
@@ -100,6 +110,10 @@ CASES: dict[str, Case] = {
     "nemotron_h-modelopt": encoded(tiny.NEMOTRON_H, small_floats.modelopt_mixed),
     "ricursive": published(tiny.RICURSIVE),
     "ricursive-mlx": mlx(tiny.RICURSIVE),
+    "qwen4_exp": indexed(tiny_sparse.qwen4_exp()),
+    "qwen4_exp-mlx": mlx(tiny_sparse.QWEN4_EXP_UNTIED, fuse=True, quant_predicate=mlx_models.narrow_router),
+    "glm5_next": indexed(tiny_sparse.glm5_next()),
+    "glm5_next-mlx": mlx(tiny_sparse.GLM5_NEXT_UNTIED),
 }
 
 

@@ -11,7 +11,9 @@ from itertools import accumulate
 from pathlib import Path
 
 import mlx_drafters
+import sparse_models
 import tiny_drafters as tiny
+import tiny_sparse
 import torch
 import torch_drafters
 import transformers
@@ -26,7 +28,7 @@ STRIDE = 4
 Oracle = Callable[[Path, Path, Config], Draft]
 DRAFTERS: dict[str, tuple[Callable[[Path, Config], None], Config, Oracle, list[str]]] = {
     "dflash": (torch_drafters.write_dflash, tiny.DFLASH, with_dflash, ["llama", "qwen3", "gemma4", "nemotron_h"]),
-    "dflash2": (torch_drafters.write_dflash, tiny.DFLASH2, with_dflash, ["qwen3_5"]),
+    "dflash2": (torch_drafters.write_dflash, tiny.DFLASH2, with_dflash, ["qwen3_5", "glm5_next"]),
     "dflash2-nope": (
         torch_drafters.write_dflash,
         tiny.DFLASH2_NOPE,
@@ -41,6 +43,7 @@ HEADS = {
     "qwen3_5_moe-mtp": tiny.QWEN3_5_MOE_MTP,
     "nemotron_h-mtp": tiny.NEMOTRON_H_MTP,
 }
+SPARSE_HEADS = {"qwen4_exp-mtp": tiny_sparse.QWEN4_EXP_MTP, "glm5_next-mtp": tiny_sparse.GLM5_NEXT_MTP}
 
 
 def anchors(drafts: int) -> list[int]:
@@ -66,6 +69,7 @@ def emptied(name: str) -> Path:
 
 
 @torch.no_grad()
+@sparse_models.ties_to(earlier=True)
 def main() -> None:
     transformers.logging.disable_progress_bar()
     cases = []
@@ -77,6 +81,9 @@ def main() -> None:
     for name, config in HEADS.items():
         torch_drafters.write_with_head(folder := emptied(name), config)
         cases.append(golden(f"drafters/{name}", None, mlx_drafters.with_head(folder, config), CHAIN_DRAFTS))
+    for name, config in SPARSE_HEADS.items():
+        sparse_models.write_with_head(folder := emptied(name), config)
+        cases.append(golden(f"drafters/{name}", None, sparse_models.with_head(folder, config), CHAIN_DRAFTS))
     write_golden("drafters", cases)
 
 

@@ -57,6 +57,11 @@ def with_head(folder: Path, config: Config) -> Draft:
     # Qwen's loader adds the 1 to the norms' weights if it sees the prefix.
     head = {name: value for name, value in stored(folder).items() if name.startswith("mtp.")}
     fill(model, {name.removeprefix("mtp.") if is_nemotron else name: value for name, value in head.items()})
+    return chain(target, model)
+
+
+def chain(target: Any, model: Any) -> Draft:
+    """The drafts of the MTP head `model`."""
 
     def draft(tokens: list[int], count: int) -> tuple[list[int], torch.Tensor]:
         rows = []

@@ -1,4 +1,4 @@
-"""Converts and runs tiny checkpoints with mlx-lm, and with mlx-vlm for the family that only it implements."""
+"""Converts and runs tiny checkpoints with mlx-lm, and with mlx-vlm for the families that only it implements."""
 
 import importlib
 import importlib.util
@@ -19,6 +19,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from tiny_configs import Config
 from torch_models import random_like, write_config
 
+VLM_FAMILIES = ["ricursive", "qwen4_exp", "glm5_next"]
 # Says how to quantise a module: as the rest, not at all, or with settings of its own.
 Predicate = Callable[[str, Any], bool | Config]
 
@@ -32,20 +33,20 @@ def vlm(module: str) -> Any:
     return importlib.import_module(f"mlx_vlm.{module}")
 
 
-def ricursive_classes(config: Config) -> tuple[Any, Any]:
-    module = vlm("models.ricursive")
+def vlm_classes(config: Config) -> tuple[Any, Any]:
+    module = vlm(f"models.{config['model_type']}")
     return module.Model, module.ModelConfig
 
 
 def load(folder: Path) -> tuple[Any, Config]:
-    if json.loads((folder / "config.json").read_text())["model_type"] == "ricursive":
-        return utils.load_model(folder, get_model_classes=ricursive_classes)
+    if json.loads((folder / "config.json").read_text())["model_type"] in VLM_FAMILIES:
+        return utils.load_model(folder, get_model_classes=vlm_classes)
     return utils.load_model(folder)
 
 
 def write_ricursive(folder: Path, config: Config) -> None:
     """In the publisher's layout, which lacks the prefix that mlx-vlm adds."""
-    model, settings = ricursive_classes(config)
+    model, settings = vlm_classes(config)
     weights = {}
     parameters: Any = tree_flatten(model(settings.from_dict(config)).parameters())
     for name, initial in parameters:
@@ -60,7 +61,11 @@ def convert(source: Path, folder: Path, bits: int = 4, group: int = 32, **option
     model, config = load(source)
     model, config = utils.quantize_model(model, config, group, bits, **options)
     utils.save_model(folder, model)
-    utils.save_config(config, folder / "config.json")
+    if config["model_type"] in VLM_FAMILIES and "vision_config" in config:
+        # mlx-lm would leave out the settings of the vision tower, which these keep.
+        write_config(folder, config)
+    else:
+        utils.save_config(config, folder / "config.json")
 
 
 def every_width_and_group() -> Predicate:
@@ -86,9 +91,9 @@ def without_global_scale(module: nn.Module) -> nn.Module:
 
 
 def logits(folder: Path, tokens: list[int]) -> torch.Tensor:
-    model: nn.Module = load(folder)[0]
+    model, config = load(folder)
     model.update_modules(tree_map(without_global_scale, model.leaf_modules(), is_leaf=nn.Module.is_module))
     model.set_dtype(mx.float32)
     inputs = mx.array([tokens])
-    is_ricursive = model.model_type == "ricursive"
-    return torch.from_numpy(np.array(model.language_model(inputs).logits if is_ricursive else model(inputs)))[0]
+    is_vlm = config["model_type"] in VLM_FAMILIES
+    return torch.from_numpy(np.array(model.language_model(inputs).logits if is_vlm else model(inputs)))[0]

@@ -17,8 +17,8 @@ Draft = Callable[[list[int], int], tuple[list[int], torch.Tensor]]
 WEIGHTS = "model.safetensors"
 
 
-def load(folder: Path, kind: Any = transformers.AutoModelForCausalLM) -> Any:
-    return kind.from_pretrained(folder, dtype=torch.float32).eval()
+def load(folder: Path, kind: Any = None) -> Any:
+    return (kind or torch_models.loader(folder)).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def dflash_model(config: Config, target_layers: int) -> Any:
@@ -78,12 +78,19 @@ def write_with_head(folder: Path, config: Config) -> None:
     save_file(weights | head, folder / WEIGHTS, {"format": "pt"})
 
 
+def layers(target: Any) -> Any:
+    return getattr(target.model, "language_model", target.model).layers
+
+
 def layer_outputs(target: Any, tokens: torch.Tensor) -> list[torch.Tensor]:
     """As `hidden_states`, whose last entry would have passed the final norm."""
     outputs = [target.get_input_embeddings()(tokens)]
-    hooks = [
-        layer.register_forward_hook(lambda _m, _i, output: outputs.append(output)) for layer in target.model.layers
-    ]
+
+    def note(_module: Any, _inputs: Any, output: Any) -> None:
+        # A layer of GLM gives its residual streams and its choice of keys. Drafters read the streams' mean.
+        outputs.append(output[0].mean(dim=2) if isinstance(output, tuple) else output)
+
+    hooks = [layer.register_forward_hook(note) for layer in layers(target)]
     target(tokens, use_cache=False)
     for hook in hooks:
         hook.remove()
@@ -102,7 +109,7 @@ def block_hidden(model: Any, target: Any, context: torch.Tensor, anchors: torch.
 
 def with_dflash(target_folder: Path, folder: Path, config: Config) -> Draft:
     target = load(target_folder)
-    model = load_dflash(folder, config, len(target.model.layers))
+    model = load_dflash(folder, config, len(layers(target)))
 
     def draft(tokens: list[int], _count: int) -> tuple[list[int], torch.Tensor]:
         known, anchor = torch.tensor([tokens[:-1]]), torch.tensor(tokens[-1:])

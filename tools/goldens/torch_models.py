@@ -13,6 +13,8 @@ from tiny_configs import Config
 
 def random_like(name: str, initial: torch.Tensor, config: Config) -> torch.Tensor:
     """Random values for a tensor. Norms and gates start at 0 or 1, which would hide a mistake in reading them."""
+    if not initial.is_floating_point():
+        return initial
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     noise = torch.randn(initial.shape, generator=generator)
     if name.endswith("dt_bias"):
@@ -27,6 +29,9 @@ def random_like(name: str, initial: torch.Tensor, config: Config) -> torch.Tenso
         return 8 + noise
     if name.endswith("value_res_lambda"):
         return noise
+    if "hc_norm" in name:
+        # Gates then halve these, and leave inputs and logits of the usual size.
+        return 1 + noise / 3
     if "conv1d" in name:
         return noise / 2
     if initial.ndim < 2:
@@ -59,11 +64,15 @@ def write_config(folder: Path, config: Config) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
 
 
+def loader(folder: Path) -> Any:
+    """Some multimodal families have no class for their text model alone."""
+    is_whole = json.loads((folder / "config.json").read_text())["model_type"] in ("mistral3", "glm5_next")
+    return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+
+
 @torch.no_grad()
 def logits(folder: Path, tokens: list[int]) -> torch.Tensor:
-    is_mistral3 = json.loads((folder / "config.json").read_text())["model_type"] == "mistral3"
-    loader: Any = transformers.AutoModelForImageTextToText if is_mistral3 else transformers.AutoModelForCausalLM
-    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = loader(folder).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
         raise SystemExit(f"{folder} lacks {report['missing_keys']}")
     return model(torch.tensor([tokens]), use_cache=False).logits[0]

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use verbatim_program::{FloatType, Format, Matrix, Vector};
 
@@ -51,12 +52,16 @@ pub(crate) enum Used {
         float: FloatType,
         values: Vector,
     },
+    Integers {
+        name: String,
+        values: Arc<[i64]>,
+    },
 }
 
 impl Used {
     pub fn name(&self) -> &str {
         match self {
-            Self::Matrices { module: name, .. } | Self::Vector { name, .. } => name,
+            Self::Matrices { module: name, .. } | Self::Vector { name, .. } | Self::Integers { name, .. } => name,
         }
     }
 }
@@ -148,10 +153,69 @@ impl Checkpoint {
             return Ok(members[0].clone());
         }
         let matrix = self.find(&[stored_as, module], Shape { stack: None, rows, columns }, role)?;
+        self.keep_matrices(module, false, vec![matrix.clone()]);
+        Ok(matrix)
+    }
+
+    /// The rows of `count` matrices that are stored along a leading axis, one after another.
+    pub fn stack(&mut self, module: &str, count: usize, [rows, columns]: [usize; 2]) -> Result<Matrix> {
+        let stack = self.find(&[module], Shape { stack: Some(count), rows, columns }, Role::Projection)?;
+        if self.earlier(module).is_none() {
+            let members = (0..count).map(|member| Ok(stack.select_rows(Some(member * rows..(member + 1) * rows))?));
+            self.keep_matrices(module, true, members.collect::<Result<_>>()?);
+        }
+        Ok(stack)
+    }
+
+    /// A table that is never loaded, with at least the rows of `shape`. Random ones are padded to a multiple of `padding`.
+    /// Quantising it would save no memory, so it stays float as a [`Role::Delicate`] matrix does.
+    pub fn table(&mut self, module: &str, shape: [usize; 2], padding: usize) -> Result<Matrix> {
+        let [rows, columns] = shape;
+        let table = match &mut self.stored {
+            Some(stored) => {
+                let table = stored.table(module, shape)?;
+                self.quantized_if_asked(table, &[module], Role::Delicate)?
+            }
+            None => self.find(
+                &[module],
+                Shape { stack: None, rows: rows.next_multiple_of(padding), columns },
+                Role::Delicate,
+            )?,
+        };
+        self.keep_matrices(module, false, vec![table.clone()]);
+        Ok(table)
+    }
+
+    fn keep_matrices(&mut self, module: &str, stacked: bool, members: Vec<Matrix>) {
         self.aliases.push(module.to_owned());
         self.places.insert(module.to_owned(), self.used.len());
-        self.used.push(Used::Matrices { module: module.to_owned(), stacked: false, members: vec![matrix.clone()] });
-        Ok(matrix)
+        self.used.push(Used::Matrices { module: module.to_owned(), stacked, members });
+    }
+
+    /// A list of integers that a checkpoint may leave out. It is then the `default`, and otherwise as long.
+    pub fn integers(&mut self, name: &str, default: Vec<i64>) -> Result<Arc<[i64]>> {
+        let values: Arc<[i64]> = match self.stored.as_mut().filter(|stored| stored.find(name).is_some()) {
+            Some(stored) => {
+                let tensor = stored.take(name)?;
+                if tensor.dtype != "I64" {
+                    return Err(tensor.wrong_type("I64"));
+                }
+                tensor.expect_shape(&[default.len()])?;
+                tensor.read(0..tensor.bytes)?.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
+            }
+            None => default.into(),
+        };
+        self.used.push(Used::Integers { name: name.to_owned(), values: Arc::clone(&values) });
+        Ok(values)
+    }
+
+    /// The stored bytes of the matrices that were handed out.
+    pub fn matrix_bytes(&self) -> usize {
+        let of = |used: &Used| match used {
+            Used::Matrices { members, .. } => members.iter().map(Matrix::stored_bytes).sum(),
+            Used::Vector { .. } | Used::Integers { .. } => 0,
+        };
+        self.used.iter().map(of).sum()
     }
 
     /// One projection of each of `count` experts.

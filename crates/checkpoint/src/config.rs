@@ -97,6 +97,11 @@ impl Config {
         if self.has(key) { self.size(key) } else { Ok(default) }
     }
 
+    /// As [`size_up_to`](Self::size_up_to), for a setting that has a `default`.
+    pub fn bounded_or(&self, key: &str, default: usize, most: usize) -> Result<usize> {
+        if self.has(key) { self.size_up_to(key, most) } else { Ok(default) }
+    }
+
     pub fn size_up_to(&self, key: &str, most: usize) -> Result<usize> {
         match self.get(key)? {
             size if (1..=most).contains(&size) => Ok(size),

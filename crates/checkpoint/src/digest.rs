@@ -39,6 +39,9 @@ impl Checkpoint {
                 Used::Vector { name, shape, values, .. } => {
                     hasher.update(format!("{name} {shape:?}\n").as_bytes()).update(cast_slice(&values[..]));
                 }
+                Used::Integers { name, values } => {
+                    hasher.update(format!("{name} {values:?}\n").as_bytes());
+                }
                 Used::Matrices { module, members, .. } => {
                     for matrix in members {
                         let sizes = [matrix.rows(), matrix.columns(), matrix.stored_bytes()];

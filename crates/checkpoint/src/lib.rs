@@ -19,6 +19,7 @@ mod setting;
 mod shard;
 mod staging;
 mod stored;
+mod table;
 mod text;
 mod weight_files;
 

@@ -53,6 +53,7 @@ fn element_bytes(dtype: &str) -> Option<usize> {
         "U8" | "F8_E4M3" | "F8_E8M0" => Some(1),
         "BF16" | "F16" => Some(2),
         "U32" | "F32" => Some(4),
+        "I64" => Some(8),
         _ => None,
     }
 }

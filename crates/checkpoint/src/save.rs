@@ -113,6 +113,10 @@ enum Job<'a> {
         float: FloatType,
         offset: u64,
     },
+    Integers {
+        values: &'a [i64],
+        offset: u64,
+    },
     /// The offsets are of the first row's codes, scales and biases.
     Rows {
         matrix: &'a Matrix,
@@ -127,6 +131,11 @@ impl<'a> Plan<'a> {
             Used::Vector { name, shape, float, values } => {
                 let offset = self.reserve(nesting.stored(name), float_name(*float), shape.clone(), float.bytes());
                 self.jobs.push(Job::Floats { values, float: *float, offset });
+                Ok(())
+            }
+            Used::Integers { name, values } => {
+                let offset = self.reserve(nesting.stored(name), "I64", vec![values.len()], size_of::<i64>());
+                self.jobs.push(Job::Integers { values, offset });
                 Ok(())
             }
             Used::Matrices { module, stacked, members } => {
@@ -181,6 +190,7 @@ impl<'a> Plan<'a> {
         self.jobs.par_iter().try_for_each_init(Rows::default, |read, job| match job {
             _ if stop.load(Ordering::Relaxed) => Err(Error::Stopped),
             Job::Floats { values, float, offset } => put(&narrowed(values, *float), *offset),
+            Job::Integers { values, offset } => put(bytemuck::cast_slice(values), *offset),
             Job::Rows { matrix, rows, offsets } => {
                 matrix.read(rows.clone(), read)?;
                 put(&read.codes, offsets[0])?;

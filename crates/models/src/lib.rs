@@ -19,7 +19,7 @@ pub use verbatim_checkpoint::{Error, LoadOptions, ModelFiles, Quantization, Resu
 
 use crate::blocks::{Net, Reach};
 use crate::digest::Declared;
-use crate::drafters::{Trunk, mtp};
+use crate::drafters::Trunk;
 
 /// Positions enter the rotary angle as f32, which holds integers exactly up to here.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -88,8 +88,8 @@ impl Model {
         let config = files.config()?;
         let (name, family) = families::find(&config)?;
         let mut checkpoint = Checkpoint::open(files, config.clone(), options)?;
-        if family.head.is_some() {
-            checkpoint.skip(mtp::ROOT);
+        if let Some(head) = family.head {
+            checkpoint.skip((head.root)(&config.text()?)?);
         }
         let text = families::text_settings(&config, name)?;
         let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
@@ -137,6 +137,11 @@ impl Model {
     /// A `memo` folder remembers the hashes of unchanged files. With `None`, every weight is read.
     pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {
         Ok(self.declared.digest(&self.checkpoint.digest(memo)?))
+    }
+
+    /// What [`save`](Self::save) tells its `progress` of in all.
+    pub fn saved_bytes(&self) -> usize {
+        self.checkpoint.matrix_bytes()
     }
 
     /// Writes a model that was loaded with a [`Quantization`] to the new folder `out`, as an MLX checkpoint with

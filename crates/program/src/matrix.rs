@@ -222,6 +222,35 @@ impl Matrix {
         self.part(shape, format, Cut::Columns(runs.clone()), ColumnSelection { whole: self.clone(), runs, format })
     }
 
+    /// The rows of `parts`, one after another. They must have one format and one width.
+    pub fn join_rows(name: &str, parts: Vec<Self>) -> Result<Self> {
+        let kind = |part: &Self| (part.columns(), part.format());
+        let (columns, format) =
+            parts.first().map(kind).ok_or_else(|| Error::InvalidProgram(format!("{name} is empty")))?;
+        if let Some(odd) = parts.iter().find(|part| kind(part) != (columns, format) || part.input_order().is_some()) {
+            return Err(Error::Unsupported(format!(
+                "{odd:?} as a part of {name}, which has {columns} columns in {format}"
+            )));
+        }
+        Self::new(name, [parts.iter().map(Self::rows).sum(), columns], format, Joined(parts))
+    }
+
+    /// Cuts the rows into `count` matrices, and transposes each. Scales run along rows, so quantised weights become the f32
+    /// that they stand for.
+    pub fn transpose_each(&self, count: usize) -> Result<Self> {
+        if !self.rows().is_multiple_of(count) || self.input_order().is_some() {
+            return Err(Error::Unsupported(format!("{self:?} cannot be transposed as {count} matrices")));
+        }
+        let float = if let Format::Float(float) = self.format() { float } else { FloatType::F32 };
+        let (height, name) = (self.rows() / count, self.name());
+        Self::new(
+            name,
+            [count * self.columns(), height],
+            Format::Float(float),
+            Transposed { stack: self.clone(), height, float },
+        )
+    }
+
     fn part(&self, shape: [usize; 2], format: Format, cut: Cut, source: impl MatrixSource + 'static) -> Result<Self> {
         let origin = Some((self.clone(), cut));
         Self::checked(self.name().to_owned(), shape, format, self.wants_fp8_inputs(), Box::new(source), origin)
@@ -304,6 +333,43 @@ impl MatrixSource for Strided {
     }
 }
 
+struct Joined(Vec<Matrix>);
+
+impl MatrixSource for Joined {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let mut first = 0;
+        for part in &self.0 {
+            let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows()));
+            if start < end {
+                part.0.source.append(start - first..end - first, into)?;
+            }
+            first += part.rows();
+        }
+        Ok(())
+    }
+}
+
+struct Transposed {
+    stack: Matrix,
+    /// The rows of each of its matrices.
+    height: usize,
+    float: FloatType,
+}
+
+impl MatrixSource for Transposed {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> Result<()> {
+        let width = self.stack.columns();
+        for member in rows.start / width..rows.end.div_ceil(width) {
+            let weights = self.stack.decode(member * self.height..(member + 1) * self.height)?;
+            for row in rows.start.max(member * width)..rows.end.min((member + 1) * width) {
+                let column = weights[row % width..].iter().step_by(width);
+                column.for_each(|&weight| self.float.append(weight, &mut into.codes));
+            }
+        }
+        Ok(())
+    }
+}
+
 struct ColumnSelection {
     whole: Matrix,
     runs: Vec<Range<usize>>,
@@ -368,6 +434,17 @@ mod tests {
             assert_eq!(whole.select_columns(start..256).unwrap().decode(1..3).unwrap(), expected, "{format}");
             assert_eq!(whole.select_columns(0..8).is_ok(), format.group().is_none());
         }
+    }
+
+    #[test]
+    fn joined_and_transposed_matrices_read_across_their_parts() {
+        let part = |first: u8| {
+            Matrix::from_values("w", [2, 3], FloatType::F16, &[0, 1, 2, 3, 4, 5].map(|n| f32::from(first + n))).unwrap()
+        };
+        let joined = Matrix::join_rows("w", vec![part(0), part(10)]).unwrap();
+        assert_eq!(joined.decode(1..3).unwrap(), [3.0, 4.0, 5.0, 10.0, 11.0, 12.0]);
+        assert_eq!(joined.transpose_each(2).unwrap().decode(2..5).unwrap(), [2.0, 5.0, 10.0, 13.0, 11.0, 14.0]);
+        assert!(Matrix::join_rows("w", vec![part(0), part(0).transpose_each(1).unwrap()]).is_err());
     }
 
     #[test]

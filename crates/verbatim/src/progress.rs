@@ -24,7 +24,11 @@ pub fn stored_bytes(program: &Program) -> usize {
 
 /// Runs `work` under a bar that counts the matrices of `programs`.
 pub fn over_matrices<T>(message: &str, programs: &[&Program], work: impl FnOnce(verbatim_program::Progress) -> T) -> T {
-    let bar = bytes(message.to_owned(), programs.iter().map(|program| stored_bytes(program) as u64).sum());
+    over_bytes(message, programs.iter().map(|program| stored_bytes(program)).sum(), work)
+}
+
+pub fn over_bytes<T>(message: &str, total: usize, work: impl FnOnce(verbatim_program::Progress) -> T) -> T {
+    let bar = bytes(message.to_owned(), total as u64);
     work(&|done| {
         bar.inc(done as u64);
         // Log lines may follow before `work` returns.

@@ -12,8 +12,8 @@ mod rowwise;
 pub(crate) mod sampler;
 
 use verbatim_program::{
-    Attend, AttendChosen, BranchOp, Choose, DraftOp, DraftStyle, Error, Keep, LastKey, Node, Op, Program, Result,
-    Sight, SparseOp, Value,
+    Attend, AttendChosen, BranchOp, Choose, Dataflow, DraftOp, DraftStyle, Error, Keep, LastKey, Node, Op, Program,
+    Result, Sight, SparseOp, Value,
 };
 
 use crate::rounding::{Bounded, Rounding, Row};
@@ -96,10 +96,16 @@ pub(crate) fn run_pass(
     }
     let every_row: Vec<usize> = (0..tokens.len()).collect();
     let mut run = Run { program, rounding, start, tokens, values: Vec::new(), memory };
-    for (node, needs_every_row) in program.nodes().iter().zip(needs_every_row(program)) {
+    let dataflow = Dataflow::new(program);
+    for ((value, node), needs_every_row) in program.values().zip(needs_every_row(program)) {
         run.store(&node.op);
         let rows = run.node(node, if needs_every_row { &every_row } else { wanted })?;
         run.values.push(rows);
+        for input in node.op.inputs() {
+            if dataflow.readers(input).last() == Some(&value) && !dataflow.is_output(input) {
+                run.values[input.0] = Vec::new();
+            }
+        }
     }
     let rows = |value: Value| -> Vec<Row> { wanted.iter().map(|&row| run.values[value.0][row].clone()).collect() };
     let carry = program.nodes().iter().position(|node| matches!(node.op, Op::Draft(DraftOp::Carry { .. })));
@@ -130,7 +136,7 @@ struct Run<'a> {
     rounding: Rounding,
     start: usize,
     tokens: &'a [u32],
-    /// `[node][row]`. A row that nothing reads is empty.
+    /// `[node][row]`. A row that nothing reads is empty, and so is a node after its last reader.
     values: Vec<Vec<Row>>,
     memory: &'a mut Memory,
 }

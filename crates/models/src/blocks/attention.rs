@@ -91,10 +91,15 @@ impl Attention {
         net.affine(&format!("{at}.v_proj"), x, self.key_heads * self.head_width, self.input_bias)
     }
 
+    /// The queries and keys, normalised and rotated.
+    pub fn positioned(&self, net: &mut Net, at: &str, [query, key]: [Value; 2]) -> Result<[Value; 2]> {
+        self.declare(net, at);
+        Ok([self.position_query(net, at, query)?, self.position_key(net, at, key)?])
+    }
+
     /// Normalises and rotates the queries and keys, and attends.
     pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
-        self.declare(net, at);
-        let (query, key) = (self.position_query(net, at, query)?, self.position_key(net, at, key)?);
+        let [query, key] = self.positioned(net, at, [query, key])?;
         let sinks = self.sinks.then(|| net.weights.vector(&format!("{at}.sinks"), &[self.heads], SINKS)).transpose()?;
         let Some((cache, sight)) = self.drafting else {
             return Ok(net.ops.attend_with_sinks(

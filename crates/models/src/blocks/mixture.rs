@@ -45,6 +45,13 @@ impl Mixture {
         Route { logits, active, score, selection_bias: None, normalise, scale: 1.0, expert_scales: None }
     }
 
+    /// Sigmoid routing by the module `gate`, with a bias that counts only in the choice.
+    pub fn sigmoid_router(&self, net: &mut Net, at: &str, x: Value, scale: f32) -> Result<Route> {
+        let bias = net.weights.vector(&format!("{at}.gate.e_score_correction_bias"), &[self.count], -0.02..0.02)?;
+        net.declared.numbers(at, "routed scale", &[scale]);
+        Ok(Route { score: RouteScore::Sigmoid, selection_bias: Some(bias), scale, ..self.router(net, at, x)? })
+    }
+
     /// SwiGLU experts with softmax routing.
     pub fn swiglu(&self, net: &mut Net, at: &str, x: Value) -> Result<Value> {
         let route = self.router(net, at, x)?;

@@ -4,12 +4,16 @@ mod attention;
 mod layers;
 mod mixture;
 mod net;
+mod ngram;
 mod recurrent;
 mod rope;
+mod sparse;
 
 pub(crate) use attention::{Attention, MAX_HEAD_WIDTH};
-pub(crate) use layers::{MAX_LAYERS, layer_count, sliding_windows, special_layers};
+pub(crate) use layers::{MAX_LAYERS, layer_count, layers_of_kind, sliding_windows, special_layers};
 pub(crate) use mixture::{Mixture, gated_names};
 pub(crate) use net::{BIASES, Ends, Net, Taps};
-pub(crate) use recurrent::{convolve, log_decay, step_size};
+pub(crate) use ngram::Ngrams;
+pub(crate) use recurrent::{conv_weights, convolve, log_decay, step_size, unit_heads};
 pub(crate) use rope::{Reach, Rope};
+pub(crate) use sparse::{Indexer, Indexing, SparseKeys, recurrent_layers};

@@ -171,13 +171,35 @@ impl<'a> Net<'a> {
 
     /// The products of `input` with each part of a weight that has the rows of several projections, in order.
     pub fn fused<const N: usize>(&mut self, module: &str, input: Value, outputs: [usize; N]) -> Result<[Value; N]> {
-        let whole = self.projection(module, input, outputs.iter().sum())?;
-        let (mut products, mut start) = ([input; N], 0);
-        for (product, rows) in products.iter_mut().zip(outputs) {
-            *product = self.ops.linear(input, whole.select_rows(Some(start..start + rows))?, None);
-            start += rows;
+        Ok(self.fused_weights(module, input, outputs)?.map(|weight| self.ops.linear(input, weight, None)))
+    }
+
+    fn fused_weights<const N: usize>(
+        &mut self,
+        module: &str,
+        input: Value,
+        outputs: [usize; N],
+    ) -> Result<[Matrix; N]> {
+        let (whole, mut end) = (self.projection(module, input, outputs.iter().sum())?, 0);
+        try_map(outputs, |rows| {
+            end += rows;
+            Ok(whole.select_rows(Some(end - rows..end))?)
+        })
+    }
+
+    /// The weights of some modules under `at`, each with its outputs. If the checkpoint has them `fused`, they are cut from
+    /// that module.
+    pub fn projections<const N: usize>(
+        &mut self,
+        at: &str,
+        fused: Option<&str>,
+        input: Value,
+        parts: [(&str, usize); N],
+    ) -> Result<[Matrix; N]> {
+        match fused {
+            Some(module) => self.fused_weights(&format!("{at}.{module}"), input, parts.map(|(_, outputs)| outputs)),
+            None => try_map(parts, |(module, outputs)| self.projection(&format!("{at}.{module}"), input, outputs)),
         }
-        Ok(products)
     }
 
     pub fn linear(&mut self, module: &str, input: Value, outputs: usize) -> Result<Value> {
@@ -197,7 +219,12 @@ impl<'a> Net<'a> {
 
     /// The stored weights of a norm, plus `offset`.
     pub fn gains(&mut self, module: &str, length: usize, offset: f32) -> Result<Vector> {
-        let typical = GAINS.start - offset..GAINS.end - offset;
+        self.gains_around(module, length, offset, GAINS)
+    }
+
+    /// As [`gains`](Self::gains), where random ones are drawn from `typical`.
+    pub fn gains_around(&mut self, module: &str, length: usize, offset: f32, typical: Range<f32>) -> Result<Vector> {
+        let typical = typical.start - offset..typical.end - offset;
         let stored = self.weights.vector(&format!("{module}.weight"), &[length], typical)?;
         Ok(stored.iter().map(|weight| weight + offset).collect())
     }
@@ -255,4 +282,9 @@ impl<'a> Net<'a> {
         let hidden = self.gate(up, gate, function);
         self.affine(&format!("{mlp}.down_proj"), hidden, self.ops.width(x), biased)
     }
+}
+
+fn try_map<T, const N: usize>(items: [T; N], make: impl FnMut(T) -> Result<Matrix>) -> Result<[Matrix; N]> {
+    let matrices = items.into_iter().map(make).collect::<Result<Vec<_>>>()?;
+    Ok(matrices.try_into().expect("each item gave a matrix"))
 }

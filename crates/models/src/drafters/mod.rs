@@ -98,8 +98,9 @@ impl Trunk {
 
     /// Converters drop the head's tensors and leave its settings.
     pub fn has_own_head(&self, checkpoint: &Checkpoint) -> Result<bool> {
-        let Some(Head { count_key, .. }) = self.head else { return Ok(false) };
-        checkpoint.holds(mtp::ROOT).map_or_else(|| Ok(self.config.text()?.or::<usize>(count_key, 0)? > 0), Ok)
+        let Some(Head { count_key, root, .. }) = self.head else { return Ok(false) };
+        let text = self.config.text()?;
+        checkpoint.holds(&root(&text)?).map_or_else(|| Ok(text.or::<usize>(count_key, 0)? > 0), Ok)
     }
 
     pub fn own_drafter(&self, options: &DraftOptions) -> Result<Option<Drafter>> {
@@ -120,7 +121,7 @@ impl Trunk {
         text.only(head.count_key, &[1])?;
         let built =
             self.attach("mtp", checkpoint, &self.config, options, |net, target| (head.build)(net, &text, target))?;
-        checkpoint.check_all_used(mtp::ROOT)?;
+        checkpoint.check_all_used(&(head.root)(&text)?)?;
         Ok(Some(built))
     }
 
@@ -153,6 +154,16 @@ fn quantized_unless_it_is<T>(weights: &LoadOptions, load: impl Fn(&LoadOptions) 
 impl Target<'_> {
     fn width(&self) -> usize {
         self.ends.head.columns()
+    }
+
+    /// The input of the target's output matrix.
+    pub fn hidden(&self) -> Value {
+        self.ends.hidden
+    }
+
+    /// The residual stream after the target's last layer.
+    pub fn last_layer(&self) -> Value {
+        *self.taps.layers.last().expect("a model has a layer")
     }
 
     fn vocabulary(&self) -> usize {

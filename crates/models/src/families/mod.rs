@@ -3,6 +3,7 @@
 mod defaults;
 mod gemma3;
 pub(crate) mod gemma4;
+mod glm5_next;
 mod gpt_oss;
 mod llama;
 mod mistral;
@@ -10,6 +11,7 @@ mod nemotron_h;
 mod phi3;
 mod qwen;
 mod qwen3_5;
+mod qwen4_exp;
 mod ricursive;
 mod smollm3;
 
@@ -29,17 +31,20 @@ pub(crate) struct Family {
     pub head: Option<Head>,
 }
 
-/// The multi-token-prediction head that a family's checkpoints may hold, under `mtp`.
+/// The multi-token-prediction head that a family's checkpoints may hold.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Head {
     /// The setting that counts its layers.
     pub count_key: &'static str,
+    /// A pattern for the names of its tensors.
+    pub root: fn(&Config) -> Result<String>,
     pub build: fn(&mut Net, &Config, &Target) -> Result<DraftPass>,
 }
 
-const FAMILIES: [(&str, Family); 17] = [
+const FAMILIES: [(&str, Family); 19] = [
     ("gemma3", Family { revision: 1, build: gemma3::build, head: None }),
     ("gemma4", Family { revision: 1, build: gemma4::build, head: None }),
+    ("glm5_next", glm5_next::FAMILY),
     ("gpt_oss", Family { revision: 1, build: gpt_oss::build, head: None }),
     ("llama", Family { revision: 1, build: llama::build, head: None }),
     ("ministral", Family { revision: 1, build: mistral::mistral, head: None }),
@@ -53,6 +58,7 @@ const FAMILIES: [(&str, Family); 17] = [
     ("qwen3_moe", Family { revision: 1, build: qwen::qwen3_moe, head: None }),
     ("qwen3_5", qwen3_5::DENSE),
     ("qwen3_5_moe", qwen3_5::MIXTURE),
+    ("qwen4_exp", qwen4_exp::FAMILY),
     ("ricursive", Family { revision: 1, build: ricursive::build, head: None }),
     ("smollm3", Family { revision: 1, build: smollm3::build, head: None }),
 ];

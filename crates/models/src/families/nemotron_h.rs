@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use serde_json::{Value as Json, json};
 use verbatim_checkpoint::{Config, Result};
-use verbatim_program::{Activation, DraftPass, RecurRule, Route, RouteScore, Value};
+use verbatim_program::{Activation, DraftPass, RecurRule, Value};
 
 use super::{Family, Head};
 use crate::blocks::{Attention, Ends, MAX_LAYERS, Mixture, Net, convolve, log_decay, step_size};
@@ -27,8 +27,11 @@ const UNUSED: &[&str] = &[
     "norm_topk_prob", "routed_scaling_factor", "moe_latent_size", "time_step_limit",
 ];
 
-pub(super) const FAMILY: Family =
-    Family { revision: 1, build, head: Some(Head { count_key: "num_nextn_predict_layers", build: head }) };
+pub(super) const FAMILY: Family = Family {
+    revision: 1,
+    build,
+    head: Some(Head { count_key: "num_nextn_predict_layers", root: mtp::usual_root, build: head }),
+};
 
 fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     config.only("mlp_hidden_act", &["relu2"])?;
@@ -150,14 +153,7 @@ fn experts(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> 
     config.only("n_shared_experts", &[1])?;
     config.only::<usize>("moe_latent_size", &[])?;
     let mixture = Mixture::read(config, "n_routed_experts", true)?;
-    let bias = net.weights.vector(&format!("{at}.gate.e_score_correction_bias"), &[mixture.count], -0.02..0.02)?;
-    let route = Route {
-        score: RouteScore::Sigmoid,
-        selection_bias: Some(bias),
-        scale: config.positive("routed_scaling_factor", Some(1.0))? as f32,
-        ..mixture.router(net, at, x)?
-    };
-    net.declared.numbers(at, "routed scale", &[route.scale]);
+    let route = mixture.sigmoid_router(net, at, x, config.positive("routed_scaling_factor", Some(1.0))? as f32)?;
     let routed = mixture.ungated(net, at, x, route, Activation::ReluSquared)?;
     let shared = mlp(net, &format!("{at}.shared_experts"), x, config.size("moe_shared_expert_intermediate_size")?)?;
     Ok(net.ops.add(routed, shared))

@@ -1,16 +1,15 @@
 //! Qwen3.5, 3.6 and 3.8, dense and mixtures: gated DeltaNet, with gated attention in every fourth layer.
 
 use verbatim_checkpoint::{Config, Result, Role};
-use verbatim_program::{Activation, DraftPass, RecurRule, Value, Vector};
+use verbatim_program::{Activation, DraftPass, RecurRule, Value};
 
 use super::{Family, Head};
 use crate::blocks::{
     Attention, Ends, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, layer_count, log_decay, special_layers, step_size,
+    unit_heads,
 };
 use crate::drafters::{Target, mtp};
 
-/// Added to the sum of squares when DeltaNet's queries and keys are scaled to unit length.
-const UNIT_EPSILON: f32 = 1e-6;
 const HEAD_LAYERS: &str = "mtp_num_hidden_layers";
 
 type Mlp = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
@@ -18,12 +17,20 @@ type Mlp = fn(&mut Net, &Config, &str, Value) -> Result<Value>;
 pub(super) const DENSE: Family = Family {
     revision: 1,
     build: |net, config| build(net, config, dense),
-    head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, dense) }),
+    head: Some(Head {
+        count_key: HEAD_LAYERS,
+        root: mtp::usual_root,
+        build: |net, config, target| head(net, config, target, dense),
+    }),
 };
 pub(super) const MIXTURE: Family = Family {
     revision: 1,
     build: |net, config| build(net, config, mixture),
-    head: Some(Head { count_key: HEAD_LAYERS, build: |net, config, target| head(net, config, target, mixture) }),
+    head: Some(Head {
+        count_key: HEAD_LAYERS,
+        root: mtp::usual_root,
+        build: |net, config, target| head(net, config, target, mixture),
+    }),
 };
 
 fn build(net: &mut Net, config: &Config, mlp: Mlp) -> Result<Ends> {
@@ -70,7 +77,7 @@ fn head(net: &mut Net, config: &Config, target: &Target, mlp: Mlp) -> Result<Dra
     })
 }
 
-fn attention_of(net: &mut Net, config: &Config) -> Result<Attention> {
+pub(super) fn attention_of(net: &mut Net, config: &Config) -> Result<Attention> {
     let attention = Attention::with_head_norms(config)?;
     // The sections of the multimodal rotary all turn by the same position in text.
     let rotary = Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?;
@@ -94,8 +101,10 @@ fn decoder_layer(
 ) -> Result<Value> {
     let at = |module: &str| format!("{layer}.{module}");
     let h = net.residual(&at("input_layernorm"), h, |net, x| match attention {
-        Some(attention) => gated_attention(net, attention, &at("self_attn"), x),
-        None => delta_net(net, config, &at("linear_attn"), x),
+        Some(attention) => gated_attention(net, attention, &at("self_attn"), x, |net, inputs| {
+            Ok(attention.attend(net, &at("self_attn"), inputs)?.0)
+        }),
+        None => delta_net(net, config, &at("linear_attn"), x, Activation::Silu),
     })?;
     net.residual(&at("post_attention_layernorm"), h, |net, x| mlp(net, config, &at("mlp"), x))
 }
@@ -104,7 +113,7 @@ fn dense(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     net.gated_mlp(at, x, config.size("intermediate_size")?, Activation::Silu, false)
 }
 
-fn mixture(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
+pub(super) fn mixture(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
     config.only("norm_topk_prob", &[true])?;
     let routed = Mixture::read(config, "num_experts", true)?.swiglu(net, at, x)?;
     let gate = net.weights.matrix(&format!("{at}.shared_expert_gate"), [1, net.ops.width(x)], Role::Delicate)?;
@@ -116,7 +125,14 @@ fn mixture(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> 
     Ok(net.ops.add(routed, shared))
 }
 
-fn gated_attention(net: &mut Net, attention: &Attention, at: &str, x: Value) -> Result<Value> {
+/// `attend` takes the query, the key and the value as they are projected.
+pub(super) fn gated_attention(
+    net: &mut Net,
+    attention: &Attention,
+    at: &str,
+    x: Value,
+    attend: impl FnOnce(&mut Net, [Value; 3]) -> Result<Value>,
+) -> Result<Value> {
     let Attention { heads, head_width, .. } = *attention;
     // Each head's rows are its query and then its gate.
     let both = net.projection(&format!("{at}.q_proj"), x, 2 * heads * head_width)?;
@@ -124,12 +140,12 @@ fn gated_attention(net: &mut Net, attention: &Attention, at: &str, x: Value) -> 
     let query = net.ops.linear(x, both.select_rows(half(0))?, None);
     let (key, value) = (attention.key(net, at, x)?, attention.value(net, at, x)?);
     let gate = net.ops.linear(x, both.select_rows(half(1))?, None);
-    let (mixed, _) = attention.attend(net, at, [query, key, value])?;
+    let mixed = attend(net, [query, key, value])?;
     let gated = net.gate(mixed, gate, Activation::Sigmoid);
     attention.output(net, at, gated, x)
 }
 
-fn delta_net(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value> {
+pub(super) fn delta_net(net: &mut Net, config: &Config, at: &str, x: Value, output_gate: Activation) -> Result<Value> {
     let key_width = config.size_up_to("linear_key_head_dim", MAX_HEAD_WIDTH)?;
     let (heads, value_width) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
     let (keys, values) = (config.size("linear_num_key_heads")? * key_width, heads * value_width);
@@ -144,17 +160,13 @@ fn delta_net(net: &mut Net, config: &Config, at: &str, x: Value) -> Result<Value
     let strength = net.ops.activate(strength, Activation::Sigmoid);
 
     let mixed = convolve(net, at, mixed, config.size("linear_conv_kernel_dim")?, false)?;
-    // A head of unit mean square has length sqrt(width).
-    let root = (key_width as f32).sqrt();
-    let [query, key] = [(0, 1.0 / key_width as f32), (keys, 1.0 / root)].map(|(start, factor)| {
-        let part = net.ops.columns(mixed, start, keys);
-        net.ops.norm(part, key_width, UNIT_EPSILON / key_width as f32, Some(Vector::from(vec![factor; key_width])))
-    });
+    let [query, key] = [0, keys].map(|start| net.ops.columns(mixed, start, keys));
+    let [query, key] = unit_heads(net, [query, key], key_width);
     let value = net.ops.columns(mixed, 2 * keys, values);
     let output = net.ops.recur(RecurRule::Delta, [query, key, value], key_width, decay, strength);
 
     let gains = net.gains(&format!("{at}.norm"), value_width, 0.0)?;
     let output = net.ops.norm(output, value_width, net.epsilon, Some(gains));
-    let output = net.gate(output, gate, Activation::Silu);
+    let output = net.gate(output, gate, output_gate);
     net.linear(&format!("{at}.out_proj"), output, net.ops.width(x))
 }

@@ -12,7 +12,7 @@ use verbatim_program::{Format, Matrix};
 use crate::{RANDOM, as_stored, edited, loaded, quantized, testdata, tiny};
 
 /// Each with a target, unless it is a model with a head.
-pub const DRAFTERS: [(Option<&str>, &str); 8] = [
+pub const DRAFTERS: [(Option<&str>, &str); 10] = [
     (Some("llama"), "dflash"),
     (Some("qwen3_5"), "dflash2"),
     (Some("ricursive"), "dflash2-nope"),
@@ -21,6 +21,8 @@ pub const DRAFTERS: [(Option<&str>, &str); 8] = [
     (None, "qwen3_5-mtp"),
     (None, "qwen3_5_moe-mtp"),
     (None, "nemotron_h-mtp"),
+    (None, "qwen4_exp-mtp"),
+    (None, "glm5_next-mtp"),
 ];
 
 fn folder(name: &str) -> PathBuf {
@@ -85,7 +87,9 @@ fn a_drafter_is_quantised_or_random_apart_from_its_target() {
             (own.len(), own.iter().filter(is_narrow).count(), drafter.digest(None).unwrap())
         });
         let [(count, 0, stored), (same_count, narrow, digest), (_, 0, random)] = sizes else { panic!("{name}") };
-        assert!(count == same_count && narrow + 2 >= count && stored != digest && stored != random, "{name}");
+        // A router and a shared expert's gate, or two codebooks. GLM has a router, a pool's gate and its transposed keys.
+        let delicate = if name.starts_with("glm") { 3 } else { 2 };
+        assert!(count == same_count && narrow + delicate >= count && stored != digest && stored != random, "{name}");
     }
     let small = as_stored(&tiny("llama")).drafter(&tiny("qwen3_5-mlx"), &with(quantized(8, 64))).unwrap();
     assert!(small.kind == "qwen3_5" && small.program.draft_pass().is_none());
@@ -139,6 +143,7 @@ fn published_drafters_build_at_full_size() {
     for (target, drafter, billions) in [
         (qwen, Some("Qwen3.8-27B-DFlash2/config.reconstructed.json"), 1.92),
         (ripple, Some("Ripple-65B-Preview-DFlash2/config.reconstructed.json"), 4.04),
+        ("GLM-5.3-Flash/config.reconstructed.json", Some("GLM-5.3-Flash-DFlash2/config.reconstructed.json"), 1.17),
         (qwen, None, 0.42),
         ("Nemotron-3.5-Lightning/config.json", None, 1.34),
     ] {

@@ -68,6 +68,9 @@ fn a_language_model_that_is_taken_out_of_its_multimodal_one_keeps_its_logits() {
 }
 
 /// The reference is too slow for thousands of tokens, so these run on the CPU back end, whose cache is bf16.
+///
+/// That can reverse an indexer's near tie, and other keys then move the row. One such row of a model is excused if the
+/// reference, which rounds nothing, gives the oracle's logits at every recorded row.
 #[test]
 fn every_family_follows_its_oracle_to_long_positions() {
     let (cpu, mut families) = (Cpu::new(Some(1), None).unwrap(), BTreeSet::new());
@@ -77,9 +80,16 @@ fn every_family_follows_its_oracle_to_long_positions() {
         let model = as_stored(&tiny(&name));
         let mut rig = Rig::for_one_stream(&cpu, &model.program, [64, 64], last + 1).unwrap();
         let logits = rig.solo(0, &tokens(last + 1), &[64]).unwrap();
-        for (&position, expected) in golden.range(NEAR..) {
-            let error = rms_difference(logits[position].iter().copied().map(f64::from), expected);
-            assert!(error < 0.01, "{name} at {position}: {error:.1e}");
+        let errors = |row: &dyn Fn(usize) -> Vec<f64>, bound: f64| -> Vec<(usize, f64)> {
+            let all = golden.range(NEAR..).map(|(&at, expected)| (at, rms_difference(row(at).into_iter(), expected)));
+            all.filter(|(_, error)| error.is_nan() || *error >= bound).collect()
+        };
+        let far = errors(&|at| logits[at].iter().copied().map(f64::from).collect(), 0.01);
+        let has_indexer = model.program.nodes().iter().any(|node| node.op.name() == "choose");
+        assert!(far.len() <= usize::from(has_indexer), "{name}: {far:?}");
+        if !far.is_empty() {
+            let unrounded = reference_logits(&model.program, &tokens(last + 1)).unwrap();
+            assert_eq!(errors(&|at| unrounded[at].clone(), 2e-5), [], "{name}");
         }
         families.insert(model.family);
     }

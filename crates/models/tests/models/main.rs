@@ -7,6 +7,7 @@ mod goldens;
 mod quantizing;
 mod random;
 mod settings;
+mod sparse;
 mod tensors;
 
 use std::collections::BTreeSet;

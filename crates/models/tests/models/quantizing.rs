@@ -36,7 +36,7 @@ fn a_saved_checkpoint_holds_exactly_the_weights_that_loading_gives() {
         original.save(&out, &|bytes| _ = written.fetch_add(bytes, Ordering::Relaxed), &AtomicBool::default()).unwrap();
         let saved = as_stored(&out);
         let (before, after) = (original.program.matrices(), saved.program.matrices());
-        assert_eq!(written.into_inner(), before.iter().map(|matrix| matrix.stored_bytes()).sum::<usize>(), "{name}");
+        assert_eq!(written.into_inner(), original.saved_bytes(), "{name}");
         assert_eq!(before.len(), after.len());
         for (before, after) in before.into_iter().zip(after) {
             assert!(before.format() == after.format() && contents(before) == contents(after), "{name}: {before:?}");

@@ -16,7 +16,9 @@ fn they_take_the_formats_that_the_config_names() {
         let (stored, random) = (as_stored(&tiny(&name)), loaded(&tiny(&name), &RANDOM));
         let (stored, random) = (stored.program.matrices(), random.program.matrices());
         assert_eq!(stored.len(), random.len(), "{name}");
-        for (stored, random) in stored.into_iter().zip(random) {
+        // Random weights have the publisher's layout, where these are transposed floats.
+        for (stored, random) in stored.into_iter().zip(random).filter(|(stored, _)| !stored.name().ends_with("embed_q"))
+        {
             assert_eq!(
                 (stored.format(), stored.parameters()),
                 (random.format(), random.parameters()),
@@ -45,7 +47,7 @@ fn parameters_by_format(model: &Model) -> BTreeMap<String, usize> {
 }
 
 /// A folder under `VERBATIM_CONFIGS`, its config and quantisation files, billions of parameters, and formats.
-const PUBLISHED: [(&str, &[&str], f64, &[Format]); 11] = [
+const PUBLISHED: [(&str, &[&str], f64, &[Format]); 13] = [
     ("Llama-3.1-8B", &["config.json"], 8.03, &[]),
     ("Qwen3-8B", &["config.json"], 8.19, &[]),
     ("Qwen3-30B-A3B", &["config.json"], 30.53, &[]),
@@ -56,6 +58,8 @@ const PUBLISHED: [(&str, &[&str], f64, &[Format]); 11] = [
     ("Gemma-4-E4B", &["config.reconstructed.json"], 7.46, &[]),
     ("Nemotron-3.5-Lightning", &["config.json"], 31.58, &[]),
     ("Nemotron-3.5-Lightning", &["config.json", "hf_quant_config.json"], 31.58, &[Format::Fp8, Format::Nvfp4]),
+    ("Qwen3.8-Flash-Next", &["config.reconstructed.json"], 125.74, &[]),
+    ("GLM-5.3-Flash", &["config.reconstructed.json"], 313.29, &[]),
     ("Ripple-65B-Preview", &["config.reconstructed.json"], 64.78, &[]),
 ];
 

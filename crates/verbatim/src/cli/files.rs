@@ -79,7 +79,7 @@ impl Quantize {
             .with_context(|| format!("cannot load {}", self.model))?;
         drop(until_writing);
         until_signalled(|stop| {
-            progress::over_matrices("quantising", &[&model.program], |progress| model.save(&self.out, progress, stop))
+            progress::over_bytes("quantising", model.saved_bytes(), |progress| model.save(&self.out, progress, stop))
         })??;
         let parameters: usize = model.program.matrices().iter().map(|matrix| matrix.parameters()).sum();
         let bits = 8.0 * progress::stored_bytes(&model.program) as f64 / parameters as f64;

@@ -1,10 +1,12 @@
 //! Draft networks against their oracles. A wrong drafter only loses speed, so no test of exactness would show it.
 
 use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use verbatim_contract::{Rig, Stream, reference_draft_logits};
 use verbatim_cpu::Cpu;
 use verbatim_cuda::Cuda;
@@ -13,7 +15,7 @@ use verbatim_models::{DraftOptions, LoadOptions, Model};
 use verbatim_program::{Backend, DraftStyle, Limits, PageGroup, Program, RankBackend, Step, Token, UNSCORED_LOGIT};
 use verbatim_ranks::Ranks;
 
-use crate::support::testdata;
+use crate::support::{copy_folder, testdata};
 
 const LIMITS: Limits = Limits { rows: 256, picks: 8, segments: 2, tentative: 7, context: 512 };
 /// The stream is copied, as for a hit in the prompt cache, on its way to each of these rounds.
@@ -66,6 +68,22 @@ fn only(token: u32) -> Option<Arc<[u32]>> {
 impl Case {
     fn name(&self) -> String {
         format!("{} for {}", self.drafter.as_deref().unwrap_or("the head"), self.target)
+    }
+
+    /// The heads that have an indexer were recorded with a budget that no stream here outgrows. This cuts it to 16 positions.
+    fn with_small_budget(self, scratch: &Path) -> Self {
+        let Some(key) = [("qwen4_exp-mtp", "indexer_budget"), ("glm5_next-mtp", "index_topk")]
+            .into_iter()
+            .find_map(|(name, key)| self.target.ends_with(name).then_some(key))
+        else {
+            return self;
+        };
+        let target = copy_folder(&testdata().join(&self.target).display().to_string(), &scratch.join(key));
+        let path = Path::new(&target).join("config.json");
+        let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        config["text_config"][key] = 16.into();
+        fs::write(path, config.to_string()).unwrap();
+        Self { target, ..self }
     }
 
     fn program(&self, options: &DraftOptions) -> Program {
@@ -174,8 +192,10 @@ fn small(defaults: fn(usize) -> Options) -> Options {
 }
 
 fn promises(backend: &dyn Backend, defaults: fn(usize) -> Options) {
+    let scratch = tempfile::tempdir().unwrap();
     for case in cases() {
         let options = DraftOptions { window: Some(100), ..DraftOptions::default() };
+        let case = case.with_small_budget(scratch.path());
         let programs = Programs { target: &case.program(&options), drafter: None };
         let workload = Workload::random(programs.target.vocabulary(), &[1, 30, 129], 16);
         let report = check_promises(backend, programs, &small(defaults), &workload).unwrap();
@@ -271,8 +291,9 @@ fn the_draft_window_hides_only_older_keys() {
     const WINDOW: usize = 50;
     let options = DraftOptions { window: Some(WINDOW), ..DraftOptions::default() };
     for case in cases() {
-        // An assistant has no keys of its own, and this drafter no full layer.
-        let is_exempt = case.name().contains("assistant") || case.name().contains("dflash2 ");
+        // An assistant has no keys of its own, this drafter no full layer, and these heads a budget instead.
+        let is_exempt =
+            ["assistant", "dflash2 ", "qwen4_exp-mtp", "glm5_next-mtp"].iter().any(|it| case.name().contains(it));
         let (whole, near) = (case.play(&cpu(), &DraftOptions::default()), case.play(&cpu(), &options));
         for ((whole, near), round) in whole.iter().zip(near).zip(&case.rounds) {
             assert!(whole.target_logits == near.target_logits, "{}", case.name());
