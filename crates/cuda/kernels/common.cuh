@@ -122,6 +122,16 @@ DEVICE u64 panel_offset(u32 panel_rows, u32 row, u32 column) {
   return u64(column / PANEL_COLUMNS) * panel_rows * PANEL_ROW_BYTES + swizzled(row, column);
 }
 
+// The sum of `own` over the lanes before this one.
+DEVICE u32 sum_before(u32 own) {
+  u32 through = own;
+  UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(ALL_LANES, through, distance);
+    through += threadIdx.x % 32 >= distance ? earlier : 0;
+  }
+  return through - own;
+}
+
 // The sum over aligned runs of RUN lanes, by a fixed tree. Every lane gets the same bits.
 template <int RUN>
 DEVICE float lane_sum(float value) {

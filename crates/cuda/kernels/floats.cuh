@@ -93,6 +93,7 @@ struct Floats {
   }
 
   METHOD float one(u32 row, u32 column) const {
+    if (!may_have_planes) return load(first + u64(row) * stride + column);
     float parts[SPLIT_PARTS];
     UNROLL for (int part = 0; part < SPLIT_PARTS; part++) parts[part] = load(first + u64(row) * stride + column + part * plane);
     float sum = parts[0];

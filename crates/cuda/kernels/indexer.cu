@@ -31,7 +31,8 @@ DEVICE void stage_queries(uint4* to, const float* query) {
   }
 }
 
-// The grid is [share of the keys][row of the wave]. Ranks are integers with the order of the scores.
+// The grid is [share of the keys][row of the wave]. Ranks are integers with the order of the scores, and zeros fill their
+// last tile.
 extern "C" __global__ void __launch_bounds__(THREADS) score(STEP_PARAMETERS, SCORE_PARAMETERS) {
   const Launch launch(trace);
   __shared__ uint4 staged[HEAD_TILES * COLUMN_GROUPS * 32];
@@ -79,26 +80,32 @@ extern "C" __global__ void __launch_bounds__(THREADS) score(STEP_PARAMETERS, SCO
     }
     UNROLL for (u32 half = 0; half < 2; half++) {
       const u32 entry = first + lane / 4 + 8 * half, rank = ordered(lane_sum<4>(totals[half]));
-      if (lane % 4 == 0 && entry < entries) ranks[u64(blockIdx.y) * rank_stride + entry] = rank;
+      if (lane % 4 == 0) ranks[u64(blockIdx.y) * rank_stride + entry] = entry < entries ? rank : 0;
     }
   }
 }
 
-// A row's ranks, of which each warp has a run.
+// A row's ranks, of which each warp has a run. One processor goes through them six times, so they come four to a load,
+// and past the end they are zero, which is below every rank and needs no test.
 struct RankRun {
   const u32* ranks;
   u32 first, end;
 
-  // Calls `visit(index, rank, is_real)` with the whole warp, for 32 ranks at a time in order.
+  // Calls `visit(index, quad)` with the whole warp, for 128 ranks at a time in order. `index` is the first of the quad's.
   template <typename Visit>
   METHOD void for_each(Visit visit) const {
-    constexpr u32 BATCH = 16;
-    for (u32 start = first; start < end; start += 32 * BATCH) {
-      const u32 own = start + threadIdx.x % 32;
-      u32 batch[BATCH];
-      UNROLL for (u32 i = 0; i < BATCH; i++) batch[i] = load(ranks + min(own + 32 * i, end - 1));
+    constexpr u32 BATCH = 8;
+    for (u32 start = first; start < end; start += 128 * BATCH) {
+      const u32 own = start + threadIdx.x % 32 * 4;
+      float4 batch[BATCH];
       UNROLL for (u32 i = 0; i < BATCH; i++) {
-        if (start + 32 * i < end) visit(own + 32 * i, batch[i], own + 32 * i < end);
+        batch[i] = own + 128 * i < end ? load4(reinterpret_cast<const float*>(ranks + own + 128 * i)) : float4{};
+      }
+      UNROLL for (u32 i = 0; i < BATCH; i++) {
+        if (start + 128 * i >= end) break;
+        const u32 quad[4] = {__float_as_uint(batch[i].x), __float_as_uint(batch[i].y), __float_as_uint(batch[i].z),
+                             __float_as_uint(batch[i].w)};
+        visit(own + 128 * i, quad);
       }
     }
   }
@@ -114,12 +121,7 @@ struct Threshold {
     const u32 lane = threadIdx.x % 32;
     u32 own[8], total = 0;
     UNROLL for (u32 i = 0; i < 8; i++) total += own[i] = counts[255 - 8 * lane - i];
-    u32 through = total;
-    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(ALL_LANES, through, distance);
-      through += lane >= distance ? earlier : 0;
-    }
-    u32 above = through - total, byte = 0, left = 0;
+    u32 above = sum_before(total), byte = 0, left = 0;
     UNROLL for (u32 i = 0; i < 8; i++) {
       if (above < wanted && wanted <= above + own[i]) byte = 255 - 8 * lane - i, left = wanted - above;
       above += own[i];
@@ -144,34 +146,41 @@ extern "C" __global__ void __launch_bounds__(THREADS) choose(STEP_PARAMETERS, CH
     return;
   }
 
-  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, share = (entries + THREADS - 1) / THREADS * 32;
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, share = (entries + 4 * THREADS - 1) / (4 * THREADS) * 128;
   const RankRun run{ranks + u64(blockIdx.x) * rank_stride, warp * share, min((warp + 1) * share, entries)};
   Threshold threshold;
   _Pragma("unroll 1") for (u32 byte = 0; byte < 4; byte++) {
     const u32 shift = 24 - 8 * byte;
-    run.for_each([&](u32, u32 rank, bool is_real) {
-      if (is_real && (rank ^ threshold.rank) >> shift < 256) atomicAdd(&counts[byte][rank >> shift & 255], 1);
+    run.for_each([&](u32, const u32 (&quad)[4]) {
+      UNROLL for (u32 i = 0; i < 4; i++) {
+        const u32 value = (quad[i] ^ threshold.rank) >> shift;
+        if (value < 256) atomicAdd(&counts[byte][value], 1);
+      }
     });
     __syncthreads();
     threshold.refine(counts[byte], shift);
   }
 
   u32 higher = 0, equal = 0;
-  run.for_each([&](u32, u32 rank, bool is_real) {
-    higher += is_real && rank > threshold.rank, equal += is_real && rank == threshold.rank;
+  run.for_each([&](u32, const u32 (&quad)[4]) {
+    UNROLL for (u32 i = 0; i < 4; i++) higher += quad[i] > threshold.rank, equal += quad[i] == threshold.rank;
   });
   higher = __reduce_add_sync(ALL_LANES, higher), equal = __reduce_add_sync(ALL_LANES, equal);
   if (lane == 0) higher_in[warp] = higher, equal_in[warp] = equal;
   __syncthreads();
   higher = __reduce_add_sync(ALL_LANES, lane < warp ? higher_in[lane] : 0);
   equal = __reduce_add_sync(ALL_LANES, lane < warp ? equal_in[lane] : 0);
-  run.for_each([&](u32 index, u32 rank, bool is_real) {
-    const u32 are_higher = __ballot_sync(ALL_LANES, is_real && rank > threshold.rank);
-    const u32 are_equal = __ballot_sync(ALL_LANES, is_real && rank == threshold.rank);
-    const u32 below = (1u << lane) - 1, earlier_ties = equal + __popc(are_equal & below);
-    if ((are_higher >> lane & 1) || ((are_equal >> lane & 1) && earlier_ties < threshold.wanted)) {
-      chosen[higher + __popc(are_higher & below) + min(earlier_ties, threshold.wanted)] = index;
+  run.for_each([&](u32 index, const u32 (&quad)[4]) {
+    // The two counts share a word.
+    u32 own = 0;
+    UNROLL for (u32 i = 0; i < 4; i++) own += quad[i] > threshold.rank ? 1 : quad[i] == threshold.rank ? 1 << 16 : 0;
+    const u32 of_warp = __reduce_add_sync(ALL_LANES, own);
+    if (of_warp % (1 << 16) == 0 && (of_warp == 0 || equal >= threshold.wanted)) return;
+    const u32 before = sum_before(own);
+    u32 ties = equal + (before >> 16), place = higher + before % (1 << 16) + min(ties, threshold.wanted);
+    UNROLL for (u32 i = 0; i < 4; i++) {
+      if (quad[i] > threshold.rank || (quad[i] == threshold.rank && ties++ < threshold.wanted)) chosen[place++] = index + i;
     }
-    higher += __popc(are_higher), equal += __popc(are_equal);
+    higher += of_warp % (1 << 16), equal += of_warp >> 16;
   });
 }

@@ -5,10 +5,14 @@
 extern "C" __global__ void __launch_bounds__(32) merge(STEP_PARAMETERS, MERGE_PARAMETERS) {
   const Launch launch(trace);
   const List merges = step->attention[2 * kind + 1];
-  if (blockIdx.x > 0 && blockIdx.x >= merges.count * HEADS * PANELS) return;
+  if (blockIdx.x >= merges.count * HEADS * PANELS) {
+    if (blockIdx.x == 0) launch.wait();
+    return;
+  }
+  Merge merge = step->at<Merge>(merges.first)[blockIdx.x / (HEADS * PANELS)];
   launch.wait();
   for (u32 job = blockIdx.x; job < merges.count * HEADS * PANELS; job += gridDim.x) {
-    const Merge merge = step->at<Merge>(merges.first)[job / (HEADS * PANELS)];
+    if (job != blockIdx.x) merge = step->at<Merge>(merges.first)[job / (HEADS * PANELS)];
     const u32 head = job / PANELS % HEADS, within = job % PANELS * PANEL_COLUMNS + 2 * threadIdx.x;
     Fold fold;
     float2 folded[1] = {};
@@ -22,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(32) merge(STEP_PARAMETERS, MERGE_PA
       float2 sums[BATCH];
       UNROLL for (u32 i = 0; i < BATCH; i++) sums[i] = start + i < merge.spans ? load2(span(i) + within) : float2{};
       UNROLL for (u32 i = 0; i < BATCH; i++) {
+        if (i % 4 == 0 && start + i >= merge.spans) break;
         const float peak = __shfl_sync(ALL_LANES, totals.x, i), mass = __shfl_sync(ALL_LANES, totals.y, i);
         if (start + i < merge.spans) {
           fold.admit(peak, mass);

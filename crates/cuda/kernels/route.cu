@@ -8,26 +8,72 @@
 
 constexpr u32 OWN = (EXPERTS + 31) / 32, BLOCK_ROWS = 8;
 
-// When all rows fit one tile they need no sorting: each chosen expert gets a batch of them all. `taken` has a bit for
-// each of this thread's experts.
-DEVICE void list_batches(u32 taken, u32 rows, u32* places, Batch* batches, u32 most_batches) {
-  __shared__ u32 chosen[BLOCK_ROWS][OWN];
-  const u32 row = threadIdx.x / 32, lane = threadIdx.x % 32, below = (1u << lane) - 1;
-  UNROLL for (u32 i = 0; i < OWN; i++) {
-    const u32 lanes = __ballot_sync(ALL_LANES, taken >> i & 1);
-    if (lane == 0) chosen[row][i] = lanes;
+// A set of experts, as a bit for each. One warp does all the work for a row, with nothing to hide its latencies, so what
+// follows the choice goes over the few chosen experts and not over all of them.
+struct ExpertSet {
+  u32 words[OWN], earlier[OWN];
+
+  // Called by a whole warp, of which lane i has word i. Returns the size of the set.
+  METHOD u32 fill(u32 word) {
+    const u32 lane = threadIdx.x % 32, before = sum_before(__popc(word));
+    if (lane < OWN) words[lane] = word, earlier[lane] = before;
+    __syncwarp();
+    return __reduce_add_sync(ALL_LANES, __popc(word));
   }
+
+  // How many of the set are below this lane's expert of word `i`.
+  METHOD u32 below(u32 i) const { return earlier[i] + __popc(words[i] & ((1u << threadIdx.x % 32) - 1)); }
+};
+
+// Calls `visit(i)` for each bit of `taken`, in ascending order.
+template <typename Visit>
+DEVICE void for_each_bit(u32 taken, Visit visit) {
+  for (; taken != 0; taken &= taken - 1) visit(__ffs(taken) - 1);
+}
+
+DEVICE float element(const float (&values)[OWN], u32 index) {
+  float value = values[0];
+  UNROLL for (u32 i = 1; i < OWN; i++) value = i == index ? values[i] : value;
+  return value;
+}
+
+// Takes the ACTIVE largest keys, and returns a bit for each of this lane's. `word` becomes word `lane` of their set.
+// Zero is below every key, and marks experts that are taken or not there. When a lane's best is taken, the whole warp
+// searches that lane's other keys.
+DEVICE u32 take_largest(const u32 (&keys)[OWN], u32& word) {
+  __shared__ u32 all_keys[BLOCK_ROWS][OWN][33];
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 key = 0, own = 0, taken = 0;
+  UNROLL for (u32 i = 0; i < OWN; i++) {
+    all_keys[warp][i][lane] = keys[i];
+    if (keys[i] > key) key = keys[i], own = i;
+  }
+  __syncwarp();
+  _Pragma("unroll 1") for (u32 rank = 0; rank < ACTIVE; rank++) {
+    const u32 best = __reduce_max_sync(ALL_LANES, key);
+    const u32 expert = __reduce_min_sync(ALL_LANES, key == best ? 32 * own + lane : NONE), holder = expert % 32;
+    if (lane == expert / 32) word |= 1u << holder;
+    const u32 stored = all_keys[warp][min(lane, OWN - 1)][holder], left = lane < OWN && !(word >> holder & 1) ? stored : 0;
+    const u32 next = __reduce_max_sync(ALL_LANES, left), next_own = __ffs(__ballot_sync(ALL_LANES, left == next)) - 1;
+    if (lane == holder) taken |= 1u << own, key = next, own = next_own;
+  }
+  return taken;
+}
+
+// When all rows fit one tile they need no sorting: each chosen expert gets a batch of them all. `chosen` is each row's
+// experts, and `taken` has a bit for each of this thread's. Rows that share an expert write the same batch.
+DEVICE void list_batches(const ExpertSet* chosen, u32 taken, u32 rows, u32* places, Batch* batches, u32 most_batches) {
+  __shared__ ExpertSet copies[BLOCK_ROWS];
+  const u32 row = threadIdx.x / 32, lane = threadIdx.x % 32;
   __syncthreads();
-  u32 listed = 0;
-  places += row * ACTIVE;
-  UNROLL for (u32 i = 0; i < OWN; i++) {
-    u32 by_any = 0;
-    UNROLL for (u32 other = 0; other < BLOCK_ROWS; other++) by_any |= chosen[other][i];
-    const u32 batch = listed + __popc(by_any & below);
-    if (taken >> i & 1) places[__popc(chosen[row][i] & below)] = batch * BLOCK_ROWS + row;
-    if (row == 0 && by_any >> lane & 1) batches[batch] = {32 * i + lane, batch * BLOCK_ROWS, rows};
-    listed += __popc(by_any), places += __popc(chosen[row][i]);
-  }
+  u32 word = 0;
+  UNROLL for (u32 other = 0; other < BLOCK_ROWS; other++) word |= lane < OWN ? chosen[other].words[lane] : 0;
+  const u32 listed = copies[row].fill(word);
+  for_each_bit(taken, [&](u32 i) {
+    const u32 batch = copies[row].below(i);
+    places[row * ACTIVE + chosen[row].below(i)] = batch * BLOCK_ROWS + row;
+    batches[batch] = {32 * i + lane, batch * BLOCK_ROWS, rows};
+  });
   for (u32 batch = listed + threadIdx.x; batch < most_batches; batch += blockDim.x) batches[batch] = {};
 }
 
@@ -45,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS) route(STEP_PARAMET
 
   const auto is_real = [&](u32 i) { return 32 * i + lane < EXPERTS; };
   bool finite = true;
-  UNROLL for (u32 i = 0; i < OWN; i++) score[i] = Floats{logits, stride, plane}.one(row, 32 * i + lane);
+  UNROLL for (u32 i = 0; i < OWN; i++) score[i] = Floats{logits, stride, plane, true}.one(row, 32 * i + lane);
   UNROLL for (u32 i = 0; i < OWN; i++) {
     if (is_real(i)) finite &= is_finite(score[i]), peak = fmaxf(peak, score[i]);
   }
@@ -55,36 +101,29 @@ extern "C" __global__ void __launch_bounds__(32 * BLOCK_ROWS) route(STEP_PARAMET
     mass += score[i];
   }
   mass = lane_sum<32>(mass);
-  // Zero is below every key, and marks experts that are taken or not there.
-  u32 keys[OWN], taken = 0;
+  u32 keys[OWN], word = 0;
   UNROLL for (u32 i = 0; i < OWN; i++) {
     if constexpr (SOFTMAX) score[i] /= mass;
     keys[i] = !is_real(i) ? 0 : finite ? ordered(score[i] + bias[i]) : 1;
   }
-  for (u32 rank = 0; rank < ACTIVE; rank++) {
-    u32 key = 0, own = 0;
-    UNROLL for (u32 i = 0; i < OWN; i++) {
-      if (!(taken >> i & 1) && keys[i] > key) key = keys[i], own = i;
-    }
-    const u32 best = __reduce_max_sync(ALL_LANES, key);
-    if (__reduce_min_sync(ALL_LANES, key == best ? 32 * own + lane : NONE) == 32 * own + lane) taken |= 1 << own;
-  }
-  if (place != row) taken = 0;
-  if (gridDim.x == 1) list_batches(taken, rows, places, batches, most_batches);
+  __shared__ ExpertSet chosen[BLOCK_ROWS];
+  const u32 taken = place == row ? take_largest(keys, word) : 0;
+  chosen[threadIdx.x / 32].fill(word);
+  if (gridDim.x == 1) list_batches(chosen, taken, rows, places, batches, most_batches);
   if (place != row) return;
   float total = 0.0f;
   UNROLL for (u32 i = 0; i < OWN; i++) total += taken >> i & 1 ? score[i] : 0.0f;
   total = NORMALISE ? lane_sum<32>(total) : 1.0f;
 
-  choices += row * ACTIVE;
+  weights += row * weight_stride + lane;
   UNROLL for (u32 i = 0; i < OWN; i++) {
-    const bool chosen = taken >> i & 1;
-    const float weight = !chosen ? 0.0f : !finite ? NAN : total == 0.0f ? 0.0f : factor[i] * (score[i] / total);
-    const u32 lanes = __ballot_sync(ALL_LANES, chosen);
-    if (is_real(i)) weights[row * weight_stride + 32 * i + lane] = weight;
-    if (chosen) choices[__popc(lanes & ((1u << lane) - 1))] = {32 * i + lane, weight};
-    choices += __popc(lanes);
+    if (is_real(i)) weights[32 * i] = 0.0f;
   }
+  for_each_bit(taken, [&](u32 i) {
+    const float weight = !finite ? NAN : total == 0.0f ? 0.0f : element(factor, i) * (element(score, i) / total);
+    weights[32 * i] = weight;
+    choices[row * ACTIVE + chosen[threadIdx.x / 32].below(i)] = {32 * i + lane, weight};
+  });
 }
 
 #else
@@ -96,11 +135,7 @@ DEVICE u32 prefix_sums(u32* counts) {
   u32 before = 0;
   for (u32 expert = threadIdx.x % 32; expert < (EXPERTS + 31) / 32 * 32; expert += 32) {
     const u32 own = expert < EXPERTS ? counts[expert] : 0;
-    u32 sum = own;
-    UNROLL for (u32 d = 1; d < 32; d *= 2) {
-      const u32 lower = __shfl_up_sync(ALL_LANES, sum, d);
-      sum += threadIdx.x % 32 >= d ? lower : 0;
-    }
+    const u32 sum = sum_before(own) + own;
     if (expert < EXPERTS) counts[expert] = before + sum - own;
     before += __shfl_sync(ALL_LANES, sum, 31);
   }

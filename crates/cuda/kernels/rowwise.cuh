@@ -13,6 +13,12 @@ struct Turn {
   Loaded<MOVE> cosines, sines;
 };
 
+// A thread's weights of a convolution: an octet for each tap, and then the biases.
+template <u32 TAPS>
+struct Filter {
+  Octet at[TAPS + 1];
+};
+
 // A thread's place in a row of WIDTH columns, of which a block takes CHUNK: whole norm groups and whole heads.
 // Threads past the end take part in barriers, read the row's start and write nothing.
 template <u32 WIDTH, u32 CHUNK>
@@ -130,17 +136,24 @@ struct Place {
     }
   }
 
-  // A convolution's columns from `start`. Its weights are [tap][CHANNELS] and then the biases. A slot keeps the latest
-  // inputs in a ring of RING rows, where this step's go after the ones that it reads; see `Segment`.
+  // `weights` are [tap][CHANNELS] and then the biases. Read after the wait, each tap's would be a miss of its own.
+  template <u32 CHANNELS, u32 TAPS>
+  METHOD Filter<TAPS> filter(const float* weights, u32 start) const {
+    Filter<TAPS> own;
+    UNROLL for (u32 tap = 0; tap <= TAPS; tap++) {
+      const float4* from = reinterpret_cast<const float4*>(weights + tap * CHANNELS + start + column);
+      own.at[tap] = join(from[0], from[1]);
+    }
+    return own;
+  }
+
+  // A convolution's columns from `start`. A slot keeps the latest inputs in a ring of RING rows, where this step's go
+  // after the ones that it reads; see `Segment`.
   template <u32 CHANNELS, u32 TAPS, u32 RING>
-  METHOD Octet convolve(const Floats& input, u32 start, const float* weights, float* slots, u64 slot_floats,
+  METHOD Octet convolve(const Floats& input, u32 start, const Filter<TAPS>& weights, float* slots, u64 slot_floats,
                         const Segment& segment) const {
     const u32 channel = start + column, position = segment.start + row - segment.first_row;
     float* const ring = slots + segment.slot * slot_floats + channel;
-    const auto weight = [&](u32 tap) {
-      const float4* from = reinterpret_cast<const float4*>(weights + tap * CHANNELS + channel);
-      return join(from[0], from[1]);
-    };
     // Each tap's input is loaded with no branch, from the step's rows or from the ring, so that all are in flight at once.
     Loaded<MOVE> inputs[TAPS];
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
@@ -150,11 +163,10 @@ struct Place {
       const float* kept = ring + (position - back - segment.skipped_before) % RING * CHANNELS;
       inputs[tap] = Floats{is_fresh ? fresh : kept, 0, is_fresh ? input.plane : 0, input.may_have_planes}.read<MOVE>(0, 0);
     }
-    Octet sum = weight(TAPS), x;
+    Octet sum = weights.at[TAPS], x;
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
       x = inputs[tap].take();
-      const Octet factor = weight(tap);
-      sum = EACH(fmaf(factor.at[i], TAPS - 1 - tap > position ? 0.0f : x.at[i], sum.at[i]));
+      sum = EACH(fmaf(weights.at[tap].at[i], TAPS - 1 - tap > position ? 0.0f : x.at[i], sum.at[i]));
     }
     if (position - segment.start >= segment.skipped - segment.skipped_before) {
       store_octet<MOVE>(x, ring + (position - segment.skipped) % RING * CHANNELS, live);

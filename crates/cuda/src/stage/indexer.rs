@@ -15,6 +15,8 @@ const MOST_HEADS: usize = 64;
 const WIDEST_HEAD: usize = 256;
 /// The rows that are ranked at once: about two for each processor. At a million positions their ranks take 256 MiB.
 const WAVE_ROWS: usize = 256;
+/// The keys that a warp ranks at once.
+const TILE_KEYS: usize = 16;
 const SCORE_THREADS: usize = 256;
 /// The blocks of `score` for each processor. They keep enough loads in flight to reach memory's bandwidth.
 const SCORE_BLOCKS_EACH: usize = 4;
@@ -58,7 +60,7 @@ impl Indexer {
             .with("BLOCK", choose.selection.block)
             .with("BUDGET", choose.selection.budget)
             .with("PAGE_GROUP", group);
-        let rank_stride = memory.limits.context.div_ceil(choose.selection.block);
+        let rank_stride = memory.limits.context.div_ceil(choose.selection.block).next_multiple_of(TILE_KEYS);
         let wave_rows = memory.scratch.most(RowSet::All).min(WAVE_ROWS);
         Ok(Self {
             defines,

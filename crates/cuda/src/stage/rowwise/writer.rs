@@ -315,6 +315,7 @@ impl<'a, 'm> Writer<'a, 'm> {
         let state = self.memory.state;
         let segment = code.early("step->segment(step->row(at.row).segment)");
         let (input, start, weights) = (self.in_memory(input), self.read(start), self.read(weights));
+        let weights = code.early(&format!("at.filter<{channels}, {taps}>({weights}, {start})"));
         let (ring, slot_floats) = (self.written(ring), self.read(state.slot_floats()));
         let ring_rows = state.rings.convolution_rows();
         let sum = format!(
