@@ -13,7 +13,7 @@ use crate::kernel::headers::FILES;
 use crate::passes::Passes;
 use crate::shape::StepShape;
 use crate::spec::GpuSpec;
-use crate::stage::{Grid, Launch};
+use crate::stage::{Command, Grid, Launch};
 
 const LIMITS: Limits = Limits { rows: 512, picks: 512, segments: 128, tentative: 15, context: 4096 };
 
@@ -135,4 +135,37 @@ fn kernels_compile_and_fit_on_every_architecture() {
         };
         covering(launches(&programs, &gpu)).into_par_iter().for_each(check);
     }
+}
+
+/// The bytes that a rank sends in each exchange of a step of each pass.
+fn parcels(share: &Program, shape: StepShape) -> Vec<usize> {
+    let passes = Passes::new(share, Arithmetic::CUDA_1, &LIMITS, &GPUS[1]).unwrap();
+    let bytes = |command| if let Command::AllGather(gather) = command { Some(gather.bytes) } else { None };
+    passes.plans().flat_map(|plan| plan.stages.commands(&shape)).filter_map(bytes).collect()
+}
+
+/// NCCL would hang, or mix up their rows.
+#[test]
+fn ranks_with_uneven_shares_make_equal_exchanges() {
+    let shape = StepShape { rows: 16, picks: 8, ..StepShape::largest(&LIMITS) };
+    let mut compared = 0;
+    for (name, program) in programs() {
+        let Ok(shares) = program.split(3, 8) else { continue };
+        let first = parcels(&shares[0], shape);
+        assert!(shares[1..].iter().all(|share| parcels(share, shape) == first), "{name}");
+        compared += first.len();
+    }
+    assert!(compared > 100, "{compared}");
+}
+
+#[test]
+fn a_step_sends_the_bytes_that_the_manual_gives() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/released/wide");
+    let options = verbatim_models::LoadOptions { random_weights: true, ..Default::default() };
+    let share = verbatim_models::load(&folder, &options).unwrap().program.share(0, 2, 64).unwrap();
+    let (ranks, rows, hidden, heads, feed_forward, vocabulary) = (2, 32, 1280, 1280, 3328, 9216);
+    let layer = [2 * heads, 4 * hidden, 2 * feed_forward, 4 * hidden];
+    let gathered = [&[4 * hidden * ranks][..], &layer, &layer, &[4 * vocabulary]].concat();
+    let sent = parcels(&share, StepShape { rows, picks: rows, ..StepShape::largest(&LIMITS) });
+    assert_eq!(sent.iter().map(|bytes| ranks * bytes / rows).collect::<Vec<_>>(), gathered);
 }

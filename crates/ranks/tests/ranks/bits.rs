@@ -49,6 +49,14 @@ fn a_delta_net_mixture_with_more_heads_gives_four_ranks_the_bits_of_one() {
     }
 }
 
+/// The records have them on as many ranks as they take, and this makes sure that four is among those.
+#[test]
+fn the_families_with_indexers_give_four_ranks_the_bits_of_one() {
+    for name in ["qwen4_exp", "qwen4_exp-mlx", "glm5_next", "glm5_next-mlx"] {
+        assert_bits_of_one(&tiny(name), 4);
+    }
+}
+
 /// No family convolves a value that every rank has whole.
 #[test]
 fn scattered_columns_are_taken_from_a_whole_value() {
@@ -75,7 +83,9 @@ fn the_contracts_subjects_give_the_bits_of_one() {
 /// Batches, rollback, copies and saved state.
 #[test]
 fn each_kind_of_state_passes_the_gates() {
-    for (name, count) in [("gemma4", 2), ("qwen3_5_moe-mlx", 2), ("nemotron_h", 3)] {
+    for (name, count) in
+        [("gemma4", 2), ("qwen3_5_moe-mlx", 2), ("nemotron_h", 3), ("qwen4_exp", 2), ("glm5_next-mlx", 2)]
+    {
         let report = check_program(&ranks(count), name, &tiny(name));
         assert!(report.passed(), "{report}");
     }

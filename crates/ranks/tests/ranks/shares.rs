@@ -1,7 +1,10 @@
 //! What each rank holds, reads and sends.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{env, fs};
 
+use verbatim_models::{LoadOptions, Quantization};
 use verbatim_program::{Arithmetic, Backend, Builder, FloatType, Limits, Matrix, Node, Op, Order, Pools, Program};
 
 use crate::{cpu, ranks, tiny, wide_at_4_bits};
@@ -41,10 +44,15 @@ fn the_ranks_together_read_each_weight_once() {
     assert_eq!(read.into_inner(), program.matrices().into_iter().map(Matrix::stored_bytes).sum::<usize>());
 }
 
-/// The width of each exchange's output, on the first of two ranks.
-fn exchanges(name: &str) -> Vec<usize> {
+/// The width of each exchange's output.
+fn exchanges_of(share: &Program) -> Vec<usize> {
     let exchanges = |node: &&Node| matches!(&node.op, Op::Share(op) if op.most_sent() > 0);
-    tiny(name).split(2, 16).unwrap()[0].nodes().iter().filter(exchanges).map(|node| node.width).collect()
+    share.nodes().iter().filter(exchanges).map(|node| node.width).collect()
+}
+
+/// Those of the first of two ranks.
+fn exchanges(name: &str) -> Vec<usize> {
+    exchanges_of(&tiny(name).share(0, 2, 16).unwrap())
 }
 
 #[test]
@@ -97,4 +105,29 @@ fn a_share_does_not_load_alone() {
     let share = tiny("llama").split(2, 16).unwrap().remove(0);
     let refusal = cpu().load(&share, &LIMITS, &Pools::default(), &|_| {}).err().unwrap();
     assert!(refusal.to_string().contains("goes with an exchange"), "{refusal}");
+}
+
+/// What every rank keeps a copy of stays small at full size.
+#[test]
+#[ignore = "needs the publishers' configs, in the folder that VERBATIM_CONFIGS names"]
+fn published_models_are_divided() {
+    let root = PathBuf::from(env::var("VERBATIM_CONFIGS").unwrap());
+    let bytes = |program: &Program| program.matrices().into_iter().map(Matrix::stored_bytes).sum::<usize>() as f64;
+    for config in [
+        "Llama-3.1-8B/config.json",
+        "Qwen3.8-Flash-Next/config.reconstructed.json",
+        "GLM-5.3-Flash/config.reconstructed.json",
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        fs::copy(root.join(config), folder.path().join("config.json")).unwrap();
+        let options = LoadOptions { quantization: Some(Quantization::new(4, 64)), random_weights: true };
+        let program = verbatim_models::load(folder.path(), &options).unwrap().program;
+        // Flash Next's experts have ten tiles, so two of four ranks get three.
+        for (count, most) in [(2, 0.52), (4, 0.31)] {
+            let share = program.share(count - 1, count, 64).unwrap();
+            let (fraction, exchanges) = (bytes(&share) / bytes(&program), exchanges_of(&share).len());
+            println!("{config} on {count} ranks: {fraction:.3} of the weights, and {exchanges} exchanges");
+            assert!(fraction < most);
+        }
+    }
 }

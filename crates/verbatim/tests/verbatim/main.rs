@@ -17,6 +17,7 @@ mod hosts;
 mod library;
 mod long_reach;
 mod precision;
+mod rank_processes;
 mod ranks;
 mod real;
 mod receipts;

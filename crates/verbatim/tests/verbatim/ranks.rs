@@ -21,7 +21,8 @@ fn ask(server: &Server) -> Value {
 #[test]
 fn one_two_and_four_ranks_give_one_fingerprint_and_one_reply() {
     let quantised = ["--bits", "4", "--group-size", "32"];
-    for (name, flags) in [("llama", &quantised[..]), ("qwen3_moe", &[]), ("nemotron_h-mlx", &[])] {
+    let as_stored = ["qwen3_moe", "nemotron_h-mlx", "qwen4_exp-mlx", "glm5_next-mlx"].map(|name| (name, &[][..]));
+    for (name, flags) in [("llama", &quantised[..])].into_iter().chain(as_stored) {
         let model = tiny_model(name);
         let [one, two, four] =
             ["1", "2", "4"].map(|ranks| ask(&Server::start(&[&[&model, "--tp", ranks], flags].concat())));
