@@ -20,6 +20,8 @@ mod plan;
 mod pool;
 mod simd;
 mod state;
+mod subnormals;
+mod twin;
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -38,6 +40,7 @@ use crate::isa::Vectors;
 use crate::pool::Pool;
 use crate::simd::LANES;
 use crate::state::StateLayout;
+pub use crate::twin::PortableTwin;
 
 const MAX_THREADS: usize = 1024;
 

@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use verbatim_program::{Error, Result};
 
+use crate::subnormals;
+
 /// How long a waiting thread keeps its core. Most gaps between loops are shorter.
 const SPIN: Duration = Duration::from_micros(50);
 /// How long an idle worker stays awake, offering its core to others. It spans the gap between two steps.
@@ -136,7 +138,16 @@ impl Pool {
     }
 
     /// Calls `body` once for each task below `tasks`, and returns when all have ended. `body` must not use the pool.
+    /// Tasks flush subnormal numbers if the caller does.
     pub fn run(&self, tasks: usize, body: Body) {
+        if subnormals::are_flushed() {
+            self.share_out(tasks, &|task| subnormals::flushing(&mut || body(task)));
+        } else {
+            self.share_out(tasks, body);
+        }
+    }
+
+    fn share_out(&self, tasks: usize, body: Body) {
         let (shared, threads) = (&*self.shared, self.threads());
         if tasks <= 1 || threads == 1 {
             return (0..tasks).for_each(body);

@@ -211,6 +211,13 @@ impl Demand {
         Self { unit_bytes, least: states, typical: TYPICAL_SLOTS, most }
     }
 
+    /// Holds the pool to a device's limit. False if one stream alone needs more.
+    fn limit_to(&mut self, largest: usize) -> bool {
+        let fits = self.units(0) <= largest;
+        self.most = self.most.min(largest);
+        fits
+    }
+
     /// The size of the pool when all pools have grown by this much; see [`GROWTH_PER_STREAM`].
     fn units(&self, growth: usize) -> usize {
         (self.typical * growth / GROWTH_PER_STREAM).max(self.least).min(self.most)
@@ -247,6 +254,8 @@ impl ModelSizing<'_> {
 struct Sizing<'a> {
     limits: Limits,
     models: Vec<ModelSizing<'a>>,
+    /// False if some pool would have to be larger than the device allows.
+    is_possible: bool,
 }
 
 impl<'a> Sizing<'a> {
@@ -258,22 +267,30 @@ impl<'a> Sizing<'a> {
         states: usize,
     ) -> Result<Self, Error> {
         let limits = limits(options, context);
-        let mut models = Vec::new();
+        let (mut models, mut is_possible) = (Vec::new(), true);
         for &program in programs {
             let footprint = backend.footprint(program, &limits)?;
             let groups = program.page_groups().iter().zip(&footprint.page);
-            let pages =
+            let mut pages: Vec<Demand> =
                 groups.map(|(&group, &bytes)| Demand::for_pages(group, bytes, options, &limits, states)).collect();
-            let slots = match program.folds() {
+            let mut slots = match program.folds() {
                 [] => Demand::default(),
                 _ => Demand::for_slots(footprint.slot, options, states),
             };
+            if let Some(largest) = backend.largest_pools(program, &limits) {
+                for (demand, largest) in pages.iter_mut().zip(largest.pages).chain([(&mut slots, largest.slots)]) {
+                    is_possible &= demand.limit_to(largest);
+                }
+            }
             models.push(ModelSizing { program, footprint, pages, slots });
         }
-        Ok(Self { limits, models })
+        Ok(Self { limits, models, is_possible })
     }
 
     fn bytes(&self, growth: usize) -> usize {
+        if !self.is_possible {
+            return usize::MAX;
+        }
         let of_model =
             |model: &ModelSizing| [model.footprint.weights, model.footprint.scratch, model.pool_bytes(growth)];
         self.models.iter().flat_map(of_model).fold(0, usize::saturating_add)

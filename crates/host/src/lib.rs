@@ -1,15 +1,17 @@
 //! What the machine offers this process, whichever device it computes on.
 
-mod cgroup;
-mod resource_limits;
+/// All that differs between operating systems.
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "other.rs")]
+mod system;
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use etcetera::BaseStrategy;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-pub use crate::resource_limits::spare_address_space;
+pub use crate::system::spare_address_space;
 
 /// The bytes that the process can still allocate: what the system has available, or less if a container, a service
 /// manager, a batch system or a shell limits it. Cached files count as free, since they give way.
@@ -21,8 +23,7 @@ pub fn free_memory() -> Option<usize> {
     if system.total_memory() == 0 {
         return None;
     }
-    let rooms = [cgroup::least_room(Path::new("/")), resource_limits::least_room()];
-    let free = rooms.into_iter().flatten().fold(system.available_memory(), u64::min);
+    let free = system.available_memory().min(system::least_room().unwrap_or(u64::MAX));
     Some(usize::try_from(free).unwrap_or(usize::MAX))
 }
 

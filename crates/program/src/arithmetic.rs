@@ -20,6 +20,8 @@ pub struct Arithmetic {
     pub multiplier: Multiplier,
     /// Whether the checkpoint's wish for FP8 inputs is followed; see [`Arithmetic::takes_fp8_inputs`].
     pub fp8_inputs: bool,
+    /// Whether subnormal operands and results of f32 operations are zero.
+    pub flushes_subnormals: bool,
     /// Which products' sums are cut into parts. With `None`, each is one chain.
     pub split: Option<SplitRule>,
     pub norm: NormRule,
@@ -129,6 +131,9 @@ pub enum RunTotal {
     /// Masses are relative to their run's largest logit. Lanes are added by a tree, and the rescaled runs by a tree of
     /// this many, with zeros past the last.
     Tree(usize),
+    /// Masses are relative to the row's largest logit, and are cut to integers with this many bits of fraction. So their
+    /// sums are exact, and runs and lanes play no part.
+    Integers { fraction_bits: u32 },
 }
 
 /// The order of one node's sums.
@@ -164,6 +169,7 @@ impl Arithmetic {
         functions: Functions::Polynomials,
         multiplier: Multiplier::Fma { int8_block: 32 },
         fp8_inputs: false,
+        flushes_subnormals: false,
         split: None,
         norm: NormRule::Strided { lanes: 16 },
         branch_gates: NormOrder::Strided { lanes: 16 },
@@ -180,6 +186,7 @@ impl Arithmetic {
         functions: Functions::GpuInstructions,
         multiplier: Multiplier::TensorCores { step: 16 },
         fp8_inputs: false,
+        flushes_subnormals: false,
         split: Some(SplitRule { parts: 4, block: 64, fewest_inputs: 1024, most_outputs_for_ten_inputs: 25 }),
         norm: NormRule::Runs { columns: 8, widest_tree: 32 },
         branch_gates: NormOrder::Runs { columns: 4, tree: 256 },
@@ -192,11 +199,20 @@ impl Arithmetic {
         adapters: AdapterOrder::Continued { down_parts: 16 },
     };
 
+    /// The CPU's orders, as far as every GPU can follow them: Apple's flush subnormal numbers, and have no f64.
+    pub const PORTABLE_1: Self = Self {
+        name: "portable-1",
+        flushes_subnormals: true,
+        sampler: SamplerOrder { runs: RunTotal::Integers { fraction_bits: 40 }, ..Self::CPU_1.sampler },
+        ..Self::CPU_1
+    };
+
     /// The rules behind an id that has been run on its hardware. Other GPUs follow the same orders, but nothing is
     /// known of how their instructions round.
     pub fn of_id(id: &str) -> Option<Self> {
         match id {
             "cpu-1" => Some(Self::CPU_1),
+            "portable-1" => Some(Self::PORTABLE_1),
             "cuda1-sm90" => Some(Self::CUDA_1),
             "cuda1fp8-sm90" => Some(Self::CUDA_1_FP8),
             _ => None,

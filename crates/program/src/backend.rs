@@ -109,6 +109,11 @@ pub trait Backend: Send + Sync {
     /// What [`load`](Self::load) would take, without reading a matrix. Fails if the program is not supported.
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint>;
 
+    /// The most pages and slots that one executor can hold however much memory there is, if the device has such a limit.
+    fn largest_pools(&self, _program: &Program, _limits: &Limits) -> Option<Pools> {
+        None
+    }
+
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>>;
 }
 

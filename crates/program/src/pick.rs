@@ -36,6 +36,16 @@ pub struct Sampler {
 
 impl Sampler {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0, choice: 0 };
+
+    /// For samplers that multiply by it and flush subnormal numbers. It is `None` if the pick is greedy.
+    pub fn inverse_temperature(&self) -> Option<f32> {
+        self.temperature.is_normal().then(|| self.temperature.recip().max(f32::MIN_POSITIVE))
+    }
+
+    /// `top_p` in units of 2^-32, for samplers that sum integers. It is `None` if top-p is off.
+    pub fn top_p_fraction(&self) -> Option<u32> {
+        (self.top_p < 1.0).then_some((self.top_p * 4_294_967_296.0) as u32)
+    }
 }
 
 impl Default for Sampler {

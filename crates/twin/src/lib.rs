@@ -62,6 +62,7 @@ impl Twin {
 fn can_follow(rules: &Arithmetic) -> bool {
     let step = TensorCore::Bf16.depth();
     rules.functions == Functions::GpuInstructions
+        && !rules.flushes_subnormals
         && rules.multiplier == Multiplier::TensorCores { step }
         && rules.split.is_none_or(|rule| rule.block.is_multiple_of(step))
         && matches!(rules.norm, NormRule::Runs { .. })

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use verbatim_contract::Control;
-use verbatim_cpu::{Cpu, Isa};
+use verbatim_cpu::{Cpu, Isa, PortableTwin};
 use verbatim_cuda::Cuda;
+use verbatim_portable::{Api, Portable, Software};
 use verbatim_program::{Arithmetic, Backend, Error, Footprint, Limits, Matrix, Program, RankBackend, Saturation};
 use verbatim_ranks::{Alarm, RankProcesses, Ranks};
+use verbatim_twin::Twin;
 
 use crate::ranks::{self, Opened};
 use crate::{BackendChoice, CpuIsa, DeviceOptions, Precision};
@@ -21,6 +23,7 @@ pub enum Device {
     Cpu(Cpu),
     CpuRanks(Ranks),
     Cuda(Cuda),
+    Portable(Portable),
     /// This process's `own` device is one rank of several. It loads only after [`meet_ranks`](Self::meet_ranks).
     Processes {
         own: Box<Device>,
@@ -40,7 +43,7 @@ impl Device {
         let device = Self::choose(options)?;
         ensure!(listed == 0 || matches!(device, Self::Cuda(_)), "--devices names GPUs, and the back end is not CUDA");
         match device {
-            Self::Cpu(_) | Self::Cuda(_) if count != 1 => device.into_one_of(count),
+            Self::Cpu(_) | Self::Cuda(_) | Self::Portable(_) if count != 1 => device.into_one_of(count),
             device => Ok(device),
         }
     }
@@ -49,15 +52,54 @@ impl Device {
         match options.backend {
             BackendChoice::Cpu => Self::cpu(options),
             BackendChoice::Cuda => Ok(Self::Cuda(Cuda::on(options.gpu_of(0)).context("cannot use CUDA")?)),
-            BackendChoice::Auto => Cuda::on(options.gpu_of(0)).map(Self::Cuda).or_else(|cause| {
-                if matches!(cause, Error::NoDevice(_)) {
-                    tracing::info!("using the CPU: {cause}");
-                } else {
-                    tracing::warn!("using the CPU, because the GPU cannot be used: {cause}");
-                }
-                Self::cpu(options)
-            }),
+            BackendChoice::Vulkan => Self::portable(Api::Vulkan),
+            BackendChoice::Metal => Self::portable(Api::Metal),
+            BackendChoice::Auto => Self::best(options),
         }
+    }
+
+    fn portable(api: Api) -> Result<Self> {
+        Ok(Self::Portable(Portable::new(api, Software::Allowed).with_context(|| format!("cannot use {api}"))?))
+    }
+
+    /// CUDA, or else a GPU through Vulkan or Metal, or else the CPU. A GPU that is there and cannot be used is a warning.
+    fn best(options: &DeviceOptions) -> Result<Self> {
+        let mut causes = match Cuda::on(options.gpu_of(0)) {
+            Ok(cuda) => return Ok(Self::Cuda(cuda)),
+            Err(cause) => vec![cause],
+        };
+        // Whoever hides GPUs from CUDA, or asks for ranks, does not want the same GPU taken by another way.
+        if options.ranks() == 1 && env::var_os("CUDA_VISIBLE_DEVICES").is_none() {
+            match Portable::new(Api::NATIVE, Software::Skipped) {
+                Ok(portable) => {
+                    if !matches!(causes[0], Error::NoDevice(_)) {
+                        tracing::warn!(
+                            "using {}, which is slower, because CUDA cannot be used: {}",
+                            Api::NATIVE,
+                            causes[0]
+                        );
+                    }
+                    return Ok(Self::Portable(portable));
+                }
+                Err(cause) => causes.push(cause),
+            }
+        }
+        let (absent, unusable): (Vec<_>, Vec<_>) = causes.iter().partition(|cause| matches!(cause, Error::NoDevice(_)));
+        let list = |causes: &[&Error]| causes.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
+        if unusable.is_empty() {
+            tracing::info!("using the CPU: {}", list(&absent));
+        } else {
+            tracing::warn!("using the CPU, because the GPU cannot be used: {}", list(&unusable));
+        }
+        Self::cpu(options)
+    }
+
+    /// CPU code that computes the bits of a GPU's arithmetic.
+    pub fn twin_of(arithmetic: &str, options: &DeviceOptions) -> Result<Box<dyn Backend>> {
+        if arithmetic == Arithmetic::PORTABLE_1.name {
+            return Ok(Box::new(PortableTwin(Cpu::new(options.threads, None)?)));
+        }
+        Ok(Box::new(Twin::for_id(arithmetic, options.threads)?))
     }
 
     pub fn cpu(options: &DeviceOptions) -> Result<Self> {
@@ -95,6 +137,7 @@ impl Device {
             Self::Cpu(cpu) => Ok(Arc::new(cpu.clone())),
             Self::Cuda(cuda) => Ok(Arc::new(cuda.clone())),
             Self::Processes { own, .. } => own.as_rank(),
+            Self::Portable(_) => bail!("--tp above 1 runs on CUDA and the CPU, and not through Vulkan or Metal"),
             Self::CpuRanks(_) => bail!("ranks cannot be made of ranks"),
         }
     }
@@ -152,6 +195,7 @@ impl Device {
     pub fn with_fp8_inputs(&self) -> Result<Self> {
         match self {
             Self::Cpu(_) | Self::CpuRanks(_) => bail!("the cpu back end does not round inputs to FP8"),
+            Self::Portable(_) => bail!("the Vulkan and Metal back end does not round inputs to FP8"),
             Self::Cuda(cuda) => Ok(Self::Cuda(cuda.with_fp8_inputs()?)),
             Self::Processes { own, ranks } => own.with_fp8_inputs()?.into_one_of(ranks.count()),
         }
@@ -162,6 +206,7 @@ impl Device {
             Self::Cpu(cpu) => cpu,
             Self::CpuRanks(ranks) => ranks,
             Self::Cuda(cuda) => cuda,
+            Self::Portable(portable) => portable,
             Self::Processes { ranks, .. } => ranks,
         }
     }
@@ -171,6 +216,7 @@ impl Device {
             Self::Cpu(cpu) => Box::new(cpu),
             Self::CpuRanks(ranks) => Box::new(ranks),
             Self::Cuda(cuda) => Box::new(cuda),
+            Self::Portable(portable) => Box::new(portable),
             Self::Processes { ranks, .. } => Box::new(ranks),
         }
     }
@@ -183,6 +229,7 @@ impl Device {
                 bail!("kernels are checked on one rank; leave out --tp, or name a model")
             }
             Self::Cuda(cuda) => cuda.controls()?,
+            Self::Portable(portable) => portable.controls(),
         })
     }
 

@@ -86,6 +86,8 @@ pub enum BackendChoice {
     Auto,
     Cpu,
     Cuda,
+    Vulkan,
+    Metal,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -7,6 +7,7 @@ pub mod attend;
 mod branches;
 pub mod conv;
 mod experts;
+pub mod integer_sample;
 mod math;
 mod product;
 pub mod quantise;

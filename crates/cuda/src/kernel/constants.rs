@@ -34,7 +34,7 @@ pub const SURVEYORS: usize = ARITHMETIC.sampler.lanes;
 /// The threads of the block that finishes a pick. Each takes one chunk's summary.
 pub const DECIDERS: usize = match ARITHMETIC.sampler.runs {
     RunTotal::Tree(runs) => runs,
-    RunTotal::ChainInF64 => panic!("the kernels add chunks by a tree"),
+    RunTotal::ChainInF64 | RunTotal::Integers { .. } => panic!("the kernels add chunks by a tree"),
 };
 
 /// The values of an [`OutcomeRecord`](super::records::OutcomeRecord)'s status.

@@ -21,6 +21,7 @@ fn each_changed_number_moves_a_recorded_hash() {
         functions: _,
         multiplier: _,
         fp8_inputs,
+        flushes_subnormals: _,
         split,
         norm,
         branch_gates,
@@ -97,6 +98,7 @@ fn rules_of_another_kind_are_refused() {
         Arithmetic { multiplier: Multiplier::TensorCores { step: 8 }, ..RULES },
         Arithmetic { norm: Arithmetic::CPU_1.norm, ..RULES },
         Arithmetic { attention: AttentionOrder { tile_keys: 32, ..RULES.attention }, ..RULES },
+        Arithmetic { flushes_subnormals: true, ..RULES },
         Arithmetic { sampler: SamplerOrder { runs: RunTotal::ChainInF64, ..RULES.sampler }, ..RULES },
     ] {
         assert!(matches!(h100().with_rules(rules), Err(Error::Unsupported(_))), "{rules:?}");

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result};
 use verbatim_program::{Arithmetic, Backend};
-use verbatim_twin::Twin;
 
 use crate::device::Device;
 use crate::ranks::Opened;
@@ -20,15 +19,15 @@ pub struct Checker {
 
 /// The device that has some arithmetic, or else its twin.
 pub enum Chosen {
-    Device(Device),
-    Twin(Twin),
+    Device(Box<Device>),
+    Twin(Box<dyn Backend>),
 }
 
 pub fn for_arithmetic(arithmetic: &str, options: &DeviceOptions) -> Result<Chosen> {
     if let Some(device) = device_with(arithmetic, options)? {
-        return Ok(Chosen::Device(device));
+        return Ok(Chosen::Device(Box::new(device)));
     }
-    let twin = Twin::for_id(arithmetic, options.threads).context("no device here has the receipt's arithmetic")?;
+    let twin = Device::twin_of(arithmetic, options).context("no device here has the receipt's arithmetic")?;
     tracing::info!("checking on {}", twin.describe());
     Ok(Chosen::Twin(twin))
 }
@@ -40,7 +39,7 @@ impl Chosen {
                 let step_rows = device.engine_defaults(0).prefill_chunk_solo;
                 Checker { step_rows, backend: device.meet_ranks(model)?.into_backend() }
             }
-            Self::Twin(twin) => Checker { backend: Box::new(twin), step_rows: TWIN_STEP_ROWS },
+            Self::Twin(twin) => Checker { backend: twin, step_rows: TWIN_STEP_ROWS },
         })
     }
 }

@@ -15,6 +15,7 @@ use verbatim_models::{LoadOptions, Model, Quantization};
 use verbatim_program::{Backend, Format, Program};
 use verbatim_twin::Twin;
 
+use crate::portable::{portable, with_small_bindings};
 use crate::support::{assert_mentions, tiny_model, tiny_models};
 
 const PROMPT_LENGTHS: [usize; 7] = [1, 127, 128, 129, 300, 2049, 8000];
@@ -148,6 +149,18 @@ fn the_twin_agrees_with_the_cpu_on_tiny_models() {
 #[test]
 fn cpu_promises_hold() {
     promises(&cpu(), Options::for_cpu);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_families_pass_the_gates_in_small_bindings() {
+    families(&with_small_bindings());
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_promises_hold() {
+    promises(&portable(), Options::for_cpu);
 }
 
 #[test]

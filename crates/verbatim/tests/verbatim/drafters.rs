@@ -15,6 +15,7 @@ use verbatim_models::{DraftOptions, LoadOptions, Model};
 use verbatim_program::{Backend, DraftStyle, Limits, PageGroup, Program, RankBackend, Step, Token, UNSCORED_LOGIT};
 use verbatim_ranks::Ranks;
 
+use crate::portable::portable;
 use crate::support::{copy_folder, testdata};
 
 const LIMITS: Limits = Limits { rows: 256, picks: 8, segments: 2, tentative: 7, context: 512 };
@@ -364,4 +365,11 @@ fn cuda_promises_hold_with_draft_networks() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_trained_drafter_is_as_good_as_in_its_oracle() {
     a_trained_drafter_is_as_good_as_in_its_oracle(&Cuda::new().unwrap(), Options::for_gpu);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_drafts_are_the_oracles_and_the_promises_hold() {
+    drafts_are_the_oracles(&portable(), 0.01);
+    promises(&portable(), Options::for_cpu);
 }

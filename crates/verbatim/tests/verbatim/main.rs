@@ -13,9 +13,11 @@ mod drafters;
 mod drafting;
 mod goldens;
 mod grammars;
+#[cfg(target_os = "linux")]
 mod hosts;
 mod library;
 mod long_reach;
+mod portable;
 mod precision;
 mod rank_processes;
 mod ranks;

@@ -16,7 +16,7 @@ const MOST_KEPT_BACK: u64 = 2 << 30;
 ///
 /// It is for a program's `main`, before any thread starts.
 pub fn spare_address_space() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[cfg(target_env = "gnu")]
     if Resource::AS.get_soft().is_ok_and(|limit| limit != INFINITY) {
         const SHARED_ARENAS: libc::c_int = 2;
         #[allow(unsafe_code)]

@@ -1,0 +1,50 @@
+//! The numbers that decide how work is cut up. None of them changes a bit.
+
+/// The most bytes that one binding may have. All three are the device's limit, unless a test lowers one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BindingLimits {
+    /// Matrices are cut by outputs into pieces of this size.
+    pub weights: usize,
+    /// Steps are cut into slices whose activations fit.
+    pub scratch: usize,
+    /// Each layer's pages or slots fit, which limits the pools.
+    pub state: usize,
+}
+
+/// The shapes of tiles.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Tuning {
+    /// The most rows for which a workgroup shares the sums of one panel of quantised weights.
+    pub most_narrow_rows: usize,
+    pub narrow_threads: usize,
+    /// The blocks that a thread of that kernel takes in a round, if they are one term each.
+    pub narrow_blocks: usize,
+    /// The rows and the panels that a thread has in a product of many rows.
+    pub wide_rows: usize,
+    pub wide_panels: usize,
+    pub wide_threads: usize,
+    /// The pieces of keys or values that a thread of attention loads at once.
+    pub attention_loads: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            most_narrow_rows: 48,
+            narrow_threads: 256,
+            narrow_blocks: 2,
+            wide_rows: 8,
+            wide_panels: 4,
+            wide_threads: 64,
+            attention_loads: 4,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub bindings: BindingLimits,
+    pub tuning: Tuning,
+    /// In one workgroup.
+    pub most_threads: usize,
+}

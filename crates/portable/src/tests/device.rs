@@ -1,0 +1,53 @@
+//! A device that computes other bits, runs out of memory or is lost.
+
+use verbatim_contract::Rig;
+use verbatim_program::{Backend, Error, Step};
+
+use crate::kernel::{Edit, File};
+use crate::{Api, Portable, Software, witness};
+
+fn open() -> Portable {
+    Portable::unchecked(Api::NATIVE, Software::Allowed).unwrap()
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_devices_that_compute_other_bits_are_refused_with_the_reason() {
+    let portable = open();
+    portable.require_the_arithmetic().unwrap();
+    for (file, from, to, reason) in [
+        (File::Numbers, "pin(fma(a, b, c))", "pin(pin(a * b) + c)", "does not fuse multiply-adds"),
+        (File::Functions, "u32(twice_rest > i32(divisor))", "0u", "divides wrongly"),
+        (File::Attend, "exponential(sub(own[q], peaks[q]))", "exp(own[q] - peaks[q])", "gives a test model the hash"),
+    ] {
+        let faulty = Portable { fault: Some(Edit { file, from, to }), ..portable.clone() };
+        let refusal = faulty.require_the_arithmetic().unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_allocations_that_fail_leave_the_device_usable() {
+    let portable = open();
+    let refusal = portable.device.buffer(portable.device.limits.max_buffer_size as usize + 16, "weights").unwrap_err();
+    assert!(matches!(&refusal, Error::OutOfMemory(cause) if cause.contains("bytes of weights")), "{refusal}");
+    let refusal = Rig::for_one_stream(&portable, &witness::program().unwrap(), [1, 1], 1 << 30).err().unwrap();
+    assert!(matches!(&refusal, Error::OutOfMemory(cause) if cause.contains("can bind")), "{refusal}");
+    assert_eq!(witness::hash(&portable).unwrap(), witness::RECORDED);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_devices_that_are_lost_give_an_error() {
+    let (portable, program) = (open(), witness::program().unwrap());
+    let mut rig = Rig::for_one_stream(&portable, &program, [1, 1], 64).unwrap();
+    let mut stream = rig.open(0);
+    let step = Step { transfers: Vec::new(), segments: vec![rig.segment(&mut stream, &[1], 1)] };
+    rig.executor.run(&step).unwrap();
+    portable.device.raw.destroy();
+    let loading = Rig::for_one_stream(&portable as &dyn Backend, &program, [1, 1], 64).map(drop);
+    for failure in [rig.executor.run(&step).map(drop), rig.executor.logits().map(drop), loading] {
+        assert!(matches!(&failure, Err(Error::Device(cause)) if cause.contains("the GPU was lost")), "{failure:?}");
+    }
+}
