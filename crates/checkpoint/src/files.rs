@@ -9,7 +9,7 @@ use crate::error::At;
 use crate::safetensors::Shards;
 use crate::text::{LFS_ADVICE, LFS_START};
 use crate::weight_files::{INDEX, WeightFiles};
-use crate::{Config, Error, Result, TextFile};
+use crate::{Config, Error, HeldTensor, Result, TextFile};
 
 pub(crate) const CONFIG: &str = "config.json";
 /// The folder that holds a `NAME.jinja` for each chat template but the default one.
@@ -53,6 +53,12 @@ impl ModelFiles {
         names.sort();
         let folder = folder.to_owned();
         Ok(Self { folder, commit: None, names: names.into(), texts: Arc::default(), shards: Arc::default() })
+    }
+
+    /// The same settings and tokenizer, with these tensors as the only weights.
+    pub fn with_tensors(&self, tensors: Vec<HeldTensor>) -> Result<Self> {
+        let shards = Arc::new(Mutex::new(Some(Arc::new(crate::memory::shards(tensors)?))));
+        Ok(Self { shards, commit: None, ..self.clone() })
     }
 
     pub(crate) fn at_commit(self, commit: &str) -> Self {
@@ -102,10 +108,10 @@ impl ModelFiles {
         self.text(name)?.map(|file| Config::parse(&file)).transpose()
     }
 
-    /// `config.json`, which every model has. An adapter is refused, since the weights alone would be another model.
+    /// `config.json`, which every model has. An adapter beside it is refused, since either model might be meant.
     pub fn config(&self) -> Result<Config> {
         if let Some(name) = ADAPTER.into_iter().find(|name| self.has(name)) {
-            let cause = "adapters are not supported: merge it into the weights, or move it away to run them without it";
+            let cause = "an adapter needs a folder of its own: move it there, and name that folder with --lora";
             return Err(Error::file(&self.path(name), cause));
         }
         self.settings(CONFIG)?.ok_or_else(|| Error::file(&self.path(CONFIG), "there is no such file"))

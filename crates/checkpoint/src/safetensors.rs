@@ -142,7 +142,7 @@ impl Shards {
     }
 
     /// A tensor that is in two files is read from the one that the index gives as its home.
-    fn add(&mut self, shard: Arc<Shard>, home_of: impl Fn(&str) -> Option<PathBuf>) -> Result<()> {
+    pub fn add(&mut self, shard: Arc<Shard>, home_of: impl Fn(&str) -> Option<PathBuf>) -> Result<()> {
         let (header, data) = read_header(&shard)?;
         for (name, entry) in header {
             if name == "__metadata__" {
@@ -192,7 +192,7 @@ fn read_header(shard: &Shard) -> Result<(serde_json::Map<String, serde_json::Val
     Ok((header, 8 + length..size))
 }
 
-fn locate(
+pub(crate) fn locate(
     name: &str,
     entry: &serde_json::Value,
     shard: &Arc<Shard>,

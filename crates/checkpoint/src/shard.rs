@@ -6,11 +6,12 @@
 use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
-use crate::Result;
 use crate::error::At;
+use crate::{Result, TensorBytes};
 
 /// Twice the longest tick of the clock that Linux stamps files with.
 const FINE_TICK: Duration = Duration::from_millis(20);
@@ -20,23 +21,47 @@ const COARSE_TICK: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub path: PathBuf,
-    file: File,
-    opened: Metadata,
+    contents: Contents,
+}
+
+#[derive(Debug)]
+enum Contents {
+    File {
+        file: File,
+        opened: Metadata,
+    },
+    /// One tensor in a caller's memory.
+    Held(Arc<dyn TensorBytes>),
 }
 
 impl Shard {
     pub fn open(path: PathBuf) -> Result<Self> {
         let file = File::open(&path).at(&path)?;
-        Ok(Self { opened: file.metadata().at(&path)?, file, path })
+        Ok(Self { contents: Contents::File { opened: file.metadata().at(&path)?, file }, path })
+    }
+
+    pub fn held(name: &str, bytes: Arc<dyn TensorBytes>) -> Self {
+        Self { path: name.into(), contents: Contents::Held(bytes) }
+    }
+
+    fn opened(&self) -> Option<&Metadata> {
+        if let Contents::File { opened, .. } = &self.contents { Some(opened) } else { None }
     }
 
     pub fn size(&self) -> u64 {
-        self.opened.len()
+        match &self.contents {
+            Contents::File { opened, .. } => opened.len(),
+            Contents::Held(bytes) => bytes.size() as u64,
+        }
     }
 
     pub fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<()> {
-        let outcome = self.file.read_exact_at(into, offset);
-        let (before, now) = (&self.opened, self.file.metadata()?);
+        let (file, before) = match &self.contents {
+            Contents::File { file, opened } => (file, opened),
+            Contents::Held(bytes) => return bytes.read_at(into, offset as usize),
+        };
+        let outcome = file.read_exact_at(into, offset);
+        let now = file.metadata()?;
         // Deleting or replacing the file moves its change time too, and leaves what is open here as it was.
         let is_relinked = now.nlink() != before.nlink();
         if contents_stamp(&now) != contents_stamp(before) || (changed(&now) != changed(before) && !is_relinked) {
@@ -47,22 +72,24 @@ impl Shard {
 
     /// Names the file on this machine, whatever it holds.
     pub fn identity(&self) -> String {
-        format!("{:x}-{:x}", self.opened.dev(), self.opened.ino())
+        self.opened().map(|file| format!("{:x}-{:x}", file.dev(), file.ino())).unwrap_or_default()
     }
 
     /// Text that changes whenever the file does.
     pub fn stamp(&self) -> String {
-        format!("{:?} {:?}", contents_stamp(&self.opened), changed(&self.opened))
+        self.opened().map(|file| format!("{:?} {:?}", contents_stamp(file), changed(file))).unwrap_or_default()
     }
 
-    /// Whether the file was written so lately that its writer may not have finished.
+    /// Whether the file was written so lately that its writer may not have finished. Memory always counts as fresh, so
+    /// that its digest is never remembered.
     pub fn is_fresh(&self) -> bool {
-        !self.opened.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > COARSE_TICK))
+        let age = self.opened().and_then(|file| file.modified().ok()?.elapsed().ok());
+        age.is_none_or(|age| age <= COARSE_TICK)
     }
 
     /// Waits out the clock's tick in which the file last changed. Until then a write could leave its times as they are.
     pub fn settle(&self) {
-        let (seconds, nanoseconds) = changed(&self.opened);
+        let Some((seconds, nanoseconds)) = self.opened().map(changed) else { return };
         let tick = if nanoseconds == 0 { COARSE_TICK } else { FINE_TICK };
         let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

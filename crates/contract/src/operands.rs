@@ -32,6 +32,11 @@ impl Random {
         mixed ^ mixed >> 31
     }
 
+    /// Another for each matrix, since adapters know weights by name. It draws nothing.
+    fn name(&self) -> String {
+        format!("weight {:x}", self.0)
+    }
+
     pub fn below(&mut self, limit: usize) -> usize {
         (self.word() % limit as u64) as usize
     }
@@ -84,7 +89,7 @@ impl Random {
         let size = (columns as f32).sqrt().recip();
         if let Format::Float(float) = format {
             let values: Vec<f32> = (0..rows * columns).map(|_| self.bell() * size).collect();
-            return Matrix::from_values("weight", shape, float, &values);
+            return Matrix::from_values(self.name(), shape, float, &values);
         }
         let groups = rows * format.groups(columns);
         let codes = (0..rows * format.code_bytes(columns)).map(|_| self.word() as u8).collect();
@@ -113,7 +118,7 @@ impl Random {
         if matches!(format, Format::Fp8 | Format::Fp8Block) {
             stored.codes.iter_mut().filter(|code| e4m3_value(**code).is_nan()).for_each(|code| *code -= 1);
         }
-        Matrix::from_rows("weight", shape, format, stored)
+        Matrix::from_rows(self.name(), shape, format, stored)
     }
 
     /// The scales of one run of weights of about this `size`. Multiples and zero points cover their whole range.

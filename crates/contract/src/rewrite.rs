@@ -3,28 +3,39 @@
 use std::collections::HashMap;
 
 use verbatim_program::{
-    Attend, AttendChosen, BranchOp, Builder, Choose, Conv, DraftOp, Error, Experts, FoldSpec, Format, Gates, Keep,
-    Matrix, Mix, Op, Pool, Program, Recur, Result, Route, SparseOp, Value,
+    Adapter, Attend, AttendChosen, BranchOp, Builder, Choose, Conv, DraftOp, Error, Experts, FoldSpec, Format, Gates,
+    Keep, LowRank, Matrix, Mix, Op, Pool, Program, Recur, Result, Route, SparseOp, Value,
 };
 
 /// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
 pub fn unfused(program: &Program) -> Result<Program> {
-    rebuild(program, program.logits(), true, |matrix| matrix)
+    rebuild(program, program.logits(), true, |matrix| matrix, None)
 }
 
 /// The program whose logits are the output of `last`.
 pub fn up_to(program: &Program, last: Value) -> Result<Program> {
-    rebuild(program, last, false, |matrix| matrix)
+    rebuild(program, last, false, |matrix| matrix, None)
 }
 
 /// The same program, where every FP8 matrix that is multiplied wants FP8 inputs.
 pub fn with_fp8_inputs(program: &Program) -> Result<Program> {
     let wish = |matrix: Matrix| if matrix.format() == Format::Fp8 { matrix.with_fp8_inputs() } else { matrix };
-    rebuild(program, program.logits(), false, wish)
+    rebuild(program, program.logits(), false, wish, None)
+}
+
+/// What `adapter` makes of the program, in ops of its own.
+pub fn spelled_out(program: &Program, adapter: &Adapter) -> Result<Program> {
+    rebuild(program, program.logits(), false, |matrix| matrix, Some(adapter))
 }
 
 /// Each matrix of a product goes through `change`.
-fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> Matrix) -> Result<Program> {
+fn rebuild(
+    program: &Program,
+    last: Value,
+    fenced: bool,
+    change: fn(Matrix) -> Matrix,
+    adapter: Option<&Adapter>,
+) -> Result<Program> {
     let mut builder = Builder::new();
     let mut values: Vec<Value> = Vec::new();
     let mut caches = HashMap::new();
@@ -33,7 +44,15 @@ fn rebuild(program: &Program, last: Value, fenced: bool, change: fn(Matrix) -> M
         let output = match node.op.clone() {
             Op::Embed { table } => builder.embed(table),
             Op::Norm { input, group, epsilon, weight } => builder.norm(new(input), group, epsilon, weight),
-            Op::Linear { input, weight, bias } => builder.linear(new(input), change(weight), bias),
+            Op::Linear { input, weight, bias } => {
+                let low_rank = adapter.map(|adapter| adapter.change_of(&weight)).transpose()?.flatten();
+                let own = builder.linear(new(input), change(weight), bias);
+                low_rank.map_or(own, |LowRank { down, up }| {
+                    let shrunk = builder.linear(new(input), down, None);
+                    let added = builder.linear(shrunk, up, None);
+                    builder.add(own, added)
+                })
+            }
             Op::HeadLinear { input, weight, heads } => builder.head_linear(new(input), weight, heads),
             Op::GroupSum { input, group } => builder.group_sum(new(input), group),
             Op::Activate { input, function } => builder.activate(new(input), function),

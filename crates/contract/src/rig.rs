@@ -1,8 +1,8 @@
 //! A loaded program, and the least bookkeeping that makes valid steps for it.
 
 use verbatim_program::{
-    Backend, Error, Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools, Program, Result,
-    Segment, StateUnit, Step, Token, Transfer,
+    AdapterId, Backend, Error, Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageTable, Pick, Pools,
+    Program, Result, Segment, StateUnit, Step, Token, Transfer,
 };
 
 use crate::operands::Random;
@@ -13,6 +13,7 @@ pub type Logits = Vec<Vec<f32>>;
 /// Drives an executor with no scheduler, for checks and benchmarks.
 pub struct Rig {
     pub executor: Box<dyn Executor>,
+    pub(crate) pools: Pools,
     groups: Vec<PageGroup>,
     pages: Vec<Pool>,
     slots: Option<Pool>,
@@ -22,6 +23,7 @@ pub struct Rig {
 pub struct Stream {
     /// Of the next row.
     pub position: usize,
+    pub adapter: Option<AdapterId>,
     tables: Vec<PageTable>,
     folded: Option<Folded>,
 }
@@ -31,10 +33,12 @@ impl Rig {
     pub fn load(backend: &dyn Backend, program: &Program, limits: Limits, pages: usize) -> Result<Self> {
         let groups = program.page_groups().to_vec();
         let slots = if program.folds().is_empty() { 0 } else { limits.segments };
-        let executor = backend.load(program, &limits, &Pools { pages: vec![pages; groups.len()], slots }, &|_| {})?;
+        let pools = Pools { pages: vec![pages; groups.len()], slots };
+        let executor = backend.load(program, &limits, &pools, &|_| {})?;
         let mut random = Random::new(1);
         Ok(Self {
             executor,
+            pools,
             pages: groups.iter().map(|_| Pool::new(pages, &mut random)).collect(),
             slots: (slots > 0).then(|| Pool::new(slots, &mut random)),
             groups,
@@ -59,7 +63,7 @@ impl Rig {
 
     pub fn open(&mut self, position: usize) -> Stream {
         let folded = self.slots.as_mut().map(|slots| Folded { slot: slots.take(), kept: 0 });
-        Stream { position, tables: vec![PageTable::default(); self.groups.len()], folded }
+        Stream { position, adapter: None, tables: vec![PageTable::default(); self.groups.len()], folded }
     }
 
     /// The next stream to be opened gets this one's pages, in reverse, and its slot.
@@ -107,7 +111,7 @@ impl Rig {
             table.first = first;
         }
         let rows = self.draft_segment(stream, 0, tokens.iter().copied().map(Token::Known).collect(), picks);
-        let segment = Segment { folded: stream.folded, ..rows };
+        let segment = Segment { folded: stream.folded, adapter: stream.adapter, ..rows };
         stream.position += tokens.len();
         stream.keep(0, 0);
         segment
@@ -166,7 +170,18 @@ impl Rig {
 
     /// Every row's logits for a stream that runs alone, in steps whose widths cycle through `widths`.
     pub fn solo(&mut self, start: usize, tokens: &[u32], widths: &[usize]) -> Result<Logits> {
-        let (mut stream, mut logits) = (self.open(start), Logits::new());
+        self.solo_with(None, start, tokens, widths)
+    }
+
+    /// The same under an adapter that the executor has.
+    pub fn solo_with(
+        &mut self,
+        adapter: Option<AdapterId>,
+        start: usize,
+        tokens: &[u32],
+        widths: &[usize],
+    ) -> Result<Logits> {
+        let (mut stream, mut logits) = (Stream { adapter, ..self.open(start) }, Logits::new());
         for chunk in cut(tokens, widths) {
             let segment = self.segment(&mut stream, chunk, chunk.len());
             logits.extend(self.run(vec![segment])?);

@@ -99,6 +99,7 @@ fn in_parallel<T: Sync>(items: &[T], threads: usize, check: impl Fn(&T) -> Vec<V
 
 fn compare_bits(backend: &dyn Backend, others: &[&dyn Backend], subject: &Subject, widths: &[usize]) -> Checked {
     let (program, clean_rows) = ((subject.build)()?, widths.iter().sum());
+    let program = if subject.gates.contains(&Gate::Adapters) { program.with_adapters() } else { program };
     let mut tokens = random_tokens(5, clean_rows, subject.clean_tokens);
     // These come last, since all that follows them in a stream with state is NaN on any back end.
     if subject.has_non_finite_tokens {
@@ -106,7 +107,13 @@ fn compare_bits(backend: &dyn Backend, others: &[&dyn Backend], subject: &Subjec
     }
     let (widest, context) = (widths.iter().copied().max().unwrap_or(1), subject.start + tokens.len());
     let logits_on = |backend: &dyn Backend| {
-        Rig::for_one_stream(backend, &program, [widest, widest], context)?.solo(subject.start, &tokens, widths)
+        let mut rig = Rig::for_one_stream(backend, &program, [widest, widest], context)?;
+        let mut logits = rig.solo(subject.start, &tokens, widths)?;
+        if program.takes_adapters() {
+            rig.executor.set_adapter(0, Some(&gates::adapters::random_adapter(&program, 0)?))?;
+            logits.extend(rig.solo_with(Some(0), subject.start, &tokens, widths)?);
+        }
+        verbatim_program::Result::Ok(logits)
     };
     let wanted = logits_on(backend)?;
     if others.is_empty() || wanted[..clean_rows].iter().flatten().any(|logit| !logit.is_finite()) {

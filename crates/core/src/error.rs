@@ -4,7 +4,7 @@ use verbatim_engine::Refusal;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a request has no reply. The first two kinds are the request's own fault, so sending it again cannot help.
+/// Why a request has no reply. The first three kinds are the request's own fault, so sending it again cannot help.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// `field` has the name that OpenAI's API gives it. A grammar may also turn out to be invalid during the reply.
@@ -16,6 +16,9 @@ pub enum Error {
         index.map_or_else(|| "the prompt".to_owned(), |index| format!("prompt[{index}]"))
     )]
     TooLong { prompt: usize, context: usize, index: Option<usize> },
+    /// The start of a name that is neither the model's nor an adapter's.
+    #[error("there is no model or adapter named {0:?}")]
+    UnknownModel(String),
     /// Other requests hold what this one needs, so it may be sent again shortly.
     #[error("the server is busy: {0}")]
     Busy(String),
@@ -32,10 +35,16 @@ impl Error {
         Self::Invalid { field: field.into(), problem: problem.to_string() }
     }
 
+    pub fn unknown_model(name: &str) -> Self {
+        const QUOTED_CHARACTERS: usize = 128;
+        Self::UnknownModel(name.chars().take(QUOTED_CHARACTERS).collect())
+    }
+
     /// The field of the request that is at fault, if one is.
     pub fn field(&self) -> Option<&str> {
         match self {
             Self::Invalid { field, .. } => Some(field),
+            Self::UnknownModel(_) => Some("model"),
             Self::TooLong { .. } | Self::Busy(_) | Self::Unavailable(_) | Self::Failed(_) => None,
         }
     }
@@ -56,7 +65,7 @@ impl From<Refusal> for Error {
             Refusal::Invalid { field, problem } => Self::invalid(field, problem),
             Refusal::TooLong { prompt, context } => Self::TooLong { prompt, context, index: None },
             Refusal::QueueFull { .. } => Self::Busy(refusal.to_string()),
-            Refusal::ShuttingDown | Refusal::Dead(_) => Self::Unavailable(refusal.to_string()),
+            Refusal::Suspended | Refusal::ShuttingDown | Refusal::Dead(_) => Self::Unavailable(refusal.to_string()),
         }
     }
 }

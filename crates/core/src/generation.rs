@@ -158,10 +158,12 @@ impl Generation {
     }
 
     fn blame(&self, failure: &Failure) -> Error {
-        let grammar = self.transcript.plan.grammar_field();
+        let plan = &self.transcript.plan;
         match failure {
-            Failure::Constraint(problem) => Error::invalid(grammar, problem),
-            Failure::NoPick(NoPick::NothingAllowed) => Error::invalid(grammar, "allows no token to come next"),
+            Failure::Constraint(problem) => Error::invalid(plan.grammar_field(), problem),
+            Failure::NoPick(NoPick::NothingAllowed) => {
+                Error::invalid(plan.narrowest_field(), "allows no token to come next")
+            }
             Failure::ShutDown => Error::Unavailable("the server was shut down before the reply ended".to_owned()),
             Failure::Rank(_) => Error::Unavailable(failure.to_string()),
             Failure::NoPick(NoPick::NonFinite) | Failure::Engine(_) => Error::Failed(failure.to_string()),

@@ -9,13 +9,15 @@ use crate::{Sent, Settings};
 pub const MAX_PROMPTS: usize = 1024;
 
 /// A request in terms of tokens, as a [`Profile`](crate::Profile) makes it. The caller then fills in `scope`,
-/// `shown` and `sent`.
+/// `adapter`, `shown` and `sent`.
 #[derive(Debug, Default)]
 pub struct Job {
     pub prompts: Vec<Prompt>,
     pub rules: Rules,
     pub settings: Settings,
     pub scope: Scope,
+    /// The name of one of the profile's [`adapters`](crate::Profile::adapters).
+    pub adapter: Option<String>,
     pub shown: Shown,
     /// Receipts need it.
     pub sent: Option<Sent>,

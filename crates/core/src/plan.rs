@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use verbatim_chat::{Reader, Rules};
-use verbatim_engine::{Prompt, Request};
+use verbatim_chat::{Chat, Reader, Rules};
+use verbatim_engine::{Bans, Prompt, Request};
 use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
 
 use crate::sent::SentParts;
 use crate::size::Size;
-use crate::{Error, Job, Profile, Result, fresh_seed};
+use crate::{Error, Job, Profile, Result, Settings, fresh_seed};
 
 /// Of all a request's prompts together.
 const MAX_CHOICES: usize = 1024;
@@ -31,10 +31,12 @@ pub(crate) struct JobPlan {
     /// Present if receipts were asked for.
     pub(crate) sent: Option<SentParts>,
     logit_bias: Arc<[(u32, f32)]>,
+    bans: Bans,
 }
 
 impl JobPlan {
     pub(crate) fn new(profile: Arc<Profile>, mut job: Job) -> Result<Self> {
+        let profile = profile.for_job(&job)?;
         ban(profile.chat.suppressed_tokens(), &mut job.settings.logit_bias);
         let (settings, prompts) = (&job.settings, job.prompts.len());
         settings.check(profile.vocabulary)?;
@@ -66,6 +68,7 @@ impl JobPlan {
             end_tokens: [own_end_tokens, &settings.stop_tokens].concat(),
             size: Size::of(&job, sent.as_ref(), choices_per_prompt, profile.context)?,
             sent,
+            bans: bans(settings, &profile.chat).map_err(|error| Error::invalid("bad_words", error))?,
             logit_bias: std::mem::take(&mut job.settings.logit_bias).into(),
             rules: Arc::new(std::mem::take(&mut job.rules)),
             job,
@@ -87,7 +90,11 @@ impl JobPlan {
             choices: self.choices_per_prompt,
             max_tokens: Some(self.size.max_tokens),
             end_tokens: self.end_tokens.clone(),
+            adapter: self.profile.adapter.clone(),
+            bans: self.bans.clone(),
+            processed_logprobs: settings.processed_logprobs.unwrap_or(self.profile.sampling.processed_logprobs),
             top_logprobs: settings.top_logprobs,
+            listed_tokens: (!settings.logprob_tokens.is_empty()).then(|| settings.logprob_tokens.as_slice().into()),
             prompt_logprobs: settings.score_prompt.then_some(settings.top_logprobs),
             snapshots: self.job.branch_points.clone(),
             drafts: !settings.no_drafts,
@@ -107,6 +114,7 @@ impl JobPlan {
     pub(crate) fn readers(&self) -> Vec<Reader> {
         let settings = &self.job.settings;
         let first = Reader::new(self.profile.chat.clone(), &self.rules, &settings.stop, settings.show_special_tokens);
+        let first = first.with_stop_rules(settings.min_tokens, settings.include_stop);
         (0..self.choices()).map(|_| first.sibling()).collect()
     }
 
@@ -114,6 +122,28 @@ impl JobPlan {
     pub(crate) fn grammar_field(&self) -> &'static str {
         if self.rules.format.is_some() { "response_format" } else { "tools" }
     }
+
+    /// The field to blame when no token may come next.
+    pub(crate) fn narrowest_field(&self) -> &'static str {
+        let Bans { min_tokens, allowed_tokens, sequences } = &self.bans;
+        let given = [
+            ("allowed_token_ids", !allowed_tokens.is_empty()),
+            ("min_tokens", *min_tokens > 0),
+            ("bad_words", !sequences.is_empty()),
+        ];
+        given.into_iter().find(|&(_, is_given)| is_given).map_or(self.grammar_field(), |(field, _)| field)
+    }
+}
+
+fn bans(settings: &Settings, chat: &Chat) -> verbatim_chat::Result<Bans> {
+    let mut sequences = Vec::new();
+    for word in settings.bad_words.iter().map(|word| word.trim_start()) {
+        sequences.extend([chat.encode_with(word, false)?, chat.encode_with(&format!(" {word}"), false)?]);
+    }
+    sequences.sort_unstable();
+    sequences.dedup();
+    let allowed_tokens = settings.allowed_tokens.as_slice().into();
+    Ok(Bans { min_tokens: settings.min_tokens, allowed_tokens, sequences: sequences.into() })
 }
 
 /// Bans the sorted `tokens`, whatever bias they were given. As a bias, the ban is in receipts.

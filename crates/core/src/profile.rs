@@ -1,9 +1,10 @@
 //! A served model without its engine.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use verbatim_chat::{Chat, Conversation, Rules, SamplingDefaults};
-use verbatim_engine::Penalties;
+use verbatim_engine::{LoadedAdapter, Penalties};
 use verbatim_program::Sampler;
 
 use crate::{Echo, Error, Input, Job, MAX_PROMPTS, Prompt, Provenance, Result, Settings};
@@ -24,6 +25,10 @@ pub struct Profile {
     pub clock: Option<i64>,
     /// What receipts say of the model.
     pub provenance: Provenance,
+    /// The one that its provenance names, where there is an engine.
+    pub adapter: Option<LoadedAdapter>,
+    /// The same model under each adapter that has a name. With `None`, it answers to any name.
+    pub adapters: Option<BTreeMap<String, Arc<Self>>>,
 }
 
 impl Profile {
@@ -38,7 +43,22 @@ impl Profile {
             sampling: SamplingDefaults::default(),
             clock: None,
             provenance: Provenance::default(),
+            adapter: None,
+            adapters: None,
         }
+    }
+
+    /// The profile of the adapter that a request's `model` names, or `None` if the request is for this one.
+    pub fn adapter_named(&self, model: Option<&str>) -> Result<Option<&Arc<Self>>> {
+        let Some((adapters, model)) = self.adapters.as_ref().zip(model) else { return Ok(None) };
+        if model == self.name {
+            return Ok(None);
+        }
+        adapters.get(model).map(Some).ok_or_else(|| Error::unknown_model(model))
+    }
+
+    pub(crate) fn for_job(self: Arc<Self>, job: &Job) -> Result<Arc<Self>> {
+        Ok(self.adapter_named(job.adapter.as_deref())?.cloned().unwrap_or(self))
     }
 
     /// The job that answers a conversation. `field` is the request's name for the messages.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use verbatim_chat::{Call, Chat, Message, Rules, SamplingDefaults};
-use verbatim_engine::{Penalties, Request, Scored};
+use verbatim_engine::{Bans, Penalties, Request, Scored};
 use verbatim_program::Sampler;
 
 use crate::plan::JobPlan;
@@ -27,11 +27,21 @@ pub struct Provenance {
     pub commit: Option<String>,
     pub load: Load,
     pub weights_digest: String,
+    pub adapter: Option<RecordedAdapter>,
     pub arithmetic: String,
     /// The version of Verbatim, for its template engine, grammar compiler and parsers.
     pub release: String,
     /// Of each file that turns a request into ids and settings, or ids into text, by its name.
     pub text_digests: BTreeMap<String, String>,
+}
+
+/// The adapter that changed the weights.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordedAdapter {
+    /// The last name of its folder.
+    pub name: String,
+    pub digest: String,
 }
 
 /// The load settings that change the weights.
@@ -46,7 +56,7 @@ pub struct Load {
     pub long_reach: bool,
 }
 
-/// A record of one choice. Version 1 has no `commit`, `setup`, `request`, `prompt_logprobs_sha256` or `reply`.
+/// A record of one choice. Version 1 has no `commit`, `adapter`, `setup`, `request`, `prompt_logprobs_sha256` or `reply`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Receipt {
@@ -55,6 +65,8 @@ pub struct Receipt {
     pub commit: Option<String>,
     pub load: Load,
     pub weights_digest: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<RecordedAdapter>,
     pub arithmetic: String,
     pub setup: Option<Setup>,
     pub request: Option<RecordedRequest>,
@@ -110,6 +122,19 @@ pub struct Sampling {
     pub end_token_ids: Vec<u32>,
     /// Which of its prompt's choices this is.
     pub choice: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub min_tokens: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allowed_token_ids: Vec<u32>,
+    /// The tokens of the request's `bad_words`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub banned_sequences: Vec<Vec<u32>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub processed_logprobs: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// What the tokens were read as.
@@ -131,6 +156,8 @@ pub enum RecordedFinish {
     Limit,
     ContextFull,
     Interrupted,
+    /// By the server's operator.
+    Aborted,
 }
 
 /// The SHA-256 of the logprobs, as little-endian f32.
@@ -144,6 +171,7 @@ impl RecordedFinish {
             Some(Finish::Complete) => Self::Complete,
             Some(Finish::Calls) => Self::Calls,
             Some(Finish::ContextFull) => Self::ContextFull,
+            Some(Finish::Limit) if choice.is_aborted() => Self::Aborted,
             Some(Finish::Limit) if !choice.interrupted => Self::Limit,
             Some(Finish::Limit) | None => Self::Interrupted,
         }
@@ -162,7 +190,7 @@ impl Receipt {
         let (profile, prompt_index) = (&plan.profile, index / plan.choices_per_prompt);
         let (prompt, choice) = (&reply.prompts[prompt_index], &reply.choices[index]);
         let request = plan.choice_request(index, &prompt.tokens);
-        let Provenance { model, commit, load, weights_digest, arithmetic, release, text_digests } =
+        let Provenance { model, commit, load, weights_digest, adapter, arithmetic, release, text_digests } =
             profile.provenance.clone();
         Self {
             version: VERSION,
@@ -170,6 +198,7 @@ impl Receipt {
             commit,
             load,
             weights_digest,
+            adapter,
             arithmetic,
             setup: Some(Setup {
                 fingerprint: profile.fingerprint.clone(),
@@ -210,8 +239,10 @@ impl Receipt {
                 "setup, request and reply are in every receipt of version 2, and in none of version 1".to_owned()
             );
         }
-        if receipt.version == 1 && (receipt.commit.is_some() || receipt.prompt_logprobs_sha256.is_some()) {
-            return Err("version 1 has no commit and no prompt_logprobs_sha256".to_owned());
+        let has_later_fields =
+            receipt.commit.is_some() || receipt.adapter.is_some() || receipt.prompt_logprobs_sha256.is_some();
+        if receipt.version == 1 && has_later_fields {
+            return Err("version 1 has no commit, no adapter and no prompt_logprobs_sha256".to_owned());
         }
         let length = receipt.prompt_token_ids.len() + receipt.token_ids.len();
         if length.max(receipt.setup.as_ref().map_or(0, |setup| setup.context)) > MAX_TOKENS {
@@ -236,10 +267,13 @@ impl Receipt {
                 commit: self.commit.clone(),
                 load: self.load,
                 weights_digest: self.weights_digest.clone(),
+                adapter: self.adapter.clone(),
                 arithmetic: self.arithmetic.clone(),
                 release,
                 text_digests,
             },
+            adapter: None,
+            adapters: None,
         })
     }
 
@@ -256,6 +290,12 @@ impl Receipt {
             },
             logit_bias: self.sampling.logit_bias.as_slice().into(),
             end_tokens: self.sampling.end_token_ids.clone(),
+            bans: Bans {
+                min_tokens: self.sampling.min_tokens,
+                allowed_tokens: self.sampling.allowed_token_ids.as_slice().into(),
+                sequences: self.sampling.banned_sequences.as_slice().into(),
+            },
+            processed_logprobs: self.sampling.processed_logprobs,
             ..Request::new(self.prompt_token_ids.clone())
         }
     }
@@ -276,6 +316,10 @@ impl Sampling {
             logit_bias: request.logit_bias.to_vec(),
             end_token_ids: request.end_tokens.clone(),
             choice,
+            min_tokens: request.bans.min_tokens,
+            allowed_token_ids: request.bans.allowed_tokens.to_vec(),
+            banned_sequences: request.bans.sequences.to_vec(),
+            processed_logprobs: request.processed_logprobs,
         }
     }
 }

@@ -44,6 +44,7 @@ pub struct Choice {
     pub summary: Summary,
     /// Whether the caller ended it.
     pub(crate) interrupted: bool,
+    pub(crate) aborted: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,7 +53,7 @@ pub enum Finish {
     Complete,
     /// Complete, with calls that await their results.
     Calls,
-    /// By `max_tokens`, or by the caller.
+    /// By `max_tokens`, by the caller, or by [an abort](Choice::is_aborted).
     Limit,
     ContextFull,
 }
@@ -87,6 +88,7 @@ impl Default for Choice {
             parts: Vec::new(),
             summary: Summary::default(),
             interrupted: false,
+            aborted: false,
         }
     }
 }
@@ -102,6 +104,21 @@ impl Choice {
                 }
             }
         }
+    }
+
+    /// Whether it was ended from outside, when the model was paused, put to sleep or given new weights.
+    pub fn is_aborted(&self) -> bool {
+        self.aborted
+    }
+
+    /// Why it ended, in the words of OpenAI's and vLLM's APIs.
+    pub fn finish_reason(&self) -> Option<&'static str> {
+        self.finish.map(|finish| match finish {
+            Finish::Complete => "stop",
+            Finish::Calls => "tool_calls",
+            Finish::Limit if self.aborted => "abort",
+            Finish::Limit | Finish::ContextFull => "length",
+        })
     }
 
     pub fn is_cut_off(&self) -> bool {

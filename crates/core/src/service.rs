@@ -8,6 +8,7 @@ use verbatim_chat::{Conversation, Piece};
 use verbatim_engine::Engine;
 
 use crate::compiling::Compilers;
+use crate::door::{Door, Entry, Knock, Pass};
 use crate::grammar::constraint;
 use crate::plan::JobPlan;
 use crate::reading::ReadingThread;
@@ -18,10 +19,18 @@ use crate::{Delta, Error, Generation, Job, PartKind, Profile, Reply, Reservation
 #[derive(Clone)]
 pub struct Service {
     engine: Engine,
-    profile: Arc<Profile>,
+    profile: Arc<Mutex<Arc<Profile>>>,
+    door: Arc<Door>,
     budget: Budget,
     compilers: Compilers,
     reading: ReadingThread,
+}
+
+/// Leave to submit one job. The weights that its profile names stay until that job has run.
+pub struct Admission {
+    service: Service,
+    profile: Arc<Profile>,
+    pass: Pass,
 }
 
 /// A request that was taken, and may still be waiting for its grammar. Dropping it abandons the request.
@@ -31,13 +40,14 @@ pub struct Pending {
     _waiting: Arc<Waiting>,
 }
 
-type Waiting = Mutex<Option<(JobPlan, Reservation)>>;
+type Waiting = Mutex<Option<(JobPlan, Reservation, Pass)>>;
 
 impl Service {
     /// The requests in flight may take [`MAX_REPLY_BYTES`](crate::MAX_REPLY_BYTES) together.
     pub fn new(engine: Engine, profile: Profile) -> Result<Self> {
         let (compilers, reading) = (Compilers::start()?, ReadingThread::start()?);
-        Ok(Self { engine, profile: Arc::new(profile), budget: Budget::new(0), compilers, reading })
+        let profile = Arc::new(Mutex::new(Arc::new(profile)));
+        Ok(Self { engine, profile, door: Door::new(), budget: Budget::new(0), compilers, reading })
     }
 
     /// Lets the requests in flight take this much together, if that is more.
@@ -45,43 +55,54 @@ impl Service {
         Self { budget: Budget::new(bytes), ..self }
     }
 
-    /// The same engine and limits, under another profile of the same model.
-    pub fn with_profile(&self, profile: Profile) -> Self {
-        Self { profile: Arc::new(profile), ..self.clone() }
-    }
-
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
 
-    pub fn profile(&self) -> &Arc<Profile> {
-        &self.profile
+    /// As it is now. A job that is to run is made under the profile of its [`Admission`].
+    pub fn profile(&self) -> Arc<Profile> {
+        lock(&self.profile).clone()
     }
 
-    /// Checks a job and queues it. This waits for nothing, and its work is in proportion to the job's size.
-    pub fn submit(&self, job: Job) -> Result<Pending> {
-        let plan = JobPlan::new(self.profile.clone(), job)?;
-        let reservation = self.budget.reserve(plan.size.reserved)?;
-        let (sender, started) = async_channel::bounded(1);
-        if !plan.rules.is_binding() {
-            let generation = Generation::start(self.engine.clone(), &self.reading, plan, None, reservation)?;
-            _ = sender.try_send(Ok(generation));
-            return Ok(Pending { started, _waiting: Arc::default() });
-        }
+    /// For the requests that are admitted from now on. If it names other weights, none may have been admitted since the
+    /// engine had the old ones.
+    pub fn set_profile(&self, profile: Profile) {
+        *lock(&self.profile) = Arc::new(profile);
+    }
 
-        let bytes = plan.size.rules;
-        let waiting = Arc::new(Mutex::new(Some((plan, reservation))));
-        let (request, engine, reading) = (Arc::downgrade(&waiting), self.engine.clone(), self.reading.clone());
-        self.compilers.queue(bytes, move || {
-            let Some((plan, reservation)) = request.upgrade().and_then(|request| lock(&request).take()) else { return };
-            let compiled = constraint(&plan.profile.chat, &plan.rules);
-            let compiled = compiled.map_err(|error| plan.profile.refusal(error, "prompt"));
-            if !sender.is_closed() {
-                let start = |constraint| Generation::start(engine, &reading, plan, constraint, reservation);
-                _ = sender.try_send(compiled.and_then(start));
+    /// Says what becomes of new requests. Unless they are let in, it waits until the engine has all that were admitted.
+    pub fn set_entry(&self, entry: Entry) {
+        self.door.set(entry);
+    }
+
+    /// Refuses new requests for good, and those that were queued. The engine finishes its own. It does not block.
+    pub fn drain(&self) {
+        self.door.lock_shut("the engine is shutting down");
+        self.engine.drain();
+    }
+
+    /// Waits while new requests are [queued](Entry::Queued).
+    pub async fn admit(&self) -> Result<Admission> {
+        loop {
+            match self.door.knock()? {
+                Knock::In(pass) => return Ok(self.admission(pass)),
+                Knock::Wait(change) => _ = change.recv().await,
             }
-        })?;
-        Ok(Pending { started, _waiting: waiting })
+        }
+    }
+
+    /// As [`admit`](Self::admit), on any thread.
+    pub fn admit_blocking(&self) -> Result<Admission> {
+        loop {
+            match self.door.knock()? {
+                Knock::In(pass) => return Ok(self.admission(pass)),
+                Knock::Wait(change) => _ = change.recv_blocking(),
+            }
+        }
+    }
+
+    fn admission(&self, pass: Pass) -> Admission {
+        Admission { service: self.clone(), profile: self.profile(), pass }
     }
 
     /// Generates a reply, and shows `on_piece` the first choice as it comes. Breaking there ends the reply early. This
@@ -92,9 +113,10 @@ impl Service {
         settings: &Settings,
         mut on_piece: impl FnMut(&Piece) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let mut job = self.profile.chat_job(conversation, settings.clone(), "messages")?;
+        let admission = self.admit_blocking()?;
+        let mut job = admission.profile.chat_job(conversation, settings.clone(), "messages")?;
         job.sent = settings.receipt.then(|| Sent::of_library(conversation, settings));
-        let mut generation = self.submit(job)?.start_blocking()?;
+        let mut generation = admission.submit(job)?.start_blocking()?;
         let mut interrupted = false;
         while !generation.is_done() {
             let update = generation.next_blocking()?;
@@ -111,6 +133,44 @@ impl Service {
         let mut reply = generation.finish_blocking()?;
         reply.receipt = reply.receipts.first().and_then(|receipt| serde_json::from_str(receipt.get()).ok());
         Ok(reply)
+    }
+}
+
+impl Admission {
+    pub fn profile(&self) -> &Arc<Profile> {
+        &self.profile
+    }
+
+    /// Under another profile of the same weights.
+    pub fn with_profile(self, profile: Profile) -> Self {
+        Self { profile: Arc::new(profile), ..self }
+    }
+
+    /// Checks a job and queues it. This waits for nothing, and its work is in proportion to the job's size.
+    pub fn submit(self, job: Job) -> Result<Pending> {
+        let Self { service: Service { engine, budget, compilers, reading, .. }, profile, pass } = self;
+        let plan = JobPlan::new(profile, job)?;
+        let reservation = budget.reserve(plan.size.reserved)?;
+        let (sender, started) = async_channel::bounded(1);
+        if !plan.rules.is_binding() {
+            _ = sender.try_send(Ok(Generation::start(engine, &reading, plan, None, reservation)?));
+            return Ok(Pending { started, _waiting: Arc::default() });
+        }
+
+        let bytes = plan.size.rules;
+        let waiting = Arc::new(Mutex::new(Some((plan, reservation, pass))));
+        let request = Arc::downgrade(&waiting);
+        compilers.queue(bytes, move || {
+            let taken = request.upgrade().and_then(|request| lock(&request).take());
+            let Some((plan, reservation, _pass)) = taken else { return };
+            let compiled = constraint(&plan.profile.chat, &plan.rules);
+            let compiled = compiled.map_err(|error| plan.profile.refusal(error, "prompt"));
+            if !sender.is_closed() {
+                let start = |constraint| Generation::start(engine, &reading, plan, constraint, reservation);
+                _ = sender.try_send(compiled.and_then(start));
+            }
+        })?;
+        Ok(Pending { started, _waiting: waiting })
     }
 }
 

@@ -41,8 +41,10 @@ impl Size {
     pub(crate) fn of(job: &Job, sent: Option<&SentParts>, choices_per_prompt: usize, context: usize) -> Result<Self> {
         let Job { prompts, settings, shown, .. } = job;
         let rules = serde_json::to_vec(&job.rules).map_or(0, |json| json.len());
-        let writes_logprobs = shown.logprobs || settings.top_logprobs > 0;
-        let logprob_bytes = if writes_logprobs { LOGPROB_BYTES * (1 + settings.top_logprobs) } else { 0 };
+        let alternatives = settings.top_logprobs.max(settings.logprob_tokens.len());
+        let logprob_bytes = if shown.logprobs || alternatives > 0 { LOGPROB_BYTES * (1 + alternatives) } else { 0 };
+        // A word has at most a token for each byte, and is banned in two forms.
+        let banned_ids: usize = settings.bad_words.iter().map(|word| 2 * (word.len() + 1)).sum();
         let fixed_bytes = |(index, prompt): (usize, &Prompt)| {
             let ids = ID_BYTES * prompt.tokens.len();
             let mut each_choice = CHOICE_BYTES + ids / 2;
@@ -56,7 +58,8 @@ impl Size {
                 each_choice += logprob_bytes * prompt.tokens.len();
             }
             if let Some(sent) = sent {
-                let bias = BIAS_BYTES * settings.logit_bias.len();
+                let bias =
+                    BIAS_BYTES * settings.logit_bias.len() + ID_BYTES * (banned_ids + settings.allowed_tokens.len());
                 // A receipt is held as text, and then written.
                 each_choice += 2 * (RECEIPT_BYTES + ids + sent.bytes(index) + rules + bias);
             }

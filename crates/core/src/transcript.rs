@@ -103,6 +103,7 @@ impl Transcript {
             false => Finish::Limit,
         });
         choice.interrupted = !is_complete && *reason == EngineFinish::Stopped;
+        choice.aborted = !is_complete && *reason == EngineFinish::Aborted;
         choice.summary = summary;
         choice.gather_message();
         self.unfinished -= 1;

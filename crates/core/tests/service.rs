@@ -38,7 +38,7 @@ fn job(service: &Service, prompts: &[&str], settings: Settings) -> Job {
 }
 
 fn start(service: &Service, job: Job) -> Result<Generation> {
-    service.submit(job)?.start_blocking()
+    service.admit_blocking()?.submit(job)?.start_blocking()
 }
 
 fn complete(service: &Service, job: Job) -> Result<Reply> {
@@ -168,7 +168,7 @@ fn an_abandoned_grammar_never_reaches_the_engine() {
     };
     // Of these, only those that a thread has begun are compiled, and they are dropped at the latest then.
     for job in (0..32).map(|_| bound("b")).collect::<Vec<_>>() {
-        drop(service.submit(job).unwrap());
+        drop(service.admit_blocking().unwrap().submit(job).unwrap());
     }
     assert_eq!(complete(&service, bound("a")).unwrap().choices[0].message.text, "a");
     assert!(service.engine().statistics().finished < 16, "{:?}", service.engine().statistics());

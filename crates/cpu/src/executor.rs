@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use verbatim_program::{
-    Error, Exchange, Executor, Limits, Pools, Program, Progress, Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step,
-    StepOutput, SuppliedRows, TakesRows, Token,
+    Adapter, AdapterId, AdapterTable, Backend, Error, Exchange, Executor, Limits, Pools, Program, Progress, Release,
+    Result, Rows, STEPS_IN_FLIGHT, StateUnit, Step, StepOutput, SuppliedRows, TakesRows, Token,
 };
 
 use crate::Cpu;
 use crate::arithmetic::RULES;
+use crate::kernels::adapters::PackedAdapter;
 use crate::kernels::share::Link;
 use crate::kernels::{Frame, sample};
 use crate::lower::lower;
@@ -28,6 +29,7 @@ pub struct CpuExecutor {
     pools: Pools,
     plan: Plan,
     weights: Region,
+    adapters: AdapterTable<PackedAdapter>,
     scratch: Region,
     state: State,
     exchange: Option<Arc<dyn Exchange>>,
@@ -61,8 +63,21 @@ impl CpuExecutor {
         let state = State::new(StateLayout::new(program, &limits), &pools)?;
         let scratch = Region::new(plan.scratch_bytes, "activations")?;
         let weights = pack(&cpu.pool, &plan, progress)?;
-        let (last, waiting) = (LastStep::default(), VecDeque::new());
-        Ok(Self { cpu, limits, pools, plan, weights, scratch, state, exchange, supplied: Vec::new(), last, waiting })
+        let (adapters, last, waiting) = (AdapterTable::default(), LastStep::default(), VecDeque::new());
+        Ok(Self {
+            cpu,
+            limits,
+            pools,
+            plan,
+            weights,
+            adapters,
+            scratch,
+            state,
+            exchange,
+            supplied: Vec::new(),
+            last,
+            waiting,
+        })
     }
 
     fn run_pass(&mut self, choose: fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
@@ -75,8 +90,9 @@ impl CpuExecutor {
         if self.last.carried.is_empty() && step.rows() > 0 && pass.program.takes_carry() {
             return Err(invalid("the step before carried nothing"));
         }
+        let adapters = self.adapters.of_rows(step)?;
         step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
-        let frame = self.frame(pass, step);
+        let frame = Frame { adapters, ..self.frame(pass, step) };
         pass.kernels.iter().try_for_each(|kernel| frame.run(kernel))?;
         let outcomes = sample::run(&frame, ahead);
         let carried =
@@ -106,6 +122,7 @@ impl CpuExecutor {
             tokens: Vec::new(),
             positions: Vec::new(),
             carried: Vec::new(),
+            adapters: Vec::new(),
             picked_rows: Vec::new(),
         };
         for segment in &step.segments {
@@ -162,6 +179,34 @@ impl Executor for CpuExecutor {
             return Err(Error::InvalidStep(format!("{} bytes for {unit:?}, which holds {}", bytes.len(), place.len())));
         }
         place.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
+        let program = &self.plan.target.program;
+        self.adapters.set(program, id, adapter, |adapter| PackedAdapter::new(program, adapter))
+    }
+
+    /// The weights are on the host already. Fresh regions take no memory until they are written.
+    fn release(&mut self, _what: Release) -> Result<()> {
+        (self.adapters, self.last) = Default::default();
+        self.reclaim(&self.pools.clone())
+    }
+
+    fn replace_weights(&mut self, program: &Program, progress: Progress) -> Result<()> {
+        let plan = lower(program, &RULES, &self.limits)?;
+        // The system would promise the memory, and then kill the process.
+        if plan.weight_bytes > self.cpu.free_memory()? {
+            return Err(Error::OutOfMemory("new weights beside the old".to_owned()));
+        }
+        (self.weights, self.plan) = (pack(&self.cpu.pool, &plan, progress)?, plan);
+        Ok(())
+    }
+
+    fn reclaim(&mut self, pools: &Pools) -> Result<()> {
+        self.scratch = Region::new(self.plan.scratch_bytes, "activations")?;
+        self.state = State::new(StateLayout::new(&self.plan.target.program, &self.limits), pools)?;
+        self.pools = pools.clone();
         Ok(())
     }
 

@@ -27,6 +27,7 @@ pub enum Fault {
     ShortCopy,
     TieToHigherExpert,
     NoiseByRow,
+    SharedAdapter,
     SharedDecay,
     UnbalancedGates,
     ShiftedOffsets,
@@ -37,7 +38,7 @@ pub enum Fault {
 }
 
 /// Each fault, its name, and the cases that must catch it.
-const CONTROLS: [(Fault, &str, &str); 22] = [
+const CONTROLS: [(Fault, &str, &str); 23] = [
     (Fault::DroppedTail, "a dropped last column", "linear/bf16/50x72/accuracy"),
     (Fault::HalfPrecisionSum, "a half-precision sum", "integers/bf16/wide-sums"),
     (Fault::SplitByRowCount, "a split chosen by row count", "linear/bf16/63x1024/width"),
@@ -53,6 +54,7 @@ const CONTROLS: [(Fault, &str, &str); 22] = [
     (Fault::ShortCopy, "a page copied in part", "attend/2x3x64/full/transfer"),
     (Fault::TieToHigherExpert, "routing ties to the higher expert", "route/"),
     (Fault::NoiseByRow, "noise keyed by the row in the step", "/pick-invariance"),
+    (Fault::SharedAdapter, "the first row's adapter for all", "gated/bf16+bf16/adapters"),
     (Fault::SharedDecay, "one decay for all of a head's channels", "recur/channels/2x32x2x32/accuracy"),
     (Fault::UnbalancedGates, "gates balanced one round too few", "branch-gates/2x528/2/accuracy"),
     (Fault::ShiftedOffsets, "a short pool that takes the first offsets", "pool/4x128/accuracy"),

@@ -5,8 +5,9 @@ use std::mem::take;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Attend, BranchOp, Conv, Dataflow, DraftOp, Error, Experts, Keep, Lifetime, Limits, Linear, Matrix, Op,
-    Partition, Program, Result, Rotary, RowSet, ShareOp, Sight, SparseOp, Value, place_buffers,
+    Arithmetic, Attend, BranchOp, Conv, Dataflow, DraftOp, Error, Experts, Keep, Lifetime, Limits, Linear,
+    MAX_ADAPTER_RANK, Matrix, Op, Partition, Program, Result, Rotary, RowSet, ShareOp, Sight, SparseOp, Value,
+    place_buffers,
 };
 
 use crate::arithmetic::has_kernel_for;
@@ -14,7 +15,9 @@ use crate::kernels::attend::span_buffer;
 use crate::kernels::quantise::{BlockKind, quantised_width};
 use crate::memory::Shape;
 use crate::panels::Panels;
-use crate::plan::{Buffer, Factor, Kernel, Mailbox, Mixture, Partner, Pass, Plan, Product, Sharing, Stage, Work};
+use crate::plan::{
+    Buffer, Change, Factor, Kernel, Mailbox, Mixture, Partner, Pass, Plan, Product, Sharing, Stage, Work,
+};
 use crate::simd::LANES;
 
 pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<Plan> {
@@ -62,6 +65,7 @@ fn lower_pass(program: &Program, limits: &Limits, panels: &HashMap<Matrix, Panel
         covered: vec![false; count],
         blocks: HashMap::new(),
         angles: Vec::new(),
+        changes: Vec::new(),
     };
     for index in 0..count {
         if !lowering.covered[index] {
@@ -88,6 +92,8 @@ struct Lowering<'a> {
     covered: Vec<bool>,
     blocks: HashMap<(Value, BlockKind), Value>,
     angles: Vec<(Arc<Rotary>, Value)>,
+    /// Of the products being put together.
+    changes: Vec<Change>,
 }
 
 impl<'a> Lowering<'a> {
@@ -166,6 +172,9 @@ impl<'a> Lowering<'a> {
         for linear in &siblings {
             self.prepare(input, linear.weight, rows);
         }
+        if self.program.takes_adapters() {
+            self.shrink(input, rows, &siblings);
+        }
         // A gate goes first, so that it can take its partner along.
         siblings.sort_by_key(|linear| self.dataflow.sole_activation(linear.node).is_none());
         let mut products = Vec::new();
@@ -175,6 +184,14 @@ impl<'a> Lowering<'a> {
             }
         }
         self.emit(Kernel::Products { rows, products });
+    }
+
+    fn shrink(&mut self, input: Value, rows: RowSet, linears: &[Linear]) {
+        let shape = Shape { rows: self.capacity(rows), width: MAX_ADAPTER_RANK };
+        let change = |linear: &Linear| Change { node: linear.node, rows, shrunk: self.temporary(shape) };
+        self.changes = linears.iter().map(change).collect();
+        self.touched.push(input);
+        self.emit(Kernel::Shrink { input, changes: self.changes.clone() });
     }
 
     /// Makes each head a product of its own, and returns the work that puts their outputs side by side.
@@ -203,7 +220,7 @@ impl<'a> Lowering<'a> {
 
     /// The product of a linear node, with the nodes after it that nothing else needs.
     fn product(&mut self, linear: Linear<'a>) -> Product {
-        let main = self.factor(linear.input, linear.weight);
+        let main = self.linear_factor(linear);
         let mut product = Product { bias: linear.bias.cloned(), ..plain(main, linear.node) };
         self.covered[linear.node.0] = true;
         if let Some((reader, function)) = self.dataflow.sole_activation(linear.node) {
@@ -214,8 +231,7 @@ impl<'a> Lowering<'a> {
             && pair.up.bias.is_none()
             && !self.covered[pair.up.node.0]
         {
-            product.times =
-                Some(Partner { factor: self.factor(linear.input, pair.up.weight), bias: None, clamp: None });
+            product.times = Some(Partner { factor: self.linear_factor(pair.up), bias: None, clamp: None });
             self.covered[pair.up.node.0] = true;
             self.absorb(pair.output, &mut product);
         }
@@ -286,7 +302,8 @@ impl<'a> Lowering<'a> {
             let (activation, bias) = (Some(experts.activation), biases.map(|own| own.gate.clone()));
             inward.push(Product { bias, activation, times, ..plain(gate.unwrap_or(up), computed) });
             let input = between.as_ref().map_or(hidden, |stage| stage.output);
-            let (down, bias) = (Factor { panels: self.panels[down], input }, biases.map(|own| own.down.clone()));
+            let (down, bias) =
+                (Factor { panels: self.panels[down], input, change: None }, biases.map(|own| own.down.clone()));
             outward.push(Product { bias, ..plain(down, results) });
         }
         let (routes, active) = (experts.routes, experts.active);
@@ -309,7 +326,13 @@ impl<'a> Lowering<'a> {
     fn factor(&mut self, input: Value, weight: &Matrix) -> Factor {
         let input = BlockKind::of(weight.format()).map_or(input, |kind| self.blocks[&(input, kind)]);
         self.touched.push(input);
-        Factor { panels: self.panels[weight], input }
+        Factor { panels: self.panels[weight], input, change: None }
+    }
+
+    fn linear_factor(&mut self, linear: Linear) -> Factor {
+        let change = self.changes.iter().copied().find(|change| change.node == linear.node);
+        self.touched.extend(change.map(|change| change.shrunk));
+        Factor { change, ..self.factor(linear.input, linear.weight) }
     }
 
     fn angles(&mut self, rotary: &Arc<Rotary>) -> Value {
@@ -453,6 +476,8 @@ mod tests {
             Kernel::Recur { .. } => vec!["recur"],
             // It takes several ranks to run these, so the tests of ranks do.
             Kernel::Share { .. } => vec![],
+            // The gate of adapters makes every subject take them.
+            Kernel::Shrink { .. } => vec![],
             Kernel::Experts { mixture, .. } => vec![mixture.between.as_ref().map_or("experts", |_| "experts+quantise")],
         }
     }

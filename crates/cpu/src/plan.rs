@@ -49,6 +49,11 @@ pub enum Kernel {
         rows: RowSet,
         products: Vec<Product>,
     },
+    /// The first product of each row's adapter, for some linear nodes of one input.
+    Shrink {
+        input: Value,
+        changes: Vec<Change>,
+    },
     Attend {
         attend: Attend,
         sight: Sight,
@@ -211,6 +216,17 @@ pub struct Partner {
 pub struct Factor {
     pub panels: Panels,
     pub input: Value,
+    /// Present if the program takes adapters. What they add follows the bias.
+    pub change: Option<Change>,
+}
+
+/// A linear node that adapters may change.
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub node: Value,
+    pub rows: RowSet,
+    /// Holds each row's `down * input`.
+    pub shrunk: Value,
 }
 
 /// Between its products, a mixture has a row for each choice of an expert by a row, grouped by expert.

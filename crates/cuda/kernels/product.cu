@@ -10,8 +10,9 @@
 //
 // With many rows, L2 cannot feed every block its own inputs, so a CLUSTER of blocks shares each copy of them.
 // With FP8_INPUTS both operands are FP8: a block and a panel then hold 128 inputs in the same bytes, and each row has a
-// scale.
+// scale. If ADAPTED, the rows' adapters add to the first part; see expand.cuh.
 #include "epilogue.cuh"
+#include "expand.cuh"
 #include "tensor.cuh"
 #include "weights.cuh"
 
@@ -114,6 +115,8 @@ struct Consumer {
   const u32 warpgroup;
   Slots ring;
   Ring<1> scales, staging;
+  const Launch& launch;
+  Expansion expansion;
 
   METHOD Block read(u32 index) const {
     Block block;
@@ -189,6 +192,9 @@ struct Consumer {
     if (warpgroup >= job.tiles) return skip(job);
     const u32 output = (job.stored_tile(p) + warpgroup) * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
     const float2 finish[2] = {p.finishes[output], p.finishes[output + 8]};
+    // With few rows there are registers to spare, and no time to look for the adapters' weights later.
+    constexpr bool FINDS_EARLY = TILE_ROWS <= 64;
+    if (ADAPTED && FINDS_EARLY && job.first_part == 0) expansion.find(job, job.first_tile + warpgroup);
     // Adding to minus zero changes no bit.
     float total[COUNT];
     UNROLL for (int i = 0; i < COUNT; i++) total[i] = -0.0f;
@@ -200,6 +206,11 @@ struct Consumer {
       UNROLL for (int i = 0; i < COUNT; i++) {
         const float2 own = finish[i % 4 / 2];
         total[i] += fmaf(sums[i], own.x, part == 0 ? own.y : 0.0f);
+      }
+      if (ADAPTED && part == 0) {
+        if constexpr (!FINDS_EARLY) expansion.find(job, job.first_tile + warpgroup);
+        launch.wait();
+        expansion.add(total, job);
       }
     }
     if constexpr (FP8_INPUTS) scales.release(0), scales.advance();
@@ -254,7 +265,8 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) pro
         prefetch(upcoming + u64(run) * upcoming_stride, upcoming_bytes);
       }
     } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
-      launch.wait();
+      if constexpr (ADAPTED) await_input(step, first_change);
+      else launch.wait();
       producer.stream_input();
     } else if ((FP8_INPUTS || STAGED) && warp == WARPGROUPS * 4 + 2 && produces()) {
       launch.wait();
@@ -263,8 +275,8 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) pro
   } else {
     become_consumer();
     // Consumers touch activations only once input has come, which the producer asks for after its wait.
-    if (trace) launch.wait();
-    Consumer consumer{p, shared, warp / 4, ring, scales, staging};
+    if (trace && !ADAPTED) launch.wait();
+    Consumer consumer{p, shared, warp / 4, ring, scales, staging, launch, {step, shrunk, picked, first_change, members}};
     for_each_job(p, [&](const Job& job) { consumer.run(job); });
   }
 }

@@ -31,7 +31,13 @@ fn programs() -> Vec<(String, Program)> {
     folders.sort();
     let load = |folder: &Path| verbatim_models::load(folder, &Default::default()).unwrap().program;
     let models = folders.iter().map(|folder| (folder.display().to_string(), load(folder)));
-    Suite::programs().unwrap().into_iter().chain(models).chain(shares()).collect()
+    Suite::programs().unwrap().into_iter().chain(models).chain(shares()).chain(adapted()).collect()
+}
+
+fn adapted() -> Vec<(String, Program)> {
+    let with_adapters = |(name, program): (String, Program)| (format!("{name} with adapters"), program.with_adapters());
+    let is_tried = |(name, _): &(String, Program)| name.contains("gated/") || name.contains("siblings/");
+    Suite::programs().unwrap().into_iter().filter(is_tried).map(with_adapters).collect()
 }
 
 /// The last of two ranks' shares of each subject that takes two, cut at whole panels, at octets and anywhere.
@@ -77,7 +83,7 @@ fn every_launch_fits_every_architecture() {
 
 #[test]
 fn the_contract_reaches_every_kernel_and_row_op() {
-    let launches = launches(&[Suite::programs().unwrap(), shares()].concat(), &GPUS[1]);
+    let launches = launches(&[Suite::programs().unwrap(), shares(), adapted()].concat(), &GPUS[1]);
     for (file, text) in FILES.iter().filter(|(file, _)| *file != "ceilings.cu") {
         for declaration in text.split("__global__").skip(1) {
             let before_parameters = declaration.split("_PARAMETERS").next().unwrap();
@@ -105,7 +111,12 @@ fn covering(launches: Vec<Launch>) -> Vec<Launch> {
         let (defines, body) = kernel.source.split_once("#include").unwrap();
         let is_switch = |line: &&str| SWITCHES.split(' ').any(|name| line.split(' ').nth(1) == Some(name));
         let features = defines.lines().filter(is_switch).chain(body.split(|letter: char| !letter.is_alphabetic()));
-        features.filter(|feature| seen.insert((kernel.entry, (*feature).to_owned()))).count() > 0
+        // Adapters' code has a size for each height of tile, and takes registers from each kind of product.
+        let is_adapted = defines.contains("ADAPTED 1");
+        let features = features.filter(|line| {
+            !is_adapted || ["TILE_ROWS", "EPILOGUE", "FP8", "STAGED"].iter().any(|name| line.contains(name))
+        });
+        features.filter(|feature| seen.insert((kernel.entry, is_adapted, (*feature).to_owned()))).count() > 0
     };
     launches.into_iter().filter(is_new).collect()
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{Adjustment, Pick, Segment, SlotId, Step, SuppliedRows, Token, Transfer};
+use verbatim_program::{AdapterId, Adjustment, Pick, Segment, SlotId, Step, SuppliedRows, Token, Transfer};
 
 use crate::kernel::constants::{NONE, OCTET};
-use crate::kernel::records::{AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
+use crate::kernel::records::{AdapterBatch, AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
 use crate::layout::scratch::supplied_stride;
 use crate::layout::state::MOST_WAITING_ROWS;
 use crate::passes::Passes;
@@ -24,6 +24,8 @@ pub struct Encoder {
     slots: HashMap<SlotId, SlotCounts>,
     /// For the next step. What is missing is zero.
     pub supplied: SuppliedRows,
+    /// For the next step: those that it names, each with its address.
+    pub adapters: Vec<(AdapterId, u64)>,
 }
 
 /// The part of a slot's state that is kept on the host, as it is after the slot's last segment.
@@ -75,8 +77,12 @@ impl Encoder {
             segments: self.append_segments(&segments, passes.state.rings.history),
             outcomes: picks.outcomes,
             supplied: self.append_supplied(plan, step.rows()),
-            attention: Zeroable::zeroed(),
+            ..Zeroable::zeroed()
         };
+        let is_adapted = !self.adapters.is_empty();
+        if is_adapted {
+            self.append_adapters(step, &mut header);
+        }
 
         let (attention, work_by_kind) = work::cut(&plan.attention_kinds, &segments, &passes.gpu, &passes.limits);
         let merges = work_by_kind.iter().any(|work| !work.merges.is_empty());
@@ -90,7 +96,7 @@ impl Encoder {
         let draws = all_picks().any(|pick| pick.sampler.temperature != 0.0);
         let reports = all_picks().any(|pick| pick.listed.is_some() || pick.reports_processed());
         let (rows, picks) = (bucket(step.rows()), bucket(step.picks()));
-        StepShape { rows, picks, is_one_row: step.rows() == 1, attention, merges, draws, reports }
+        StepShape { rows, picks, is_one_row: step.rows() == 1, attention, merges, draws, reports, is_adapted }
     }
 
     fn append<T: Pod>(&mut self, records: impl IntoIterator<Item = T>) -> List {
@@ -100,6 +106,30 @@ impl Encoder {
             list.count += 1;
         }
         list
+    }
+
+    fn append_adapters(&mut self, step: &Step, header: &mut StepHeader) {
+        let adapters = std::mem::take(&mut self.adapters);
+        header.adapters =
+            self.append(adapters.iter().flat_map(|&(_, address)| [address as u32, (address >> 32) as u32]));
+        let counts: [fn(&Segment) -> usize; 2] = [|segment| segment.tokens.len(), |segment| segment.picks.len()];
+        for (set, count) in counts.into_iter().enumerate() {
+            let mut owners: Vec<u8> = Vec::new();
+            for segment in &step.segments {
+                let index = adapters.iter().position(|&(id, _)| Some(id) == segment.adapter);
+                owners.resize(owners.len() + count(segment), index.map_or(u8::MAX, |index| index as u8));
+            }
+            let mut batches = Vec::new();
+            for adapter in 0..adapters.len() as u32 {
+                let own: Vec<u32> =
+                    (0..).zip(&owners).filter(|(_, owner)| adapter == u32::from(**owner)).map(|(row, _)| row).collect();
+                let padded = |rows: &[u32]| std::array::from_fn(|index| rows.get(index).copied().unwrap_or(NONE));
+                batches.extend(own.chunks(OCTET).map(|rows| AdapterBatch { adapter, rows: padded(rows) }));
+            }
+            owners.resize(owners.len().next_multiple_of(OCTET), u8::MAX);
+            header.row_adapters[set] = self.append(owners.as_chunks().0.iter().map(|&four| u32::from_le_bytes(four)));
+            header.adapter_batches[set] = self.append(batches);
+        }
     }
 
     fn append_supplied(&mut self, plan: &LaunchPlan, rows: usize) -> List {

@@ -18,7 +18,14 @@ impl Fault {
     }
 }
 
-pub const FAULTS: [Fault; 18] = [
+pub const FAULTS: [Fault; 19] = [
+    Fault {
+        name: "one row's adapter for its neighbour too",
+        cases: "gated/bf16+bf16/adapters",
+        file: "expand.cuh",
+        right: "owners[j] >> k % 2 * 8 & 0xff",
+        wrong: "owners[j] & 0xff",
+    },
     Fault {
         name: "a split chosen by row count",
         cases: "siblings/q4g64+q4g64+q4g64/width",

@@ -25,6 +25,8 @@ pub struct StepShape {
     pub draws: bool,
     /// Whether some pick lists tokens or wants processed logprobs, so that the report kernel must run.
     pub reports: bool,
+    /// Whether some row has an adapter.
+    pub is_adapted: bool,
 }
 
 /// Which form of the attention kernel a step runs.
@@ -53,6 +55,7 @@ impl StepShape {
             merges: true,
             draws: true,
             reports: true,
+            is_adapted: true,
         }
     }
 
@@ -62,8 +65,9 @@ impl StepShape {
         let mut shapes = Vec::new();
         let mut rows = bucket(1);
         while rows <= largest.rows {
-            for attention in [AttentionMode::SpanBySpan, AttentionMode::MergeInPlace] {
-                shapes.push(Self { rows, picks: rows.min(largest.picks), attention, ..largest });
+            // No kernel depends on both of these.
+            for (attention, is_adapted) in [(AttentionMode::SpanBySpan, false), (AttentionMode::MergeInPlace, true)] {
+                shapes.push(Self { rows, picks: rows.min(largest.picks), attention, is_adapted, ..largest });
             }
             rows = bucket(rows + 1);
         }

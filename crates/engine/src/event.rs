@@ -27,12 +27,12 @@ pub enum Event {
     },
 }
 
-/// A token with its raw logprob: before temperature, penalties and masks.
+/// A token with its logprob, which is raw unless the request asks otherwise: before temperature, penalties and masks.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scored {
     pub token: u32,
     pub logprob: f32,
-    /// Likeliest first.
+    /// Likeliest first, or else the tokens that the request lists.
     pub top: Vec<(u32, f32)>,
     /// Whether a draft had proposed it. Unlike the other fields, this may depend on timing.
     pub drafted: bool,
@@ -46,6 +46,8 @@ pub enum Finish {
     Length,
     /// By [`Ticket::stop`](crate::Ticket::stop), or by dropping the ticket.
     Stopped,
+    /// By [`Engine::abort_all`](crate::Engine::abort_all).
+    Aborted,
     Failed(Failure),
 }
 

@@ -10,6 +10,8 @@
 //!
 //! This crate knows no families, text, async or devices.
 
+mod adapters;
+mod bans;
 mod clock;
 mod disk;
 mod draft;
@@ -34,11 +36,13 @@ pub mod scripted;
 mod status;
 mod store;
 mod stream;
+mod suspension;
 mod terms;
 #[cfg(test)]
 mod tests;
 mod worker;
 
+pub use adapters::LoadedAdapter;
 #[cfg(feature = "fuzzing")]
 pub use disk::check_cache_file;
 pub use engine::{Engine, Ticket};
@@ -49,5 +53,6 @@ pub use promises::{Promise, Report, Workload, check_promises};
 pub use prompt::{Identity, Prompt};
 pub use replay::picks_along;
 pub use reply::{Choice, Reply};
-pub use request::{Constraint, Penalties, Refusal, Request};
+pub use request::{Bans, Constraint, Penalties, Refusal, Request};
 pub use status::{Facts, Health, Statistics};
+pub use suspension::Keep;

@@ -15,12 +15,17 @@ pub struct Model {
 
 impl Model {
     pub fn load(backend: &dyn Backend, program: &Program, plan: &ModelPlan, progress: Progress) -> Result<Self> {
-        Ok(Self {
-            executor: backend.load(program, &plan.limits, &plan.pools, progress)?,
+        Ok(Self::new(backend.load(program, &plan.limits, &plan.pools, progress)?, program, plan))
+    }
+
+    /// `executor` has loaded `program` by `plan`. Whatever its pools hold counts for nothing.
+    pub fn new(executor: Box<dyn Executor>, program: &Program, plan: &ModelPlan) -> Self {
+        Self {
+            executor,
             store: Store::new(program, &plan.pools, &plan.footprint, plan.cache_bytes),
             limits: plan.limits,
             vocabulary: program.vocabulary().min(program.embedded_tokens()),
-        })
+        }
     }
 
     /// Runs a step when none is in flight.

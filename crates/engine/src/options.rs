@@ -127,6 +127,8 @@ pub enum StartError {
     Backend(#[from] verbatim_program::Error),
     #[error("cannot start the engine thread: {0}")]
     Thread(String),
+    #[error("the engine has stopped, or is not suspended")]
+    NotSuspended,
 }
 
 fn gib(bytes: usize) -> f64 {

@@ -2,6 +2,7 @@
 
 use verbatim_program::Pick;
 
+use crate::bans::ReplySoFar;
 use crate::masks::{Cursor, allows};
 use crate::penalties::Adjuster;
 use crate::request::{Refusal, Request};
@@ -25,8 +26,8 @@ pub fn picks_along(request: Request, reply: &[u32], vocabulary: usize) -> Result
             Some(Err(_)) => break,
         };
         let goes_on = (token as usize) < vocabulary && allows(&allowed, token) && !terms.end_tokens.contains(&token);
-        let (sampler, top_logprobs) = (terms.sampler, terms.top_logprobs);
-        picks.push(Pick { sampler, adjustments: adjuster.after(&[]), allowed, top_logprobs, ..Pick::default() });
+        let so_far = ReplySoFar { kept: &reply[..index], drafts: &[], unseen: 0 };
+        picks.push(terms.pick(0, so_far, adjuster.after(&[]), allowed));
         if !goes_on {
             break;
         }

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use verbatim_program::Sampler;
 
+use crate::adapters::LoadedAdapter;
 use crate::prompt::Prompt;
 
 /// Token ids in. The reply's tokens and logprobs depend only on the fields from `prompt` to `constraint`.
 pub struct Request {
     pub prompt: Prompt,
+    /// Its rows differ from any other adapter's, so the engine keeps their cached state apart.
+    pub adapter: Option<LoadedAdapter>,
     /// Choice `i` samples with [`Sampler::choice`] plus `i`.
     pub sampler: Sampler,
     pub penalties: Penalties,
@@ -20,9 +23,14 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// Tokens that end a choice, and are reported as its last. Empty to ignore the end of sequence.
     pub end_tokens: Vec<u32>,
+    pub bans: Bans,
+    /// Whether generated tokens have [processed](verbatim_program::Pick::processed) logprobs. A prompt's are raw.
+    pub processed_logprobs: bool,
     pub constraint: Option<Box<dyn Constraint>>,
     /// How many of the likeliest tokens to report with each generated one.
     pub top_logprobs: usize,
+    /// The tokens to report in their place.
+    pub listed_tokens: Option<Arc<[u32]>>,
     /// Scores each prompt token after the first, with this many of the likeliest tokens.
     pub prompt_logprobs: Option<usize>,
     /// Prompt lengths from which a later request may go another way: the end of the system block, the start of the last
@@ -38,14 +46,18 @@ impl Request {
     pub fn new(prompt: impl Into<Prompt>) -> Self {
         Self {
             prompt: prompt.into(),
+            adapter: None,
             sampler: Sampler::GREEDY,
             penalties: Penalties::NONE,
             logit_bias: Arc::default(),
             choices: 1,
             max_tokens: None,
             end_tokens: Vec::new(),
+            bans: Bans::default(),
+            processed_logprobs: false,
             constraint: None,
             top_logprobs: 0,
+            listed_tokens: None,
             prompt_logprobs: None,
             snapshots: Vec::new(),
             drafts: true,
@@ -66,6 +78,17 @@ pub struct Penalties {
 
 impl Penalties {
     pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+}
+
+/// Tokens that a reply may not have. The default bans none.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Bans {
+    /// No end token is picked until the reply has this many others.
+    pub min_tokens: usize,
+    /// Unless it is empty, no token but these is picked.
+    pub allowed_tokens: Arc<[u32]>,
+    /// The last token of each is not picked where the reply ends with the rest.
+    pub sequences: Arc<[Vec<u32>]>,
 }
 
 /// Limits a reply's tokens, as a grammar does.
@@ -106,6 +129,8 @@ pub enum Refusal {
     TooLong { prompt: usize, context: usize },
     #[error("{waiting} replies are already waiting")]
     QueueFull { waiting: usize },
+    #[error("the engine is asleep")]
+    Suspended,
     #[error("the engine is shutting down")]
     ShuttingDown,
     #[error("the engine stopped: {0}")]

@@ -4,7 +4,7 @@ use crate::event::DraftCounts;
 use crate::options::RowCheck;
 use crate::plan::MemoryPlan;
 
-/// Fixed at start.
+/// Fixed at start. New weights in other formats may take other bytes than the plan says.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Facts {
     pub plan: MemoryPlan,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use verbatim_program::{Pick, Sampler, Token};
 
+use crate::bans::ReplySoFar;
 use crate::event::{DraftCounts, Finish};
 use crate::history::DraftHistory;
 use crate::masks::{Mask, Masker};
@@ -135,7 +136,7 @@ impl Stream {
 
     /// Whether the host must know the tokens before a row to say how it picks.
     pub fn picks_depend_on_reply(&self) -> bool {
-        self.masker.is_some() || self.adjuster.depends_on_reply()
+        self.masker.is_some() || self.adjuster.depends_on_reply() || self.terms.banner.reads_reply()
     }
 
     /// Gets pages for `rows` more rows. False if running streams hold too many.
@@ -176,18 +177,14 @@ impl Stream {
     /// The pick of the newest token's row. The masker, if there is one, must have its mask.
     pub fn next_pick(&self) -> Pick {
         let outlook = self.masker.as_ref().map(|masker| masker.outlook().expect("the mask was waited for"));
-        self.pick_after(&[], outlook.and_then(|outlook| outlook.mask.clone()))
+        self.pick_after(&[], 0, outlook.and_then(|outlook| outlook.mask.clone()))
     }
 
-    /// The pick of the last of `drafts`' rows, as if they were all kept.
-    pub fn pick_after(&self, drafts: &[u32], allowed: Mask) -> Pick {
-        Pick {
-            sampler: self.sampler(),
-            adjustments: self.adjuster.after(drafts),
-            allowed,
-            top_logprobs: self.terms.top_logprobs,
-            ..Pick::default()
-        }
+    /// The pick of the last row of the `drafts` that are known and the `unseen` ones after them, as if all were kept.
+    pub fn pick_after(&self, drafts: &[u32], unseen: usize, mask: Mask) -> Pick {
+        let kept = &self.tokens[self.terms.prompt_length()..];
+        let reply = ReplySoFar { kept, drafts, unseen: self.steps_in_flight + unseen };
+        self.terms.pick(self.id.choice, reply, self.adjuster.after(drafts), mask)
     }
 
     /// Adds a token to the reply, and says if that ends it.

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
+use verbatim_program::{Adjustment, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, Pick, Sampler};
 
-use crate::masks::{HeavyWork, SharedConstraint};
+use crate::adapters::LoadedAdapter;
+use crate::bans::{Banner, ReplySoFar};
+use crate::masks::{HeavyWork, Mask, SharedConstraint};
 use crate::prompt::Prompt;
 use crate::request::{Penalties, Refusal, Request};
 
@@ -15,6 +17,7 @@ type Bias = Arc<[(u32, f32)]>;
 /// What all choices of a request share. An executor can run it. Fields are as in [`Request`].
 pub struct Terms {
     pub prompt: Prompt,
+    pub adapter: Option<LoadedAdapter>,
     pub choices: usize,
     /// Most tokens, prompt and reply together.
     pub limit: usize,
@@ -23,8 +26,11 @@ pub struct Terms {
     /// In strictly ascending order of token.
     pub logit_bias: Bias,
     pub end_tokens: Vec<u32>,
+    pub banner: Banner,
+    pub processed_logprobs: bool,
     pub constraint: Option<SharedConstraint>,
     pub top_logprobs: usize,
+    pub listed_tokens: Option<Arc<[u32]>>,
     pub prompt_logprobs: Option<usize>,
     pub snapshots: Vec<usize>,
     pub drafts: bool,
@@ -39,6 +45,19 @@ impl Terms {
     /// The sampler of one choice.
     pub fn sampler_of(&self, choice: usize) -> Sampler {
         Sampler { choice: self.sampler.choice.wrapping_add(choice as u32), ..self.sampler }
+    }
+
+    /// The pick of one choice's token after `reply`, from what its penalties and its constraint say of that token.
+    pub fn pick(&self, choice: usize, reply: ReplySoFar, adjustments: Vec<Adjustment>, mask: Mask) -> Pick {
+        Pick {
+            sampler: self.sampler_of(choice),
+            adjustments: self.banner.ban(reply, adjustments),
+            allowed: self.banner.narrow(mask),
+            top_logprobs: self.top_logprobs,
+            score: None,
+            listed: self.listed_tokens.clone(),
+            processed: self.processed_logprobs,
+        }
     }
 }
 
@@ -60,6 +79,9 @@ impl Validator {
     pub fn accept(&mut self, request: Request) -> Result<Terms, Refusal> {
         check_settings(&request)?;
         self.check_tokens("prompt", request.prompt.tokens.iter().copied())?;
+        self.check_tokens("allowed_token_ids", request.bans.allowed_tokens.iter().copied())?;
+        self.check_tokens("bad_words", request.bans.sequences.iter().flatten().copied())?;
+        self.check_tokens("logprob_token_ids", request.listed_tokens.as_deref().unwrap_or_default().iter().copied())?;
         let logit_bias = self.sorted_bias(request.logit_bias)?;
         let prompt_length = request.prompt.tokens.len();
         let wants_reply = request.max_tokens != Some(0);
@@ -67,16 +89,24 @@ impl Validator {
             return Err(Refusal::TooLong { prompt: prompt_length, context: self.context });
         }
         let constraint = request.constraint.filter(|_| wants_reply);
+        let mut prompt = request.prompt;
+        if let Some(adapter) = &request.adapter {
+            prompt.identity = prompt.identity.within("adapter", adapter.digest().as_bytes());
+        }
         Ok(Terms {
-            prompt: request.prompt,
+            prompt,
+            adapter: request.adapter,
             choices: request.choices,
             limit: prompt_length.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.context),
             sampler: request.sampler,
             penalties: request.penalties,
             logit_bias,
+            banner: Banner::new(request.bans, &request.end_tokens, self.vocabulary),
             end_tokens: request.end_tokens,
+            processed_logprobs: request.processed_logprobs,
             constraint: constraint.map(|start| SharedConstraint::new(start, self.heavy_work.clone())),
             top_logprobs: request.top_logprobs,
+            listed_tokens: request.listed_tokens,
             prompt_logprobs: request.prompt_logprobs,
             snapshots: request.snapshots,
             drafts: request.drafts,
@@ -121,6 +151,8 @@ fn check_settings(request: &Request) -> Result<(), Refusal> {
     require("presence_penalty", presence.is_finite(), "must be finite")?;
     require("frequency_penalty", frequency.is_finite(), "must be finite")?;
     require("n", (1..=MAX_CHOICES).contains(&request.choices), format_args!("must be from 1 to {MAX_CHOICES}"))?;
+    let listed = request.listed_tokens.as_ref().map_or(0, |listed| listed.len());
+    require("logprob_token_ids", listed <= MAX_LISTED_TOKENS, format_args!("takes up to {MAX_LISTED_TOKENS} ids"))?;
     require("top_logprobs", top_logprobs <= MAX_TOP_LOGPROBS, format_args!("must be at most {MAX_TOP_LOGPROBS}"))
 }
 

@@ -30,7 +30,18 @@ pub enum Command {
     Drain {
         deadline: Option<Instant>,
     },
+    /// Whether to build no more steps. Draining and suspending override it.
+    Hold(bool),
+    /// End the thread once it is idle, and hand back its scheduler.
+    Suspend,
+    /// Run this between two turns. An error ends the engine.
+    Call(Task),
 }
+
+pub type Task = Box<dyn FnOnce(&mut Scheduler) -> verbatim_program::Result<()> + Send>;
+
+/// What a thread that was suspended hands back.
+pub type Remains = (Scheduler, Receiver<Command>);
 
 /// Requests that arrive together.
 pub struct Submission {
@@ -53,6 +64,8 @@ pub struct OpenChoices {
 #[derive(Debug)]
 pub struct SharedStatus {
     pub health: Health,
+    /// From when a suspension is asked for until a new thread runs.
+    pub is_suspended: bool,
     pub statistics: Statistics,
     pub open: OpenChoices,
     pub next_submission: SubmissionId,
@@ -87,27 +100,47 @@ pub struct Worker {
     shared: Arc<Mutex<SharedStatus>>,
     listeners: HashMap<RequestId, Listener>,
     is_draining: bool,
+    is_suspending: bool,
+    is_held: bool,
     deadline: Option<Instant>,
 }
 
 impl Worker {
     pub fn new(scheduler: Scheduler, commands: Receiver<Command>, shared: Arc<Mutex<SharedStatus>>) -> Self {
-        Self { scheduler, commands, shared, listeners: HashMap::new(), is_draining: false, deadline: None }
+        Self {
+            scheduler,
+            commands,
+            shared,
+            listeners: HashMap::new(),
+            is_draining: false,
+            is_suspending: false,
+            is_held: false,
+            deadline: None,
+        }
     }
 
     /// The whole life of the thread.
-    pub fn run(mut self) {
+    pub fn run(mut self) -> Option<Remains> {
         match catch_unwind(AssertUnwindSafe(|| self.serve())) {
+            Ok(Ok(())) if !self.is_draining => {
+                self.save_cache();
+                return Some((self.scheduler, self.commands));
+            }
             Ok(Ok(())) => self.stop(),
             Ok(Err(verbatim_program::Error::Rank(cause))) => self.die(cause, Failure::Rank),
             Ok(Err(error)) => self.die(error.to_string(), Failure::Engine),
             Err(_) => self.die("the engine thread panicked".to_owned(), Failure::Engine),
         }
+        None
     }
 
     fn stop(&mut self) {
         lock(&self.shared).health = Health::Stopped;
         self.fail_everyone(&Failure::ShutDown);
+        self.save_cache();
+    }
+
+    fn save_cache(&mut self) {
         if let Err(error) = self.scheduler.save_all() {
             tracing::warn!("the prompt cache was not saved: {error}");
         }
@@ -119,19 +152,25 @@ impl Worker {
         self.fail_everyone(&failure(cause));
     }
 
-    /// Runs turns until it has drained, or its deadline has passed.
+    /// Runs turns until it has drained or can be suspended, or its deadline has passed.
     fn serve(&mut self) -> verbatim_program::Result<()> {
         loop {
             if self.scheduler.is_idle() {
                 let Some(command) = self.wait_for_command()? else { return Ok(()) };
-                self.obey(command);
+                self.obey(command)?;
+            } else if self.stands_still() {
+                let Ok(command) = self.commands.recv() else { return Ok(()) };
+                self.obey(command)?;
             }
             while let Ok(command) = self.commands.try_recv() {
-                self.obey(command);
+                self.obey(command)?;
             }
             self.deliver_events();
             if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(());
+            }
+            if self.stands_still() {
+                continue;
             }
             // What a turn had committed before it failed is still delivered.
             let turned = self.scheduler.turn();
@@ -140,9 +179,13 @@ impl Worker {
         }
     }
 
+    fn stands_still(&self) -> bool {
+        self.is_held && !self.is_draining && !self.is_suspending
+    }
+
     /// Saves the prompt cache and then sleeps, until a command comes. `None` if the thread should end.
     fn wait_for_command(&mut self) -> verbatim_program::Result<Option<Command>> {
-        if self.is_draining {
+        if self.is_draining || self.is_suspending {
             return Ok(None);
         }
         let mut has_more_to_save = self.scheduler.has_disk();
@@ -157,7 +200,7 @@ impl Worker {
         Ok(self.commands.recv().ok())
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: Command) -> verbatim_program::Result<()> {
         match command {
             Command::Add(Submission { id: submission, requests, is_single }) => {
                 for (index, (terms, sink)) in requests.into_iter().enumerate() {
@@ -171,7 +214,11 @@ impl Worker {
                 self.is_draining = true;
                 self.deadline = self.deadline.into_iter().chain(deadline).min();
             }
+            Command::Hold(is_held) => self.is_held = is_held,
+            Command::Suspend => self.is_suspending = true,
+            Command::Call(task) => task(&mut self.scheduler)?,
         }
+        Ok(())
     }
 
     /// Statistics and the queue's count come first, so that whoever hears of an event finds them up to date.

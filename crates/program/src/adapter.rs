@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use crate::matrix::Cut;
-use crate::{Error, Matrix, Op, Program, Result, Step};
+use crate::{Error, Matrix, Op, Program, Result, Segment, Step};
 
 /// The most adapters that an executor holds at once.
 pub const MAX_ADAPTERS: usize = 32;
@@ -108,6 +108,16 @@ impl Program {
             _ => None,
         })
     }
+
+    /// The whole weight of this name, if an adapter's change to it would reach every product that uses it.
+    pub fn adaptable_weight(&self, name: &str) -> Option<&Matrix> {
+        let is_named = |matrix: &&Matrix| matrix.name() == name;
+        let products = self.nodes.iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
+        let uses = products.flat_map(|node| node.op.matrices()).filter(is_named).count();
+        let adaptable: Vec<&Matrix> = self.adaptable_weights().filter(is_named).collect();
+        let part = adaptable.first().copied().filter(|_| adaptable.len() == uses);
+        std::iter::successors(part, |part| part.origin().map(|(whole, _)| whole)).last()
+    }
 }
 
 /// An executor's adapters, each in that back end's own form.
@@ -149,6 +159,15 @@ impl<T> AdapterTable<T> {
             None => Err(Error::InvalidStep(format!("adapter {id} is not loaded"))),
         };
         ids.into_iter().map(loaded).collect()
+    }
+
+    /// The adapter of each of the step's rows, or nothing if no row has one. Fails if one is not loaded.
+    pub fn of_rows(&self, step: &Step) -> Result<Vec<Option<&T>>> {
+        if self.used_by(step)?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let rows = |segment: &Segment| vec![segment.adapter.map(|id| &self.0[&id]); segment.tokens.len()];
+        Ok(step.segments.iter().flat_map(rows).collect())
     }
 }
 

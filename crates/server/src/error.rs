@@ -40,10 +40,11 @@ impl Error {
         }
     }
 
-    pub(crate) fn status(&self) -> u16 {
-        use verbatim_core::Error::{Busy, Failed, Invalid, TooLong, Unavailable};
+    pub fn status(&self) -> u16 {
+        use verbatim_core::Error::{Busy, Failed, Invalid, TooLong, Unavailable, UnknownModel};
         match self {
             Self::Request(Invalid { .. } | TooLong { .. }) => 400,
+            Self::Request(UnknownModel(_)) => 404,
             Self::Request(Busy(_)) => 429,
             Self::Request(Failed(_)) => 500,
             Self::Request(Unavailable(_)) => 503,

@@ -5,8 +5,9 @@ pub mod api;
 mod error;
 mod http;
 mod metrics;
+pub mod offline;
 mod served;
 pub mod table;
 
 pub use error::{Error, Result};
-pub use http::{Options, Server, serve};
+pub use http::{Admin, Control, Halt, Options, Server, WakeTags, serve};

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rayon::ThreadPool;
 use rayon::prelude::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use verbatim_program::{
-    Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result, STEPS_IN_FLIGHT, Step, StepOutput,
-    SuppliedRows, TakesRows, Token,
+    Adapter, AdapterId, AdapterTable, Arithmetic, Error, Executor, Limits, Outcome, Pools, Program, Result,
+    STEPS_IN_FLIGHT, Step, StepOutput, SuppliedRows, TakesRows, Token,
 };
 
 use crate::grid::Grid;
@@ -24,6 +24,7 @@ pub struct TwinExecutor {
     limits: Limits,
     pools: Pools,
     state: State,
+    adapters: AdapterTable<Adapter>,
     /// For the next step.
     supplied: SuppliedRows,
     /// Of the last step.
@@ -48,6 +49,7 @@ impl TwinExecutor {
             limits,
             pools,
             state,
+            adapters: AdapterTable::default(),
             supplied: Vec::new(),
             logits,
             picked_tokens: Vec::new(),
@@ -58,6 +60,7 @@ impl TwinExecutor {
     /// `step` has been checked.
     fn compute(&mut self, step: &Step) -> Result<Vec<Outcome>> {
         let (arithmetic, segments) = (self.arithmetic, &step.segments[..]);
+        let adapters = self.adapters.used_by(step)?;
         step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer));
         let id = |token: &Token| match *token {
             Token::Known(id) => id,
@@ -73,6 +76,7 @@ impl TwinExecutor {
             segments,
             tokens: &tokens,
             supplied,
+            adapters,
         }
         .run()?;
         let picks: Vec<_> =
@@ -108,6 +112,14 @@ impl Executor for TwinExecutor {
 
     fn logits(&mut self) -> Result<Vec<f32>> {
         Ok(self.logits.values().to_vec())
+    }
+
+    fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
+        let program = &self.program;
+        self.adapters.set(program, id, adapter, |adapter| {
+            program.adaptable_weights().try_for_each(|weight| adapter.change_of(weight).map(drop))?;
+            Ok(adapter.clone())
+        })
     }
 
     fn runs_ahead(&self) -> bool {

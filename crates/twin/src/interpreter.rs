@@ -1,8 +1,9 @@
 //! Computes a program's nodes for one step, one after another.
 
 use verbatim_program::{
-    Arithmetic, Attend, AttendChosen, AttentionOrder, BranchOp, Choose, Dataflow, DraftOp, Error, FoldSpec, Keep,
-    Limits, Node, Op, Orders, Program, Recur, RecurrenceOrder, Result, RowSet, Segment, SparseOp, SuppliedRows, Value,
+    Adapter, AdapterId, Arithmetic, Attend, AttendChosen, AttentionOrder, BranchOp, Choose, Dataflow, DraftOp, Error,
+    FoldSpec, Keep, Limits, Matrix, Node, Op, Orders, Program, Recur, RecurrenceOrder, Result, RowSet, Segment,
+    SparseOp, SuppliedRows, Value,
 };
 
 use crate::grid::Grid;
@@ -11,7 +12,7 @@ use crate::maths::activate;
 use crate::ops::attention::{Attention, Chosen};
 use crate::ops::folded::{Recurrence, convolve, fold_rows};
 use crate::ops::indexer::{self, Indexer};
-use crate::ops::product::{self, Sums};
+use crate::ops::product::{self, Change, Sums};
 use crate::ops::{branches, mixture, rowwise};
 use crate::state::State;
 
@@ -23,6 +24,8 @@ pub struct Interpreter<'a> {
     /// Of each row.
     pub tokens: &'a [u32],
     pub supplied: SuppliedRows,
+    /// Those that the segments name.
+    pub adapters: Vec<(AdapterId, &'a Adapter)>,
 }
 
 impl Interpreter<'_> {
@@ -52,7 +55,13 @@ impl Interpreter<'_> {
             Op::Linear { input, weight, bias } => {
                 let core = if self.arithmetic.takes_fp8_inputs(weight) { TensorCore::Fp8 } else { TensorCore::Bf16 };
                 let sums = Sums::new(core, orders.product_parts(output), self.arithmetic.split);
-                product::linear(of(input), weight, bias.as_deref(), sums)?
+                product::changed_linear(
+                    of(input),
+                    weight,
+                    bias.as_deref(),
+                    sums,
+                    &self.changes(of(input), weight, node.rows)?,
+                )?
             }
             Op::HeadLinear { input, weight, heads } => product::head_linear(of(input), weight, *heads)?,
             Op::GroupSum { input, group } => rowwise::group_sum(of(input), *group, orders.norm(output)),
@@ -103,6 +112,21 @@ impl Interpreter<'_> {
                 return Err(Error::Unsupported(format!("a draft pass's {} op on a twin", node.op.name())));
             }
         })
+    }
+
+    /// What the step's adapters make of the product of `weight` and these `rows`.
+    fn changes(&self, input: &Grid, weight: &Matrix, rows: RowSet) -> Result<Vec<Change>> {
+        let count = |segment: &Segment| if rows == RowSet::All { segment.tokens.len() } else { segment.picks.len() };
+        let mut changes = Vec::new();
+        for &(id, adapter) in &self.adapters {
+            let of_rows = self.segments.iter().flat_map(|segment| vec![segment.adapter; count(segment)]);
+            let own: Vec<usize> =
+                of_rows.enumerate().filter(|(_, used)| *used == Some(id)).map(|(row, _)| row).collect();
+            if let Some(change) = adapter.change_of(weight)?.filter(|_| !own.is_empty()) {
+                changes.push(Change::new(input, &own, change, &self.arithmetic)?);
+            }
+        }
+        Ok(changes)
     }
 
     fn attend(&mut self, attend: &Attend, order: AttentionOrder, values: &[Grid]) -> Grid {

@@ -168,6 +168,16 @@ impl Device {
         if let Self::Processes { ranks, .. } = self { ranks.alarm() } else { None }
     }
 
+    /// Other processes read the model for themselves, when they start.
+    pub fn check_can_change(&self) -> Result<()> {
+        let is_alone = !matches!(self, Self::Processes { .. });
+        ensure!(
+            is_alone,
+            "ranks that are processes take no adapters and no new weights, and do not sleep; leave out --tp"
+        );
+        Ok(())
+    }
+
     /// What `program` takes on each rank, in order.
     pub fn footprints(&self, program: &Program, limits: &Limits) -> Result<Vec<Footprint>> {
         Ok(match self {

@@ -59,12 +59,13 @@ fn canonical(file: &TextFile) -> String {
 /// Names everything but the request that a reply depends on. `model_context` is what the model was made for.
 pub fn fingerprint(profile: &Profile, model_context: usize, row_check_failed: bool) -> String {
     let Profile { provenance, sampling, context, .. } = profile;
-    let Provenance { weights_digest, arithmetic, release, text_digests, load, .. } = provenance;
+    let Provenance { weights_digest, arithmetic, release, text_digests, load, adapter, .. } = provenance;
     let text_side = sha256([json!([text_digests, sampling, context, release]).to_string()]);
     let context = if *context == model_context { String::new() } else { format!("_ctx{context}") };
     let random = if load.random_weights { "_random-weights" } else { "" };
     let failed = if row_check_failed { ROW_CHECK_FAILED } else { "" };
-    format!("fp_{weights_digest:.16}_{text_side:.8}_{arithmetic}{context}{random}{failed}")
+    let adapter = adapter.as_ref().map(|adapter| format!("_lora-{:.16}", adapter.digest)).unwrap_or_default();
+    format!("fp_{weights_digest:.16}_{text_side:.8}_{arithmetic}{adapter}{context}{random}{failed}")
 }
 
 #[cfg(test)]

@@ -51,6 +51,10 @@ impl Error {
     pub fn field(&self) -> Option<&str> {
         self.field.as_deref()
     }
+
+    pub(crate) fn about(self, subject: &str) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
 }
 
 impl ErrorKind {
@@ -63,13 +67,23 @@ impl ErrorKind {
 impl From<verbatim_core::Error> for Error {
     fn from(error: verbatim_core::Error) -> Self {
         let kind = match error {
-            verbatim_core::Error::Invalid { .. } => ErrorKind::InvalidRequest,
+            verbatim_core::Error::Invalid { .. } | verbatim_core::Error::UnknownModel(_) => ErrorKind::InvalidRequest,
             verbatim_core::Error::TooLong { prompt, context, .. } => ErrorKind::TooLong { prompt, context },
             verbatim_core::Error::Busy(_) => ErrorKind::Busy,
             verbatim_core::Error::Unavailable(_) => ErrorKind::Unavailable,
             verbatim_core::Error::Failed(_) => ErrorKind::Failed,
         };
         Self { kind, field: error.field().map(str::to_owned), message: error.to_string() }
+    }
+}
+
+impl From<verbatim_server::Error> for Error {
+    fn from(error: verbatim_server::Error) -> Self {
+        match error {
+            verbatim_server::Error::Request(error) => error.into(),
+            other if other.status() < 500 => ErrorKind::InvalidRequest.of(other.into()),
+            other => ErrorKind::Failed.of(other.into()),
+        }
     }
 }
 

@@ -5,11 +5,16 @@
 #![doc = include_str!("../examples/chat.rs")]
 //! ```
 
+mod adapters;
+mod batch;
 #[doc(hidden)]
 pub mod cli;
+mod control;
 mod device;
 mod digest;
 mod draft_vocab;
+#[doc(hidden)] // For the Python package.
+pub mod embedded;
 mod error;
 mod model;
 mod options;
@@ -22,7 +27,8 @@ mod source;
 pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
 pub use options::{
-    BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Options, Precision, WeightOptions,
+    AdapterOptions, BackendChoice, ChatOptions, CpuIsa, DeviceOptions, EngineOptions, Lora, Options, Precision,
+    WeightOptions,
 };
 #[doc(hidden)] // For the executable.
 pub use ranks::start_ranks_with;

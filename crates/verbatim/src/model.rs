@@ -10,6 +10,8 @@ use verbatim_core::{Load, Profile, Provenance, Reply, Service, Settings};
 use verbatim_engine::{Engine, Facts, RowCheck};
 use verbatim_ranks::Alarm;
 
+use crate::adapters::{self, Adapters, ReadAdapter};
+use crate::control::{Controller, Weights};
 use crate::device::Device;
 use crate::ranks::Opened;
 use crate::remembered::{self, ModelFolders, RowCheckMark};
@@ -24,25 +26,43 @@ pub struct Model {
     pub(crate) service: Service,
     /// Present if other processes run ranks of it.
     pub(crate) alarm: Option<Alarm>,
+    fingerprint: String,
+}
+
+/// How a model is to be served.
+pub(crate) struct Serving<'a> {
+    pub name: &'a str,
+    /// These come before the checkpoint's defaults.
+    pub sampling: SamplingDefaults,
+    /// Whether its controller will be used.
+    pub can_change: bool,
 }
 
 impl Model {
     /// Loads a folder, or a Hugging Face id (`owner/name[@revision]`), which is downloaded on first use.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        Self::load_as(model, model, options, SamplingDefaults::default())
+        let serving = Serving { name: model, sampling: SamplingDefaults::default(), can_change: false };
+        Ok(Self::load_as(model, options, serving)?.0)
     }
 
-    /// `sampling` comes before the checkpoint's defaults.
-    pub(crate) fn load_as(
-        model: &str,
-        served_name: &str,
-        options: &Options,
-        sampling: SamplingDefaults,
-    ) -> Result<Self> {
+    pub(crate) fn load_as(model: &str, options: &Options, serving: Serving) -> Result<(Self, Controller)> {
+        let Serving { name, sampling, can_change } = serving;
+        let (model, loras) =
+            &adapters::resolve(model, &options.adapters.lora).map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
+        if loras.iter().any(|lora| lora.name.as_deref() == Some(name)) {
+            return Err(ErrorKind::Start.of(anyhow::anyhow!("an adapter cannot have the model's own name, {name:?}")));
+        }
         let started = Instant::now();
         let device = Device::open(&options.device).map_err(|cause| ErrorKind::Device.of(cause))?;
         let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
+        if !loras.is_empty() {
+            device.check_can_change().map_err(|cause| ErrorKind::Device.of(cause))?;
+        }
+        let takes_adapters = (can_change || !loras.is_empty()) && device.check_can_change().is_ok();
+        let sources = if takes_adapters { sources.with_adapters() } else { sources };
+        let read = loras.iter().map(|lora| ReadAdapter::read(&lora.folder, &sources.target.model.program));
+        let read = read.collect::<anyhow::Result<Vec<_>>>().map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
         let device = device
             .at_precision(options.device.precision, &sources.target.model.program)
             .map_err(|cause| ErrorKind::Device.of(cause))?;
@@ -59,20 +79,27 @@ impl Model {
         let engine = start_engine(&device, &sources, options, &provenance.weights_digest)
             .map_err(|cause| ErrorKind::Start.of(cause))?;
         let (facts, model_context) = (engine.facts(), sources.target.model.context);
-        let profile = Profile::new(chat, facts.plan.context, facts.vocabulary);
-        let mut profile = Profile { name: served_name.to_owned(), sampling, provenance, ..profile };
-        profile.fingerprint = digest::fingerprint(&profile, model_context, facts.row_check != RowCheck::Passed);
+        let alone = Profile::new(chat, facts.plan.context, facts.vocabulary);
+        let alone = Profile { name: name.to_owned(), sampling, provenance, ..alone };
+        let mut adapters = Adapters::default();
+        for (lora, read) in loras.iter().zip(read) {
+            adapters.load(&engine, lora.name.clone(), read).map_err(|cause| ErrorKind::Start.of(cause))?;
+        }
+        let weights = Weights { sources, alone, adapters };
+        let profile = weights.profile(&facts.row_check, can_change);
 
-        let (device, seconds) = (device.backend().describe(), started.elapsed().as_secs_f64());
-        tracing::info!("loaded {model} on {device} in {seconds:.1} s, as {}", profile.fingerprint);
+        let (fingerprint, seconds) = (profile.fingerprint.clone(), started.elapsed().as_secs_f64());
+        tracing::info!("loaded {model} on {} in {seconds:.1} s, as {fingerprint}", device.backend().describe());
         log_plan(facts, options.engine.context.unwrap_or(model_context));
         let reply_memory = verbatim_host::free_memory().unwrap_or(0) / REPLY_MEMORY_DIVISOR;
-        Ok(Self { service: Service::new(engine, profile)?.with_reply_memory(reply_memory), alarm })
+        let service = Service::new(engine, profile)?.with_reply_memory(reply_memory);
+        let controller = Controller::new(service.clone(), device, options.clone(), weights);
+        Ok((Self { service, alarm, fingerprint }, controller))
     }
 
     /// Names the weights and the arithmetic. Equal fingerprints, conversations and settings give equal replies.
     pub fn fingerprint(&self) -> &str {
-        &self.service.profile().fingerprint
+        &self.fingerprint
     }
 
     /// Generates a reply, and shows `on_piece` each part as it comes. Breaking there ends the reply early.
@@ -90,7 +117,7 @@ impl Model {
 }
 
 /// The text side of the model called `name`, and what receipts say of the model. The weights are hashed meanwhile.
-fn read_and_hash(
+pub(crate) fn read_and_hash(
     name: &str,
     source: &Source,
     options: &Options,
@@ -109,6 +136,7 @@ fn read_and_hash(
         commit: source.files().commit().map(str::to_owned),
         load: Load { long_reach: source.model.has_long_reach, ..(&options.weights).into() },
         weights_digest: digest::hex(&weights?),
+        adapter: None,
         arithmetic,
         release: digest::RELEASE.to_owned(),
         text_digests,
@@ -134,6 +162,14 @@ fn log_plan(Facts { plan, .. }: &Facts, wanted_context: usize) {
     }
 }
 
+/// What the prompt cache's files are made with, given the digest of the target's `weights`.
+pub(crate) fn disk_name(sources: &Sources, options: &Options, weights: &str) -> anyhow::Result<String> {
+    let own = sources.drafter.as_ref().map(|drafter| drafter.digest(remembered::digests().as_deref())).transpose()?;
+    let name = format!("{weights} {}", own.map(|own| digest::hex(&own)).unwrap_or_default());
+    // Ranks lay out state in their own way, though it may be as large as one rank's.
+    Ok(if options.device.ranks() == 1 { name } else { format!("{name} on {} ranks", options.device.ranks()) })
+}
+
 fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: &str) -> anyhow::Result<Engine> {
     let backend = device.backend();
     let mut engine_options = options.engine.over(device.engine_defaults(sources.target.model.context));
@@ -147,12 +183,7 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
     let (arithmetic, drafter) = (backend.arithmetic(), sources.drafter.as_ref());
     let kind = drafter.map(|drafter| drafter.kind);
     let mark = RowCheckMark::new(&format!("{weights} {arithmetic} {} {widths:?} {kind:?}", backend.describe()));
-    engine_options.disk_cache = options.engine.disk_cache(|| {
-        let own = drafter.map(|drafter| drafter.digest(remembered::digests().as_deref())).transpose()?;
-        let name = format!("{weights} {}", own.map(|own| digest::hex(&own)).unwrap_or_default());
-        // Ranks lay out state in their own way, though it may be as large as one rank's.
-        Ok(if options.device.ranks() == 1 { name } else { format!("{name} on {} ranks", options.device.ranks()) })
-    })?;
+    engine_options.disk_cache = options.engine.disk_cache(|| disk_name(sources, options, weights))?;
     engine_options.row_check = mark.is_set().then_some(RowCheck::Passed);
     let engine = progress::over_matrices("loading", &sources.each_program(), |progress| {
         Engine::start(backend, sources.programs(), &engine_options, progress)

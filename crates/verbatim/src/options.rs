@@ -1,7 +1,7 @@
 //! The settings of a load, which are also the flags of the commands that load a model.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use verbatim_chat::SamplingDefaults;
@@ -24,6 +24,8 @@ pub struct Options {
     pub device: DeviceOptions,
     #[command(flatten)]
     pub weights: WeightOptions,
+    #[command(flatten)]
+    pub adapters: AdapterOptions,
     #[command(flatten)]
     pub engine: EngineOptions,
     #[command(flatten)]
@@ -124,6 +126,22 @@ pub struct WeightOptions {
     pub random_weights: bool,
 }
 
+/// The LoRA adapters that are loaded with a model. These change replies.
+#[derive(Debug, Clone, Default, Args)]
+#[command(next_help_heading = "Weights")]
+pub struct AdapterOptions {
+    /// A PEFT adapter's folder. With a NAME, it serves the requests whose model is NAME, and without, all others. May be
+    /// repeated
+    #[arg(long, value_name = "[NAME=]DIR", value_parser = lora)]
+    pub lora: Vec<Lora>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Lora {
+    pub name: Option<String>,
+    pub folder: PathBuf,
+}
+
 /// How requests are scheduled. None of these changes a reply's bits.
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Engine")]
@@ -202,11 +220,25 @@ pub(crate) struct SamplingOptions {
     /// 1 is off
     #[arg(long, value_name = "X", value_parser = number(f32::MIN_POSITIVE..=f32::MAX))]
     repetition_penalty: Option<f32>,
+    /// `processed` gives the logprobs of the distribution that was sampled
+    #[arg(long, value_enum, default_value_t, value_name = "MODE")]
+    logprobs_mode: LogprobsMode,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+enum LogprobsMode {
+    #[default]
+    #[value(alias = "raw_logprobs")]
+    Raw,
+    #[value(alias = "processed_logprobs")]
+    Processed,
 }
 
 impl From<SamplingOptions> for SamplingDefaults {
-    fn from(SamplingOptions { temperature, top_k, top_p, min_p, repetition_penalty }: SamplingOptions) -> Self {
-        Self { temperature, top_k, top_p, min_p, repetition_penalty }
+    fn from(options: SamplingOptions) -> Self {
+        let SamplingOptions { temperature, top_k, top_p, min_p, repetition_penalty, logprobs_mode } = options;
+        let processed_logprobs = logprobs_mode == LogprobsMode::Processed;
+        Self { temperature, top_k, top_p, min_p, repetition_penalty, processed_logprobs }
     }
 }
 
@@ -284,6 +316,15 @@ pub(crate) fn count(text: &str) -> Result<usize, String> {
 
 pub(crate) fn positive(text: &str) -> Result<usize, String> {
     Some(count(text)?).filter(|&count| count > 0).ok_or_else(|| "expected at least 1".to_owned())
+}
+
+/// Trainers put `=` in folders' names, so a folder that exists is taken whole.
+fn lora(text: &str) -> Result<Lora, String> {
+    match text.split_once('=').filter(|_| !Path::new(text).is_dir()) {
+        None => Ok(Lora { name: None, folder: text.into() }),
+        Some(("", _) | (_, "")) => Err("expected DIR or NAME=DIR".to_owned()),
+        Some((name, folder)) => Ok(Lora { name: Some(name.to_owned()), folder: folder.into() }),
+    }
 }
 
 fn parallel(text: &str) -> Result<Option<usize>, String> {

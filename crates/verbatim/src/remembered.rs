@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use verbatim_core::RecordedAdapter;
 use verbatim_host::cache_folder;
 
 use crate::digest::{self, TextDigests};
@@ -19,6 +20,10 @@ impl ModelFolders {
     pub fn new(name: &str, weights_digest: &str, text_digests: &TextDigests) -> Self {
         let model = digest::sha256([serde_json::json!([name, weights_digest, text_digests]).to_string()]);
         Self(cache_folder().map(|folder| folder.join("folders-1").join(model)))
+    }
+
+    pub fn of_adapter(adapter: &RecordedAdapter) -> Self {
+        Self::new(&adapter.name, &adapter.digest, &TextDigests::new())
     }
 
     /// `model` is an absolute path.

@@ -30,9 +30,12 @@ fn load_options(files: &ModelFiles, weights: &WeightOptions, fetch: Fetch) -> Lo
 
 impl Source {
     pub fn open(name: &str, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
-        let files = locate(name, weights.needed(fetch))?;
-        let options = load_options(&files, weights, fetch);
-        let model = Model::new(&files, &options).with_context(|| format!("cannot load {name}"))?;
+        Self::of_files(name, &locate(name, weights.needed(fetch))?, weights, fetch)
+    }
+
+    fn of_files(name: &str, files: &ModelFiles, weights: &WeightOptions, fetch: Fetch) -> Result<Self> {
+        let options = load_options(files, weights, fetch);
+        let model = Model::new(files, &options).with_context(|| format!("cannot load {name}"))?;
         if !model.unknown_settings.is_empty() {
             tracing::warn!("ignoring unknown settings in the config.json of {name}: {:?}", model.unknown_settings);
         }
@@ -110,7 +113,17 @@ pub struct Sources {
 
 impl Sources {
     pub fn open(name: &str, weights: &WeightOptions, engine: &EngineOptions, fetch: Fetch) -> Result<Self> {
-        let target = Source::open(name, weights, fetch)?.reaching(engine.context)?;
+        Self::of_files(name, &locate(name, weights.needed(fetch))?, weights, engine, fetch)
+    }
+
+    pub fn of_files(
+        name: &str,
+        files: &ModelFiles,
+        weights: &WeightOptions,
+        engine: &EngineOptions,
+        fetch: Fetch,
+    ) -> Result<Self> {
+        let target = Source::of_files(name, files, weights, fetch)?.reaching(engine.context)?;
         if let (Some(longer), None) = (target.model.longer_context, engine.context) {
             tracing::warn!(
                 "the context is {} tokens; --context {longer} takes the model's rotary frequencies for long streams, \
@@ -120,6 +133,15 @@ impl Sources {
         }
         let drafter = if engine.no_drafts { None } else { target.drafter(name, weights, engine, fetch)? };
         Ok(Self { target, drafter })
+    }
+
+    /// The same, with a target that takes adapters.
+    pub fn with_adapters(mut self) -> Self {
+        self.target.model.program = self.target.model.program.with_adapters();
+        if let Some(drafter) = self.drafter.as_mut().filter(|drafter| drafter.program.draft_pass().is_some()) {
+            drafter.program = drafter.program.clone().with_adapters();
+        }
+        self
     }
 
     pub fn programs(&self) -> Programs<'_> {

@@ -85,6 +85,8 @@ pub struct Reader {
     /// Text that could not yet be told apart from a marker.
     pending: String,
     stops: Stops,
+    /// How many more tokens come before one can complete a stop.
+    tokens_before_stops: usize,
     /// Kept for the stops, if any of them could hold it.
     end_token: Option<u32>,
     reasoning_end: Trailing,
@@ -108,11 +110,22 @@ impl Reader {
         Self { drops_first_space, ends_messages, ..Self::sharing(chat, tools, rules.opening, stops, show_special) }
     }
 
+    /// No stop that ends within the first `min_tokens` tokens counts. With `keeps_stop`, the text includes its stop.
+    pub fn with_stop_rules(mut self, min_tokens: usize, keeps_stop: bool) -> Self {
+        (self.tokens_before_stops, self.stops.keeps_stop) = (min_tokens, keeps_stop);
+        self
+    }
+
     /// A reader for another choice of the same request, which has read nothing. It shares the tools and the stops.
     pub fn sibling(&self) -> Self {
         let sibling =
             Self::sharing(self.chat.clone(), self.tools.clone(), self.opening, self.stops.fresh(), self.show_special);
-        Self { drops_first_space: self.drops_first_space, ends_messages: self.ends_messages, ..sibling }
+        Self {
+            drops_first_space: self.drops_first_space,
+            ends_messages: self.ends_messages,
+            tokens_before_stops: self.tokens_before_stops,
+            ..sibling
+        }
     }
 
     fn sharing(chat: Arc<Chat>, tools: Arc<[Tool]>, opening: Opening, stops: Stops, show_special: bool) -> Self {
@@ -132,6 +145,7 @@ impl Reader {
             utf8: Utf8::default(),
             pending: String::new(),
             stops,
+            tokens_before_stops: 0,
             end_token: None,
             reasoning_end: Trailing::new(|character| character == '\n'),
             answer_end: Trailing::new(if tools.is_empty() { |_| false } else { char::is_whitespace }),
@@ -143,6 +157,8 @@ impl Reader {
 
     /// Reads the next token, which is not an end token.
     pub fn push(&mut self, token: u32, out: &mut Vec<Piece>) {
+        self.stops.is_muted = self.tokens_before_stops > 0;
+        self.tokens_before_stops = self.tokens_before_stops.saturating_sub(1);
         let was_reasoning = self.is_reasoning();
         let is_special = !self.chat.is_visible(token);
         let is_printed = !is_special || self.show_special || self.is_in_arguments();

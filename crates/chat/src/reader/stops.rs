@@ -60,6 +60,26 @@ impl Search {
             (self.places[depth - stop.len()], stop.clone())
         })
     }
+
+    /// Goes on as if `stop`, which has just ended, had not been one. Another may begin inside it.
+    fn pass_over(&mut self, stop: &str) {
+        let StopSet { automaton, depths, start, .. } = &*self.set;
+        let state_after = |tail: &[u8]| {
+            let step = |state, &byte: &u8| Some(automaton.next_state(Anchored::No, state, byte));
+            tail.iter().try_fold(*start, |state, byte| step(state, byte).filter(|&next| !automaton.is_match(next)))
+        };
+        self.state = (1..stop.len()).find_map(|skipped| state_after(&stop.as_bytes()[skipped..])).unwrap_or(*start);
+        self.places.drain(..self.places.len() - depths.get(self.state.as_usize()).copied().unwrap_or(0));
+    }
+
+    /// As [`step`](Self::step). A stop that ends while the search `is_muted` does not count.
+    fn step_unless(&mut self, is_muted: bool, byte: u8, place: usize) -> Option<(usize, String)> {
+        let found = self.step(byte, place)?;
+        if is_muted {
+            self.pass_over(&found.1);
+        }
+        (!is_muted).then_some(found)
+    }
 }
 
 /// Holds back only the text that may be the beginning of a stop.
@@ -74,6 +94,10 @@ pub(super) struct Stops {
     /// How many bytes came before `held`.
     released: usize,
     hit: Option<String>,
+    /// Whether the text ends after its stop, and not before it.
+    pub(super) keeps_stop: bool,
+    /// Whether stops are passed over for now.
+    pub(super) is_muted: bool,
 }
 
 impl Stops {
@@ -89,7 +113,13 @@ impl Stops {
     /// The same stops, for a text that has not begun.
     pub(super) fn fresh(&self) -> Self {
         let fresh = |search: &Search| Search::new(search.set.clone());
-        Self { printed: self.printed.as_ref().map(fresh), marked: self.marked.as_ref().map(fresh), ..Self::default() }
+        Self {
+            printed: self.printed.as_ref().map(fresh),
+            marked: self.marked.as_ref().map(fresh),
+            keeps_stop: self.keeps_stop,
+            is_muted: self.is_muted,
+            ..Self::default()
+        }
     }
 
     pub(super) fn hit(&self) -> Option<&str> {
@@ -109,7 +139,8 @@ impl Stops {
         self.held.push_str(text);
         let found = text.bytes().zip(start..).find_map(|(byte, place)| {
             let searches = self.printed.iter_mut().chain(&mut self.marked);
-            searches.filter_map(|search| search.step(byte, place)).min()
+            let (start, stop) = searches.filter_map(|search| search.step_unless(self.is_muted, byte, place)).min()?;
+            Some((if self.keeps_stop { place + 1 } else { start }, stop))
         });
         self.release(found)
     }
@@ -118,8 +149,8 @@ impl Stops {
     pub(super) fn push_unprinted(&mut self, bytes: &[u8]) -> String {
         let Some(search) = self.marked.as_mut().filter(|_| self.hit.is_none()) else { return String::new() };
         let place = self.released + self.held.len();
-        let found = bytes.iter().find_map(|&byte| search.step(byte, place));
-        self.release(found)
+        let found = bytes.iter().find_map(|&byte| search.step_unless(self.is_muted, byte, place));
+        self.release(found.map(|(start, stop)| (if self.keeps_stop { place } else { start }, stop)))
     }
 
     /// Gives what is held. No stop can begin before here.
@@ -129,10 +160,11 @@ impl Stops {
         held
     }
 
+    /// `found` has the place where the text ends, and the stop that ends it.
     fn release(&mut self, found: Option<(usize, String)>) -> String {
-        if let Some((start, stop)) = found {
+        if let Some((end, stop)) = found {
             self.hit = Some(stop);
-            self.held.truncate(start - self.released);
+            self.held.truncate(end - self.released);
             return std::mem::take(&mut self.held);
         }
         let undecided = self.printed.iter().chain(&self.marked).filter_map(|search| search.places.front()).min();

@@ -1,6 +1,7 @@
 //! The properties that a loaded subject must have.
 
 mod accuracy;
+pub mod adapters;
 mod drafts;
 mod invariance;
 mod non_finite;
@@ -33,6 +34,8 @@ pub fn check(gate: Gate, trial: &mut Trial) -> Checked {
         Gate::Picks => sampler::picks(trial),
         Gate::PickInvariance => sampler::invariance(trial),
         Gate::Reports => reports::processed_and_listed(trial),
+        Gate::Adapters => adapters::alone_and_mixed(trial),
+        Gate::Release => adapters::release(trial),
         Gate::DraftAccuracy => drafts::within_bounds(trial),
         Gate::DraftCloseness => drafts::close(trial),
         Gate::DraftRunAhead => drafts::run_ahead(trial),

@@ -14,6 +14,12 @@ mod subject;
 
 pub use subject::Subject;
 
+use crate::gate::Gate;
+
+/// How the names of the subjects that are tried with adapters begin. They have each kind of product and of epilogue.
+const ADAPTED: [&str; 7] =
+    ["gated/", "siblings/", "residual/bf16", "split-edge/", "fp8-inputs/gated/", "fp8-inputs/siblings/", "model/dense"];
+
 pub fn all() -> Vec<Subject> {
     [
         products::subjects,
@@ -28,6 +34,10 @@ pub fn all() -> Vec<Subject> {
     ]
     .iter()
     .flat_map(|list| list())
+    .map(|subject| match ADAPTED.iter().any(|start| subject.name.starts_with(start)) {
+        true => subject.also(&[Gate::Adapters]),
+        false => subject,
+    })
     .collect()
 }
 

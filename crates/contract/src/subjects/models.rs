@@ -31,6 +31,7 @@ pub fn subjects() -> Vec<Subject> {
 fn model(name: &str, blocks: &'static [Block], formats: [Format; 3]) -> Subject {
     Subject::new(format!("model/{name}"), move |s| Ok(Target::build(s, blocks, formats)?.logits))
         .only(&[Gate::Closeness, Gate::Width, Gate::Batch, Gate::Repeat, Gate::RunAhead, Gate::NonFinite, Gate::Reload])
+        .also(&[Gate::Release])
         .stateful()
         .fusable()
 }

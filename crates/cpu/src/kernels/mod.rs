@@ -3,6 +3,7 @@
 //! Their unsafe code rests on three facts: `Step::check` has passed; the buffers of one kernel do not overlap; and in
 //! each parallel loop, whatever one task writes no other task touches.
 
+pub mod adapters;
 pub mod attend;
 mod branches;
 pub mod conv;
@@ -24,6 +25,7 @@ use std::sync::OnceLock;
 
 use verbatim_program::{Result, RowSet, Segment, SuppliedRows, Value};
 
+use self::adapters::PackedAdapter;
 use self::product::Job;
 use self::share::Link;
 use crate::faults::Fault;
@@ -55,6 +57,8 @@ pub struct Frame<'a> {
     pub positions: Vec<usize>,
     /// For each row, if the pass reads what the step before carried.
     pub carried: Vec<&'a [f32]>,
+    /// For each row, or empty if none has one.
+    pub adapters: Vec<Option<&'a PackedAdapter>>,
     /// For each pick, its row.
     pub picked_rows: Vec<usize>,
 }
@@ -68,6 +72,7 @@ impl Frame<'_> {
                 let job = |product| Job { product, rows: 0..self.count(*rows), sources: None };
                 product::run(self, products.iter().map(job));
             }
+            Kernel::Shrink { input, changes } => adapters::shrink(self, *input, changes),
             Kernel::Attend { attend, sight, spans, output } => attend::run(self, attend, *sight, *spans, *output),
             Kernel::Choose { choose, output } => sparse::choose::run(self, choose, *output),
             Kernel::AttendChosen { attend, output } => sparse::attend::run(self, attend, *output),

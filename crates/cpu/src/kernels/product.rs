@@ -5,6 +5,7 @@ use std::ops::Range;
 use verbatim_program::{FP8_BLOCK, FloatType, Format};
 
 use super::Frame;
+use super::adapters::expand;
 use super::math::{activate, map_columns};
 use super::quantise::{BlockKind, quantised_width};
 use super::tile::{Ahead, Tile, Tiling, unpack, unpacked_vectors, widen_fp8};
@@ -92,7 +93,7 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
     let corner = output.address(job.rows.start).wrapping_add(columns.start);
     // SAFETY: these columns of these rows are inside the output, and belong to this task.
     unsafe { Patch::new(frame, job, main, panels.clone(), corner, output.shape.stride()) }.multiply();
-    if bias.is_none() && activation.is_none() && times.is_none() && residual.is_none() {
+    if frame.adapters.is_empty() && bias.is_none() && activation.is_none() && times.is_none() && residual.is_none() {
         return;
     }
     let stride = Shape { rows: 1, width: columns.len() }.stride();
@@ -112,6 +113,8 @@ fn run_task(frame: &Frame, job: &Job, panels: Range<usize>) {
             if let Some(Partner { bias: Some(bias), .. }) = times {
                 add(frame, &bias[columns.clone()], partner);
             }
+            expand(frame, main.change.as_ref(), row, columns.clone(), sums);
+            expand(frame, times.as_ref().and_then(|times| times.factor.change.as_ref()), row, columns.clone(), partner);
             if let Some(Partner { clamp: Some(clamp), .. }) = times {
                 activate(frame.vectors, clamp.of_gate(), sums);
                 activate(frame.vectors, clamp.of_up(), partner);

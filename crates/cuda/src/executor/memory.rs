@@ -55,6 +55,13 @@ impl Allocations {
         })
     }
 
+    /// Frees the large ones, which leaves no page and no slot. The stream must be idle.
+    pub fn release(&mut self, stream: &Stream) -> Result<()> {
+        (self.pages, self.pools) = (Vec::new(), Pools { pages: Vec::new(), slots: 0 });
+        (self.scratch, self.slots) = (Memory::zeroed(stream, 0)?, Memory::zeroed(stream, 0)?);
+        Ok(())
+    }
+
     /// `scratch` is the layout of the pass that names the location.
     pub fn address(&self, location: Location, weights: &Memory, scratch: &ScratchLayout) -> u64 {
         let (memory, start) = match location.region {

@@ -14,8 +14,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use verbatim_program::{
-    Arithmetic, Error, Exchange, Executor, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT, StateUnit, Step,
-    StepOutput, SuppliedRows, TakesRows, Transfer,
+    Adapter, AdapterId, AdapterTable, Arithmetic, Error, Exchange, Executor, Limits, Pools, Program, Progress, Release,
+    Result, STEPS_IN_FLIGHT, StateUnit, Step, StepOutput, SuppliedRows, TakesRows, Transfer,
 };
 
 pub(crate) use self::link::Carrier;
@@ -45,6 +45,12 @@ struct Recording {
     graph: Option<Graph>,
 }
 
+/// Where the weights are while an executor has given up its other memory.
+enum Released {
+    OnDevice,
+    OnHost(Vec<u8>),
+}
+
 pub struct CudaExecutor {
     library: Arc<Library>,
     passes: Passes,
@@ -59,8 +65,12 @@ pub struct CudaExecutor {
     /// The pass of the newest step, and the number of its picks.
     last_pass: Pass,
     last_picks: usize,
+    arithmetic: Arithmetic,
     weights: Memory,
+    adapters: AdapterTable<Memory>,
     memory: Allocations,
+    /// From a release until the memory is reclaimed.
+    released: Option<Released>,
 }
 
 impl CudaExecutor {
@@ -83,11 +93,7 @@ impl CudaExecutor {
         let link = link.map(|(exchange, carrier)| Link::open(gpu, &passes, exchange, carrier)).transpose()?;
         // Before the weights are read, so that too little memory is found at once.
         let memory = Allocations::new(&stream, &passes, pools)?;
-        let (weights, compiled) = rayon::join(
-            || gpu.bind().and_then(|()| upload_weights(gpu, &stream, &passes.weights, progress)),
-            || library.prepare(&passes.kernels()),
-        );
-        let weights = compiled.and(weights)?;
+        let weights = upload_and_compile(library, &stream, &passes, progress)?;
         let idle = (0..STEPS_IN_FLIGHT)
             .map(|_| Mailbox::new(gpu, limits.picks, passes.step_bytes()))
             .collect::<Result<_>>()?;
@@ -102,8 +108,11 @@ impl CudaExecutor {
             in_flight: VecDeque::new(),
             last_pass: Pass::Target,
             last_picks: 0,
+            arithmetic,
             weights,
+            adapters: AdapterTable::default(),
             memory,
+            released: None,
         })
     }
 
@@ -132,7 +141,12 @@ impl CudaExecutor {
     /// Checks and encodes a step, puts it in flight, and starts its transfers and the copy of its words.
     fn begin_step(&mut self, pass: Pass, step: &Step, ahead: usize) -> Result<StepShape> {
         let plan = self.passes.plan(pass)?;
+        if self.released.is_some() {
+            return Err(Error::InvalidStep("the executor has released its memory".to_owned()));
+        }
         step.check(&plan.program, &self.passes.limits, &self.memory.pools, self.last_picks)?;
+        let adapters = self.adapters.used_by(step)?;
+        self.encoder.adapters = adapters.into_iter().map(|(id, memory)| (id, memory.address(0, 0))).collect();
         self.library.gpu.bind()?;
         let Some(mut mailbox) = self.idle.pop() else {
             return Err(Error::InvalidStep(format!("more than {STEPS_IN_FLIGHT} steps in flight")));
@@ -244,6 +258,15 @@ impl CudaExecutor {
     }
 }
 
+fn upload_and_compile(library: &Library, stream: &Stream, passes: &Passes, progress: Progress) -> Result<Memory> {
+    let gpu = &library.gpu;
+    let (weights, compiled) = rayon::join(
+        || gpu.bind().and_then(|()| upload_weights(gpu, stream, &passes.weights, progress)),
+        || library.prepare(&passes.kernels()),
+    );
+    compiled.and(weights)
+}
+
 fn launch_all(stream: &Stream, link: Option<&Link>, calls: &[Action]) -> Result<()> {
     // SAFETY: each kernel's signature was written from its arguments' type, buffers were sized for the limits,
     // `Step::check` bounds every index in the step, and the executor frees no memory before its stream is idle.
@@ -319,6 +342,59 @@ impl Executor for CudaExecutor {
             }
             _ => Err(Error::InvalidStep(format!("{} bytes do not fit {unit:?}", saved.len()))),
         }
+    }
+
+    /// Recordings stay good, since a step carries its adapters' addresses.
+    fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
+        self.library.gpu.bind()?;
+        self.wait()?;
+        self.adapters.set(&self.passes.plan(Pass::Target)?.program, id, adapter, |adapter| {
+            let packed = self.passes.weights.adapters.pack(adapter)?;
+            let memory = Memory::zeroed(&self.stream, size_of_val(&packed[..]))?;
+            self.stream.write(&memory, 0, &packed).map(|()| memory)
+        })
+    }
+
+    fn release(&mut self, what: Release) -> Result<()> {
+        self.library.gpu.bind()?;
+        self.wait()?;
+        self.recordings.clear();
+        (self.encoder, self.adapters, self.last_picks) = Default::default();
+        let weights = self.released.get_or_insert(Released::OnDevice);
+        self.memory.release(&self.stream)?;
+        if what == Release::StateAndWeights && matches!(weights, Released::OnDevice) {
+            *weights = Released::OnHost(self.stream.read(&self.weights, 0, self.weights.bytes())?);
+            self.weights = Memory::zeroed(&self.stream, 0)?;
+        }
+        self.stream.wait()
+    }
+
+    fn replace_weights(&mut self, program: &Program, progress: Progress) -> Result<()> {
+        if self.released.is_none() || self.link.is_some() {
+            return Err(Error::Unsupported("new weights for a rank, or before a release".to_owned()));
+        }
+        let passes = Passes::new(program, self.arithmetic, &self.passes.limits, &self.library.spec)?;
+        let weights = upload_and_compile(&self.library, &self.stream, &passes, progress)?;
+        self.library.gpu.bind()?;
+        (self.passes, self.weights, self.released) = (passes, weights, Some(Released::OnDevice));
+        Ok(())
+    }
+
+    fn reclaim(&mut self, pools: &Pools) -> Result<()> {
+        self.library.gpu.bind()?;
+        if let Some(Released::OnHost(bytes)) = &self.released {
+            let weights = Memory::zeroed(&self.stream, bytes.len())?;
+            self.stream.write(&weights, 0, bytes)?;
+            (self.weights, self.released) = (weights, Some(Released::OnDevice));
+        }
+        if self.released.is_some() {
+            self.memory = Allocations::new(&self.stream, &self.passes, pools)?;
+            self.idle
+                .iter_mut()
+                .try_for_each(|mailbox| mailbox.enlarge(&self.library.gpu, self.memory.step.bytes()))?;
+        }
+        self.released = None;
+        Ok(())
     }
 
     fn runs_ahead(&self) -> bool {

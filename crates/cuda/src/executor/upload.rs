@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use verbatim_program::{Progress, Result};
 
-use crate::driver::{Gpu, Memory, Stream};
+use crate::driver::{Gpu, Memory, Pinned, Stream};
 use crate::kernel::records::Finish;
 use crate::layout::pack::{Pack, TILE, Workspace};
 use crate::layout::weights::WeightLayout;
@@ -30,11 +30,9 @@ pub fn upload_weights(gpu: &Arc<Gpu>, stream: &Stream, weights: &WeightLayout, p
             tiles: first..tiles.min(first + run_tiles),
         })
     });
+    let most_words = runs.clone().map(|run| run.words()).max().unwrap_or(0);
     runs.par_bridge().try_for_each_init(Uploader::default, |uploader, run| {
-        let stored_bytes = uploader.pack(&run)?;
-        uploader.copy(gpu, &run, &memory)?;
-        progress(stored_bytes);
-        Ok(())
+        uploader.upload(gpu, &run, &memory, most_words).map(progress)
     })?;
     Ok(memory)
 }
@@ -46,39 +44,44 @@ struct TileRun<'a> {
     tiles: Range<usize>,
 }
 
+impl TileRun<'_> {
+    /// Of its tiles and their finishes.
+    fn words(&self) -> usize {
+        self.tiles.len() * (self.pack.tile_bytes() + TILE * size_of::<Finish>()) / size_of::<u32>()
+    }
+}
+
 /// What one thread keeps from run to run.
 #[derive(Default)]
 struct Uploader {
     workspace: Workspace,
-    words: Vec<u32>,
-    finishes: Vec<Finish>,
+    /// The GPU fetches from this by itself. Other memory would first be copied again, by the driver.
+    words: Option<Pinned>,
     stream: Option<Stream>,
 }
 
 impl Uploader {
-    /// Fills `words` and `finishes`, and returns how many bytes of the checkpoint that took.
-    fn pack(&mut self, run: &TileRun) -> Result<usize> {
-        let tile_words = run.pack.tile_bytes() / size_of::<u32>();
-        self.words.clear();
-        self.words.resize(run.tiles.len() * tile_words, 0);
-        self.finishes.clear();
-        self.finishes.resize(run.tiles.len() * TILE, Finish::default());
-        let places = self.words.chunks_exact_mut(tile_words).zip(self.finishes.chunks_exact_mut(TILE));
-        let mut stored_bytes = 0;
-        for (tile, (words, finishes)) in run.tiles.clone().zip(places) {
-            stored_bytes += run.pack.write_tile(tile, &mut self.workspace, words, finishes)?;
-        }
-        Ok(stored_bytes)
-    }
-
-    fn copy(&mut self, gpu: &Arc<Gpu>, run: &TileRun, memory: &Memory) -> Result<()> {
+    /// Returns how many bytes of the checkpoint the run took.
+    fn upload(&mut self, gpu: &Arc<Gpu>, run: &TileRun, memory: &Memory, most_words: usize) -> Result<usize> {
         gpu.bind()?;
-        let stream = match &self.stream {
-            Some(stream) => stream,
-            None => self.stream.insert(Stream::new(gpu)?),
+        let (stream, pinned) = match (&mut self.stream, &mut self.words) {
+            (Some(stream), Some(pinned)) => (stream, pinned),
+            (stream, pinned) => (stream.insert(Stream::new(gpu)?), pinned.insert(Pinned::zeroed(gpu, most_words)?)),
         };
+        // SAFETY: every copy from it has been waited for.
+        let words = &mut unsafe { pinned.words() }[..run.words()];
+        words.fill(0);
+        let tile_words = run.pack.tile_bytes() / size_of::<u32>();
+        let (codes, finishes) = words.split_at_mut(run.tiles.len() * tile_words);
+        let finishes: &mut [Finish] = bytemuck::cast_slice_mut(finishes);
+        let places = codes.chunks_exact_mut(tile_words).zip(finishes.chunks_exact_mut(TILE));
+        let mut stored_bytes = 0;
+        for (tile, (codes, finishes)) in run.tiles.clone().zip(places) {
+            stored_bytes += run.pack.write_tile(tile, &mut self.workspace, codes, finishes)?;
+        }
         let first_finish = run.pack.finishes_offset() + run.tiles.start * TILE * size_of::<Finish>();
-        stream.write(memory, run.pack_offset + run.tiles.start * run.pack.tile_bytes(), &self.words)?;
-        stream.write(memory, run.pack_offset + first_finish, &self.finishes)
+        // SAFETY: the second copy waits for both.
+        unsafe { stream.start_write(memory, run.pack_offset + run.tiles.start * run.pack.tile_bytes(), codes) }?;
+        stream.write(memory, run.pack_offset + first_finish, finishes).map(|()| stored_bytes)
     }
 }

@@ -1,6 +1,9 @@
 //! The numbers that the host and the kernels share. Those that fix bits come from [`ARITHMETIC`].
 
-use verbatim_program::{Arithmetic, Multiplier, NormOrder, NormRule, PAGE_TOKENS, RunTotal, SplitRule};
+use verbatim_program::{
+    AdapterOrder, Arithmetic, MAX_ADAPTER_RANK, MAX_ADAPTERS, Multiplier, NormOrder, NormRule, PAGE_TOKENS, RunTotal,
+    SplitRule,
+};
 
 pub const ARITHMETIC: Arithmetic = Arithmetic::CUDA_1;
 
@@ -20,6 +23,12 @@ pub const NONE: u32 = u32::MAX;
 const SPLIT: SplitRule = ARITHMETIC.split.expect("the kernels split sums");
 /// The parts of a split product's sums.
 pub const SPLIT_PARTS: usize = SPLIT.parts;
+
+/// The parts of the sums of an adapter's first product.
+pub const SHRINK_PARTS: usize = match ARITHMETIC.adapters {
+    AdapterOrder::Continued { down_parts } => down_parts,
+    AdapterOrder::Added => panic!("the kernels go on from a product's own sums"),
+};
 
 /// The columns that a thread sums for a hyper-connection's gates, and the threads whose sums one tree adds.
 pub const GATE_RUN_COLUMNS: usize = 4;
@@ -50,6 +59,7 @@ const _: () = {
     assert!(ARITHMETIC.attention.span_keys.is_multiple_of(PAGE_TOKENS));
     assert!(ARITHMETIC.recurrence.chains == 4 && ARITHMETIC.sampler.neighbours == 4);
     assert!(ARITHMETIC.router_lanes == WARP && ARITHMETIC.indexer_lanes == 4);
+    assert!(MAX_ADAPTERS <= WARP);
 };
 
 /// The text of `constants.cuh`.
@@ -57,7 +67,7 @@ pub fn header() -> String {
     macro_rules! declare {
         ($($name:ident),*) => { [$(format!("constexpr u32 {} = {}u;\n", stringify!($name), $name)),*].concat() };
     }
-    let sizes = declare!(WARPGROUP, PAGE_TOKENS, PANEL_COLUMNS, PANEL_ROW_BYTES, NONE);
-    let orders = declare!(SPLIT_PARTS, CHUNK, SURVEYORS, DECIDERS);
+    let sizes = declare!(WARPGROUP, PAGE_TOKENS, PANEL_COLUMNS, PANEL_ROW_BYTES, MAX_ADAPTER_RANK, NONE);
+    let orders = declare!(SPLIT_PARTS, SHRINK_PARTS, CHUNK, SURVEYORS, DECIDERS);
     sizes + &orders + &declare!(PICKED, NON_FINITE, NOTHING_ALLOWED)
 }

@@ -25,6 +25,7 @@ pub const ANGLES: KernelEntry<AnglesArguments> = entry("angles.cu", "angles");
 pub const EMBED: KernelEntry<EmbedArguments> = entry("embed.cu", "embed");
 pub const ROUND_INPUTS: KernelEntry<RoundInputsArguments> = entry("fp8.cu", "round_inputs");
 pub const PRODUCT: KernelEntry<ProductArguments> = entry("product.cu", "product");
+pub const SHRINK: KernelEntry<ShrinkArguments> = entry("shrink.cu", "shrink");
 pub const ATTENTION: KernelEntry<AttentionArguments> = entry("attention.cu", "attention");
 pub const MERGE: KernelEntry<MergeArguments> = entry("merge.cu", "merge");
 pub const SCORE: KernelEntry<ScoreArguments> = entry("indexer.cu", "score");
@@ -151,6 +152,20 @@ parameters! {
         upcoming_runs: usize,
         upcoming_stride: usize,
         upcoming_bytes: usize,
+        /// In a step with adapters: what `shrink` wrote, and the pack's members among the adapters' changes.
+        shrunk: Option<Pointer<u8>>,
+        first_change: usize,
+        members: usize,
+    }
+
+    ShrinkArguments as SHRINK_PARAMETERS {
+        picked: RowSet,
+        /// That many `panels` of bf16, of `panel_rows` rows.
+        input: Pointer<u8>,
+        panels: usize,
+        panel_rows: usize,
+        shrunk: Pointer<u8> as Written,
+        first_change: usize,
     }
 
     AttentionArguments as ATTENTION_PARAMETERS {

@@ -12,12 +12,14 @@ macro_rules! embedded {
 /// Each file's name and text.
 pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     let written = embedded![
+        "adapter.cuh",
         "angles.cu",
         "attention.cu",
         "ceilings.cu",
         "common.cuh",
         "embed.cu",
         "epilogue.cuh",
+        "expand.cuh",
         "floats.cuh",
         "fp8.cu",
         "fp8.cuh",
@@ -40,6 +42,7 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "select.cu",
         "share.cu",
         "share.cuh",
+        "shrink.cu",
         "spans.cuh",
         "table.cuh",
         "tensor.cuh",

@@ -51,8 +51,33 @@ records! {
         outcomes: u64,
         /// The floats that the host supplies: for each n-gram node in turn, all its rows, padded to whole octets.
         supplied: List,
+        /// The address of each adapter that the step uses, as two words.
+        adapters: List,
+        /// For all rows and then for the picked ones: a byte for each, which is the index of its adapter or else 255,
+        /// padded to whole octets; and the [`AdapterBatch`]es.
+        row_adapters: [List; 2],
+        adapter_batches: [List; 2],
+        /// The one word that kernels write. See `announce_input` in `kernels/adapter.cuh`.
+        announced: u64,
         /// For each kind of attention, its [`Piece`]s and then its [`Merge`]s.
         attention: [List; 2 * MOST_ATTENTION_KINDS],
+    }
+
+    /// Some rows that have one adapter. The places that are left hold [`NONE`](super::constants::NONE).
+    AdapterBatch as AdapterBatch {
+        adapter: u32,
+        rows: [u32; 8],
+    }
+
+    /// An adapter's change to one member of a pack.
+    ChangeRecord as Change {
+        /// Where its two matrices lie in the adapter's memory, in units of 16 bytes.
+        down: u32,
+        up: u32,
+        /// Its rank in sixteens, or 0 if there is no change.
+        steps: u32,
+        /// The member's first tile of outputs.
+        first_tile: u32,
     }
 
     RowRecord as Row {

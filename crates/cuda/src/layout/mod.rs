@@ -3,6 +3,7 @@
 //! There are three kinds of memory: [`weights`], which never change; [`scratch`], which holds values during one step;
 //! and [`state`], which holds each stream's pages and slot between steps.
 
+pub mod adapters;
 mod grouped;
 pub mod pack;
 pub mod scratch;

@@ -1,5 +1,6 @@
 //! Where each pack and each constant lies in the one allocation of weights.
 
+use super::adapters::AdapterLayout;
 use super::pack::Pack;
 use crate::kernel::argument::{Pointer, Region};
 use crate::kernel::records::Finish;
@@ -12,6 +13,8 @@ pub struct WeightLayout {
     pub packs: Vec<(usize, Pack)>,
     pub constants: Vec<(usize, Vec<f32>)>,
     pub bytes: usize,
+    /// Each adapter has an allocation of its own.
+    pub adapters: AdapterLayout,
 }
 
 /// The two arrays of a pack, as a kernel takes them.

@@ -4,6 +4,7 @@ use verbatim_program::{Activation, Format, GatedPair, Linear, Result, Value};
 
 use super::Lowering;
 use crate::layout::pack::{Member, Pack, TILE};
+use crate::stage::product::shrink::Shrink;
 use crate::stage::product::{Epilogue, Product, ProductInput};
 
 /// What products must have in common to be packed as one matrix.
@@ -21,7 +22,8 @@ impl<'a> Lowering<'a, '_> {
         self.lowered_products.extend(waiting.iter().map(|linear| linear.node));
         let (takes_fp8, takes_bf16): (Vec<Linear>, Vec<Linear>) =
             waiting.iter().partition(|linear| self.class(linear).fp8_inputs);
-        let panels = if takes_bf16.is_empty() { None } else { Some(self.in_panels(input)?.into()) };
+        let needs_bf16 = !takes_bf16.is_empty() || self.program.takes_adapters();
+        let panels = if needs_bf16 { Some(self.in_panels(input)?.into()) } else { None };
         let rounded = if takes_fp8.is_empty() { None } else { Some(self.in_fp8(input, &takes_fp8)?.into()) };
         let input_for = |class: PackClass| -> ProductInput {
             let form = if class.fp8_inputs { rounded } else { panels };
@@ -62,9 +64,8 @@ impl<'a> Lowering<'a, '_> {
             interleaved: true,
             fp8_inputs: input.scales.is_some(),
         };
-        let rows = self.program.node(pair.gate.input).rows;
         let epilogue = Epilogue::Activated(activation, None, self.output_panels(pair.output));
-        self.stages.push(Product::new(self.memory.weights, pack, rows, input, epilogue));
+        self.push_product(pair.gate.input, pack, input, epilogue);
     }
 
     /// One launch writes the outputs of all of `linears` side by side, each from the start of a tile.
@@ -79,7 +80,15 @@ impl<'a> Lowering<'a, '_> {
             self.stored.floats.insert(linear.node, output.skip_columns(first_column));
             first_column += linear.weight.rows().next_multiple_of(TILE);
         }
-        self.stages.push(Product::new(self.memory.weights, pack, rows, input, Epilogue::Sums(output)));
+        self.push_product(linears[0].input, pack, input, Epilogue::Sums(output));
+    }
+
+    /// `input` holds the rows of `value`.
+    fn push_product(&mut self, value: Value, pack: Pack, input: ProductInput, epilogue: Epilogue) {
+        let rows = self.program.node(value).rows;
+        let shrink =
+            self.program.takes_adapters().then(|| Shrink::new(&mut self.memory, &pack, rows, self.panels[&value]));
+        self.stages.push(Product::new(self.memory.weights, pack, rows, input, epilogue).with_shrink(shrink));
     }
 }
 

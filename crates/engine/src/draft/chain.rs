@@ -103,7 +103,7 @@ impl<'a> Chain<'a> {
     pub fn guessing_pick(&self, with_rivals: bool) -> Pick {
         let is_sampled = self.stream.terms.sampler.temperature > 0.0;
         let top_logprobs = if is_sampled && with_rivals { RIVALS } else { 0 };
-        Pick { top_logprobs, ..self.stream.pick_after(&self.drafts, None) }
+        Pick { top_logprobs, ..self.stream.pick_after(&self.drafts, 0, None) }
     }
 
     /// Adds the tokens that the stream's constraint forces.

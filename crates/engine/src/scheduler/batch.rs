@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use verbatim_program::Segment;
 
+use crate::adapters::LoadedAdapter;
 use crate::draft::Proposal;
 use crate::stream::{Stream, StreamId};
 
@@ -57,7 +58,7 @@ impl Batch {
             stream.steps_in_flight += 1;
             stream.last_pick = Some(self.picks - 1);
         }
-        self.segments.push(segment);
+        self.segments.push(Segment { adapter: stream.terms.adapter.as_ref().map(LoadedAdapter::id), ..segment });
         self.notes.push(SegmentNote { stream: stream.id, purpose });
     }
 }

@@ -17,7 +17,7 @@ struct Growth {
 
 impl Scheduler {
     /// Waits for the oldest step in flight, if there is one, and commits its picks.
-    pub(super) fn collect(&mut self) -> Result<()> {
+    pub fn collect(&mut self) -> Result<()> {
         let Some(step) = self.in_flight.pop_front() else { return Ok(()) };
         let output = self.target.executor.collect()?;
         self.observe_time(&step);

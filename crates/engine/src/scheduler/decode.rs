@@ -157,11 +157,11 @@ fn decode_segment(stream: &mut Stream, drafts: &Proposal, masks: Vec<Mask>) -> S
     let mut masks = masks.into_iter();
     for (index, &draft) in drafts.known.iter().enumerate() {
         tokens.push(Token::Known(draft));
-        picks.push(stream.pick_after(&drafts.known[..=index], masks.next().flatten()));
+        picks.push(stream.pick_after(&drafts.known[..=index], 0, masks.next().flatten()));
     }
-    for pick in drafts.unseen.clone() {
+    for (index, pick) in drafts.unseen.clone().enumerate() {
         tokens.push(Token::Picked(pick));
-        picks.push(stream.pick_after(&[], None));
+        picks.push(stream.pick_after(&drafts.known, index + 1, None));
     }
     stream.state.advance(tokens, drafts.len(), picks)
 }

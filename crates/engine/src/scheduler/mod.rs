@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use verbatim_program::{Backend, Error, Progress, Result};
+use verbatim_program::{Adapter, AdapterId, Backend, Error, Executor, Progress, Result};
 
 use crate::clock::Clock;
 use crate::disk::Disk;
@@ -29,6 +29,7 @@ use crate::draft::{Drafter, Drafting, Network, SmallModel};
 use crate::event::Event;
 use crate::model::Model;
 use crate::options::{Options, Programs, RowCheck, StartError};
+use crate::plan::MemoryPlan;
 use crate::status::{Facts, Statistics};
 use crate::store::ScoreCache;
 use crate::stream::{RequestId, Stream, StreamId, SubmissionId};
@@ -78,8 +79,21 @@ impl Scheduler {
         progress: Progress,
         clock: Clock,
     ) -> std::result::Result<(Self, Facts), StartError> {
-        let mut plan = crate::plan::plan(backend, programs, options)?;
-        let mut target = Model::load(backend, programs.target, &plan.models[0], progress)?;
+        let plan = crate::plan::plan(backend, programs, options)?;
+        let target = Model::load(backend, programs.target, &plan.models[0], progress)?;
+        Self::around(target, plan, backend, programs, options, progress, clock)
+    }
+
+    /// The rest of [`load`](Self::load), once the target's weights are there.
+    pub fn around(
+        mut target: Model,
+        mut plan: MemoryPlan,
+        backend: &dyn Backend,
+        programs: Programs,
+        options: &Options,
+        progress: Progress,
+        clock: Clock,
+    ) -> std::result::Result<(Self, Facts), StartError> {
         let row_check = match &options.row_check {
             Some(remembered) => remembered.clone(),
             None => crate::row_check::run(&mut target, options.doubling_rows)?,
@@ -215,7 +229,7 @@ impl Scheduler {
         let mut statistics = Statistics {
             running: self.running.len(),
             waiting: self.queue.len(),
-            evictions: self.target.store.evictions(),
+            evictions: self.counters.evictions + self.target.store.evictions(),
             ..self.counters
         };
         for model in [&self.target].into_iter().chain(self.drafting.model()) {
@@ -225,6 +239,20 @@ impl Scheduler {
             statistics.cached_bytes += usage.cached;
         }
         statistics
+    }
+
+    /// Takes up the counters of the scheduler before it.
+    pub fn count_on_from(&mut self, before: Statistics) {
+        self.counters = Statistics { pool_bytes: 0, running_bytes: 0, cached_bytes: 0, ..before };
+    }
+
+    /// Drops all else. The scheduler must be idle.
+    pub fn into_executor(self) -> Box<dyn Executor> {
+        self.target.executor
+    }
+
+    pub fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
+        self.target.executor.set_adapter(id, adapter)
     }
 
     /// Empties the target's prompt cache, and the cache of scores.

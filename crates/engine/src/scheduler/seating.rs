@@ -222,6 +222,13 @@ impl Scheduler {
         }
     }
 
+    /// Ends every choice that runs or waits.
+    pub fn end_all(&mut self, reason: &Finish) {
+        while let Some(&request) = self.requests.keys().next() {
+            self.end_choices(request, 0..usize::MAX, reason);
+        }
+    }
+
     /// The one way out, for a running or waiting choice that finishes, is stopped or fails.
     pub(super) fn end(&mut self, id: StreamId, reason: Finish) {
         let has_failed = matches!(reason, Finish::Failed(_));

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use verbatim_program::{
-    DraftStyle, Error, Executor, Limits, NoPick, Outcome, PAGE_TOKENS, PageId, Pick, Picked, Pools, Program, Result,
+    DraftStyle, Error, Executor, Limits, NoPick, Outcome, PAGE_TOKENS, PageId, Pick, Pools, Program, Result,
     STEPS_IN_FLIGHT, Segment, SlotId, StateUnit, Step, StepOutput, Token, Transfer,
 };
 
@@ -141,9 +141,8 @@ impl Player {
         let open = |&token: &u32| allows(&pick.allowed, token) && biased(-1.0).all(|banned| banned != token);
         let Some(token) = ranked.find(open) else { return Ok(Err(NoPick::NothingAllowed)) };
         let logprob = |token| logprob(digest, (token + vocabulary - favourite % vocabulary) % vocabulary);
-        let top = (0..vocabulary).take(pick.top_logprobs).map(|rank| (favourite + rank) % vocabulary);
-        let top = top.map(|token| (token, logprob(token))).collect();
-        Ok(Ok(Picked { token, logprob: logprob(token), top, scored: pick.score.map(logprob) }))
+        let likeliest = (0..vocabulary).take(pick.top_logprobs).map(|rank| (favourite + rank) % vocabulary);
+        Ok(Ok(pick.report(token, || likeliest.collect(), logprob)))
     }
 
     /// A chain's row goes on from what was carried for its token, which must be what the stream's pages hold.

@@ -178,7 +178,7 @@ fn an_adapter_beside_the_weights_is_refused() {
     for file in ["adapter_config.json", "adapter_model.safetensors"] {
         let folder = edited("llama", json!({}));
         fs::write(folder.path().join(file), "{}").unwrap();
-        assert_refused(folder.path(), &format!("{file}: adapters are not supported"));
+        assert_refused(folder.path(), &format!("{file}: an adapter needs a folder of its own"));
     }
 }
 

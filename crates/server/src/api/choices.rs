@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use verbatim_core::{Finish, Reply, Settings, Shown, Update};
+use verbatim_core::{Choice, Reply, Settings, Shown, Update};
 use verbatim_engine::Scored;
 
 use super::read::settings::top_logprobs;
@@ -49,6 +49,10 @@ impl<S: Shape> Choices<S> {
     /// Adds to `settings` what it takes to score the prompt, if that is asked for.
     pub(super) fn read(body: &mut Fields, mut header: Header, shape: S, settings: &mut Settings) -> Result<Box<Self>> {
         header.top_logprobs = settings.top_logprobs;
+        settings.logprob_tokens = body.or_default("logprob_token_ids")?;
+        if !settings.logprob_tokens.is_empty() {
+            (header.logprobs, header.top_logprobs) = (true, settings.logprob_tokens.len());
+        }
         let prompt_logprobs = top_logprobs(body, "prompt_logprobs")?;
         settings.score_prompt |= prompt_logprobs.is_some();
         settings.top_logprobs = settings.top_logprobs.max(prompt_logprobs.unwrap_or(0));
@@ -65,13 +69,9 @@ impl<S: Shape> Choices<S> {
         Envelope { id, object, created: *created, model, choices }
     }
 
-    /// The fields of a choice that are the same in both.
-    fn common(&self, index: usize, tokens: &[Scored], finish: Option<Finish>) -> impl Serialize {
-        let reason = finish.map(|finish| match finish {
-            Finish::Complete => "stop",
-            Finish::Calls => "tool_calls",
-            Finish::Limit | Finish::ContextFull => "length",
-        });
+    /// The fields of a choice that are the same in both. It is given itself once it has `finished`.
+    fn common(&self, index: usize, tokens: &[Scored], finished: Option<&Choice>) -> impl Serialize {
+        let reason = finished.and_then(Choice::finish_reason);
         let ids = self.header.token_ids.then(|| Field("token_ids", ids(tokens)));
         let drafted = self.drafted.then(|| Field("drafted", List(tokens.iter().map(|scored| scored.drafted))));
         merge(merge(Field("index", index), Field("finish_reason", reason)), merge(ids, drafted))
@@ -103,7 +103,7 @@ impl<S: Shape> Wire for Choices<S> {
         let choices = reply.choices.iter().enumerate().map(|(index, choice)| {
             let own = self.shape.whole(&self.header, reply, index);
             let prompt = self.prompt_fields(reply, index, S::PROMPT_IN_CHOICES);
-            merge(own, merge(self.common(index, &choice.tokens, choice.finish), prompt))
+            merge(own, merge(self.common(index, &choice.tokens, Some(choice)), prompt))
         });
         let prompt = self.prompt_fields(reply, 0, !S::PROMPT_IN_CHOICES);
         to_bytes(&merge(self.envelope(S::OBJECT, List(choices)), merge(prompt, self.ending(reply))))
@@ -117,8 +117,7 @@ impl<S: Shape> Wire for Choices<S> {
         let (index, choice) = (update.choice, &reply.choices[update.choice]);
         let is_first = !std::mem::replace(&mut self.begun[index], true);
         let own = self.shape.chunk(&self.header, reply, &update, is_first);
-        let common =
-            self.common(index, &choice.tokens[update.tokens.clone()], choice.finish.filter(|_| update.finished));
+        let common = self.common(index, &choice.tokens[update.tokens.clone()], update.finished.then_some(choice));
         let choice = merge(own, merge(common, self.prompt_fields(reply, index, is_first && S::PROMPT_IN_CHOICES)));
         let prompt = self.prompt_fields(reply, index, is_first && !S::PROMPT_IN_CHOICES);
         let chunk = merge(self.envelope(S::CHUNK_OBJECT, [choice]), prompt);

@@ -11,7 +11,7 @@ use verbatim_engine::Scored;
 use super::choices::{Choices, Shape};
 use super::read::formats::Formats;
 use super::read::{Node, settings};
-use super::write::{Field, List, merge};
+use super::write::{Field, List, finite, merge};
 use super::{Fields, Header, Understood};
 use crate::Result;
 
@@ -95,7 +95,7 @@ fn columns<'a>(header: &'a Header, rows: impl Iterator<Item = Row<'a>> + Clone) 
 fn top(header: &Header, scored: &Scored) -> Map<String, Value> {
     let mut top = Map::new();
     for &(token, logprob) in scored.top.iter().take(header.top_logprobs).chain([&(scored.token, scored.logprob)]) {
-        top.entry(header.token_name(token)).or_insert(logprob.into());
+        top.entry(header.token_name(token)).or_insert(finite(logprob).into());
     }
     top
 }

@@ -13,10 +13,12 @@ mod write;
 use serde_json::json;
 use verbatim_core::{Job, Profile, Reply, Scope, Sent, Shown, Update};
 
-pub(crate) use self::errors::{anthropic_error, openai_error};
+use self::errors::anthropic_error;
+pub use self::errors::error_body;
+pub(crate) use self::errors::openai_error;
 use self::read::Fields;
 pub use self::read::Notes;
-pub(crate) use self::read::Spellings;
+pub use self::read::Spellings;
 pub use self::write::Events;
 use self::write::Header;
 pub(crate) use self::write::to_bytes;
@@ -69,9 +71,11 @@ impl Route<Understood> {
                 (salt, extra) => salt.or(extra),
             };
             let is_streamed = body.or_default("stream")?;
-            let Understood { mut job, shown, wire } = (self.read)(profile, body)?;
+            let adapter = profile.adapter_named(body.take::<String>("model")?.as_deref())?;
+            let Understood { mut job, shown, wire } = (self.read)(adapter.map_or(profile, AsRef::as_ref), body)?;
             if let Ok(job) = &mut job {
                 job.shown = shown;
+                job.adapter = adapter.map(|adapter| adapter.name.clone());
                 job.scope = Scope::new(key, salt.as_deref());
                 if job.settings.receipt {
                     job.sent = Some(Sent::new(self.path, body.json().as_bytes())?);

@@ -82,6 +82,11 @@ pub(super) fn merge<A: Serialize, B: Serialize>(first: A, second: B) -> Merged<A
     Merged { first, second }
 }
 
+/// JSON has no minus infinity, which is the processed logprob of a token that cannot be drawn. vLLM writes this for it.
+pub(super) fn finite(logprob: f32) -> f64 {
+    if logprob == f32::NEG_INFINITY { -9999.0 } else { logprob.into() }
+}
+
 pub(super) fn ids(tokens: &[Scored]) -> impl Serialize {
     List(tokens.iter().map(|scored| scored.token))
 }
@@ -90,7 +95,7 @@ pub(super) fn ids(tokens: &[Scored]) -> impl Serialize {
 pub(super) struct Header {
     pub(super) id: String,
     pub(super) created: u64,
-    /// The served one, whichever was asked for.
+    /// The served id or the adapter's name, whichever was asked for.
     pub(super) model: String,
     pub(super) logprobs: bool,
     /// How many of the likeliest tokens go with each logprob. The reply may hold more, for `prompt_logprobs`.
@@ -135,8 +140,6 @@ struct OwnFields<'a> {
 
 impl Header {
     pub(super) fn read(profile: &Profile, body: &mut Fields, id_prefix: &str, logprobs: bool) -> Result<Self> {
-        // Any name is answered, since agents send their side requests under other names.
-        body.take::<String>("model")?;
         let stream_options = body.object("stream_options")?;
         Ok(Self {
             id: format!("{id_prefix}{:014x}{:014x}", fresh_seed(), fresh_seed()),
@@ -157,7 +160,7 @@ impl Header {
     }
 
     fn logprob(&self, token: u32, logprob: f32) -> Logprob<'_> {
-        Logprob { token: self.token_name(token), logprob: logprob.into(), bytes: self.chat.token_bytes(token) }
+        Logprob { token: self.token_name(token), logprob: finite(logprob), bytes: self.chat.token_bytes(token) }
     }
 
     /// As the chat API has them, if they were asked for.
@@ -176,6 +179,8 @@ impl Header {
             let likeliest = &scored.top[..top.min(scored.top.len())];
             let entry = |&(token, logprob): &(u32, f32)| {
                 let rank = likeliest.iter().position(|&(other, _)| other == token).map(|place| place + 1);
+                // TRL sorts by rank, so a token beyond the likeliest gets the best rank that it could have.
+                let rank = rank.or((top > 0).then_some(top + 1));
                 (token.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": self.token_name(token)}))
             };
             [(scored.token, scored.logprob)].iter().chain(likeliest).map(entry).collect::<Value>()

@@ -56,12 +56,12 @@ impl Exchanges {
     pub(super) async fn answer(self: Arc<Self>, route: &'static Route<Vec<u8>>, body: Body) -> Result<Response> {
         let served = self.served.clone();
         let answer = move |body: &[u8], mut share: Share| {
-            let (bytes, notes) = route.answer(served.service.profile(), body)?;
+            let (bytes, notes) = route.answer(&served.service.profile(), body)?;
             served.note_ignored(&notes.ignored);
             share.resize(bytes.len());
             Ok(json(Bytes::from_owner(Held { bytes, _hold: share })))
         };
-        self.intake.take(body, answer).await
+        self.intake.read(self.intake.receive(body).await?, answer).await
     }
 
     /// If the client leaves, this future or the stream's body is dropped, and the generation with it.
@@ -71,15 +71,17 @@ impl Exchanges {
         key: Key,
         body: Body,
     ) -> Result<Response> {
-        let served = self.served.clone();
+        // The body comes first, so that a slow client cannot hold up new weights.
+        let received = self.intake.receive(body).await?;
+        let (served, admission) = (self.served.clone(), self.served.service.admit().await?);
         let submit = move |body: &[u8], mut share: Share| {
-            let (exchange, notes) = route.read(served.service.profile(), body, key.digest())?;
+            let (exchange, notes) = route.read(admission.profile(), body, key.digest())?;
             served.note_ignored(&notes.ignored);
             share.resize(notes.kept_bytes);
             let Exchange { job, wire, is_streamed } = exchange;
-            Ok((job.and_then(|job| served.service.submit(job)), wire, is_streamed, notes.spellings, share))
+            Ok((job.and_then(|job| admission.submit(job)), wire, is_streamed, notes.spellings, share))
         };
-        let (pending, mut wire, is_streamed, spellings, share) = self.intake.take(body, submit).await?;
+        let (pending, mut wire, is_streamed, spellings, share) = self.intake.read(received, submit).await?;
         let started = async { pending?.start().await };
         let mut observed = match started.await.map_err(|error| spellings.respell(error)) {
             Ok(generation) => Observed { generation, served: self.served.clone(), route: route.path },

@@ -74,14 +74,17 @@ impl Intake {
         Ok(Self { lanes, total_bytes })
     }
 
-    /// Receives a body, and gives it to `read` on a thread that may block. `read` shrinks the share to what it keeps.
-    pub(super) async fn take<T: Send + 'static>(
+    pub(super) async fn receive(&self, body: Body) -> Result<(Vec<u8>, Share)> {
+        let received = timeout(BODY_TIME, self.gather(body)).await;
+        received.map_err(|_| Error::rejected(408, "the body took too long to arrive"))?
+    }
+
+    /// Gives a body to `read` on a thread that may block. `read` shrinks the share to what it keeps.
+    pub(super) async fn read<T: Send + 'static>(
         &self,
-        body: Body,
+        (bytes, share): (Vec<u8>, Share),
         read: impl FnOnce(&[u8], Share) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let received = timeout(BODY_TIME, self.receive(body)).await;
-        let (bytes, share) = received.map_err(|_| Error::rejected(408, "the body took too long to arrive"))??;
         let (sender, outcome) = oneshot::channel();
         self.lane(bytes.len())?.readers.spawn_fifo(move || {
             // The client may have left while its body waited.
@@ -98,7 +101,7 @@ impl Intake {
     }
 
     /// Bytes count as they arrive, so that a client cannot hold memory by announcing them.
-    async fn receive(&self, body: Body) -> Result<(Vec<u8>, Share)> {
+    async fn gather(&self, body: Body) -> Result<(Vec<u8>, Share)> {
         let mut kept = Some((Vec::new(), Share { bytes: 0, total_bytes: self.total_bytes.clone() }));
         let (mut chunks, mut length) = (body.into_data_stream(), 0);
         while let Some(chunk) = chunks.next().await.filter(|_| length <= MAX_DRAINED_BYTES) {

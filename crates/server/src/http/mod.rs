@@ -1,5 +1,6 @@
 //! The server's life: accepting connections within limits, and draining them at the end.
 
+mod admin;
 mod exchange;
 mod guard;
 mod intake;
@@ -26,6 +27,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use verbatim_core::{Service, Settings};
 
+pub use self::admin::{Admin, Control, Halt, WakeTags};
 use self::listener::{Connection, Listener};
 use crate::Error;
 use crate::served::Served;
@@ -55,6 +57,8 @@ pub struct Options {
     pub allowed_origins: Vec<String>,
     /// The least time between a stream's writes, after its first token. Fewer, larger events spare a slow client.
     pub stream_interval: Duration,
+    /// Turns on the routes that change the server.
+    pub admin: Option<Admin>,
 }
 
 impl Default for Options {
@@ -67,6 +71,7 @@ impl Default for Options {
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
             stream_interval: Duration::ZERO,
+            admin: None,
         }
     }
 }
@@ -82,6 +87,8 @@ pub fn serve(service: Service, options: Options) -> io::Result<()> {
         sampler.top_p,
         sampler.min_p,
     );
+    // It would keep the first adapters loaded.
+    drop(profile);
     let server = Server::start(service, &options)?;
     let (mut terminate, mut interrupt) = {
         let _entered = server.runtime.enter();
@@ -145,7 +152,7 @@ impl Server {
 
     fn drain_until(self, deadline: impl Future<Output = ()>) {
         let Self { runtime, service, stop_accepting, mut connections, .. } = self;
-        service.engine().drain();
+        service.drain();
         drop(stop_accepting);
         let has_closed = runtime.block_on(async {
             tokio::select! {

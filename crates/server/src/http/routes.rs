@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode, Version};
 use axum::middleware::{self, Next};
@@ -19,8 +19,8 @@ use verbatim_engine::Health;
 use super::exchange::{self, Exchanges};
 use super::guard::{Guard, Key, check_content_type};
 use super::intake::Intake;
-use super::{Options, page};
-use crate::api::{self, anthropic_error, openai_error, to_bytes};
+use super::{Options, admin, page};
+use crate::api::{self, error_body, to_bytes};
 use crate::served::Served;
 use crate::{Error, Result};
 
@@ -32,7 +32,7 @@ type Shared = State<Arc<Served>>;
 pub(super) fn router(served: Arc<Served>, options: &Options) -> io::Result<Router> {
     let intake = Intake::new(served.metrics.request_bytes.clone())?;
     let exchanges = Arc::new(Exchanges { served: served.clone(), intake, stream_interval: options.stream_interval });
-    let mut router = page::router();
+    let mut router = page::router().merge(admin::router(options.admin.clone(), exchanges.clone()));
     for route in &api::GENERATING {
         let exchanges = exchanges.clone();
         let generate = move |Extension(key): Extension<Key>, body: Body| exchanges.generate(route, key, body);
@@ -44,12 +44,16 @@ pub(super) fn router(served: Arc<Served>, options: &Options) -> io::Result<Route
     }
     let (guard, started) = (Arc::new(Guard::new(options)), Timestamp::now());
     let about = |describe: fn(&Profile, Timestamp) -> Value| {
-        get(async move |State(served): Shared| json(&describe(served.service.profile(), started)))
+        get(async move |State(served): Shared| json(&describe(&served.service.profile(), started)))
+    };
+    let named = async move |State(served): Shared, Path(name): Path<String>| -> Result<Response> {
+        let profile = served.service.profile();
+        Ok(json(&model(profile.adapter_named(Some(&name))?.unwrap_or(&profile), started)))
     };
     // A request passes these layers from the last to the first.
     router = router
         .route("/v1/models", about(models))
-        .route("/v1/models/{*name}", about(model))
+        .route("/v1/models/{*name}", get(named))
         .route("/tokenizer_info", about(|profile, _| profile.chat.named_tokens().clone().into()))
         .route(HEALTH, get(health))
         .route("/metrics", get(metrics))
@@ -62,7 +66,7 @@ pub(super) fn router(served: Arc<Served>, options: &Options) -> io::Result<Route
     Ok(router.layer(middleware::from_fn_with_state((served.clone(), guard), gate)).with_state(served))
 }
 
-fn json(value: &Value) -> Response {
+pub(super) fn json(value: &Value) -> Response {
     exchange::json(to_bytes(value))
 }
 
@@ -119,8 +123,7 @@ fn note_refusal(served: &Served, path: &str, error: &Error) {
 }
 
 fn write_error(response: &mut Response, path: &str, error: &Error) {
-    let body = if path.starts_with("/v1/messages") { anthropic_error(error) } else { openai_error(error) };
-    *response.body_mut() = body.to_string().into();
+    *response.body_mut() = error_body(path, error).to_string().into();
     let headers = response.headers_mut();
     headers.remove(axum::http::header::CONTENT_LENGTH);
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -148,9 +151,16 @@ fn model(profile: &Profile, started: Timestamp) -> Value {
     })
 }
 
+/// The served id comes first, and then the adapters.
 /// Codex reads `models`, and uses its own defaults for a model that is not there.
 fn models(profile: &Profile, started: Timestamp) -> Value {
-    json!({"object": "list", "data": [model(profile, started)], "has_more": false, "models": []})
+    let mut data = vec![model(profile, started)];
+    for adapter in profile.adapters.iter().flat_map(|adapters| adapters.values()) {
+        let mut entry = model(adapter, started);
+        entry["parent"] = profile.name.as_str().into();
+        data.push(entry);
+    }
+    json!({"object": "list", "data": data, "has_more": false, "models": []})
 }
 
 async fn health(State(served): Shared) -> Result<Response> {

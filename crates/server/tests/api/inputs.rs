@@ -136,7 +136,6 @@ fn a_field_that_has_no_meaning_where_it_stands_is_refused() {
         (CHAT, ask(json!({"system": "Be brief."})), "system"),
         (COMPLETIONS, json!({"prompt": "hi", "tools": [function("f", json!({}))]}), "tools"),
         (RESPONSES, json!({"input": "hi", "n": 2}), "n"),
-        (CHAT, ask(json!({"min_tokens": 9, "ignore_eos": true, "stop": "a"})), "min_tokens"),
         (CHAT, ask(json!({"tools": [{"function": two_schemas}]})), "tools[0].function.parameters"),
         ("/tokenize", ask(json!({"prompt": "hi"})), "messages"),
     ] {

@@ -121,7 +121,7 @@ fn sampling_comes_from_the_request_then_the_flags_then_the_checkpoint() {
     std::fs::write(folder.path().join("generation_config.json"), config.to_string()).unwrap();
     let model = Model::load(folder.path(), &verbatim_engine::Options::for_gpu(256), &Options::default());
     let flags = SamplingDefaults { temperature: Some(0.5), top_p: Some(0.5), ..SamplingDefaults::default() };
-    let profile = Profile { sampling: flags, ..Profile::clone(model.service.profile()) };
+    let profile = Profile { sampling: flags, ..Profile::clone(&model.service.profile()) };
     let service = Service::new(model.engine.clone(), profile).unwrap();
     let conversation = Conversation { messages: vec![Message::user("hi")], ..Conversation::default() };
     let settings = Settings { temperature: Some(2.0), receipt: true, ..Settings::default() };
@@ -197,7 +197,10 @@ fn a_bad_field_is_named() {
         ("logit_bias", json!({"word": 1}), "logit_bias"),
         ("stop_token_ids", json!([VOCABULARY]), "stop_token_ids"),
         ("stop", json!(vec!["a"; 257]), "stop"),
-        ("min_tokens", json!(5), "min_tokens"),
+        ("min_tokens", json!(-5), "min_tokens"),
+        ("allowed_token_ids", json!([VOCABULARY]), "allowed_token_ids"),
+        ("logprob_token_ids", json!(vec![1; 129]), "logprob_token_ids"),
+        ("bad_words", json!([" "]), "bad_words"),
         ("reasoning_effort", json!("some"), "reasoning_effort"),
         ("chat_template", json!("{{ 1 }}"), "chat_template"),
         ("chat_template_kwargs", json!({"messages": []}), "chat_template_kwargs"),

@@ -43,7 +43,7 @@ fn fields_that_would_falsify_the_reply_are_named() {
         ("ebnf", json!("root ::= \"a\"")),
         ("lora_path", json!("adapter")),
         ("prompt_embeds", json!("AAAA")),
-        ("logprobs_mode", json!("processed_logprobs")),
+        ("logprobs_mode", json!("processed_logits")),
         ("typical_p", json!(0.5)),
         ("no_repeat_ngram_size", json!(3)),
         ("banned_strings", json!(["a"])),
@@ -89,7 +89,8 @@ fn prompt_logprobs_are_those_of_an_echo_and_change_no_other_field() {
         };
         assert_eq!(list(scores).iter().map(as_echoed).collect::<Value>(), echoed);
         let ranks = scores[1].as_object().unwrap().values().filter_map(|entry| entry["rank"].as_u64());
-        assert_eq!(ranks.sum::<u64>(), (1..=top).sum::<u64>());
+        let ranked = if top == 0 { 0 } else { scores[1].as_object().unwrap().len() as u64 };
+        assert_eq!(ranks.sum::<u64>(), (1..=ranked).sum::<u64>());
         assert_eq!(model.events(CHAT, &request)[0]["prompt_logprobs"], *scores);
         let completion = model.ok(COMPLETIONS, &json!({"prompt": ids, "prompt_logprobs": top}))["choices"][0].take();
         assert_eq!([&completion["prompt_logprobs"], &completion["logprobs"]], [scores, &Value::Null]);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rayon::prelude::{IntoParallelIterator, ParallelIterator, ParallelSlice};
-use verbatim_program::{Matrix, Result, SplitRule};
+use verbatim_program::{AdapterOrder, Arithmetic, LowRank, Matrix, Result, SplitRule};
 
 use super::weights::Widened;
 use crate::grid::Grid;
@@ -39,6 +39,34 @@ impl Sums {
     }
 }
 
+/// An adapter's change to some rows of a product: `adapter.cu` and `adapter.cuh`.
+pub struct Change {
+    /// Each row's index, and its `down * x` in the first lane of a panel.
+    rows: Vec<(usize, Panel)>,
+    up: Matrix,
+}
+
+impl Change {
+    pub fn new(input: &Grid, rows: &[usize], LowRank { down, up }: LowRank, arithmetic: &Arithmetic) -> Result<Self> {
+        let AdapterOrder::Continued { down_parts } = arithmetic.adapters else {
+            unreachable!("every GPU's arithmetic continues its sums");
+        };
+        let how = Sums::new(TensorCore::Bf16, down_parts, arithmetic.split);
+        let shrunk = linear(&input.select_rows(rows), &down, None, how)?;
+        let panels = shrunk.rows().map(|row| panel::pack(TensorCore::Bf16, row, row.len()));
+        Ok(Self { rows: rows.iter().copied().zip(panels).collect(), up })
+    }
+
+    /// Takes the totals of these outputs on through the steps of `up`.
+    fn continue_sums(&self, outputs: Range<usize>, totals: &mut [[f32; LANES]]) -> Result<()> {
+        let up = panel::pack(TensorCore::Bf16, &self.up.decode(outputs)?, self.up.columns());
+        for (row, shrunk) in &self.rows {
+            panel::multiply_add(TensorCore::Bf16, &mut totals[*row..=*row], shrunk, &up);
+        }
+        Ok(())
+    }
+}
+
 pub fn embed(table: &Matrix, tokens: &[u32]) -> Result<Grid> {
     let mut output = Grid::zeros(tokens.len(), table.columns());
     for (row, &token) in tokens.iter().enumerate() {
@@ -55,6 +83,17 @@ pub fn panels(core: TensorCore, grid: &Grid) -> Vec<Panel> {
 
 /// `matrix * x + bias` for each row `x` of `input`.
 pub fn linear(input: &Grid, matrix: &Matrix, bias: Option<&[f32]>, how: Sums) -> Result<Grid> {
+    changed_linear(input, matrix, bias, how, &[])
+}
+
+/// The same with the `changes` of the rows' adapters.
+pub fn changed_linear(
+    input: &Grid,
+    matrix: &Matrix,
+    bias: Option<&[f32]>,
+    how: Sums,
+    changes: &[Change],
+) -> Result<Grid> {
     let rows = input.height();
     let (inputs, scales) = match how.core {
         TensorCore::Bf16 => (panels(how.core, input), vec![1.0; rows]),
@@ -72,10 +111,15 @@ pub fn linear(input: &Grid, matrix: &Matrix, bias: Option<&[f32]>, how: Sums) ->
         let weights = panel::pack(how.core, weights.values(), weights.width());
         // Adding to minus zero changes no bit.
         let mut totals = vec![[-0.0; LANES]; rows];
-        for ((totals, scales), inputs) in totals.chunks_mut(LANES).zip(scales.chunks(LANES)).zip(&inputs) {
-            for (part, columns) in how.ranges(weights.len()).enumerate() {
+        for (part, columns) in how.ranges(weights.len()).enumerate() {
+            for ((totals, scales), inputs) in totals.chunks_mut(LANES).zip(scales.chunks(LANES)).zip(&inputs) {
                 let mut sums = [[0.0; LANES]; LANES];
-                panel::multiply_add(how.core, &mut sums[..totals.len()], &inputs[columns.clone()], &weights[columns]);
+                panel::multiply_add(
+                    how.core,
+                    &mut sums[..totals.len()],
+                    &inputs[columns.clone()],
+                    &weights[columns.clone()],
+                );
                 let bias = bias.filter(|_| part == 0);
                 for ((totals, sums), scale) in totals.iter_mut().zip(sums).zip(scales) {
                     for (lane, output) in outputs.clone().enumerate() {
@@ -83,6 +127,9 @@ pub fn linear(input: &Grid, matrix: &Matrix, bias: Option<&[f32]>, how: Sums) ->
                             (sums[lane] * scale).mul_add(factors[lane], bias.map_or(0.0, |bias| bias[output]));
                     }
                 }
+            }
+            if part == 0 {
+                changes.iter().try_for_each(|change| change.continue_sums(outputs.clone(), &mut totals))?;
             }
         }
         Ok(totals)

@@ -19,6 +19,11 @@ fn streams_and_their_state_keep_the_contract() {
 }
 
 #[test]
+fn adapters_keep_the_contract() {
+    check(&h100_with_fp8(), "gated/q4g64+q4g64/adapters,siblings/fp8+bf16+fp8/adapters");
+}
+
+#[test]
 fn sparse_attention_and_n_grams_keep_the_contract() {
     let gates = ["accuracy", "batch", "rollback", "transfer", "non-finite"];
     let subjects = ["indexer", "attend-chosen/pairs/1x2x80/3x16", "n-gram/bf16/3x16", "recur/channels/1x24x2x8"];

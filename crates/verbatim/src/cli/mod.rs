@@ -1,5 +1,6 @@
 //! The command line. Results go to standard output; logs and progress to standard error.
 
+mod batch;
 mod bench;
 mod check;
 mod compare;
@@ -12,10 +13,12 @@ mod run;
 mod serve;
 mod signals;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use tracing::Level;
 use tracing::level_filters::LevelFilter;
 
 use self::signals::ExitOnSignal;
@@ -39,6 +42,8 @@ enum Command {
     Serve(serve::Command),
     /// Stream one reply, or chat in the terminal
     Run(run::Command),
+    /// Answer a file of requests, and go on where an earlier run stopped
+    Batch(batch::Command),
     /// Download a model and verify its files
     Pull(files::Pull),
     /// Describe a model and the memory that it needs, without loading its weights
@@ -61,28 +66,35 @@ enum Command {
 
 /// Exits with 0 on success, 1 on failure, 2 on wrong usage, and 3 for a receipt that cannot be checked here.
 pub fn main() -> ExitCode {
+    status_of(std::env::args_os()).into()
+}
+
+/// As [`main`], for a process whose own arguments are not the command's. The first of `arguments` is the command's name.
+pub fn status_of(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     verbatim_host::spare_address_space();
-    let command = Command::parse();
-    let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level);
-    if matches!(command, Command::Serve(_)) {
-        log.init()
-    } else {
-        log.without_time().init()
-    }
+    let command = Command::parse_from(arguments);
+    start_log(Level::INFO, matches!(command, Command::Serve(_)));
     match command.run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) if error.is::<replay::Uncheckable>() => {
             eprintln!("{error}");
-            ExitCode::from(3)
+            3
         }
         Err(error) => {
             if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
                 eprintln!("error: {error:#}");
             }
-            ExitCode::FAILURE
+            1
         }
     }
+}
+
+/// Logs to standard error, at the level that `VERBATIM_LOG` names or else at `usual`. Only the first call counts.
+pub(crate) fn start_log(usual: Level, shows_time: bool) {
+    let level = std::env::var("VERBATIM_LOG").ok().and_then(|level| level.parse().ok());
+    let level = level.unwrap_or(LevelFilter::from_level(usual));
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).with_max_level(level);
+    drop(if shows_time { log.try_init() } else { log.without_time().try_init() });
 }
 
 impl Command {
@@ -91,6 +103,7 @@ impl Command {
         match self {
             Self::Serve(command) => command.run(exit_on_signal),
             Self::Run(command) => command.run(),
+            Self::Batch(command) => command.run(),
             Self::Pull(command) => command.run(),
             Self::Info(command) => command.run(),
             Self::Quantize(command) => command.run(exit_on_signal),

@@ -21,6 +21,9 @@ pub struct Command {
     /// Where the weights are, if not where the receipts say
     #[arg(long)]
     model: Option<String>,
+    /// Where the adapter is, if not where it was last loaded from, or with --rerun, the one to try
+    #[arg(long, value_name = "DIR")]
+    lora: Option<PathBuf>,
     /// The chat template that the server was given, or with --rerun, the one to try
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -62,23 +65,27 @@ impl Command {
         let started = Instant::now();
         let entries: Vec<_> = self.paths.iter().flat_map(|path| replay::read(path)).collect();
         let bar = progress::items("replaying", entries.iter().map(Entry::choices).sum());
-        let Self { model, chat_template, rerun, json, quiet, device, .. } = self;
+        let Self { model, lora, chat_template, rerun, json, quiet, device, .. } = self;
 
         // Findings come a model at a time, and are printed in the order of the input.
         let (mut early, mut printed, mut tally) = (BTreeMap::new(), 0, Tally::default());
-        replay::run(entries, &replay::Options { model, chat_template, device, rerun }, &mut |index, findings| {
-            bar.inc(findings.len() as u64);
-            early.insert(index, findings);
-            while let Some(findings) = early.remove(&printed) {
-                printed += 1;
-                for finding in findings {
-                    tally.add(&finding);
-                    let text = if json { as_json(&finding) } else { as_text(&finding, quiet) };
-                    bar.suspend(|| say!("{text}"))?;
+        replay::run(
+            entries,
+            &replay::Options { model, lora, chat_template, device, rerun },
+            &mut |index, findings| {
+                bar.inc(findings.len() as u64);
+                early.insert(index, findings);
+                while let Some(findings) = early.remove(&printed) {
+                    printed += 1;
+                    for finding in findings {
+                        tally.add(&finding);
+                        let text = if json { as_json(&finding) } else { as_text(&finding, quiet) };
+                        bar.suspend(|| say!("{text}"))?;
+                    }
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            },
+        )?;
         drop(bar);
 
         let counts: Vec<String> = tally.counts.iter().map(|(name, count)| format!("{count} {name}")).collect();

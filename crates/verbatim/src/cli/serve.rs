@@ -1,17 +1,20 @@
 //! `verbatim serve`.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
-use verbatim_engine::Engine;
+use verbatim_core::Service;
 use verbatim_ranks::{Alarm, Ending};
+use verbatim_server::Admin;
 
 use super::DEFAULT_MODEL;
 use super::signals::ExitOnSignal;
+use crate::model::Serving;
 use crate::options::SamplingOptions;
 use crate::{Model, Options, ranks};
 
@@ -47,6 +50,9 @@ pub struct Command {
     /// Also answer pages from this Origin. May be repeated
     #[arg(long, value_name = "ORIGIN")]
     allowed_origin: Vec<String>,
+    /// Let clients change the weights, load adapters, and pause the model. They may name only what lies in this folder
+    #[arg(long, value_name = "DIR")]
+    admin_dir: Option<PathBuf>,
     /// Least time between a stream's events, which then carry several tokens
     #[arg(long, value_name = "MS", default_value_t = 0)]
     stream_interval_ms: u16,
@@ -66,6 +72,13 @@ impl Command {
         if let Some(path) = &self.api_key_file {
             api_keys.extend(read_keys(path).with_context(|| format!("cannot use the key file {}", path.display()))?);
         }
+        let resolve = |folder: &Path| {
+            Admin::resolve_folder(folder).with_context(|| format!("cannot use {} as --admin-dir", folder.display()))
+        };
+        let admin_folder = self.admin_dir.as_deref().map(resolve).transpose()?;
+        let name = self.name.as_deref().unwrap_or(&self.model);
+        let serving = Serving { name, sampling: self.sampling.into(), can_change: admin_folder.is_some() };
+        let (model, controller) = Model::load_as(&self.model, &self.options, serving)?;
         let listening = verbatim_server::Options {
             host: self.host,
             port: self.port,
@@ -74,15 +87,14 @@ impl Command {
             allowed_hosts: self.allowed_host,
             allowed_origins: self.allowed_origin,
             stream_interval: Duration::from_millis(self.stream_interval_ms.into()),
+            admin: admin_folder.map(|folder| Admin::new(folder, Arc::new(controller))),
         };
-        let name = self.name.as_deref().unwrap_or(&self.model);
-        let model = Model::load_as(&self.model, name, &self.options, self.sampling.into())?;
         // From here a signal lets the open requests finish.
         drop(while_loading);
-        let Model { service, alarm } = model;
+        let Model { service, alarm, .. } = model;
         if let Some(alarm) = alarm.clone() {
-            let engine = service.engine().clone();
-            thread::Builder::new().spawn(move || stop_if_a_rank_is_lost(&alarm, &engine))?;
+            let service = service.clone();
+            thread::Builder::new().spawn(move || stop_if_a_rank_is_lost(&alarm, &service))?;
         }
         verbatim_server::serve(service, listening)?;
         match alarm.and_then(|alarm| alarm.wait_for(Duration::ZERO)) {
@@ -93,10 +105,10 @@ impl Command {
 }
 
 /// The model cannot run without all its ranks, so the server exits for its supervisor to start them again.
-fn stop_if_a_rank_is_lost(alarm: &Alarm, engine: &Engine) {
+fn stop_if_a_rank_is_lost(alarm: &Alarm, service: &Service) {
     if let Ending::Failed(cause) = alarm.wait() {
         tracing::error!("{cause}; stopping in {LAST_ANSWERS:?}");
-        engine.drain();
+        service.drain();
         thread::sleep(LAST_ANSWERS);
         drop(signal_hook::low_level::raise(signal_hook::consts::SIGTERM));
     }

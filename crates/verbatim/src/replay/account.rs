@@ -34,6 +34,7 @@ impl Account {
         let mut forced_by = receipt.rules.as_ref().map(rules).unwrap_or_default();
         forced_by.extend(bias(&receipt.sampling.logit_bias, chat));
         forced_by.extend(ends(&receipt.sampling.end_token_ids, chat));
+        forced_by.extend(bans(receipt, chat));
         if !stops.is_empty() {
             forced_by.push(format!("the stop strings {stops:?}"));
         }
@@ -118,6 +119,16 @@ fn bias(logit_bias: &[(u32, f32)], chat: &Chat) -> Option<String> {
     (!shown.is_empty()).then(|| format!("a logit bias: {}", shown.join(", ")))
 }
 
+fn bans(receipt: &Receipt, chat: &Chat) -> Vec<String> {
+    let sampling = &receipt.sampling;
+    let allowed: Vec<String> = sampling.allowed_token_ids.iter().map(|&token| chat.token_text(token)).collect();
+    let banned: Vec<String> = sampling.banned_sequences.iter().map(|tokens| chat.decode(tokens)).collect();
+    let lists = [("a limit to the tokens", allowed), ("a ban on", banned)];
+    let lists = lists.iter().filter(|(_, items)| !items.is_empty()).map(|(what, items)| format!("{what} {items:?}"));
+    let least = (sampling.min_tokens > 0).then(|| format!("a length of at least {} tokens", sampling.min_tokens));
+    lists.chain(least).collect()
+}
+
 /// How the end tokens differ from the model's own.
 fn ends(end_tokens: &[u32], chat: &Chat) -> Vec<String> {
     let lacking = |of: &[u32], from: &[u32]| -> Vec<String> {
@@ -137,6 +148,7 @@ fn cut_short(receipt: &Receipt) -> Option<&'static str> {
         Some(RecordedFinish::Limit) => Some("by the token limit"),
         Some(RecordedFinish::ContextFull) => Some("by the end of the context"),
         Some(RecordedFinish::Interrupted) => Some("by its caller"),
+        Some(RecordedFinish::Aborted) => Some("by its server's operator"),
         None if receipt.token_ids.last().is_some_and(|last| receipt.sampling.end_token_ids.contains(last)) => None,
         None => Some("before an end token"),
     }

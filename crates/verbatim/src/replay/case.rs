@@ -113,9 +113,12 @@ impl Case {
     fn judge_tokens(&mut self, index: usize, outcomes: &[Outcome]) {
         let receipt = &self.claim.receipts[index];
         let Recomputed { prompt_scores, tokens, wrong_token } = Recomputed::new(receipt, outcomes);
-        // Logprobs are raw, so they depend on the tokens and not on the settings: that tells the two causes apart.
-        let suspects =
-            if receipt.version == 1 { "the prompt, the reply or the weights" } else { "the prompt or the reply" };
+        // Raw logprobs depend on the tokens and not on the settings, which tells the two causes apart.
+        let suspects = match (receipt.version, receipt.sampling.processed_logprobs) {
+            (1, _) => "the prompt, the reply or the weights",
+            (_, true) => "a sampling setting, the prompt or the reply",
+            (_, false) => "the prompt or the reply",
+        };
         let problem = match (wrong_token, logprobs_digest(&tokens) == receipt.logprobs_sha256) {
             (None, true) => None,
             (Some(token), true) => Some(format!(
@@ -128,6 +131,10 @@ impl Case {
         };
         if let Some(problem) = problem {
             self.refute(index, problem);
+        }
+        if self.claim.receipts[index].reply.as_ref().is_some_and(|reply| reply.finish == RecordedFinish::Aborted) {
+            let doubt = "its tokens are the model's, but nothing can show that the server aborted it there";
+            self.verdicts[index].get_or_insert(Verdict::Uncheckable(doubt.to_owned()));
         }
         let Some(retold) = &mut self.retold else { return };
         retold.updates.extend(retold.retelling.tell(retold.first_choice + index, prompt_scores, tokens));
@@ -275,5 +282,7 @@ fn confirmation(receipt: &Receipt, has_reply: bool) -> Verdict {
         Load { bits: Some(bits), .. } => format!(" at {bits} bits"),
         Load { bits: None, .. } => String::new(),
     };
-    Verdict::Confirmed(format!("{checked} are what the model says{weights}{scope}"))
+    let adapter =
+        receipt.adapter.as_ref().map(|adapter| format!(" with the adapter {:?}", adapter.name)).unwrap_or_default();
+    Verdict::Confirmed(format!("{checked} are what the model says{weights}{adapter}{scope}"))
 }

@@ -35,6 +35,7 @@ pub use self::finding::{Finding, Verdict};
 pub use self::input::read;
 use self::prefill::Prefill;
 use self::subject::Subject;
+use crate::adapters::ReadAdapter;
 use crate::ranks::Opened;
 use crate::source::Sources;
 use crate::{DeviceOptions, EngineOptions, Precision};
@@ -42,6 +43,8 @@ use crate::{DeviceOptions, EngineOptions, Precision};
 pub struct Options {
     /// Where the weights are, if not where the receipts say.
     pub model: Option<String>,
+    /// The same for an adapter.
+    pub lora: Option<PathBuf>,
     pub chat_template: Option<PathBuf>,
     pub device: DeviceOptions,
     /// Whether to send the requests again, and not check the receipts.
@@ -61,6 +64,7 @@ struct Batch {
 struct ModelKey {
     /// A folder or a Hugging Face id.
     place: String,
+    adapter: Option<PathBuf>,
     load: Load,
     /// Empty for a rerun, which takes the device that is there.
     arithmetic: String,
@@ -105,7 +109,11 @@ impl ModelKey {
         let arithmetic = if options.rerun { String::new() } else { receipt.arithmetic.clone() };
         let asked = options.device.precision.filter(|_| options.rerun);
         let precision = asked.unwrap_or_else(|| backend::precision_of(&receipt.arithmetic));
-        Ok(Self { place, load: receipt.load, arithmetic, precision })
+        let adapter = match (&receipt.adapter, &options.lora) {
+            (Some(recorded), None) => Some(subject::locate_adapter(recorded)?),
+            (recorded, given) => given.clone().filter(|_| recorded.is_some() || options.rerun),
+        };
+        Ok(Self { place, adapter, load: receipt.load, arithmetic, precision })
     }
 }
 
@@ -126,7 +134,7 @@ impl Batch {
 
 fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
     let open = || -> Result<_> {
-        let ModelKey { place, load, arithmetic, precision } = &batch.key;
+        let ModelKey { place, adapter, load, arithmetic, precision } = &batch.key;
         let chosen = backend::for_arithmetic(arithmetic, &options.device)?;
         // No engine starts here, so the context only chooses between LongRoPE's frequencies.
         let context = if load.long_reach { Some(crate::options::MAX_COUNT) } else { batch.longest_context() };
@@ -137,14 +145,17 @@ fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
         let model = Opened { name: place, sources: &sources, device: &device, weights: &weights, engine: &engine };
         let (checker, source) = (chosen.ready_for(model)?, sources.target);
         let needs_digest = batch.receipts().any(|receipt| receipt.version > 1);
-        let subject = Subject::new(&batch.key.place, &source, options.chat_template.as_deref(), needs_digest)?;
-        Ok((checker, source, subject))
+        let mut subject = Subject::new(&batch.key.place, &source, options.chat_template.as_deref(), needs_digest)?;
+        let adapter = adapter.as_ref().map(|folder| ReadAdapter::read(folder, &source.model.program)).transpose()?;
+        subject.adapter_digest = adapter.as_ref().map(|read| read.recorded.digest.clone());
+        Ok((checker, source, subject, adapter.map(|read| read.adapter)))
     };
-    let (checker, source, subject) = match open() {
+    let (checker, source, subject, adapter) = match open() {
         Ok(opened) => opened,
         Err(cause) => return batch.give_up(&Verdict::uncheckable(&cause), report),
     };
-    let mut prefill = Prefill::new(&checker, &source.model.program, batch.receipts());
+    let program = if adapter.is_some() { source.model.program.with_adapters() } else { source.model.program };
+    let mut prefill = Prefill::new(&checker, &program, adapter, batch.receipts());
     let mut waiting: VecDeque<(usize, Case)> = VecDeque::new();
     while let Some((index, claim)) = batch.claims.pop_front() {
         let mut case = Case::open(claim, &subject);

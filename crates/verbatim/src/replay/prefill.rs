@@ -8,7 +8,7 @@ use std::mem;
 
 use verbatim_core::{Pass, Receipt};
 use verbatim_program::{
-    Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageId, PageTable, Pools, Program, Result,
+    Adapter, Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageId, PageTable, Pools, Program, Result,
     STEPS_IN_FLIGHT, Segment, SlotId, Step, Token,
 };
 
@@ -25,6 +25,8 @@ const MAX_SLOTS: usize = 16;
 pub struct Prefill<'a> {
     checker: &'a Checker,
     program: &'a Program,
+    /// Of every pass. It has the place 0.
+    adapter: Option<Adapter>,
     limits: Limits,
     pools: Pools,
     /// Loaded for the first step, since every receipt may fall before the weights are needed.
@@ -47,6 +49,7 @@ impl<'a> Prefill<'a> {
     pub fn new<'r>(
         checker: &'a Checker,
         program: &'a Program,
+        adapter: Option<Adapter>,
         receipts: impl Iterator<Item = &'r Receipt> + Clone,
     ) -> Self {
         let lengths = receipts.map(|receipt| receipt.prompt_token_ids.len() + receipt.token_ids.len());
@@ -64,6 +67,7 @@ impl<'a> Prefill<'a> {
         Self {
             checker,
             program,
+            adapter,
             limits: Limits { rows, picks: rows.min(MAX_PICKS), segments, tentative: 0, context: longest },
             executor: None,
             free_pages: pools.pages.iter().map(|&count| (0..count as PageId).collect()).collect(),
@@ -104,6 +108,7 @@ impl<'a> Prefill<'a> {
                 tokens: tokens[start..end].iter().copied().map(Token::Known).collect(),
                 pages: tables.clone(),
                 folded,
+                adapter: self.adapter.as_ref().map(|_| 0),
                 picks: picks.by_ref().take(end.saturating_sub(picked_from)).collect(),
                 ..Segment::default()
             });
@@ -177,11 +182,12 @@ impl<'a> Prefill<'a> {
     }
 
     fn executor(&mut self) -> Result<&mut dyn Executor> {
-        let Self { checker, program, limits, pools, executor, .. } = self;
+        let Self { checker, program, adapter, limits, pools, executor, .. } = self;
         let loaded = match executor.take() {
             Some(loaded) => loaded,
             None => progress::over_matrices("loading", &[program], |progress| {
-                checker.backend.load(program, limits, pools, progress)
+                let mut loaded = checker.backend.load(program, limits, pools, progress)?;
+                adapter.iter().try_for_each(|adapter| loaded.set_adapter(0, Some(adapter))).map(|()| loaded)
             })?,
         };
         Ok(executor.insert(loaded).as_mut())

@@ -10,7 +10,7 @@ use super::claim::Claim;
 use super::difference::{self, Blanks};
 use super::reread::reread;
 use super::{Account, Batch, Finding, Options, Report, Verdict};
-use crate::{ChatOptions, DeviceOptions, EngineOptions, Model};
+use crate::{AdapterOptions, ChatOptions, DeviceOptions, EngineOptions, Lora, Model};
 
 /// The requests of a batch, of which a few are in flight at a time.
 struct Reruns<'a> {
@@ -27,6 +27,9 @@ pub fn rerun(batch: Batch, options: &Options, report: Report) -> Result<()> {
         engine: EngineOptions { context, ..EngineOptions::default() },
         device: DeviceOptions { precision: Some(batch.key.precision), ..options.device.clone() },
         weights: batch.key.load.into(),
+        adapters: AdapterOptions {
+            lora: Vec::from_iter(batch.key.adapter.clone().map(|folder| Lora { name: None, folder })),
+        },
         chat: ChatOptions { chat_template: options.chat_template.clone() },
     };
     let model = match Model::load(&batch.key.place, &loading) {
@@ -66,7 +69,8 @@ impl Reruns<'_> {
     /// Asks for the receipt's choice alone, with the recorded seed, and with its server's defaults, context and time.
     fn send(&self, receipt: &Receipt) -> Result<Pending> {
         let (setup, request) = receipt.setup.as_ref().zip(receipt.request.as_ref()).context("it holds no request")?;
-        let now = self.service.profile();
+        let admission = self.service.admit_blocking()?;
+        let now = admission.profile();
         let context = setup.context.min(now.context);
         let profile =
             Profile { sampling: setup.sampling_defaults, context, clock: request.clock, ..Profile::clone(now) };
@@ -74,10 +78,13 @@ impl Reruns<'_> {
         job.first_choice = receipt.sampling.choice;
         (job.settings.choices, job.settings.seed, job.settings.receipt) = (None, Some(receipt.seed), false);
         // The limit on a reply's size, which may have ended this one, is shared with the request's other choices.
-        if matches!(finish(receipt), Some(RecordedFinish::Interrupted | RecordedFinish::Limit)) {
+        if matches!(
+            finish(receipt),
+            Some(RecordedFinish::Interrupted | RecordedFinish::Aborted | RecordedFinish::Limit)
+        ) {
             job.settings.max_tokens = Some(receipt.token_ids.len());
         }
-        Ok(self.service.with_profile(profile).submit(job)?)
+        Ok(admission.with_profile(profile).submit(job)?)
     }
 
     fn receive(&mut self, claim: &Claim, index: usize) -> Finding {
@@ -91,8 +98,10 @@ impl Reruns<'_> {
             Err(cause) => return claim.finding(index, Verdict::Changed(format!("it now fails: {cause:#}"))),
         };
         let mut now = RecordedReply::of(&reply.choices[0]);
-        if before.finish == RecordedFinish::Interrupted && now.finish == RecordedFinish::Limit {
-            now.finish = RecordedFinish::Interrupted;
+        if matches!(before.finish, RecordedFinish::Interrupted | RecordedFinish::Aborted)
+            && now.finish == RecordedFinish::Limit
+        {
+            now.finish = before.finish;
         }
         let verdict = compare(receipt, before, &reply, &now);
         let chat = &self.service.profile().chat;

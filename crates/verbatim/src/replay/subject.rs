@@ -1,12 +1,12 @@
 //! The model that receipts are checked against: finding it, and whether it is the one that they name.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use verbatim_chat::Chat;
-use verbatim_core::Receipt;
+use verbatim_core::{Receipt, RecordedAdapter};
 
 use crate::digest::{self, TEMPLATE_FLAG, TextDigests};
 use crate::remembered::ModelFolders;
@@ -27,6 +27,13 @@ pub fn locate(receipt: &Receipt, is_pinned: bool) -> Result<String> {
     }
 }
 
+pub fn locate_adapter(adapter: &RecordedAdapter) -> Result<PathBuf> {
+    let name = &adapter.name;
+    let here = || Some(Path::new(".").join(name)).filter(|folder| folder.is_dir());
+    let unknown = || format!("it was made with an adapter from a folder named {name:?}; say where that is with --lora");
+    ModelFolders::of_adapter(adapter).find().or_else(here).with_context(unknown)
+}
+
 /// A model's text side and digests.
 pub struct Subject {
     pub place: String,
@@ -34,6 +41,7 @@ pub struct Subject {
     pub vocabulary: usize,
     /// The context that the model was made for.
     pub context: usize,
+    pub adapter_digest: Option<String>,
     weights_digest: String,
     text_digests: TextDigests,
 }
@@ -47,6 +55,7 @@ impl Subject {
             chat: Arc::new(chat),
             vocabulary: source.model.program.vocabulary(),
             context: source.model.context,
+            adapter_digest: None,
             weights_digest: if needs_digest { digest::hex(&source.model.digest(None)?) } else { String::new() },
             text_digests,
         })
@@ -60,6 +69,7 @@ impl Subject {
             chat,
             vocabulary,
             context: setup.map_or(0, |setup| setup.context),
+            adapter_digest: receipt.adapter.as_ref().map(|adapter| adapter.digest.clone()),
             weights_digest: receipt.weights_digest.clone(),
             text_digests: setup.map(|setup| setup.text_digests.clone()).unwrap_or_default(),
         }
@@ -75,6 +85,11 @@ impl Subject {
             "the weights differ: {place:?} with the receipt's load settings has digest {weights_digest}, and the receipt \
              says {:?}",
             receipt.weights_digest
+        );
+        let (here, recorded) = (self.adapter_digest.as_ref(), receipt.adapter.as_ref().map(|adapter| &adapter.digest));
+        ensure!(
+            here == recorded,
+            "the adapter differs: its folder has digest {here:?}, and the receipt says {recorded:?}"
         );
         let (here, recorded) = (&self.text_digests, &setup.text_digests);
         let differing: BTreeSet<&str> = here

@@ -3,7 +3,9 @@
 //! Tests with `cuda` in their names need an NVIDIA GPU, and those with `real` download SmolLM2-135M-Instruct. Run them
 //! with `--ignored cuda` and `--ignored real`. The `cuda` ones need only this binary, started in the repository's root.
 
+mod adapters;
 mod backends;
+mod batches;
 mod caching;
 mod checkpoints;
 mod commands;
@@ -31,3 +33,5 @@ mod seam_faults;
 mod serving;
 mod support;
 mod text_settings;
+mod trainers;
+mod updates;

@@ -124,3 +124,20 @@ impl Drop for Server {
         let _ = self.process.wait();
     }
 }
+
+pub const COMPLETIONS: &str = "/v1/completions";
+
+/// A sampled completion with its ids and logprobs, from a prompt that fills a page of the cache.
+pub fn rollout(seed: u64, more: Value) -> Value {
+    let mut request = serde_json::json!({
+        "prompt": (0..70).map(|index| 3 + index * 7 % 40).collect::<Vec<_>>(),
+        "max_tokens": 24, "ignore_eos": true, "seed": seed, "temperature": 1, "logprobs": 0, "return_token_ids": true,
+    });
+    request.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+    request
+}
+
+/// All of a completion that must not depend on how it was served.
+pub fn essence(reply: &Value) -> [Value; 2] {
+    ["system_fingerprint", "choices"].map(|field| reply[field].clone())
+}

@@ -1,9 +1,11 @@
 //! Matrix products, of one pack or of a mixture's experts. See `kernels/product.cu`.
 
+pub mod shrink;
 pub mod tiling;
 
 use verbatim_program::{Activation, GateClamp, RowSet};
 
+use self::shrink::Shrink;
 use self::tiling::{MOST_SYNC_MMA_ROWS, Tiling};
 use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles, WeightRuns};
 use crate::kernel::argument::{Pointer, Region};
@@ -72,6 +74,8 @@ pub struct Product {
     rows: RowSet,
     input: ProductInput,
     epilogue: Epilogue,
+    /// Present if the program takes adapters.
+    shrink: Option<Shrink>,
 }
 
 /// How a mixture's rows are batched by expert, for one launch.
@@ -100,7 +104,15 @@ struct Ring {
 
 impl Product {
     pub fn new(weights: &mut WeightLayout, pack: Pack, rows: RowSet, input: ProductInput, epilogue: Epilogue) -> Self {
-        Self { weights: weights.pack(&pack), pack, rows, input, epilogue }
+        Self { weights: weights.pack(&pack), pack, rows, input, epilogue, shrink: None }
+    }
+
+    pub fn with_shrink(self, shrink: Option<Shrink>) -> Self {
+        Self { shrink, ..self }
+    }
+
+    fn shrink_in(&self, context: &LaunchContext) -> Option<Shrink> {
+        self.shrink.filter(|_| context.shape.is_adapted)
     }
 
     /// The launch for a pack of experts.
@@ -209,6 +221,7 @@ impl Product {
         };
         let prefetch_per_run = PREFETCH_BYTES / upcoming.count.max(1) / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
 
+        let shrink = self.shrink_in(context);
         let tiles = self.pack.tiles() / experts.map_or(1, |experts| experts.experts);
         let arguments = ProductArguments {
             weights: self.weights.codes,
@@ -231,9 +244,13 @@ impl Product {
             upcoming_runs: upcoming.count,
             upcoming_stride: upcoming.bytes,
             upcoming_bytes: upcoming.bytes.min(prefetch_per_run),
+            shrunk: shrink.map(|shrink| shrink.shrunk),
+            first_change: shrink.map_or(0, |shrink| shrink.first_change),
+            members: shrink.map_or(0, |shrink| shrink.members),
         };
         let defines = roles.define(self.defines(&tiling, experts, gpu));
-        let defines = defines.with("SLOTS", ring.slots).with("SLOT_BLOCKS", ring.slot_blocks);
+        let defines =
+            defines.with("SLOTS", ring.slots).with("SLOT_BLOCKS", ring.slot_blocks).flag("ADAPTED", shrink.is_some());
         Launch {
             label: format!("product {} x {}", tiles * TILE, self.pack.blocks() * self.pack.encoding().block_columns()),
             ..Launch::new(PRODUCT, &defines, grid, arguments)
@@ -248,7 +265,8 @@ impl Stage for Product {
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
         let tiling = Tiling::choose(context.shape.count(self.rows), self.pack.tiles(), self.parts(), context.gpu);
-        vec![self.launch(tiling, None, context)]
+        let shrink = self.shrink_in(context).map(|shrink| shrink.launch(context));
+        shrink.into_iter().chain([self.launch(tiling, None, context)]).collect()
     }
 
     /// Each part of each tile is a run.

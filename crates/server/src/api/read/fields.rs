@@ -35,7 +35,7 @@ pub struct Notes {
     pub ignored: Vec<String>,
     /// Roughly the memory of all that was taken.
     pub kept_bytes: usize,
-    pub(crate) spellings: Spellings,
+    pub spellings: Spellings,
 }
 
 /// Reads a body, which is an `object` of the table, with `take`.

@@ -13,4 +13,4 @@ pub(super) mod tools;
 pub(super) use self::builtin_tools::Builtin;
 pub use self::fields::Notes;
 pub(super) use self::fields::{Fields, Node, read};
-pub(crate) use self::spellings::Spellings;
+pub use self::spellings::Spellings;

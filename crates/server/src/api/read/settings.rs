@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use verbatim_core::Settings;
 use verbatim_program::MAX_TOP_LOGPROBS;
 
-use super::Fields;
 use super::json::Limit;
+use super::{Fields, Node};
 use crate::Result;
 
 /// The first that is given counts, after the route's own.
@@ -22,7 +22,7 @@ pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<u
     body.object("prompt_cache_options")?;
     let top_k = body.take::<Limit>("top_k")?.map(|Limit(count)| count.unwrap_or(0).try_into().unwrap_or(u32::MAX));
     let (temperature, is_greedy) = (body.take("temperature")?, body.take("do_sample")? == Some(false));
-    let settings = Settings {
+    Ok(Settings {
         seed: seed(body)?,
         temperature: if is_greedy { Some(0.0) } else { temperature },
         top_p: body.take("top_p")?,
@@ -40,16 +40,23 @@ pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<u
         top_k,
         max_tokens,
         ignore_end: body.or_default("ignore_eos")?,
+        min_tokens: body.setting("min_tokens", &["min_tokens", "min_new_tokens"])?.unwrap_or(0),
+        include_stop: body.or_default("include_stop_str_in_output")?,
+        allowed_tokens: body.or_default("allowed_token_ids")?,
+        bad_words: body.list("bad_words")?.iter().map(Node::get).collect::<Result<_>>()?,
+        processed_logprobs: processed_logprobs(body)?,
         ..Settings::default()
-    };
-    // A least length holds by itself where nothing but the limit can end the reply.
-    let can_end_early = !settings.ignore_end || !settings.stop.is_empty() || !settings.stop_tokens.is_empty();
-    for name in ["min_tokens", "min_new_tokens"] {
-        if body.or_default::<usize>(name)? > 0 && can_end_early {
-            return Err(body.invalid(name, "is not supported, unless with ignore_eos and no stop"));
-        }
+    })
+}
+
+/// vLLM's names for its own flag work too.
+fn processed_logprobs(body: &mut Fields) -> Result<Option<bool>> {
+    match body.take::<String>("logprobs_mode")?.as_deref() {
+        None => Ok(None),
+        Some("raw" | "raw_logprobs") => Ok(Some(false)),
+        Some("processed" | "processed_logprobs") => Ok(Some(true)),
+        Some(_) => Err(body.invalid("logprobs_mode", "must be raw or processed")),
     }
-    Ok(settings)
 }
 
 fn stops(body: &mut Fields) -> Result<Vec<String>> {

@@ -6,7 +6,7 @@ use crate::Error;
 
 /// For each setting, the name that the core knows it by, and its place in the request.
 #[derive(Default)]
-pub(crate) struct Spellings(Vec<(&'static str, String)>);
+pub struct Spellings(Vec<(&'static str, String)>);
 
 impl Spellings {
     pub(super) fn note(&mut self, usual: &'static str, path: &str) {
@@ -15,7 +15,7 @@ impl Spellings {
     }
 
     /// Makes an error of the core blame the field that the client wrote.
-    pub(crate) fn respell(&self, mut error: verbatim_core::Error) -> Error {
+    pub fn respell(&self, mut error: verbatim_core::Error) -> Error {
         if let Invalid { field, .. } = &mut error
             && let Some((_, path)) = self.0.iter().find(|(usual, _)| field == usual)
         {
