@@ -40,7 +40,8 @@ def main() -> int:
     ours = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     theirs, predicted = perplexity(name, Path(text).read_text(encoding="utf-8-sig"), int(windows))
     error = ours["perplexity"] / theirs - 1
-    print(f"{ours['perplexity']:.4f} over {ours['tokens']} tokens; transformers {theirs:.4f} over {predicted}: {error:+.4%}")
+    print(f"verbatim: {ours['perplexity']:.4f} over {ours['tokens']} tokens")
+    print(f"transformers: {theirs:.4f} over {predicted} tokens, a difference of {error:+.4%}")
     return 0 if abs(error) < TOLERANCE and ours["tokens"] == predicted else 1
 
 

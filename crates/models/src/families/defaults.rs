@@ -14,6 +14,9 @@ pub(crate) fn text_settings(config: &Config, family: &str) -> Result<Config> {
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
             "max_position_embeddings": 131_072, "sliding_window": 4096, "sliding_window_pattern": 6,
         }),
+        "gemma4" if config.get::<String>("model_type")?.contains("unified") => {
+            json!({"hidden_size_per_layer_input": 0})
+        }
         "gpt_oss" => json!({
             "num_key_value_heads": 8, "head_dim": 64, "attention_bias": true, "sliding_window": 128, "rms_norm_eps": 1e-5,
         }),

@@ -9,8 +9,8 @@ use verbatim_program::{Activation, CacheId, Route, Value};
 
 use crate::blocks::{Attention, Ends, Mixture, Net, Rope, gated_names, sliding_windows};
 
-const OTHER_MODALITIES: [&str; 5] =
-    ["vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector"];
+const OTHER_MODALITIES: [&str; 6] =
+    ["vision_tower", "audio_tower", "vision_embedder", "embed_vision", "embed_audio", "multi_modal_projector"];
 
 pub(super) fn build(net: &mut Net, config: &Config) -> Result<Ends> {
     let windows = windows(config)?;

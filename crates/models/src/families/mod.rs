@@ -65,7 +65,9 @@ const FAMILIES: [(&str, Family); 19] = [
 
 pub(crate) fn find(config: &Config) -> Result<(&'static str, Family)> {
     let model_type: String = config.get("model_type")?;
-    let family = FAMILIES.into_iter().find(|(name, _)| *name == model_type.trim_end_matches("_text"));
+    // Gemma 4's unified models differ from the others only in how they take images and sound.
+    let plain = model_type.trim_end_matches("_text").replace("gemma4_unified", "gemma4");
+    let family = FAMILIES.into_iter().find(|(name, _)| *name == plain);
     let family = family.ok_or_else(|| config.unsupported("model_type", &FAMILIES.map(|(name, _)| name)))?;
     // Classifiers, embedders and drafters share their model type with the generator that they derive from.
     let generates = |class: &String| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");

@@ -56,6 +56,16 @@ fn longrope_is_short_within_its_original_context_or_long_throughout() {
 }
 
 #[test]
+fn a_unified_gemma_4_is_one_without_inputs_for_each_layer() {
+    let folder = edited("gemma4", json!({"model_type": "gemma4_unified_text"}));
+    let path = folder.path().join("config.json");
+    let mut config = read_json(&path);
+    config.as_object_mut().unwrap().remove("hidden_size_per_layer_input").unwrap();
+    fs::write(path, config.to_string()).unwrap();
+    assert_eq!(misses(&as_stored(folder.path()), "gemma4"), [""; 0]);
+}
+
+#[test]
 fn a_language_model_that_is_taken_out_of_its_multimodal_one_keeps_its_logits() {
     for (name, family) in [("mistral3", "ministral3"), ("gemma3", "gemma3")] {
         let folder = edited(name, json!({}));
