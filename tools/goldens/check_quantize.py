@@ -13,11 +13,14 @@ import mlx_models
 import tiny_configs as tiny
 import tiny_drafters
 import torch_drafters
+import torch_models
 import transformers
 from generate import GEMMA3, MISTRAL3, QWEN3_5, QWEN3_5_MOE, TOKENS, write_source
 
 # Logits have a standard deviation near 1, and a misread tensor moves them by about as much.
 TOLERANCE = 0.05
+# mlx-lm takes the published limit, whatever the config says.
+GPT_OSS = tiny.GPT_OSS | {"swiglu_limit": 7.0}
 CONFIGS = [
     tiny.LLAMA,
     tiny.LLAMA_BIASED,
@@ -30,7 +33,7 @@ CONFIGS = [
     tiny.nested(tiny.GEMMA4_SMALL_TEXT),
     tiny.GEMMA4_MOE_TEXT,
     GEMMA3,
-    tiny.GPT_OSS,
+    GPT_OSS,
     tiny.MISTRAL,
     MISTRAL3,
     tiny.PHI3,
@@ -49,7 +52,9 @@ def error_of(binary: str, config: tiny.Config) -> float:
         else:
             write_source(source, config, fuse=config is QWEN3_5_MOE)
         subprocess.run([binary, "quantize", str(source), str(out), "--bits", "8"], check=True, capture_output=True)
-        before, after = (mlx_models.logits(folder, TOKENS[:40]) for folder in (source, out))
+        # mlx-lm cannot read the transposed experts of gpt-oss in floats.
+        oracle = torch_models if config is GPT_OSS else mlx_models
+        before, after = oracle.logits(source, TOKENS[:40]), mlx_models.logits(out, TOKENS[:40])
     # The median, because a small error can send a few rows to another expert.
     return float((after - before).std(-1).median())
 
