@@ -2,9 +2,9 @@
 # Starts each target's corpus with valid inputs, from which mutation gets much further than from nothing.
 set -euo pipefail
 cd "$(dirname "$0")"
-mkdir -p corpus/{cache_entry,checkpoint,receipt,tool_calls}
+mkdir -p corpus/{cache_entry,checkpoint,gguf,receipt,tool_calls}
 
-for folder in ../testdata/models/*/; do
+for folder in ../testdata/{models,packed}/*/; do
     seed=corpus/checkpoint/$(basename "$folder") weights=$folder/model.safetensors
     cp "$folder/config.json" "$seed-random"
     [ -f "$weights" ] || continue
@@ -13,6 +13,11 @@ for folder in ../testdata/models/*/; do
         cat "$folder/config.json"
         printf '\0%s\0%d' "$(head -c $((8 + header)) "$weights" | tail -c +9)" $(($(wc -c <"$weights") - 8 - header))
     } >"$seed"
+done
+
+# Only the headers matter, and the target supplies the rest.
+for file in ../testdata/gguf/{families,tokenizers}/*.gguf; do
+    head -c 12000 "$file" >"corpus/gguf/$(basename "$file")"
 done
 
 {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use verbatim_program::{FloatType, Format, Matrix, Vector};
 
 use crate::names::{self, Nesting};
-use crate::safetensors::append_widened;
 use crate::scheme::Scheme;
 use crate::stored::{Shape, Stored};
 use crate::{Config, Error, ExpertNames, Fused, ModelFiles, Quantization, Result, quantize, random};
@@ -88,12 +87,14 @@ impl Checkpoint {
     /// Reads the headers of the weight files. `config` is that of `files`.
     pub fn open(files: &ModelFiles, config: Config, options: &LoadOptions) -> Result<Self> {
         options.quantization.as_ref().map(Quantization::check).transpose()?;
+        let scheme = Scheme::read(files, &config)?;
+        let stored = if options.random_weights { None } else { Some(Stored::new(files.shards()?, scheme.packing)) };
         Ok(Self {
             files: files.clone(),
-            scheme: Scheme::read(files, &config)?,
+            scheme,
             config,
             quantization: options.quantization.clone(),
-            stored: if options.random_weights { None } else { Some(Stored::new(files.shards()?)) },
+            stored,
             used: Vec::new(),
             places: HashMap::new(),
             skipped: Vec::new(),
@@ -263,10 +264,9 @@ impl Checkpoint {
         Ok(match &mut self.stored {
             None => (self.scheme.float, random::vector(name, length, typical, self.scheme.float)),
             Some(stored) => {
-                let (tensor, mut values) = (stored.take(name)?, Vec::new());
+                let tensor = stored.take(name)?;
                 tensor.expect_shape(shape)?;
-                append_widened(tensor.float()?, &tensor.read(0..tensor.bytes)?, &mut values);
-                (tensor.float()?, values)
+                (tensor.float()?, tensor.values()?)
             }
         })
     }

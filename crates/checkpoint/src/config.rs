@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
@@ -31,8 +32,20 @@ impl Config {
     pub fn parse(TextFile { path, text }: &TextFile) -> Result<Self> {
         let entries = serde_json::from_str(&quote_non_finite(text))
             .map_err(|cause| Error::file(path, format!("not a JSON object: {cause}")))?;
+        Ok(Self::new(path, entries))
+    }
+
+    pub(crate) fn new(path: &Path, entries: Map<String, Value>) -> Self {
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { file, prefix: String::new(), entries, asked: Arc::default() })
+        Self { file, prefix: String::new(), entries, asked: Arc::default() }
+    }
+
+    /// The entries whose keys start with `prefix`, by the rest of their keys.
+    pub(crate) fn with_prefix(&self, prefix: &str) -> Self {
+        let own =
+            self.entries.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.into(), value.clone())));
+        let (file, prefix) = (self.file.clone(), format!("{}{prefix}", self.prefix));
+        Self { file, prefix, entries: own.collect(), asked: Arc::default() }
     }
 
     pub fn has(&self, key: &str) -> bool {

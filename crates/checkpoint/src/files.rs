@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use crate::error::At;
+use crate::gguf::{Gguf, file_names};
 use crate::safetensors::Shards;
 use crate::text::{LFS_ADVICE, LFS_START};
 use crate::weight_files::{INDEX, WeightFiles};
@@ -29,13 +30,16 @@ pub(crate) const TEXT_SIDE: [&str; 7] = [
     "generation_config.json",
 ];
 
-/// A model's files, by the names that they have in a Hugging Face repository.
+/// A model's files, by the names that they have in a Hugging Face repository. A GGUF stands for the files of the
+/// repository that it was converted from.
 ///
 /// Each is read or opened once, when it is first asked for, and clones share it. So whatever parses a file and whatever
 /// hashes it see the same contents, even if the folder changes meanwhile.
 #[derive(Debug, Clone)]
 pub struct ModelFiles {
-    folder: PathBuf,
+    /// The folder, or the GGUF file.
+    location: PathBuf,
+    gguf: Option<Arc<Gguf>>,
     commit: Option<String>,
     /// Sorted. A link is listed even if it leads nowhere, so that it is an error and not an absent file.
     names: Arc<[String]>,
@@ -44,15 +48,35 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// Lists `folder`, and reads nothing yet.
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut names = file_names(folder)?;
-        if folder.join(TEMPLATES).symlink_metadata().is_ok() {
-            names.extend(file_names(&folder.join(TEMPLATES))?.iter().map(|name| format!("{TEMPLATES}/{name}")));
+    /// Opens a GGUF file, or a folder. A folder that holds no other model may hold one GGUF.
+    pub fn open(location: &Path) -> Result<Self> {
+        if location.is_file() {
+            let gguf = Gguf::open(location)?;
+            let names = gguf.file_names();
+            return Ok(Self::new(location, Some(Arc::new(gguf)), names));
         }
+        let files = Self::list(location)?;
+        match file_names::models_among(&files.names)[..] {
+            _ if files.has(CONFIG) && files.has_weights() => Ok(files),
+            [] => Ok(files),
+            [only] if location.join(only).is_file() => Self::open(&location.join(only)),
+            ref several => Err(Error::file(location, format!("name one of the GGUF files in it: {several:?}"))),
+        }
+    }
+
+    /// Lists `folder`, and reads nothing yet.
+    pub(crate) fn list(folder: &Path) -> Result<Self> {
+        let mut names = names_in(folder)?;
+        if folder.join(TEMPLATES).symlink_metadata().is_ok() {
+            names.extend(names_in(&folder.join(TEMPLATES))?.iter().map(|name| format!("{TEMPLATES}/{name}")));
+        }
+        Ok(Self::new(folder, None, names))
+    }
+
+    fn new(location: &Path, gguf: Option<Arc<Gguf>>, mut names: Vec<String>) -> Self {
         names.sort();
-        let folder = folder.to_owned();
-        Ok(Self { folder, commit: None, names: names.into(), texts: Arc::default(), shards: Arc::default() })
+        let (location, names) = (location.to_owned(), names.into());
+        Self { location, gguf, commit: None, names, texts: Arc::default(), shards: Arc::default() }
     }
 
     /// The same settings and tokenizer, with these tensors as the only weights.
@@ -70,13 +94,25 @@ impl ModelFiles {
         self.commit.as_deref()
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// The folder, or the GGUF file. [`open`](Self::open) finds the same model there.
+    pub fn location(&self) -> &Path {
+        &self.location
+    }
+
+    /// The same from the root. A file keeps its own name even if it is a link, since that names its other parts.
+    pub fn absolute_location(&self) -> io::Result<PathBuf> {
+        match self.location.file_name().filter(|_| self.gguf.is_some()) {
+            Some(name) => Ok(self.location.with_file_name(".").canonicalize()?.join(name)),
+            None => self.location.canonicalize(),
+        }
     }
 
     /// What errors call the file `name`.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name)
+        match self.gguf {
+            Some(_) => format!("{} as {name}", self.location.display()).into(),
+            None => self.location.join(name),
+        }
     }
 
     pub(crate) fn names(&self) -> &[String] {
@@ -94,13 +130,24 @@ impl ModelFiles {
         }
         let mut texts = self.texts.lock().unwrap_or_else(PoisonError::into_inner);
         if !texts.contains_key(name) {
-            let file = TextFile::read(&self.path(name))?;
+            let file = match &self.gguf {
+                Some(gguf) => TextFile { path: self.path(name), text: gguf.text(name)? },
+                None => TextFile::read(&self.path(name))?,
+            };
             if file.text.starts_with(LFS_START) {
                 return Err(Error::file(&file.path, LFS_ADVICE));
             }
             texts.insert(name.to_owned(), Arc::new(file));
         }
         Ok(texts.get(name).cloned())
+    }
+
+    /// The contents of one of the files, as they are now.
+    pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        match &self.gguf {
+            Some(gguf) => Ok(gguf.text(name)?.into_bytes()),
+            None => fs::read(self.path(name)).at(&self.path(name)),
+        }
     }
 
     /// The JSON object in the file `name`, or `None` if there is no such file.
@@ -140,6 +187,9 @@ impl ModelFiles {
 
     /// Whether the weight files that the model needs are there.
     pub fn has_weights(&self) -> bool {
+        if self.gguf.is_some() {
+            return true;
+        }
         let Ok(WeightFiles { needed, .. }) = self.weight_files() else { return false };
         !needed.is_empty() && needed.iter().all(|name| self.path(name).is_file())
     }
@@ -154,15 +204,18 @@ impl ModelFiles {
         if let Some(shards) = &*opened {
             return Ok(Arc::clone(shards));
         }
+        if let Some(gguf) = &self.gguf {
+            return Ok(Arc::clone(opened.insert(Arc::new(gguf.shards()?))));
+        }
         let files = self.weight_files()?;
         for name in &files.absent_extras {
-            tracing::warn!("{INDEX} names {name}, which is not in {}", self.folder.display());
+            tracing::warn!("{INDEX} names {name}, which is not in {}", self.location.display());
         }
         if files.needed.is_empty() {
-            let cause = "no .safetensors files (GGUF and PyTorch .bin files are not supported)";
-            return Err(Error::file(&self.folder, cause));
+            let cause = "no .safetensors files, and no GGUF (PyTorch .bin files are not supported)";
+            return Err(Error::file(&self.location, cause));
         }
-        Ok(Arc::clone(opened.insert(Arc::new(Shards::open(&self.folder, &files)?))))
+        Ok(Arc::clone(opened.insert(Arc::new(Shards::open(&self.location, &files)?))))
     }
 }
 
@@ -184,7 +237,7 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
 }
 
 /// The names of all that is in `folder` and is not a folder itself.
-fn file_names(folder: &Path) -> Result<Vec<String>> {
+fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(folder).at(folder)?.collect::<io::Result<Vec<_>>>().at(folder)?;
     let files = entries.into_iter().filter(|entry| !entry.path().is_dir());
     Ok(files.filter_map(|entry| entry.file_name().into_string().ok()).collect())

@@ -128,7 +128,7 @@ fn extremes(weights: &[f32]) -> (f32, f32) {
 }
 
 /// Appends `codes` as a little-endian stream, in which each eight take `bits` bytes.
-fn pack(codes: &[u8], bits: usize, into: &mut Vec<u8>) {
+pub(crate) fn pack(codes: &[u8], bits: usize, into: &mut Vec<u8>) {
     let (start, length) = (into.len(), codes.len() / 8 * bits);
     // Whole words are stored, each overwriting the spare bytes of the one before.
     into.resize(start + length + 8, 0);

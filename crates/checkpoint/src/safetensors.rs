@@ -1,16 +1,17 @@
 //! Reads the headers of safetensors files, and their tensors by position, so that nothing stays resident.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{io, mem};
 
 use serde::{Deserialize, Serialize};
 use verbatim_program::{FloatType, e4m3_value};
 
 use crate::error::At;
 use crate::shard::Shard;
+use crate::shuffle::Shuffle;
 use crate::text::{LFS_ADVICE, LFS_START};
 use crate::weight_files::WeightFiles;
 use crate::{Error, Result};
@@ -32,12 +33,26 @@ pub(crate) struct Entry {
 /// A tensor whose bytes are known to lie inside its file and, for the types that can be read, to fit its shape.
 #[derive(Debug, Clone)]
 pub(crate) struct Tensor {
+    /// As its file spells it.
     pub name: String,
     pub dtype: String,
     pub shape: Vec<usize>,
     pub bytes: usize,
-    start: u64,
+    pub start: u64,
     pub shard: Arc<Shard>,
+    pub alterations: Alterations,
+}
+
+/// What a converter did to a tensor, which reading undoes.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Alterations {
+    /// Whether sizes of 1 may have been added to its shape, or dropped.
+    pub is_squeezed: bool,
+    /// How its rows were shuffled, in bytes.
+    pub bytes: Option<Shuffle>,
+    pub columns: Option<Shuffle>,
+    /// Whether one was added to each value.
+    pub is_one_more: bool,
 }
 
 pub(crate) fn float_name(float: FloatType) -> &'static str {
@@ -50,9 +65,9 @@ pub(crate) fn float_name(float: FloatType) -> &'static str {
 
 fn element_bytes(dtype: &str) -> Option<usize> {
     match dtype {
-        "U8" | "F8_E4M3" | "F8_E8M0" => Some(1),
+        "U8" | "I8" | "F8_E4M3" | "F8_E8M0" => Some(1),
         "BF16" | "F16" => Some(2),
-        "U32" | "F32" => Some(4),
+        "U32" | "I32" | "F32" => Some(4),
         "I64" => Some(8),
         _ => None,
     }
@@ -78,16 +93,38 @@ impl Tensor {
     }
 
     pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
-        if self.shape == shape {
+        let counts = |size: &&usize| **size != 1 || !self.alterations.is_squeezed;
+        if self.shape.iter().filter(counts).eq(shape.iter().filter(counts)) {
             return Ok(());
         }
         Err(Error::tensor(&self.name, format!("has shape {:?}, but the config implies {shape:?}", self.shape)))
     }
 
+    pub fn expect(&self, dtype: &str, shape: &[usize]) -> Result<()> {
+        if self.dtype == dtype { self.expect_shape(shape) } else { Err(self.wrong_type(dtype)) }
+    }
+
+    /// These of its rows, which must be there and not shuffled.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let (row_bytes, mut part) = (self.bytes / self.shape[0], self.clone());
+        (part.shape[0], part.bytes) = (rows.len(), rows.len() * row_bytes);
+        part.start += (rows.start * row_bytes) as u64;
+        part
+    }
+
     pub fn append_bytes(&self, bytes: Range<usize>, into: &mut Vec<u8>) -> io::Result<()> {
         let filled = into.len();
         into.resize(filled + bytes.len(), 0);
-        self.shard.read_at(&mut into[filled..], self.start + bytes.start as u64)
+        let mut rest = &mut into[filled..];
+        let mut piece = |run: Range<usize>| {
+            let own;
+            (own, rest) = mem::take(&mut rest).split_at_mut(run.len());
+            (own, self.start + run.start as u64)
+        };
+        match self.alterations.bytes {
+            None => self.shard.read_each([piece(bytes)]),
+            Some(shuffle) => self.shard.read_each(shuffle.stored_runs(bytes).map(piece)),
+        }
     }
 
     pub fn append_numbers(&self, number: Number, elements: Range<usize>, into: &mut Vec<f32>) -> io::Result<()> {
@@ -97,11 +134,7 @@ impl Tensor {
         match number {
             Number::Float(float) => append_widened(float, &bytes, into),
             Number::E4m3 => into.extend(bytes.into_iter().map(e4m3_value)),
-            Number::E8m0 => into.extend(bytes.into_iter().map(|byte| match byte {
-                0 => f32::MIN_POSITIVE / 2.0,
-                255 => f32::NAN,
-                exponent => f32::from_bits(u32::from(exponent) << 23),
-            })),
+            Number::E8m0 => into.extend(bytes.into_iter().map(e8m0_value)),
         }
         Ok(())
     }
@@ -110,6 +143,29 @@ impl Tensor {
         let mut read = Vec::new();
         self.append_bytes(bytes, &mut read).at(&self.shard.path)?;
         Ok(read)
+    }
+
+    /// All of a tensor of floats.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        let mut values = Vec::new();
+        append_widened(self.float()?, &self.read(0..self.bytes)?, &mut values);
+        if self.alterations.is_one_more {
+            // This is exact, and adding the one again gives what the file holds.
+            values.iter_mut().for_each(|value| *value -= 1.0);
+        }
+        Ok(values)
+    }
+
+    pub fn unreadable(&self, cause: &io::Error) -> verbatim_program::Error {
+        verbatim_program::Error::Read { name: self.name.escape_debug().to_string(), cause: cause.to_string() }
+    }
+}
+
+pub(crate) fn e8m0_value(byte: u8) -> f32 {
+    match byte {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        exponent => f32::from_bits(u32::from(exponent) << 23),
     }
 }
 
@@ -128,7 +184,10 @@ pub(crate) fn append_widened(float: FloatType, bytes: &[u8], into: &mut Vec<f32>
 #[derive(Debug, Default)]
 pub(crate) struct Shards {
     pub files: Vec<Arc<Shard>>,
+    /// By their names in a Hugging Face checkpoint.
     pub tensors: BTreeMap<String, Tensor>,
+    /// How files with other names would spell some that they lack.
+    pub spellings: BTreeMap<String, String>,
 }
 
 impl Shards {
@@ -209,5 +268,6 @@ pub(crate) fn locate(
     {
         return Err(format!("has {bytes} bytes, which do not fit {dtype} {shape:?}"));
     }
-    Ok(Tensor { name: name.to_owned(), dtype, shape, bytes, start: data.start + start, shard: Arc::clone(shard) })
+    let (name, start, shard) = (name.to_owned(), data.start + start, Arc::clone(shard));
+    Ok(Tensor { name, dtype, shape, bytes, start, shard, alterations: Alterations::default() })
 }

@@ -66,9 +66,9 @@ impl Checkpoint {
                 || ["LICENSE", "NOTICE"].iter().any(|n| name.starts_with(n))
         };
         for name in self.files.names().iter().filter(is_wanted) {
-            let (from, to) = (self.files.path(name), folder.join(name));
+            let to = folder.join(name);
             fs::create_dir_all(to.parent().unwrap_or(folder)).at(&to)?;
-            fs::write(&to, fs::read(&from).at(&from)?).at(&to)?;
+            fs::write(&to, self.files.bytes(name)?).at(&to)?;
         }
         Ok(())
     }

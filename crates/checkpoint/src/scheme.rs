@@ -1,15 +1,17 @@
 //! A checkpoint's quantisation settings, in each library's spelling.
 //!
-//! They refuse unsupported methods by name, say which products want FP8 inputs, and give random weights their formats.
-//! Stored tensors speak for themselves.
+//! They refuse unsupported methods by name, say which products want FP8 inputs and how a `qweight` is packed, and give
+//! random weights their formats. Otherwise stored tensors speak for themselves.
 
 use std::collections::HashMap;
 
 use regex_lite::Regex;
 use serde_json::{Value, json};
-use verbatim_program::{FP8_BLOCK, FloatType, Format, NVFP4_GROUP};
+use verbatim_program::{FP8_BLOCK, FloatType, Format, Grouped, NVFP4_GROUP};
 
+use crate::gguf::BlockType;
 use crate::names::{self, Nesting};
+use crate::packed::{Packing, integer_format};
 use crate::{Config, ModelFiles, Result, Role};
 
 /// Words in the names of settings which say that the weights were stored in another basis. The tensors look as usual,
@@ -17,10 +19,16 @@ use crate::{Config, ModelFiles, Result, Role};
 const TRANSFORMS: [&str; 8] =
     ["transform", "transforms", "hadamard", "rotation", "rotations", "rotate", "rotated", "permutation"];
 
+const METHODS: [&str; 8] = ["modelopt", "fp8", "compressed-tensors", "awq", "gptq", "auto-round", "mxfp4", "gguf"];
+const MXFP4: Format = Format::Grouped(Grouped::MXFP4);
+/// Any group that takes in a whole row is held as groups of this many columns.
+const WHOLE_ROW: usize = 128;
+
 #[derive(Debug)]
 pub(crate) struct Scheme {
     /// The type of whatever is not quantised.
     pub float: FloatType,
+    pub packing: Option<Packing>,
     /// Formats by plain module name.
     named: HashMap<String, Format>,
     /// For the other modules; the first match wins.
@@ -56,6 +64,7 @@ impl Scheme {
         let text = config.text()?;
         let mut scheme = Self {
             float: float_type([&text, config])?,
+            packing: None,
             named: HashMap::new(),
             rules: Vec::new(),
             input_rules: Vec::new(),
@@ -74,12 +83,21 @@ impl Scheme {
                 None | Some("modelopt") => scheme.read_modelopt(&settings, "ignore")?,
                 Some("fp8") => scheme.read_fp8(&settings)?,
                 Some("compressed-tensors") => scheme.read_compressed_tensors(&settings)?,
-                Some(_) => return Err(settings.unsupported("quant_method", &["modelopt", "fp8", "compressed-tensors"])),
+                Some("awq") => scheme.read_awq(&settings)?,
+                Some("gptq") => scheme.read_gptq(&settings)?,
+                Some("auto-round") => scheme.read_auto_round(&settings)?,
+                Some("mxfp4") => scheme.rules.push((Target::Pattern("experts".to_owned()), MXFP4)),
+                Some("gguf") => scheme.read_gguf(&settings)?,
+                Some(_) => return Err(settings.unsupported("quant_method", &METHODS)),
             }
         } else if let Some(file) = files.settings("hf_quant_config.json")? {
             let settings = file.section("quantization")?.unwrap_or(file);
             refuse_transforms(&settings)?;
             scheme.read_modelopt(&settings, "exclude_modules")?;
+        } else if let Some(settings) = files.settings("quantize_config.json")? {
+            refuse_transforms(&settings)?;
+            settings.only("quant_method", &["gptq"])?;
+            scheme.read_gptq(&settings)?;
         }
         Ok(scheme)
     }
@@ -112,9 +130,11 @@ impl Scheme {
     }
 
     fn mlx_format(&self, settings: &Config) -> Result<Format> {
-        settings.only("mode", &["affine", "nvfp4"])?;
-        if settings.value("mode").is_some_and(|mode| mode == "nvfp4") {
-            return Ok(Format::Nvfp4);
+        settings.only("mode", &["affine", "nvfp4", "mxfp4"])?;
+        match settings.optional::<String>("mode")?.as_deref() {
+            Some("nvfp4") => return Ok(Format::Nvfp4),
+            Some("mxfp4") => return Ok(MXFP4),
+            _ => {}
         }
         settings.only("bits", &Format::AFFINE_BITS)?;
         settings.only("group_size", &Format::AFFINE_GROUPS)?;
@@ -159,6 +179,58 @@ impl Scheme {
         Ok(())
     }
 
+    fn read_awq(&mut self, settings: &Config) -> Result<()> {
+        for key in ["version", "format", "checkpoint_format"] {
+            settings.only(key, &["gemm", "GEMM"])?;
+        }
+        settings.only("bits", &[4])?;
+        settings.only("zero_point", &[true])?;
+        self.read_packed(settings, Packing::Awq)
+    }
+
+    fn read_gptq(&mut self, settings: &Config) -> Result<()> {
+        let key = settings.spelling(&["checkpoint_format", "format"]);
+        settings.only(key, &["gptq", "gptq_v2"])?;
+        settings.only("is_marlin_format", &[false])?;
+        self.read_packed(settings, Packing::Gptq { lowers_zeros: settings.value(key).is_none_or(|it| it == "gptq") })
+    }
+
+    fn read_auto_round(&mut self, settings: &Config) -> Result<()> {
+        const KEY: &str = "packing_format";
+        let packings = [
+            ("auto_round:auto_gptq", Packing::Gptq { lowers_zeros: true }),
+            ("auto_round:gptqmodel", Packing::Gptq { lowers_zeros: false }),
+            ("auto_round", Packing::Gptq { lowers_zeros: false }),
+            ("auto_round:auto_awq", Packing::Awq),
+        ];
+        let name: String = settings.get(KEY)?;
+        let found = packings.into_iter().find(|(known, _)| *known == name);
+        self.read_packed(settings, found.ok_or_else(|| settings.unsupported(KEY, &packings.map(|(name, _)| name)))?.1)
+    }
+
+    fn read_packed(&mut self, settings: &Config, packing: Packing) -> Result<()> {
+        settings.only("bits", &[2, 3, 4, 8])?;
+        self.packing = Some(packing);
+        let format = integer_format(settings.or("bits", 4)?, group_size(settings)?, FloatType::F16, true);
+        self.named.insert("lm_head".to_owned(), Format::Float(self.float));
+        self.add_rules(settings, "modules_to_not_convert", Format::Float(self.float))?;
+        self.rules.push((Target::Projections, format));
+        Ok(())
+    }
+
+    /// For random weights in a GGUF's layouts: `type` is the usual block type, and `types` lists the modules of others.
+    fn read_gguf(&mut self, settings: &Config) -> Result<()> {
+        let format = |name: &str| BlockType::named(name).map(|kind| kind.format);
+        if let Some(types) = settings.section("types")? {
+            for name in types.entries().keys() {
+                self.add_rules(&types, name, format(name).ok_or_else(|| types.error(name, "is not a block type"))?)?;
+            }
+        }
+        let usual = format(&settings.get::<String>("type")?);
+        self.rules.push((Target::Everything, usual.ok_or_else(|| settings.unsupported("type", &BlockType::names()))?));
+        Ok(())
+    }
+
     fn read_compressed_tensors(&mut self, settings: &Config) -> Result<()> {
         if let Some(sparsity) = settings.section("sparsity_config")? {
             sparsity.only("format", &["dense"])?;
@@ -168,17 +240,7 @@ impl Scheme {
         for name in groups.entries().keys() {
             let Some(group) = groups.section(name)? else { continue };
             let Some(weights) = group.section("weights")? else { continue };
-            weights.only("type", &["float"])?;
-            weights.only("symmetric", &[true])?;
-            let format = match weights.get::<usize>("num_bits")? {
-                4 => weights.only("group_size", &[NVFP4_GROUP]).map(|()| Format::Nvfp4)?,
-                8 => {
-                    weights.only("strategy", &["tensor", "channel", "block"])?;
-                    fp8_format(&weights, "block_structure")?
-                }
-                _ => return Err(weights.unsupported("num_bits", &[4, 8])),
-            };
-            self.add_rules(&group, "targets", format)?;
+            self.add_rules(&group, "targets", self.compressed_format(&weights)?)?;
             let inputs = group.value("input_activations");
             let wants_fp8 = inputs.is_some_and(|inputs| inputs["type"] == "float" && inputs["num_bits"] == 8);
             self.input_rules.extend(targets(&group, "targets")?.into_iter().map(|target| (target, wants_fp8)));
@@ -187,6 +249,26 @@ impl Scheme {
         self.rules.sort_by_key(|(target, _)| matches!(target, Target::Projections));
         self.input_rules.sort_by_key(|(target, _)| matches!(target, Target::Projections));
         Ok(())
+    }
+
+    fn compressed_format(&self, weights: &Config) -> Result<Format> {
+        weights.only("type", &["float", "int"])?;
+        let bits = weights.get::<usize>("num_bits")?;
+        if weights.value("type").is_some_and(|kind| kind == "int") {
+            weights.only("num_bits", &Format::AFFINE_BITS)?;
+            weights.only("strategy", &["tensor", "channel", "group"])?;
+            return Ok(integer_format(bits, group_size(weights)?, self.float, !weights.or("symmetric", true)?));
+        }
+        weights.only("symmetric", &[true])?;
+        match bits {
+            4 if weights.optional("group_size")? == MXFP4.group() => Ok(MXFP4),
+            4 => weights.only("group_size", &[NVFP4_GROUP, Grouped::MXFP4.group]).map(|()| Format::Nvfp4),
+            8 => {
+                weights.only("strategy", &["tensor", "channel", "block"])?;
+                fp8_format(weights, "block_structure")
+            }
+            _ => Err(weights.unsupported("num_bits", &[4, 8])),
+        }
     }
 
     fn add_rules(&mut self, settings: &Config, key: &str, format: Format) -> Result<()> {
@@ -218,6 +300,12 @@ fn refuse_transforms(settings: &Config) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Tools write -1, or nothing, for whole rows.
+fn group_size(settings: &Config) -> Result<usize> {
+    const KEY: &str = "group_size";
+    if settings.value(KEY).is_some_and(|size| *size == -1) { Ok(WHOLE_ROW) } else { settings.size_or(KEY, WHOLE_ROW) }
 }
 
 fn fp8_format(settings: &Config, block_key: &str) -> Result<Format> {

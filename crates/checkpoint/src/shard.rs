@@ -56,11 +56,17 @@ impl Shard {
     }
 
     pub fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_each([(into, offset)])
+    }
+
+    /// Fills each buffer from its offset.
+    pub fn read_each<'a>(&self, pieces: impl IntoIterator<Item = (&'a mut [u8], u64)>) -> io::Result<()> {
+        let mut pieces = pieces.into_iter();
         let (file, before) = match &self.contents {
             Contents::File { file, opened } => (file, opened),
-            Contents::Held(bytes) => return bytes.read_at(into, offset as usize),
+            Contents::Held(bytes) => return pieces.try_for_each(|(into, offset)| bytes.read_at(into, offset as usize)),
         };
-        let outcome = file.read_exact_at(into, offset);
+        let outcome = pieces.try_for_each(|(into, offset)| file.read_exact_at(into, offset));
         let now = file.metadata()?;
         // Deleting or replacing the file moves its change time too, and leaves what is open here as it was.
         let is_relinked = now.nlink() != before.nlink();

@@ -1,20 +1,23 @@
 //! Recognises the format of each stored matrix from its tensors' names, types and shapes.
 //!
-//! The config is not consulted: real files mix formats in ways that their settings describe loosely or not at all.
+//! The config only tells AWQ from GPTQ: real files mix formats in ways that their settings describe loosely or not at all.
 
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use verbatim_program::{FP8_BLOCK, Format, Matrix, MatrixSource, NVFP4_GROUP, Rows};
+use verbatim_program::{FP8_BLOCK, Format, Grouped, Matrix, MatrixSource, NVFP4_GROUP, Rows};
 
+use crate::gguf::BlockType;
 use crate::names::{self, Nesting};
+use crate::packed::{Bands, Packing};
 use crate::safetensors::{Number, Shards, Tensor};
 use crate::{Error, Result};
 
 /// The largest E2M1 value times the largest E4M3 value.
 const NVFP4_RANGE: f32 = 6.0 * 448.0;
+const MXFP4: Format = Format::Grouped(Grouped::MXFP4);
 /// Stored tensors that cannot change the logits.
 #[rustfmt::skip]
 const UNNEEDED: &[&str] = &[
@@ -36,6 +39,9 @@ const UNNEEDED: &[&str] = &[
 pub(crate) struct Stored {
     pub shards: Arc<Shards>,
     pub nesting: Nesting,
+    pub packing: Option<Packing>,
+    pub bands: Arc<Bands>,
+    /// Keys of the shards' tensors.
     taken: HashSet<String>,
 }
 
@@ -59,19 +65,32 @@ impl Shape {
 }
 
 impl Stored {
-    pub fn new(shards: Arc<Shards>) -> Self {
-        Self { nesting: Nesting::of(shards.tensors.keys()), shards, taken: HashSet::new() }
+    pub fn new(shards: Arc<Shards>, packing: Option<Packing>) -> Self {
+        let nesting = Nesting::of(shards.tensors.keys());
+        Self { nesting, shards, packing, bands: Arc::default(), taken: HashSet::new() }
     }
 
     /// A head that was added to a converted checkpoint may lie outside the nesting.
+    fn entry(&self, name: &str) -> Option<(&String, &Tensor)> {
+        let tensors = &self.shards.tensors;
+        tensors.get_key_value(&self.nesting.stored(name)).or_else(|| tensors.get_key_value(name))
+    }
+
     pub fn find(&self, name: &str) -> Option<&Tensor> {
-        self.shards.tensors.get(&self.nesting.stored(name)).or_else(|| self.shards.tensors.get(name))
+        Some(self.entry(name)?.1)
     }
 
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
-        let found = self.find(name).cloned().ok_or_else(|| Error::tensor(&self.nesting.stored(name), "is missing"))?;
-        self.taken.insert(found.name.clone());
+        let Some((key, found)) = self.entry(name).map(|(key, found)| (key.clone(), found.clone())) else {
+            let spelling = self.shards.spellings.get(name).cloned().unwrap_or_else(|| self.nesting.stored(name));
+            return Err(Error::tensor(&spelling, "is missing"));
+        };
+        self.taken.insert(key);
         Ok(found)
+    }
+
+    pub fn take_if_there(&mut self, name: &str) -> Result<Option<Tensor>> {
+        self.find(name).is_some().then(|| self.take(name)).transpose()
     }
 
     /// Fails on the first tensor that was not taken, unless its plain name `is_skipped`.
@@ -88,32 +107,47 @@ impl Stored {
             0 => String::new(),
             count => format!(" (nor are {count} others)"),
         };
-        Err(Error::tensor(first, format!("is not part of the model that the config describes{others}")))
+        Err(Error::tensor(
+            &self.shards.tensors[first].name,
+            format!("is not part of the model that the config describes{others}"),
+        ))
     }
 
     /// The name of the tensor with the codes of `module`, if it is stored. Fused experts have no suffix.
     pub fn codes_name(&self, module: &str) -> Option<String> {
-        let mut names = [".weight", ".weight_packed", ""].into_iter().map(|suffix| format!("{module}{suffix}"));
-        names.find(|name| self.find(name).is_some())
+        let suffixes = [".weight", ".weight_packed", ".qweight", "_blocks", ""];
+        suffixes.into_iter().map(|suffix| format!("{module}{suffix}")).find(|name| self.find(name).is_some())
     }
 
     /// The tensors of `module`, such as its codes and its scales, in the order of their names.
     pub fn parts_of(&self, module: &str) -> Vec<&Tensor> {
         let is_part = |name: &str| names::plain(name).rsplit_once('.').is_some_and(|(owner, _)| owner == module);
-        self.shards.tensors.values().filter(|tensor| is_part(&tensor.name)).collect()
+        self.shards.tensors.iter().filter(|(name, _)| is_part(name)).map(|(_, tensor)| tensor).collect()
     }
 
     /// A stack comes as one matrix, its members' rows one after another.
     pub fn matrix(&mut self, module: &str, shape: Shape) -> Result<Matrix> {
-        if let Some(packed) = self.find(&format!("{module}.qweight")) {
-            return Err(Error::tensor(&packed.name, "is packed by GPTQ or AWQ, which are not supported"));
+        if self.find(&format!("{module}.qweight")).is_some() {
+            return self.awq_or_gptq(module, shape);
         }
-        let codes = self.take(&self.codes_name(module).unwrap_or_else(|| format!("{module}.weight")))?;
+        let mut codes = self.take(&self.codes_name(module).unwrap_or_else(|| format!("{module}.weight")))?;
+        let has_byte_scales = self.find(&format!("{module}.weight_scale")).is_some_and(is_e8m0);
         let (format, groups, row_scales) = match codes.dtype.as_str() {
+            "I32" | "I8" => return self.compressed_integers(module, shape, codes),
+            "U8" if codes.name.ends_with("_blocks") => {
+                // gpt-oss gives each group an axis.
+                codes.expect_shape(&[shape.of(shape.rows, MXFP4.groups(shape.columns)), vec![16]].concat())?;
+                codes.shape = shape.of(shape.rows, shape.columns / 2);
+                self.mxfp4(&format!("{module}_scales"), shape)?
+            }
+            "U8" if has_byte_scales => self.mxfp4(&format!("{module}.weight_scale"), shape)?,
             "U32" => self.mlx(module, shape, &codes)?,
             "U8" => self.nvfp4(module, shape)?,
             "F8_E4M3" => self.fp8(module, shape)?,
-            _ => (Format::Float(codes.float()?), Groups::None, None),
+            _ => match BlockType::of(&codes) {
+                Some(kind) => self.ggml(module, shape, kind)?,
+                None => (Format::Float(codes.float()?), Groups::None, None),
+            },
         };
         format.check(shape.columns).map_err(|cause| Error::tensor(&codes.name, format!("is unsupported: {cause}")))?;
         let row_bytes = format.code_bytes(shape.columns);
@@ -123,8 +157,31 @@ impl Stored {
             _ => shape.columns,
         };
         codes.expect_shape(&shape.of(shape.rows, row_elements))?;
-        let source = Source { shape, format, codes, groups, row_scales };
-        Ok(Matrix::new(module, [shape.all_rows(), shape.columns], format, source)?)
+        let (size, shuffle) = ([shape.all_rows(), shape.columns], codes.alterations.columns);
+        let matrix = Matrix::new(module, size, format, Source { shape, format, codes, groups, row_scales })?;
+        let Some(shuffle) = shuffle.filter(|shuffle| shuffle.fits(shape.columns)) else { return Ok(matrix) };
+        let restored = matrix.select_column_runs(shuffle.stored_runs(0..shape.columns))?;
+        Ok(Matrix::new(module, size, restored.format(), Whole(restored))?)
+    }
+
+    /// The converter leaves out the scale of an NVFP4 tensor if it is 1.
+    fn ggml(&mut self, module: &str, shape: Shape, kind: &'static BlockType) -> Result<Parts> {
+        let name = format!("{module}.weight_scale_2");
+        let row_scales = match self.find(&name) {
+            _ if !kind.format.has_row_scales() => None,
+            Some(_) => Some(self.row_scales(&name, shape, |scale| scale)?),
+            None => Some(RowScales::One),
+        };
+        Ok((kind.format, Groups::Ggml(kind), row_scales))
+    }
+
+    fn mxfp4(&mut self, scales: &str, shape: Shape) -> Result<Parts> {
+        let scales = self.take(scales)?;
+        if !is_e8m0(&scales) {
+            return Err(scales.wrong_type("U8, as in MXFP4"));
+        }
+        scales.expect_shape(&shape.of(shape.rows, MXFP4.groups(shape.columns)))?;
+        Ok((MXFP4, Groups::E8m0(scales), None))
     }
 
     fn mlx(&mut self, module: &str, shape: Shape, codes: &Tensor) -> Result<Parts> {
@@ -134,8 +191,12 @@ impl Stored {
         let group = shape.columns / last(&scales).max(1);
         scales.expect_shape(&shape.of(shape.rows, shape.columns / group.max(1)))?;
         if scales.dtype == "U8" {
+            if (bits, Some(group)) == (4, MXFP4.group()) {
+                return Ok((MXFP4, Groups::E8m0(scales), None));
+            }
             if (bits, group) != (4, NVFP4_GROUP) {
-                let cause = format!("is {bits}-bit in groups of {group} with 8-bit scales: only NVFP4 is supported");
+                let cause =
+                    format!("is {bits}-bit in groups of {group} with 8-bit scales: only NVFP4 and MXFP4 are supported");
                 return Err(Error::tensor(&codes.name, cause));
             }
             let global = format!("{module}.global_scale");
@@ -178,10 +239,7 @@ impl Stored {
             return Ok((Format::Fp8, Groups::None, Some(self.row_scales(&name, shape, |scale| scale)?)));
         }
         scales.expect_shape(&shape.of(shape.rows.div_ceil(FP8_BLOCK), shape.columns.div_ceil(FP8_BLOCK)))?;
-        let number = match scales.dtype.as_str() {
-            "F8_E8M0" | "U8" => Number::E8m0,
-            _ => Number::Float(scales.float()?),
-        };
+        let number = if is_e8m0(&scales) { Number::E8m0 } else { Number::Float(scales.float()?) };
         Ok((Format::Fp8Block, Groups::Blocks { scales, number }, None))
     }
 
@@ -191,8 +249,13 @@ impl Stored {
             let cause = format!("has shape {:?}, but should hold one scale, or one for each row", scales.shape);
             return Err(Error::tensor(&scales.name, cause));
         };
-        Ok(RowScales::Stored { number: Number::Float(scales.float()?), scales, rows, factor })
+        let number = Number::Float(scales.float()?);
+        Ok(RowScales::Stored { scales: Box::new(scales), number, rows, factor })
     }
+}
+
+fn is_e8m0(scales: &Tensor) -> bool {
+    matches!(scales.dtype.as_str(), "F8_E8M0" | "U8")
 }
 
 /// How many rows share an entry, if `scales` has one for the whole tensor, for each matrix or for each row.
@@ -215,6 +278,9 @@ enum Groups {
         number: Number,
     },
     E4m3(Tensor),
+    E8m0(Tensor),
+    /// Among the codes, in blocks of this type.
+    Ggml(&'static BlockType),
     /// Shared by [`FP8_BLOCK`] rows.
     Blocks {
         scales: Tensor,
@@ -226,7 +292,7 @@ enum RowScales {
     One,
     /// Each entry serves `rows` rows, and `factor` turns it into a multiplier.
     Stored {
-        scales: Tensor,
+        scales: Box<Tensor>,
         number: Number,
         rows: usize,
         factor: fn(f32) -> f32,
@@ -245,9 +311,18 @@ impl Source {
     fn read(&self, rows: Range<usize>, into: &mut Rows) -> io::Result<()> {
         let span = |each: usize| rows.start * each..rows.end * each;
         let groups = self.format.groups(self.shape.columns);
-        self.codes.append_bytes(span(self.format.code_bytes(self.shape.columns)), &mut into.codes)?;
+        if !matches!(self.groups, Groups::Ggml(_)) {
+            self.codes.append_bytes(span(self.format.code_bytes(self.shape.columns)), &mut into.codes)?;
+        }
         match &self.groups {
             Groups::None => {}
+            Groups::Ggml(kind) => kind.append(&self.codes, span(self.shape.columns), into)?,
+            Groups::E8m0(scales) => {
+                // The format's levels are twice the E2M1 values.
+                let filled = into.scales.len();
+                scales.append_numbers(Number::E8m0, span(groups), &mut into.scales)?;
+                into.scales[filled..].iter_mut().for_each(|scale| *scale /= 2.0);
+            }
             Groups::Affine { scales, biases, number } => {
                 scales.append_numbers(*number, span(groups), &mut into.scales)?;
                 biases.append_numbers(*number, span(groups), &mut into.biases)?;
@@ -289,7 +364,23 @@ fn append_shared(
 
 impl MatrixSource for Source {
     fn append(&self, rows: Range<usize>, into: &mut Rows) -> verbatim_program::Result<()> {
-        self.read(rows, into)
-            .map_err(|cause| verbatim_program::Error::Read { name: self.codes.name.clone(), cause: cause.to_string() })
+        self.read(rows, into).map_err(|cause| self.codes.unreadable(&cause))
+    }
+}
+
+/// Presents a selection of a stored matrix as the matrix that the checkpoint holds, and not as a part of another.
+struct Whole(Matrix);
+
+impl MatrixSource for Whole {
+    fn append(&self, rows: Range<usize>, into: &mut Rows) -> verbatim_program::Result<()> {
+        let mut read = Rows::default();
+        self.0.read(rows, &mut read)?;
+        let Rows { codes, scales, biases, row_scales, units } = read;
+        into.codes.extend(codes);
+        into.scales.extend(scales);
+        into.biases.extend(biases);
+        into.row_scales.extend(row_scales);
+        into.units.extend(units);
+        Ok(())
     }
 }

@@ -39,7 +39,7 @@ pub(crate) struct Serving<'a> {
 }
 
 impl Model {
-    /// Loads a folder, or a Hugging Face id (`owner/name[@revision]`), which is downloaded on first use.
+    /// Loads a folder, a GGUF file, or a Hugging Face id (`owner/name[:QUANT][@revision]`), which is downloaded on first use.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
         let serving = Serving { name: model, sampling: SamplingDefaults::default(), can_change: false };
         Ok(Self::load_as(model, options, serving)?.0)
@@ -143,7 +143,7 @@ pub(crate) fn read_and_hash(
     };
     if provenance.commit.is_none() {
         // Receipts go to clients, who are not to learn this machine's paths.
-        let folder = source.files().folder().canonicalize()?;
+        let folder = source.files().absolute_location()?;
         provenance.model = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
         ModelFolders::new(&provenance.model, &provenance.weights_digest, &provenance.text_digests).add(&folder);
     }

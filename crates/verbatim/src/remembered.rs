@@ -12,7 +12,7 @@ pub fn digests() -> Option<PathBuf> {
     Some(cache_folder()?.join("digests"))
 }
 
-/// Links to the folders on this machine from which one model has been loaded. A receipt holds only a folder's last name,
+/// Links to the folders or files on this machine from which one model has been loaded. A receipt holds only a folder's last name,
 /// and this is how `replay` finds the rest.
 pub struct ModelFolders(Option<PathBuf>);
 
@@ -37,7 +37,7 @@ impl ModelFolders {
 
     /// The folder that was added last, of those that are still there.
     pub fn find(&self) -> Option<PathBuf> {
-        let links = fs::read_dir(self.0.as_ref()?).ok()?.flatten().filter(|link| link.path().is_dir());
+        let links = fs::read_dir(self.0.as_ref()?).ok()?.flatten().filter(|link| link.path().exists());
         fs::read_link(links.max_by_key(|link| link.metadata().and_then(|link| link.modified()).ok())?.path()).ok()
     }
 }

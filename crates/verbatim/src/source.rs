@@ -91,7 +91,7 @@ impl Source {
             let files = locate(name, weights.needed(fetch))?;
             options.weights = load_options(&files, &weights, fetch);
             return model
-                .drafter(files.folder(), &options)
+                .drafter(files.location(), &options)
                 .map(Some)
                 .with_context(|| format!("cannot draft with {name}"));
         }

@@ -1,6 +1,7 @@
 //! The text side by itself, with no engine and no server.
 
 mod files;
+mod gguf;
 mod grammars;
 mod harmony;
 mod history;

@@ -15,6 +15,8 @@ use crate::{Config, ModelFiles, Result, TextFile};
 pub(super) struct Repository {
     /// `owner/name`.
     pub id: String,
+    /// What chooses among its GGUF files.
+    pub tag: Option<String>,
     pub revision: String,
     folder: PathBuf,
     locks: PathBuf,
@@ -25,7 +27,7 @@ pub(super) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn is_word(text: &str) -> bool {
+pub(super) fn is_word(text: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     !text.is_empty() && !text.starts_with('.') && text.bytes().all(is_allowed)
 }
@@ -33,11 +35,14 @@ fn is_word(text: &str) -> bool {
 impl Repository {
     pub fn parse(cache: &Path, model: &str, uses_links: bool) -> Option<Self> {
         let (id, revision) = model.split_once('@').unwrap_or((model, "main"));
+        let (id, tag) = id.split_once(':').map_or((id, None), |(id, tag)| (id, Some(tag)));
         let (owner, name) = id.split_once('/')?;
-        let is_valid = is_word(owner) && is_word(name) && !id.contains("--") && revision.split('/').all(is_word);
+        let mut words = [owner, name].into_iter().chain(tag).chain(revision.split('/'));
+        let is_valid = words.all(is_word) && !id.contains("--");
         let folder = format!("models--{owner}--{name}");
         is_valid.then(|| Self {
             id: id.to_owned(),
+            tag: tag.map(str::to_owned),
             revision: revision.to_owned(),
             folder: cache.join(&folder),
             locks: cache.join(".locks").join(&folder),
@@ -58,7 +63,12 @@ impl Repository {
     }
 
     pub fn files(&self, commit: &str) -> Result<ModelFiles> {
-        Ok(ModelFiles::open(&self.snapshot(commit))?.at_commit(commit))
+        Ok(ModelFiles::list(&self.snapshot(commit))?.at_commit(commit))
+    }
+
+    /// The model that starts with the file `first`.
+    pub fn gguf(&self, commit: &str, first: &str) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(&self.snapshot(commit).join(first))?.at_commit(commit))
     }
 
     /// Where the revision was last found. Its snapshot may be incomplete.

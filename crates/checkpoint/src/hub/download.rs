@@ -28,8 +28,16 @@ pub(super) struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// Refuses a file that cannot be downloaded, so that no time is spent on the others first.
-    pub fn check_size(&self, name: &str) -> Result<()> {
+    /// Fetches all the files `needed`, unless it is clear beforehand that one cannot be had.
+    pub fn fetch_weights(&mut self, needed: &[String], offered: &[String]) -> Result<()> {
+        if let Some(name) = needed.iter().find(|name| !offered.contains(name)) {
+            return Err(Failure::Refused(format!("the repository lacks {name}, which holds some of the weights")));
+        }
+        needed.iter().try_for_each(|name| self.check_size(name))?;
+        needed.iter().try_for_each(|name| self.fetch(name))
+    }
+
+    fn check_size(&self, name: &str) -> Result<()> {
         if self.repository.snapshot(self.commit).join(name).is_file() {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use regex_lite::{Captures, Regex};
 
-use super::Hub;
+use super::{Hub, ollama};
 use crate::TextFile;
 
 /// A mirror may fetch a whole file before it sends the first byte.
@@ -34,7 +34,10 @@ impl Hub {
             None | Some(0) => USUAL_TIMEOUT,
             Some(seconds) => Duration::from_secs(seconds.into()),
         };
+        let usual_stores =
+            user_home.iter().map(|home| home.join(".ollama/models")).chain([ollama::SERVICE_STORE.into()]);
         Self {
+            ollama_stores: path("OLLAMA_MODELS").map_or_else(|| usual_stores.collect(), |store| vec![store]),
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             cache: cache.or_else(|| Some(home.as_ref()?.join("hub"))),
             token: token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),

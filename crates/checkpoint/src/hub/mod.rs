@@ -1,9 +1,11 @@
-//! Finds a model in a folder, in the shared Hugging Face cache or on the hub.
+//! Finds a model on the disk, in the shared Hugging Face cache, on the hub or in Ollama's store.
 
 mod cache;
 mod client;
 mod download;
 mod environment;
+mod gguf;
+mod ollama;
 mod redirect;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use self::cache::{Repository, is_hex};
 use self::client::{Client, Failure};
 use self::download::Transfer;
 use crate::files::{ADAPTER, CONFIG, TEMPLATES, TEXT_SIDE, is_companion, template_name};
+use crate::gguf::file_names::USUAL_TAGS;
 use crate::weight_files::{INDEX, WeightFiles};
 use crate::{Error, ModelFiles, Result};
 
@@ -24,7 +27,7 @@ const USUAL_COMPANIONS: [&str; 4] =
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fetch {
     Everything,
-    /// The configs, tokenizer and chat template, and no weights.
+    /// The configs, tokenizer and chat template, and no weights. A GGUF holds all of them, so it is fetched whole.
     Settings,
 }
 
@@ -50,55 +53,87 @@ pub struct Hub {
     pub download_timeout: Duration,
     /// Whether a snapshot holds links to blobs, or the files themselves.
     pub uses_links: bool,
+    /// The folders in which Ollama may keep models.
+    pub ollama_stores: Vec<PathBuf>,
 }
 
+/// A commit, and the first file of the model in it if that is a GGUF.
+type Found = (String, Option<String>);
+
 impl Hub {
-    /// The files of `model`, which is a folder or `owner/name[@revision]`.
+    /// The files of `model`, which is a folder, a GGUF file, `owner/name[:TAG][@revision]`, or a model of Ollama's.
     /// The hub is asked only if the cache lacks something, or may.
     pub fn open(&self, model: &str, fetch: Fetch, progress: &mut dyn FnMut(Download)) -> Result<ModelFiles> {
-        if Path::new(model).is_dir() {
-            return ModelFiles::open(Path::new(model));
+        if let Some(path) = self.on_disk(model)? {
+            return ModelFiles::open(&path);
         }
         let repository = self.repository(model)?;
+        let (commit, tag) = (repository.cached_commit(), repository.tag.as_deref());
         let is_usable = |commit: &String| {
             let files = repository.files(commit);
             files.is_ok_and(|files| files.path(CONFIG).is_file() && (fetch == Fetch::Settings || files.has_weights()))
         };
-        let commit = match repository.cached_commit().filter(is_usable) {
-            Some(commit) => self.complete(&repository, &commit, fetch, progress).map(|()| commit),
-            None => self.update(&repository, fetch, false, progress),
+        let cached_gguf = |tag| Some((commit.clone()?, Some(gguf::cached(&repository, commit.as_ref()?, tag)?)));
+        let found = if let Some(commit) = commit.clone().filter(|commit| tag.is_none() && is_usable(commit)) {
+            self.complete(&repository, &commit, fetch, progress).map(|()| (commit, None))
+        } else if let Some(found) = cached_gguf(tag.or(Some(USUAL_TAGS[0]))) {
+            Ok(found)
+        } else {
+            // Without a tag, any other cached GGUF is the model only if the hub cannot say that it has a more usual one.
+            self.update(&repository, fetch, false, progress).or_else(|failure| match failure {
+                Failure::Unreachable(_) if self.offline => cached_gguf(tag).ok_or(failure),
+                failure => Err(failure),
+            })
         };
-        repository.files(&commit.map_err(|failure| failure.about(model))?)
+        match found.map_err(|failure| failure.about(model))? {
+            (commit, None) => repository.files(&commit),
+            (commit, Some(first)) => repository.gguf(&commit, &first),
+        }
     }
 
     /// Brings the cached copy of `model` up to date, and checks the hash of every file, also of those already there.
+    /// Returns its folder, or its GGUF file.
     pub fn pull(&self, model: &str, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
-        if self.offline || Path::new(model).is_dir() {
-            return Ok(self.open(model, Fetch::Everything, progress)?.folder().to_owned());
+        if self.offline || self.on_disk(model)?.is_some() {
+            return Ok(self.open(model, Fetch::Everything, progress)?.location().to_owned());
         }
         let repository = self.repository(model)?;
-        let commit = self.update(&repository, Fetch::Everything, true, progress);
-        Ok(repository.snapshot(&commit.map_err(|failure| failure.about(model))?))
+        let found = self.update(&repository, Fetch::Everything, true, progress);
+        let (commit, first) = found.map_err(|failure| failure.about(model))?;
+        Ok(first.into_iter().fold(repository.snapshot(&commit), |folder, first| folder.join(first)))
+    }
+
+    /// Where `model` is, unless it is the hub's. A name of two parts is always the hub's, and never Ollama's.
+    fn on_disk(&self, model: &str) -> Result<Option<PathBuf>> {
+        let path = Path::new(model);
+        if path.exists() {
+            return Ok(Some(path.to_owned()));
+        }
+        if model.ends_with(".gguf") {
+            return Err(Error::file(path, "there is no such file"));
+        }
+        if model.matches('/').count() == 1 { Ok(None) } else { ollama::find(&self.ollama_stores, model) }
     }
 
     fn repository(&self, model: &str) -> Result<Repository> {
         let refuse = |cause: &str| Failure::Refused(cause.to_owned()).about(model);
-        if Path::new(model).is_file() {
-            return Err(Error::file(Path::new(model), "a model is a folder with config.json in it, not a file"));
-        }
         let cache = self.cache.as_ref().ok_or_else(|| refuse("there is no home folder for the cache: set HF_HOME"))?;
-        Repository::parse(cache, model, self.uses_links)
-            .ok_or_else(|| refuse("it is neither a folder nor a Hugging Face id (owner/name or owner/name@revision)"))
+        Repository::parse(cache, model, self.uses_links).ok_or_else(|| {
+            refuse(
+                "it is neither a folder nor a Hugging Face id (owner/name, owner/name:Q4_K_M or owner/name@revision), \
+                 and Ollama has no model of that name",
+            )
+        })
     }
 
-    /// Fetches the revision's newest commit, and returns it.
+    /// Fetches the revision's newest commit.
     fn update(
         &self,
         repository: &Repository,
         fetch: Fetch,
         verify: bool,
         progress: &mut dyn FnMut(Download),
-    ) -> client::Result<String> {
+    ) -> client::Result<Found> {
         if self.offline {
             return Err(Failure::Unreachable(format!("{}, and {OFFLINE}", repository.describe_miss())));
         }
@@ -107,12 +142,13 @@ impl Hub {
         if !is_hex(&commit, 40) {
             return Err(Failure::Refused("the hub named no valid commit".to_owned()));
         }
-        if !offered.iter().any(|name| name == CONFIG) || !offered.iter().any(|name| name.ends_with(".safetensors")) {
-            let cause = "it needs config.json and .safetensors weights \
-                (adapters, GGUF and PyTorch .bin files are not supported)";
-            return Err(Failure::Refused(cause.to_owned()));
-        }
         let mut transfer = Transfer { client: &client, repository, commit: &commit, verify, progress };
+        let has_safetensors = offered.iter().any(|name| name.ends_with(".safetensors"));
+        if repository.tag.is_some() || !has_safetensors || !offered.iter().any(|name| name == CONFIG) {
+            let first = gguf::fetch(&mut transfer, &offered)?;
+            repository.point_at(&commit)?;
+            return Ok((commit, Some(first)));
+        }
         // The config comes last, so that its presence vouches for the other small files.
         for name in offered.iter().filter(|name| (is_companion(name) || *name == INDEX) && *name != CONFIG) {
             transfer.fetch(name)?;
@@ -124,7 +160,7 @@ impl Hub {
         if fetch == Fetch::Everything || !repository.cached_commit().is_some_and(has_weights) {
             repository.point_at(&commit)?;
         }
-        Ok(commit)
+        Ok((commit, None))
     }
 
     /// Fetches what another tool left out of a snapshot that could run as it is. The commit stays the same.
@@ -200,10 +236,6 @@ fn finish(transfer: &mut Transfer, offered: &[String], fetch: Fetch) -> client::
     }
     let is_offered = |name: &str| offered.iter().any(|other| other == name);
     let weights = WeightFiles::choose(offered, is_offered, repository.files(commit)?.settings(INDEX)?)?;
-    if let Some(name) = weights.needed.iter().find(|name| !is_offered(name)) {
-        return Err(Failure::Refused(format!("the repository lacks {name}, which holds some of the weights")));
-    }
     weights.absent_extras.iter().for_each(|name| repository.note_absent(commit, name));
-    weights.needed.iter().try_for_each(|name| transfer.check_size(name))?;
-    weights.needed.iter().try_for_each(|name| transfer.fetch(name))
+    transfer.fetch_weights(&Vec::from_iter(weights.needed), offered)
 }

@@ -1,5 +1,6 @@
 //! Downloads from a mock hub.
 
+mod gguf;
 mod mock;
 
 use std::path::{Path, PathBuf};
@@ -38,12 +39,13 @@ impl Setup {
             question_timeout: Duration::from_secs(60),
             download_timeout: Duration::from_secs(60),
             uses_links: true,
+            ollama_stores: vec![home.path().join("ollama")],
         };
         Self { mock, hub, weights, home }
     }
 
     fn resolve(&self, model: &str, fetch: Fetch) -> Result<PathBuf> {
-        Ok(self.hub.open(model, fetch, &mut |_| ())?.folder().to_owned())
+        Ok(self.hub.open(model, fetch, &mut |_| ())?.location().to_owned())
     }
 
     fn refusal(&self, model: &str) -> String {
@@ -83,7 +85,7 @@ fn only_needed_files_are_fetched_into_the_shared_layout() {
     assert_eq!(listing(&setup.resolve(MODEL, Fetch::Settings).unwrap()), ["config.json", "tokenizer.json"]);
     let mut last = (String::new(), 0, 0);
     let files = setup.hub.open(MODEL, Fetch::Everything, &mut |d| last = (d.file.into(), d.done, d.total)).unwrap();
-    let folder = files.folder().to_owned();
+    let folder = files.location().to_owned();
     assert_eq!(last, (WEIGHTS.to_owned(), 100_000, 100_000));
     assert_eq!(listing(&folder), ["config.json", WEIGHTS, "tokenizer.json"]);
     assert_eq!(listing(setup.home.path()), ["hub"]);

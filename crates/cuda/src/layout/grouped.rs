@@ -145,3 +145,31 @@ fn unit_bits(format: Grouped, unit: f32) -> u16 {
         FloatType::F16 | FloatType::F32 => f16::from_f32(unit).to_bits(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use verbatim_program::{FloatType, Format, Grouped, Levels, Scales};
+
+    use super::{TILE, record_bytes};
+
+    #[test]
+    fn layouts_of_four_bits_and_more_take_at_most_a_tenth_more_than_in_files() {
+        let (flat, nested) = (Scales::Floats(FloatType::F16), Scales::Multiples { run: 256, shift: 0 });
+        let table = Levels::Table([0; 16]);
+        // Q4_0, Q4_K, Q5_K, Q6_K, IQ4_XS, MXFP4, and AWQ in groups of 32 and of 128.
+        for (bits, group, levels, scales, in_file) in [
+            (4, 32, Levels::Centred, flat, 4.5),
+            (4, 32, Levels::Biased, nested, 4.5),
+            (5, 32, Levels::Biased, nested, 5.5),
+            (6, 16, Levels::Centred, nested, 6.5625),
+            (4, 32, table, nested, 4.25),
+            (4, 32, table, flat, 4.25),
+            (4, 32, Levels::Biased, flat, 4.625),
+            (4, 128, Levels::Biased, flat, 4.156),
+        ] {
+            let format = Grouped { bits, group, levels, scales };
+            let taken = bits as f64 + (8 * record_bytes(format)) as f64 / (2 * TILE) as f64;
+            assert!(taken <= 1.1 * in_file, "{} takes {taken} bits a weight", Format::Grouped(format));
+        }
+    }
+}

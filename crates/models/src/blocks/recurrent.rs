@@ -31,8 +31,12 @@ pub(crate) fn step_size(net: &mut Net, at: &str, x: Value, projection: Matrix) -
     Ok(net.ops.activate(raw, Activation::Softplus))
 }
 
-/// `-exp(A_log) * step`, for each head.
+/// `A * step`, for each head, where `A` is `-exp(A_log)`. A checkpoint holds one or the other.
 pub(crate) fn log_decay(net: &mut Net, at: &str, step: Value) -> Result<Value> {
+    if net.weights.stored_shape(&format!("{at}.A")).is_some() {
+        let rates = net.weights.vector(&format!("{at}.A"), &[net.ops.width(step)], -8.0..0.0)?;
+        return Ok(net.ops.scale_columns(step, rates));
+    }
     let logs = net.weights.vector(&format!("{at}.A_log"), &[net.ops.width(step)], -1.0..2.0)?;
     Ok(net.ops.scale_columns(step, logs.iter().map(|&log| -libm::expf(log)).collect()))
 }

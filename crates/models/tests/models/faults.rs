@@ -20,7 +20,7 @@ pub fn assert_refused(folder: &Path, expected: &str) {
 }
 
 /// Rewrites the header of the folder's first weight file.
-fn edit_header(folder: &Path, edit: impl FnOnce(&mut Value)) {
+pub fn edit_header(folder: &Path, edit: impl FnOnce(&mut Value)) {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let path = paths.filter(|path| path.extension().is_some_and(|kind| kind == "safetensors")).min().unwrap();
     let bytes = fs::read(&path).unwrap();
@@ -45,8 +45,8 @@ fn settings_are_refused_by_name() {
         ("smollm3", json!({"no_rope_layers": [1]}), "no_rope_layers lists 1 layers"),
         ("llama", json!({"rope_scaling": {"type": "linear"}}), "rope_scaling.factor is missing"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor is 0.5"),
-        ("llama", json!({"quantization_config": {"quant_method": "awq", "bits": 4}}), r#"quant_method is "awq""#),
-        ("llama", json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), r#"quantization.mode is "mxfp4""#),
+        ("llama", json!({"quantization_config": {"quant_method": "hqq", "bits": 4}}), r#"quant_method is "hqq""#),
+        ("llama", json!({"quantization": {"bits": 4, "mode": "mxfp8"}}), r#"quantization.mode is "mxfp8""#),
         ("gemma4", json!({"enable_moe_block": true}), "post_feedforward_layernorm_1.weight is missing"),
         ("nemotron_h", json!({"moe_latent_size": 16}), "moe_latent_size is 16"),
         ("ricursive", json!({"layer_types": ["full_attention"]}), "layer_types lists 1 layers"),

@@ -19,7 +19,7 @@ fn golden(name: &str) -> BTreeMap<usize, Vec<f64>> {
     serde_json::from_value(read_json(&testdata(&format!("goldens/{name}.json")))).unwrap()
 }
 
-fn rms_difference(ours: impl ExactSizeIterator<Item = f64>, theirs: &[f64]) -> f64 {
+pub fn rms_difference(ours: impl ExactSizeIterator<Item = f64>, theirs: &[f64]) -> f64 {
     assert_eq!(ours.len(), theirs.len());
     (ours.zip(theirs).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / theirs.len() as f64).sqrt()
 }

@@ -3,7 +3,10 @@
 mod digests;
 mod drafters;
 mod faults;
+mod gguf;
+mod gguf_faults;
 mod goldens;
+mod packed;
 mod quantizing;
 mod random;
 mod settings;

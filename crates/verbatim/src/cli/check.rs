@@ -26,7 +26,7 @@ const PROMPTS: [&str; 4] = [
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id. Without it, the back end's kernels are checked
+    /// A folder, a GGUF file or a Hugging Face id. Without it, the back end's kernels are checked
     model: Option<String>,
     /// Run only the kernel cases whose names contain one of these, and no planted fault
     #[arg(long, value_name = "TEXT,..", conflicts_with = "model")]

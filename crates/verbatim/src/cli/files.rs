@@ -17,7 +17,7 @@ use crate::{options, progress, source};
 
 #[derive(Args)]
 pub struct Pull {
-    /// A Hugging Face id, `owner/name[@revision]`
+    /// A Hugging Face id, `owner/name[:QUANT][@revision]`
     model: String,
 }
 

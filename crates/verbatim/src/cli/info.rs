@@ -17,7 +17,7 @@ use crate::{DeviceOptions, EngineOptions, WeightOptions};
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id, of which only the small files are fetched
+    /// A folder, a GGUF file or a Hugging Face id, of which only the small files are fetched
     model: String,
     #[arg(long)]
     json: bool,

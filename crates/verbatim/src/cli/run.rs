@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id, `owner/name[@revision]`
+    /// A folder, a GGUF file, a Hugging Face id (`owner/name[:QUANT][@revision]`) or a model in Ollama's store
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// Answer this, after any text on standard input, and exit [default: that text alone, or in a terminal, a chat]

@@ -23,7 +23,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id, `owner/name[@revision]`
+    /// A folder, a GGUF file, a Hugging Face id (`owner/name[:QUANT][@revision]`) or a model in Ollama's store
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     #[arg(long, default_value = "127.0.0.1")]

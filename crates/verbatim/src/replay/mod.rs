@@ -62,7 +62,7 @@ struct Batch {
 
 #[derive(PartialEq)]
 struct ModelKey {
-    /// A folder or a Hugging Face id.
+    /// A folder, a GGUF file or a Hugging Face id.
     place: String,
     adapter: Option<PathBuf>,
     load: Load,

@@ -19,9 +19,10 @@ pub fn locate(receipt: &Receipt, is_pinned: bool) -> Result<String> {
         (_, Some(commit)) if is_pinned => Ok(format!("{}@{commit}", model.split('@').next().unwrap_or(model))),
         (_, Some(_)) | (None, None) => Ok(model.clone()),
         (Some(setup), None) => {
-            let here = || Some(Path::new(".").join(model)).filter(|folder| folder.is_dir());
+            let here = || Some(Path::new(".").join(model)).filter(|place| place.exists());
             let folder = ModelFolders::new(model, &receipt.weights_digest, &setup.text_digests).find().or_else(here);
-            let unknown = || format!("it was made from a folder named {model:?}; say where that is with --model");
+            let unknown =
+                || format!("it was made from a folder or file named {model:?}; say where that is with --model");
             Ok(folder.with_context(unknown)?.display().to_string())
         }
     }

@@ -13,6 +13,7 @@ mod compare;
 mod draft_options;
 mod drafters;
 mod drafting;
+mod gguf;
 mod goldens;
 mod grammars;
 #[cfg(target_os = "linux")]

@@ -29,7 +29,7 @@ const TOP_LOGPROBS: usize = 5;
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id
+    /// A folder, a GGUF file or a Hugging Face id
     model: String,
     #[arg(long)]
     json: bool,
