@@ -3,8 +3,8 @@
 
 usage: check_gguf.py VERBATIM TEXT FILE[=ORIGINAL]...      (needs: torch, transformers and gguf)
 
-The error of a logprob is taken against transformers in f32. Its mean may be twice that of transformers in bf16. Token ids
-must be those of ORIGINAL, the model that the file was converted from.
+The error of a logprob is taken against transformers in f32. Its mean may be twice that of transformers in bf16. Token
+ids must be those of ORIGINAL, the model that the file was converted from.
 """
 
 import collections
@@ -38,9 +38,13 @@ def serving(binary: str, file: Path) -> Iterator[Post]:
 
     def post(path: str, body: dict[str, Any]) -> Any:
         headers = {"Content-Type": "application/json"}
-        return json.load(opener.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers)))
+        return json.load(
+            opener.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers))
+        )
 
-    with subprocess.Popen([binary, "serve", file, "--host", "127.0.0.1", "--port", str(port), "--context", "1024"]) as server:
+    with subprocess.Popen(
+        [binary, "serve", file, "--host", "127.0.0.1", "--port", str(port), "--context", "1024"]
+    ) as server:
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError):
@@ -74,7 +78,9 @@ def check(binary: str, text: str, file: Path, original: str) -> bool:
     ours = torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
     exact, rounded = oracle_logprobs(file, ids)
     error, usual = ((logprobs - exact).abs().mean().item() for logprobs in (ours, rounded))
-    print(f"{file.name}: error {error:.4f}, and {usual:.4f} in bf16: {error / usual:.2f} times, over {len(ours)} tokens")
+    print(
+        f"{file.name}: error {error:.4f}, and {usual:.4f} in bf16: {error / usual:.2f} times, over {len(ours)} tokens"
+    )
     matrices = [tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) > 1]
     print(f"  matrices: {dict(collections.Counter(matrices))}")
     agree = True
@@ -88,7 +94,9 @@ def check(binary: str, text: str, file: Path, original: str) -> bool:
 def main() -> int:
     binary, text, *cases = sys.argv[1:]
     named = (case.partition("=") for case in cases)
-    passed = [check(binary, Path(text).read_text(encoding="utf-8"), Path(file), original) for file, _, original in named]
+    passed = [
+        check(binary, Path(text).read_text(encoding="utf-8"), Path(file), original) for file, _, original in named
+    ]
     return 0 if all(passed) else 1
 
 

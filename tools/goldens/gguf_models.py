@@ -7,6 +7,7 @@ LLAMA_CPP is llama.cpp's source, as in `vendor/` of llama-cpp-python 0.3.38's so
 `llama-gguf-split` must be on the path.
 """
 
+import contextlib
 import importlib
 import json
 import shutil
@@ -16,6 +17,7 @@ import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sentencepiece
 import tiny_configs as tiny
@@ -23,13 +25,15 @@ import tokenizers
 import torch
 import torch_models
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 TESTDATA = Path(__file__).resolve().parents[2] / "testdata"
 OUT = TESTDATA / "gguf"
 TEXTS = [
     "Hello, world! It's 2026: 1234567 + 0.5 = x",
-    "caf\u00e9 cafe\u0301 \u00c5ngstr\u00f6m na\u00efve \u4f60\u597d \U0001f999\U0001f680 \U0001f636\u200d\U0001f32b\ufe0f",
+    "caf\u00e9 cafe\u0301 \u00c5ngstr\u00f6m na\u00efve \u4f60\u597d "
+    "\U0001f999\U0001f680 \U0001f636\u200d\U0001f32b\ufe0f",
     "  two   spaces \t\ttabs\n\n\n    four\r\n trailing  ",
     "I'LL say THAT'S the path/to/file.rs => 3.14159",
 ]
@@ -46,31 +50,42 @@ def convert(source: Path, out: Path, *, kind: str = "Q4_0", splitter: str = "", 
         return conversion.get_model_class(base.get_model_architecture(settings, base.ModelType.TEXT))
 
     def forced(self: Any, name: str, new_name: str, block: int | None, rank: int) -> Any:
-        return rank >= 2 and not self._tensor_requires_f32(new_name, block, rank) and base.gguf.GGMLQuantizationType[kind]
+        is_glm = self.model_arch == base.gguf.MODEL_ARCH.GLM5_NEXT
+        if is_glm and (exact := original.tensor_force_quant(self, name, new_name, block, rank)) is not False:
+            return exact
+        return (
+            rank >= 2 and not self._tensor_requires_f32(new_name, block, rank) and base.gguf.GGMLQuantizationType[kind]
+        )
 
+    # One architecture's names would otherwise stay in the table for the next.
+    importlib.reload(base.gguf.tensor_mapping)
     original = class_of(source)
     changes = {"model_arch": original.model_arch, "tensor_force_quant": forced}
     # The converter knows a splitter by a hash of a published vocabulary.
     changes["get_vocab_base_pre"] = lambda *_: splitter
-    if "target_model_dir" in options:
-        class_of(options["target_model_dir"]).set_vocab = base.TextModel._set_vocab_none
-    elif not splitter:
+    if not splitter and "target_model_dir" not in options:
         changes["set_vocab"] = base.TextModel._set_vocab_none
     model = type(original.__name__, (original,), changes)(source, base.gguf.LlamaFileType.MOSTLY_F16, out, **options)
     if hasattr(model, "impl"):
         model.impl.set_vocab = model.impl._set_vocab_none
         model.impl.tensor_force_quant = forced.__get__(model.impl)
-    model.write() if model.model_tensors else model.write_vocab()
+    with contextlib.ExitStack() as patches:
+        if target := options.get("target_model_dir"):
+            patches.enter_context(mock.patch.object(class_of(target), "set_vocab", base.TextModel._set_vocab_none))
+        model.write() if model.model_tensors else model.write_vocab()
 
 
 def write_family(name: str, case: tiny.Config) -> None:
-    """`changes` take out of the config what the converter would lose."""
+    """`changes` take out of the config what the converter would lose, and with `renames` give it what it expects."""
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(shutil.copytree(TESTDATA / case["source"], Path(scratch, name)))
         config = json.loads((source / "config.json").read_text())
         for key, value in case.get("changes", {}).items():
             config.get("text_config", config)[key] = value
         torch_models.write_config(source, config)
+        for old, new in case.get("renames", {}).items():
+            weights = source / "model.safetensors"
+            save_file({key.replace(old, new): tensor.clone() for key, tensor in load_file(weights).items()}, weights)
         # Gemma's converter counts the tokens.
         tokens = {"model": {"vocab": list(range(tiny.VOCABULARY))}, "added_tokens": []}
         (source / "tokenizer.json").write_text(json.dumps(tokens))
@@ -87,7 +102,9 @@ def byte_level(size: int, added: list[str]) -> tokenizers.Tokenizer:
     trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     trained.decoder = tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size - len(added), initial_alphabet=alphabet, max_token_length=4)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size - len(added), initial_alphabet=alphabet, max_token_length=4
+    )
     trained.train_from_iterator(TEXTS, trainer)
     trained.add_special_tokens(added)
     return trained
@@ -128,15 +145,17 @@ def write_sentencepiece(folder: Path) -> None:
 
 def write_quantised(folder: Path) -> None:
     """A whole chat model that is wide enough for blocks of 256, in two parts."""
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 1, "vocab_size": 384}
-    tokens = {"bos_token_id": 381, "eos_token_id": 382, "tie_word_embeddings": True}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 1, "vocab_size": 320}
+    tokens = {"bos_token_id": 317, "eos_token_id": 318, "tie_word_embeddings": True}
     torch_models.write(folder, tiny.LLAMA | sizes | tokens | {"num_hidden_layers": 1, "rope_scaling": None})
-    trained = byte_level(384, ["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"])
+    trained = byte_level(320, ["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"])
     words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
     trained.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, trained.pre_tokenizer])
     trained.model.ignore_merges = True
-    start = [("<|begin_of_text|>", 381)]
-    trained.post_processor = tokenizers.processors.TemplateProcessing(single="<|begin_of_text|> $A", special_tokens=start)
+    start = [("<|begin_of_text|>", 317)]
+    trained.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|begin_of_text|> $A", special_tokens=start
+    )
     named = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>", "chat_template": TEMPLATE}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained, **named)
     tokenizer.save_pretrained(folder)

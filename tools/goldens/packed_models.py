@@ -6,6 +6,7 @@ usage: packed_models.py [NAME...]      (with no NAME, everything)
 Each tool also decodes its own weights, in float32, and transformers runs those.
 """
 
+import contextlib
 import json
 import shutil
 import sys
@@ -51,7 +52,9 @@ def gptqmodel(**settings: Any) -> Writer:
         config = QuantizeConfig(device="cpu", offload_to_disk=False, **settings)
         model = GPTQModel.load(str(source), config, dtype=torch.float16)
         texts = [{"input_ids": TOKENS[at : at + 256], "attention_mask": [1] * 256} for at in range(0, 1024, 256)]
-        model.quantize(texts, batch_size=1)
+        # It writes logs where it runs.
+        with contextlib.chdir(source):
+            model.quantize(texts, batch_size=1)
         model.save(str(folder))
 
     return write
@@ -61,7 +64,9 @@ def auto_round(export: str, **settings: Any) -> Writer:
     def write(source: Path, folder: Path) -> None:
         from auto_round import AutoRound
 
-        tool = AutoRound(str(source), iters=0, disable_opt_rtn=True, device_map="cpu", enable_torch_compile=False, **settings)
+        tool = AutoRound(
+            str(source), iters=0, disable_opt_rtn=True, device_map="cpu", enable_torch_compile=False, **settings
+        )
         with tempfile.TemporaryDirectory() as scratch:
             tool.quantize_and_save(scratch, format=export)
             shutil.copytree(next(Path(scratch).rglob("config.json")).parent, folder)
@@ -187,7 +192,9 @@ def by_tool(write: Writer, decode: Decoder) -> Callable[[Path, Path], Tensors]:
         write(source, folder)
         stored = load_file(folder / "model.safetensors")
         settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-        decoded = {name: tensor for name, tensor in stored.items() if name.endswith(".weight") and "lm_head" not in name}
+        decoded = {
+            name: tensor for name, tensor in stored.items() if name.endswith(".weight") and "lm_head" not in name
+        }
         for module in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
             own = {name.removeprefix(module): tensor for name, tensor in stored.items() if name.startswith(module)}
             decoded[f"{module}weight"] = decode(own, settings)
@@ -202,7 +209,10 @@ CASES: dict[str, tuple[tiny.Config, Callable[[Path, Path], Tensors]]] = {
     "auto-round": (TALL, by_tool(auto_round("auto_round", bits=2, group_size=64, sym=True), decode_gptq)),
     "gptq-desc-act": (SMALL, by_tool(gptqmodel(bits=4, **SCATTERED), decode_gptq)),
     "gptq-3-bit": (SMALL, by_tool(gptqmodel(bits=3, **SCATTERED), decode_gptq)),
-    "gptq-v2-rows": (SMALL, by_tool(gptqmodel(bits=8, group_size=-1, sym=False, act_group_aware=False, format="gptq_v2"), decode_gptq)),
+    "gptq-v2-rows": (
+        SMALL,
+        by_tool(gptqmodel(bits=8, group_size=-1, sym=False, act_group_aware=False, format="gptq_v2"), decode_gptq),
+    ),
     "compressed-tensors": (SMALL | {"torch_dtype": "bfloat16"}, compressed_integers),
     "mlx-mxfp4": (SMALL, mlx_mxfp4),
     "gpt_oss-mxfp4": (tiny.GPT_OSS | ONE_LAYER | {"layer_types": [tiny.SLIDING], "swiglu_limit": 7.0}, gpt_oss_mxfp4),
@@ -223,7 +233,7 @@ def write(name: str) -> None:
         logits = [round(logit, 5) for logit in torch_models.logits(source, TOKENS[:24])[-1].tolist()]
     for path in folder.iterdir():
         if path.name not in ("config.json", "model.safetensors"):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     (folder / "logits.json").write_text(json.dumps(logits, separators=(",", ":")) + "\n")
 
 

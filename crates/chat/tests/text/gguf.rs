@@ -34,7 +34,7 @@ fn each_kind_of_vocabulary_gives_its_originals_ids() {
 
 #[test]
 fn end_tokens_and_sampling_defaults_come_from_the_file() {
-    let chat = Chat::load(&testdata("llama-Q4_K_M-00001-of-00002.gguf"), None, 384).unwrap();
+    let chat = Chat::load(&testdata("llama-Q4_K_M-00001-of-00002.gguf"), None, 320).unwrap();
     let ends: Vec<String> = chat.end_tokens().iter().map(|&token| chat.token_text(token)).collect();
     assert_eq!(ends, ["<|end_of_text|>", "<|eot_id|>"]);
     assert_eq!((chat.sampling_defaults().temperature, chat.sampling_defaults().top_p), (Some(0.6), Some(0.9)));
@@ -52,7 +52,10 @@ fn real_vocabularies_pass_the_cases_of_llama_cpp() {
         let [texts, ids] = [".inp", ".out"].map(|suffix| fs::read_to_string(file(suffix)).unwrap());
         let cases: Vec<_> = texts.split("\n__ggml_vocab_test__\n").zip(ids.lines()).collect();
         assert!(cases.len() > 40);
-        for (text, ids) in &cases {
+        // Qwen's tokenizers compose accents, which llama.cpp does not, and the cases of Qwen3.5 follow llama.cpp.
+        for (text, ids) in
+            cases.iter().filter(|(text, _)| name != "qwen35" || !text.contains(|it| matches!(it, '\u{300}'..'\u{370}')))
+        {
             let expected: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(chat.encode_with(text, false).unwrap(), expected, "{name}: {text:?}");
         }

@@ -28,6 +28,7 @@ const MAX_RANK: u32 = 4;
 const USUAL_ALIGNMENT: u64 = 32;
 const TEXT: u32 = 8;
 const LIST: u32 = 9;
+const WIDE_INTEGERS: [u32; 2] = [10, 11];
 const TOKENIZER: &str = "tokenizer.ggml.";
 
 /// One of the tokenizer's lists, which are too long to hold as JSON.
@@ -37,11 +38,13 @@ pub(super) enum List {
     Numbers(Vec<f64>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Header {
     pub keys: Map<String, Value>,
     /// By what follows `tokenizer.ggml.` in their keys.
     pub lists: HashMap<String, List>,
+    /// The keys that list 64-bit integers, again, as tensors that lie in the header.
+    pub integer_lists: BTreeMap<String, Tensor>,
     pub tensors: BTreeMap<String, Tensor>,
 }
 
@@ -53,10 +56,12 @@ impl Header {
         let mut reader = Reader::new(shard);
         let in_file = |cause: String| Error::file(&shard.path, cause);
         let (tensors, keys) = reader.counts().map_err(in_file)?;
-        let mut header = Self { keys: Map::new(), lists: HashMap::new(), tensors: BTreeMap::new() };
+        let mut header = Self::default();
         for index in 0..keys {
             let key = reader.text(MAX_NAME_BYTES).map_err(|cause| in_file(format!("key number {index} {cause}")))?;
-            header.add_key(&key, &mut reader).map_err(|cause| in_file(format!("{} {cause}", key.escape_debug())))?;
+            header
+                .add_key(&key, &mut reader, shard)
+                .map_err(|cause| in_file(format!("{} {cause}", key.escape_debug())))?;
         }
         let in_tensor = |name: &str, cause| Error::tensor(name, format!("in {} {cause}", shard.path.display()));
         let mut entries = Vec::new();
@@ -85,10 +90,21 @@ impl Header {
         Ok(header)
     }
 
-    fn add_key(&mut self, key: &str, reader: &mut Reader) -> Parsed<()> {
+    fn add_key(&mut self, key: &str, reader: &mut Reader, shard: &Arc<Shard>) -> Parsed<()> {
         let is_repeated = match (reader.u32()?, key.strip_prefix(TOKENIZER)) {
             (LIST, Some(name)) => self.lists.insert(name.to_owned(), reader.long_list()?).is_some(),
-            (LIST, None) => self.keys.insert(key.to_owned(), reader.short_list()?).is_some(),
+            (LIST, None) => {
+                let (kind, count, start) = (reader.u32()?, reader.u64()?, reader.position);
+                let list = reader.short_list(kind, count)?;
+                if WIDE_INTEGERS.contains(&kind) {
+                    let (name, dtype, shard) = (key.to_owned(), "I64".to_owned(), Arc::clone(shard));
+                    let (shape, bytes, alterations) =
+                        (vec![count as usize], 8 * count as usize, Alterations::default());
+                    self.integer_lists
+                        .insert(name.clone(), Tensor { name, dtype, shape, bytes, start, shard, alterations });
+                }
+                self.keys.insert(key.to_owned(), list).is_some()
+            }
             (kind, _) => self.keys.insert(key.to_owned(), reader.value(kind)?).is_some(),
         };
         if is_repeated { Err("is listed twice".to_owned()) } else { Ok(()) }
@@ -243,8 +259,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn short_list(&mut self) -> Parsed<Value> {
-        let (kind, count) = (self.u32()?, self.u64()?);
+    fn short_list(&mut self, kind: u32, count: u64) -> Parsed<Value> {
         spend(&mut self.setting_entries_left, count)?;
         (0..count).map(|_| self.value(kind)).collect()
     }

@@ -39,6 +39,7 @@ const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 pub(crate) struct Gguf {
     keys: Config,
     lists: HashMap<String, List>,
+    integer_lists: BTreeMap<String, Tensor>,
     tensors: BTreeMap<String, Tensor>,
     files: Vec<Arc<Shard>>,
 }
@@ -50,8 +51,8 @@ impl Gguf {
         if !has_magic(&first)? {
             return Err(Error::file(path, "it is not a GGUF file; any other model is a folder with config.json in it"));
         }
-        let Header { keys, lists, tensors } = Header::read(&first)?;
-        let mut gguf = Self { keys: Config::new(path, keys), lists, tensors, files: vec![first] };
+        let Header { keys, lists, integer_lists, tensors } = Header::read(&first)?;
+        let mut gguf = Self { keys: Config::new(path, keys), lists, integer_lists, tensors, files: vec![first] };
         for (index, path) in gguf.later_parts(path)?.into_iter().enumerate() {
             gguf.add_part(path, index + 1)?;
         }

@@ -50,6 +50,8 @@ pub(super) struct Translation {
     pub layers: usize,
     pub head_layers: usize,
     pub config: Map<String, Value>,
+    architecture: &'static str,
+    integer_lists: BTreeMap<String, Tensor>,
     unnamed: BTreeMap<String, Tensor>,
     pub named: BTreeMap<String, Tensor>,
     /// For each tensor that was looked for in vain, its GGUF name.
@@ -71,8 +73,18 @@ impl Translation {
         let mut unnamed = gguf.tensors.clone();
         unnamed.retain(|name, _| !OTHER_MODALITIES.iter().any(|prefix| name.starts_with(prefix)));
         let (config, named, spellings) = Default::default();
-        let mut translation =
-            Self { file, keys, layers: blocks - head_layers, head_layers, config, unnamed, named, spellings };
+        let mut translation = Self {
+            file,
+            keys,
+            layers: blocks - head_layers,
+            head_layers,
+            config,
+            architecture: name,
+            integer_lists: gguf.integer_lists.clone(),
+            unnamed,
+            named,
+            spellings,
+        };
         translate(&mut translation)?;
         translation.finish()
     }
@@ -220,9 +232,21 @@ impl Translation {
 
     /// Says that one was added to the weights of every norm that has not been renamed yet.
     pub fn norms_hold_one_more(&mut self) {
-        for (_, tensor) in self.unnamed.iter_mut().filter(|(name, _)| name.ends_with("norm.weight")) {
+        self.hold_one_more(|name| name.ends_with("norm.weight"));
+    }
+
+    /// The same for the tensors with these names.
+    pub fn hold_one_more(&mut self, is_named: impl Fn(&str) -> bool) {
+        for (_, tensor) in self.unnamed.iter_mut().filter(|(name, _)| is_named(name)) {
             tensor.alterations.is_one_more = true;
         }
+    }
+
+    /// Gives the checkpoint the tensor `name`, which the file holds as a key.
+    pub fn tensor_from_key(&mut self, key: &str, name: String) -> Result<()> {
+        let list = self.integer_lists.get(&format!("{}.{key}", self.architecture));
+        self.named.insert(name, list.ok_or_else(|| self.keys.error(key, "must be a list of 64-bit integers"))?.clone());
+        Ok(())
     }
 
     /// Makes one row of a block's tensor.

@@ -14,6 +14,6 @@ pub(crate) use layers::{MAX_LAYERS, layer_count, layers_of_kind, sliding_windows
 pub(crate) use mixture::{Mixture, gated_names};
 pub(crate) use net::{BIASES, Ends, Net, Taps};
 pub(crate) use ngram::Ngrams;
-pub(crate) use recurrent::{conv_weights, convolve, log_decay, step_size, unit_heads};
+pub(crate) use recurrent::{conv_weights, convolve, decay_rates, log_decay, step_size, unit_heads};
 pub(crate) use rope::{Reach, Rope};
 pub(crate) use sparse::{Indexer, Indexing, SparseKeys, recurrent_layers};

@@ -1,5 +1,7 @@
 //! What the recurrent layers have in common.
 
+use std::ops::Range;
+
 use verbatim_checkpoint::Result;
 use verbatim_program::{Activation, Matrix, Value, Vector};
 
@@ -31,14 +33,19 @@ pub(crate) fn step_size(net: &mut Net, at: &str, x: Value, projection: Matrix) -
     Ok(net.ops.activate(raw, Activation::Softplus))
 }
 
-/// `A * step`, for each head, where `A` is `-exp(A_log)`. A checkpoint holds one or the other.
+/// `A * step`, for each head.
 pub(crate) fn log_decay(net: &mut Net, at: &str, step: Value) -> Result<Value> {
+    let rates = decay_rates(net, at, net.ops.width(step), -1.0..2.0)?;
+    Ok(net.ops.scale_columns(step, rates))
+}
+
+/// `A`, which is `-exp(A_log)`. A checkpoint holds one or the other.
+pub(crate) fn decay_rates(net: &mut Net, at: &str, heads: usize, random_logs: Range<f32>) -> Result<Vector> {
     if net.weights.stored_shape(&format!("{at}.A")).is_some() {
-        let rates = net.weights.vector(&format!("{at}.A"), &[net.ops.width(step)], -8.0..0.0)?;
-        return Ok(net.ops.scale_columns(step, rates));
+        return net.weights.vector(&format!("{at}.A"), &[heads], -1.0..0.0);
     }
-    let logs = net.weights.vector(&format!("{at}.A_log"), &[net.ops.width(step)], -1.0..2.0)?;
-    Ok(net.ops.scale_columns(step, logs.iter().map(|&log| -libm::expf(log)).collect()))
+    let logs = net.weights.vector(&format!("{at}.A_log"), &[heads], random_logs)?;
+    Ok(logs.iter().map(|&log| -libm::expf(log)).collect())
 }
 
 /// Scales each head of the query and the key to unit length, and the query by `1 / sqrt(width)` besides.

@@ -8,8 +8,8 @@ use verbatim_program::{Activation, CacheKind, DraftPass, Experts, GateClamp, Gat
 
 use super::{Family, Head};
 use crate::blocks::{
-    Ends, Indexer, Indexing, MAX_HEAD_WIDTH, Mixture, Net, SparseKeys, conv_weights, gated_names, layer_count,
-    layers_of_kind, recurrent_layers, unit_heads,
+    Ends, Indexer, Indexing, MAX_HEAD_WIDTH, Mixture, Net, SparseKeys, conv_weights, decay_rates, gated_names,
+    layer_count, layers_of_kind, recurrent_layers, unit_heads,
 };
 use crate::drafters::{Target, mtp};
 
@@ -264,10 +264,10 @@ impl Kda {
         let columns = self.heads * self.head_width;
         let weight = net.projection(&format!("{at}.f_b_proj"), forget, columns)?;
         let bias = net.weights.vector(&format!("{at}.dt_bias"), &[columns], -5.0..-2.0)?;
-        let logs = net.weights.vector(&format!("{at}.A_log"), &[self.heads], -0.5..0.5)?;
+        let rates = decay_rates(net, at, self.heads, -0.5..0.5)?;
         net.declared.numbers(at, "decay floor", &[self.decay_floor]);
         let raw = net.ops.linear(forget, weight, Some(bias));
-        let rates = logs.iter().flat_map(|&log| repeat_n(libm::expf(log), self.head_width));
+        let rates = rates.iter().flat_map(|&rate| repeat_n(-rate, self.head_width));
         let raw = net.ops.scale_columns(raw, rates.collect());
         let share = net.ops.activate(raw, Activation::Sigmoid);
         Ok(net.ops.scale(share, self.decay_floor))

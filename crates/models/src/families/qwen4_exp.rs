@@ -84,12 +84,12 @@ fn head(net: &mut Net, config: &Config, target: &Target) -> Result<DraftPass> {
     config.only("mtp_use_dedicated_embeddings", &[false])?;
     let settings = Settings::read(net, config)?;
     let (width, branches) = (settings.width, settings.branches);
-    let for_each_branch =
-        net.weights.matrix("mtp.fc_hidden", [width; 2], Role::Projection)?.select_rows(repeat_n(0..width, branches))?;
+    let [of_embedding, of_hidden] = entry_matrices(net, width)?;
+    let for_each_branch = of_hidden.select_rows(repeat_n(0..width, branches))?;
     let caches = settings.caches(net, "mtp.layers.0.self_attn", mtp::HIDDEN_KEYS);
     let enter = |net: &mut Net, embedded: Value, hidden: Value| {
         let embedded = net.norm("mtp.pre_fc_norm_embedding", embedded)?;
-        let embedded = net.linear("mtp.fc_embedding", embedded, width)?;
+        let embedded = net.ops.linear(embedded, of_embedding.clone(), None);
         let embedded = net.ops.mix(embedded, None, [1, branches]);
         // One norm over all the branches, unlike the model's others.
         let hidden = net.norm("mtp.pre_fc_norm_hidden", hidden)?;
@@ -105,6 +105,16 @@ fn head(net: &mut Net, config: &Config, target: &Target) -> Result<DraftPass> {
         let h = settings.experts_sublayer(net, "mtp.layers.0", h)?;
         Ok(mtp::Ending { carried: h, scored: settings.merge(net, "mtp.hyper_connection_mixer", h)? })
     })
+}
+
+/// The head's matrices for the embedding and for each branch, which a checkpoint may hold side by side.
+fn entry_matrices(net: &mut Net, width: usize) -> Result<[Matrix; 2]> {
+    if net.weights.stored_shape("mtp.fc.weight").is_some() {
+        let both = net.weights.matrix("mtp.fc", [width, 2 * width], Role::Projection)?;
+        return Ok([both.select_columns(0..width)?, both.select_columns(width..2 * width)?]);
+    }
+    let mut matrix = |module| net.weights.matrix(module, [width; 2], Role::Projection);
+    Ok([matrix("mtp.fc_embedding")?, matrix("mtp.fc_hidden")?])
 }
 
 /// The layers that have an n-gram table, in order. The config counts them from 1.
@@ -228,7 +238,12 @@ impl<'a> Settings<'a> {
     /// A block's key is the mean of its raw keys, normalised, and rotated by the block's first position.
     fn choose(&self, net: &mut Net, at: &str, indexer: Indexer, x: Value) -> Result<Value> {
         let Indexing { heads, width, block, .. } = self.indexing;
-        let both = net.linear(&format!("{at}.index_qk_proj"), x, (heads + 1) * width)?;
+        let both = if net.weights.stored_shape(&format!("{at}.q_proj.weight")).is_some() {
+            let parts = net.projections(at, None, x, [("q_proj", heads * width), ("k_proj", width)])?;
+            net.ops.linear(x, Matrix::join_rows(&format!("{at}.index_qk_proj"), parts.into())?, None)
+        } else {
+            net.linear(&format!("{at}.index_qk_proj"), x, (heads + 1) * width)?
+        };
         let (query, raw_key) = (net.ops.columns(both, 0, heads * width), net.ops.columns(both, heads * width, width));
         let equal_gates = net.ops.scale(raw_key, 0.0);
         let mean = indexer.pool(net, raw_key, equal_gates, vec![0.0; block * width].into());

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use serde_json::{Value, json};
 use verbatim_cpu::Cpu;
 use verbatim_models::{DraftOptions, Model};
-use verbatim_program::{Backend, Limits, Matrix, Program};
+use verbatim_program::{Backend, Limits, Matrix, Op, Program};
 
 use crate::packed::assert_last_logits;
 use crate::{RANDOM, all_families, as_stored, edited, loaded, quantized, read_json, testdata};
@@ -29,6 +29,10 @@ fn listing(program: &Program) -> (Vec<String>, Vec<&Matrix>) {
     let mut text = format!("{:?} {:?} {:?}", program.nodes(), program.page_groups(), program.selector());
     let mut matrices: Vec<&Matrix> = program.nodes().iter().flat_map(|node| node.op.matrices()).collect();
     matrices.extend(program.selector().into_iter().flat_map(|it| [&it.predecessors, &it.successors]));
+    matrices.extend(program.nodes().iter().filter_map(|node| match &node.op {
+        Op::Ngram(ngram) => Some(&ngram.table),
+        _ => None,
+    }));
     for matrix in &matrices {
         text = text.replacen(&format!("{matrix:?}"), &format!("{} by {}", matrix.rows(), matrix.columns()), 1);
     }

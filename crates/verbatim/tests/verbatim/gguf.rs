@@ -17,7 +17,7 @@ fn a_split_gguf_chats_and_its_receipt_finds_it_again() {
     // The template prints the start token and one end of a turn. The user's is only text.
     let prompt = server.post("/tokenize", &json!({"messages": messages}));
     let count = |token: u32| prompt["tokens"].as_array().unwrap().iter().filter(|id| **id == token).count();
-    assert_eq!((count(381), count(383)), (1, 1), "{prompt}");
+    assert_eq!((count(317), count(319)), (1, 1), "{prompt}");
     replay(0, receipt, &[]);
 }
 

@@ -5,6 +5,7 @@ mod gemma;
 mod llama;
 mod nemotron;
 mod qwen;
+mod sparse;
 
 use super::translation::Translation;
 use crate::{Config, Result};
@@ -16,6 +17,7 @@ const ARCHITECTURES: &[(&str, Translate)] = &[
     ("gemma3", gemma::gemma3),
     ("gemma4", gemma::gemma4),
     ("gemma4-assistant", gemma::assistant),
+    ("glm5-next", sparse::glm5_next),
     ("gpt-oss", llama::gpt_oss),
     // Ollama's spelling.
     ("gptoss", llama::gpt_oss),
@@ -29,6 +31,7 @@ const ARCHITECTURES: &[(&str, Translate)] = &[
     ("qwen35", qwen::qwen3_5),
     ("qwen35moe", qwen::qwen3_5_moe),
     ("qwen3moe", qwen::qwen3_moe),
+    ("qwen4exp", sparse::qwen4_exp),
     ("ricursive", gemma::ricursive),
     ("smollm3", llama::smollm3),
 ];

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::gguf::translation::Translation;
 use crate::shuffle::Shuffle;
 
-const EXPERTS: Modules = &[
+pub const EXPERTS: Modules = &[
     ("ffn_gate_inp", "mlp.gate"),
     ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
     ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
@@ -63,9 +63,13 @@ pub fn qwen3_5(t: &mut Translation) -> Result<()> {
 }
 
 pub fn qwen3_5_moe(t: &mut Translation) -> Result<()> {
-    t.copy_sizes(EXPERT_SIZES)?;
-    t.copy_sizes(&[("expert_shared_feed_forward_length", "shared_expert_intermediate_size")])?;
+    shared_mixture(t)?;
     hybrid_layers(t, "qwen3_5_moe")
+}
+
+pub fn shared_mixture(t: &mut Translation) -> Result<()> {
+    t.copy_sizes(EXPERT_SIZES)?;
+    t.copy_sizes(&[("expert_shared_feed_forward_length", "shared_expert_intermediate_size")])
 }
 
 fn hybrid_layers(t: &mut Translation, model_type: &str) -> Result<()> {
@@ -75,6 +79,18 @@ fn hybrid_layers(t: &mut Translation, model_type: &str) -> Result<()> {
         ("nextn.hnorm", "pre_fc_norm_hidden"),
         ("nextn.shared_head_norm", "norm"),
     ];
+    hybrid_blocks(t, model_type)?;
+    let lists = [ATTENTION, SECOND_NORM, MLP, EXPERTS];
+    t.rename_layers(&lists);
+    if t.head_layers > 0 {
+        t.rename_block(t.layers, "mtp.layers.0", &lists);
+        t.rename_block(t.layers, "mtp", &[HEAD]);
+    }
+    t.ends(ENDS)
+}
+
+/// Sets the sizes and the kinds of the layers, and renames only DeltaNet's tensors.
+pub fn hybrid_blocks(t: &mut Translation, model_type: &str) -> Result<()> {
     let heads = rotating_decoder(t, model_type)?;
     let mut types = Vec::new();
     for block in 0..t.layers + t.head_layers {
@@ -90,13 +106,7 @@ fn hybrid_layers(t: &mut Translation, model_type: &str) -> Result<()> {
     t.set(json!({"layer_types": types[..t.layers], "mtp_num_hidden_layers": t.head_layers}));
     // DeltaNet's own norm has no such one, and has been renamed.
     t.norms_hold_one_more();
-    let lists = [ATTENTION, SECOND_NORM, MLP, EXPERTS];
-    t.rename_layers(&lists);
-    if t.head_layers > 0 {
-        t.rename_block(t.layers, "mtp.layers.0", &lists);
-        t.rename_block(t.layers, "mtp", &[HEAD]);
-    }
-    t.ends(ENDS)
+    Ok(())
 }
 
 /// The converter deals the value heads out to the key heads in turn, where the checkpoint gives each key head a run.
