@@ -1,8 +1,8 @@
 //! Times steps of a model with random weights, kernel by kernel.
 //!
 //! `profile FOLDER BITS WORD...`, where BITS is 0 for the config's own formats. A word such as `8x1@128` times 8 streams of
-//! 1 row after 128 positions, and with a `k` after it lists the kernels. A word such as `wide_rows=16` changes a field of
-//! [`Tuning`] for the cases after it.
+//! 1 row after 128 positions, with greedy picks. An `s` after it samples with top-p, and a `k` lists the kernels. A word such
+//! as `wide_rows=16` changes a field of [`Tuning`] for the cases after it.
 
 use std::error::Error;
 use std::path::Path;
@@ -23,10 +23,11 @@ const PAGES: usize = 1024;
 
 fn step(program: &Program, case: &str) -> Result<Step> {
     let numbers: Vec<usize> =
-        case.trim_end_matches('k').split(['x', '@']).map(str::parse).collect::<std::result::Result<_, _>>()?;
+        case.trim_end_matches(['k', 's']).split(['x', '@']).map(str::parse).collect::<std::result::Result<_, _>>()?;
     let [streams, rows, depth] = numbers[..] else { return Err(format!("{case} is not STREAMSxROWS@DEPTH").into()) };
     let (pages, picks) = ((depth + rows).div_ceil(PAGE_TOKENS) as u32, if rows <= MOST_VERIFIED { rows } else { 1 });
-    let pick = Pick { sampler: Sampler { temperature: 1.0, top_p: 0.95, ..Sampler::GREEDY }, ..Pick::default() };
+    let temperature = if case.contains('s') { 1.0 } else { 0.0 };
+    let pick = Pick { sampler: Sampler { temperature, top_p: 0.95, ..Sampler::GREEDY }, ..Pick::default() };
     let segment = |stream: u32| Segment {
         start: depth,
         tokens: (0..rows)
@@ -46,7 +47,11 @@ fn step(program: &Program, case: &str) -> Result<Step> {
 
 /// The seconds of a step with another in flight, and those that the host spends on submitting it.
 fn time(executor: &mut PortableExecutor, step: &Step) -> Result<[f64; 2]> {
-    executor.run(step)?;
+    // An idle GPU takes a while to raise its clocks.
+    let warming = Instant::now();
+    while warming.elapsed().as_secs_f64() < 0.3 {
+        executor.run(step)?;
+    }
     let (start, mut steps, mut submitting) = (Instant::now(), 1, 0.0);
     executor.submit(step)?;
     while steps < 2 || start.elapsed().as_secs_f64() < 0.1 {
@@ -81,6 +86,7 @@ fn field<'a>(tuning: &'a mut Tuning, name: &str) -> Result<&'a mut usize> {
         "wide_rows" => &mut tuning.wide_rows,
         "wide_panels" => &mut tuning.wide_panels,
         "wide_threads" => &mut tuning.wide_threads,
+        "attention_threads" => &mut tuning.attention_threads,
         "attention_loads" => &mut tuning.attention_loads,
         _ => return Err(format!("{name} is no field of the tuning").into()),
     })
@@ -109,7 +115,7 @@ fn main() -> Result<()> {
         let step = step(&program, word)?;
         let [seconds, submitting] = time(executor, &step)?;
         println!("{word}: {:.3} ms, and {:.3} ms on the host", 1e3 * seconds, 1e3 * submitting);
-        if word.ends_with('k') {
+        if word.contains('k') {
             list_kernels(&mut executor.profile(&step)?);
         }
     }

@@ -11,12 +11,15 @@
 
 // The scaled queries, padded with minus zero.
 var<workgroup> queries: array<vec4f, WIDEST_HEAD>;
-// By position in the span: first scores, then weights.
+// These three are by position in the span. An address is a key's page times PAGE_TOKENS, plus its place there.
+var<workgroup> addresses: array<u32, SPAN>;
+var<workgroup> ordered_scores: array<vec4u, SPAN>;
 var<workgroup> weights: array<vec4f, SPAN>;
-// If IS_SPARSE, where each key of the span is: its page times PAGE_TOKENS, plus its place there.
-var<workgroup> addresses: array<u32, select(1u, SPAN, IS_SPARSE)>;
-var<workgroup> lane_peaks: array<vec4f, LANES>;
-var<workgroup> lane_masses: array<vec4f, LANES>;
+var<workgroup> lane_peaks: array<vec4u, LANES>;
+// As [query][lane].
+var<workgroup> lane_masses: array<array<f32, 16>, 4>;
+// For each query, how this span joins its total.
+var<workgroup> folds: array<Fold, 4>;
 
 // The keys that each query sees in the span at hand. Both ascend with the lane.
 var<private> starts: vec4u;
@@ -30,7 +33,6 @@ var<private> chosen_blocks: u32;
 
 fn sees(position: u32) -> vec4<bool> { return (vec4(position) >= starts) & (vec4(position) < ends); }
 
-// A key's page times PAGE_TOKENS, plus its place there.
 fn address_of(position: u32) -> u32 {
     var stored = position;
     if IS_SPARSE {
@@ -40,8 +42,6 @@ fn address_of(position: u32) -> u32 {
     }
     return page_of(pages, stored) * PAGE_TOKENS + stored % PAGE_TOKENS;
 }
-
-fn larger4(a: vec4f, b: vec4f) -> vec4f { return vec4(larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)); }
 
 fn first_visible(positions: vec4u) -> vec4u { return positions + 1u - min(positions + 1u, vec4(parameters.window)); }
 
@@ -75,96 +75,87 @@ fn run(group: vec3u, thread: u32) {
     }
     let summaries = parameters.summaries + ((rows * parameters.heads * parameters.sharers + heads) * parts + group.z) * (SUMMARY_HEADER + width);
     let sources = parameters.query + rows * parameters.query_stride + heads * width;
-    for (var column = thread; column < 8u * pieces_in_key(); column += THREADS) {
+    for (var column = thread; column < (width + 8u * LOADS - 1u) / (8u * LOADS) * (8u * LOADS); column += THREADS) {
         let at = sources + min(column, width - 1u);
         let scaled = mul4(vec4(load(at.x), load(at.y), load(at.z), load(at.w)), vec4(as_float(parameters.scale)));
         queries[column] = select(vec4(negative_zero()), scaled, column < width);
     }
 
-    var largest = vec4(lowest());
-    var mass = vec4(zero());
+    // The last four threads each keep one query's largest score and mass.
+    let query = THREADS - 1u - thread;
+    var largest = lowest();
+    var mass = zero();
     var has_total = vec4(false);
     for (var span = spans.x; span < spans.y; span++) {
         starts = max(first_keys, vec4(span * SPAN));
         ends = min(end_keys, vec4(span * SPAN + SPAN));
         let is_folded = (starts < ends) & (wanted == indices);
         if !any(is_folded) { continue; }
-        workgroupBarrier();
-        let peaks = weigh(span, thread);
-        var folds: array<Fold, 4>;
-        for (var q = 0u; q < 4; q++) { // unrolled
-            folds[q] = fold_of(largest[q], peaks[q]);
-            largest[q] = select(largest[q], folds[q].largest, is_folded[q]);
-        }
+        // Whole runs of sixteen that cover the keys in sight.
+        let keys = vec2(starts.x, ends.w + LANES - 1u) / LANES * LANES - span * SPAN;
+        let peaks = score_span(span, keys, thread);
+        if query < 4u && is_folded[query] { folds[query] = fold_of(largest, peaks[query]); }
+        weigh(keys, peaks, thread);
         for (var column = thread; column < width; column += THREADS) {
             let sums = weighted_sums(column);
             for (var q = 0u; q < 4; q++) { // unrolled
-                if is_folded[q] {
-                    let at = summaries[q] + SUMMARY_HEADER + column;
-                    store(at, folded(folds[q], select(zero(), load(at), has_total[q]), sums[q]));
-                }
+                let at = summaries[q] + SUMMARY_HEADER + column;
+                var total = zero();
+                if has_total[q] { total = load(at); }
+                if is_folded[q] { store(at, folded(folds[q], total, sums[q])); }
             }
         }
-        if thread == 0u {
-            for (var q = 0u; q < 4; q++) { // unrolled
-                var lanes: array<f32, 16>;
-                for (var i = 0u; i < 16; i++) { // unrolled
-                    lanes[i] = lane_masses[i][q];
-                }
-                mass[q] = select(mass[q], folded(folds[q], mass[q], sum_lanes(lanes)), is_folded[q]);
-            }
+        // The weight at position `p` is summed in lane `p % 16`.
+        if query < 4u * LANES {
+            var sum = zero();
+            for (var key = keys.x + query % LANES; key < keys.y; key += LANES) { sum = add(sum, weights[key][query / LANES]); }
+            lane_masses[query / LANES][query % LANES] = sum;
+        }
+        workgroupBarrier();
+        if query < 4u && is_folded[query] {
+            largest = folds[query].largest;
+            mass = folded(folds[query], mass, sum_lanes(lane_masses[query]));
         }
         has_total |= is_folded;
     }
-    for (var q = 0u; q < 4; q++) { // unrolled
-        if thread == 0u && wanted[q] == indices[q] {
-            scratch[summaries[q] + SEEN] = u32(has_total[q]);
-            store(summaries[q] + LARGEST, largest[q]);
-            store(summaries[q] + MASS, mass[q]);
-        }
+    if query < 4u && wanted[query] == indices[query] {
+        scratch[summaries[query] + SEEN] = u32(has_total[query]);
+        store(summaries[query] + LARGEST, largest);
+        store(summaries[query] + MASS, mass);
     }
 }
 
-// Fills `weights` and `lane_masses`, and returns each query's largest score. The weight at position `p` is summed in
-// lane `p % 16`.
-fn weigh(span: u32, thread: u32) -> vec4f {
-    // Whole runs of sixteen that cover the keys in sight.
-    let first = starts.x / LANES * LANES - span * SPAN;
-    let end = (ends.w + LANES - 1u) / LANES * LANES - span * SPAN;
-    for (var key = first + thread; key < end; key += THREADS) {
-        let position = span * SPAN + key;
-        var scores = vec4(opaque(SIGN | INFINITY));
-        if any(sees(position)) {
-            let address = address_of(position);
-            if IS_SPARSE { addresses[key] = address; }
-            scores = select(scores, score(address), sees(position));
-        }
-        weights[key] = scores;
+// Fills `addresses` and `ordered_scores`, and returns each query's largest score. If one is NaN, any will do.
+fn score_span(span: u32, keys: vec2u, thread: u32) -> vec4f {
+    for (var key = keys.x + thread; key < keys.y; key += THREADS) {
+        addresses[key] = address_of(clamp(span * SPAN + key, starts.x, ends.w - 1u));
+    }
+    workgroupBarrier();
+    for (var key = keys.x + thread; key < keys.y; key += THREADS) {
+        let plain = select(vec4(SIGN | INFINITY), bitcast<vec4u>(score(addresses[key])), sees(span * SPAN + key));
+        ordered_scores[key] = select(plain | vec4(SIGN), ~plain, plain >= vec4(SIGN));
     }
     workgroupBarrier();
     if thread < LANES {
-        var peaks = vec4(lowest());
-        for (var key = first + thread; key < end; key += LANES) { peaks = larger4(weights[key], peaks); }
+        var peaks = vec4(ordered(lowest()));
+        for (var key = keys.x + thread; key < keys.y; key += LANES) { peaks = max(peaks, ordered_scores[key]); }
         lane_peaks[thread] = peaks;
     }
     workgroupBarrier();
     var peaks = lane_peaks[0];
-    for (var i = 1u; i < LANES; i++) { peaks = larger4(lane_peaks[i], peaks); }
-    for (var key = first + thread; key < end; key += THREADS) {
-        var own = weights[key];
+    for (var i = 1u; i < LANES; i++) { peaks = max(peaks, lane_peaks[i]); }
+    return vec4(unordered(peaks.x), unordered(peaks.y), unordered(peaks.z), unordered(peaks.w));
+}
+
+fn weigh(keys: vec2u, peaks: vec4f, thread: u32) {
+    for (var key = keys.x + thread; key < keys.y; key += THREADS) {
+        var own: vec4f;
         for (var q = 0u; q < 4; q++) { // unrolled
-            own[q] = exponential(sub(own[q], peaks[q]));
+            own[q] = exponential(sub(unordered(ordered_scores[key][q]), peaks[q]));
         }
         weights[key] = own;
     }
     workgroupBarrier();
-    if thread < LANES {
-        var masses = vec4(zero());
-        for (var key = first + thread; key < end; key += LANES) { masses = add4(masses, weights[key]); }
-        lane_masses[thread] = masses;
-    }
-    workgroupBarrier();
-    return peaks;
 }
 
 fn score(address: u32) -> vec4f {
@@ -177,53 +168,62 @@ fn score(address: u32) -> vec4f {
             fetched[i] = cache[plane + key_piece(address, 8u * min(first + i, pieces - 1u))];
         }
         for (var i = 0u; i < LOADS; i++) { // unrolled
-            if first + i < pieces {
-                for (var word = 0u; word < 4; word++) { // unrolled
-                    let pair = widen_bf16(fetched[i][word]);
-                    let column = 8u * (first + i) + 2u * word;
-                    sums = mad4(vec4(pair.y), queries[column + 1u], mad4(vec4(pair.x), queries[column], sums));
-                }
+            for (var word = 0u; word < 4; word++) { // unrolled
+                let pair = widen_bf16(select(0u, fetched[i][word], first + i < pieces));
+                let column = 8u * (first + i) + 2u * word;
+                sums = mad4(vec4(pair.y), queries[column + 1u], mad4(vec4(pair.x), queries[column], sums));
             }
         }
     }
     return sums;
 }
 
-fn value_in(word: u32, column: u32) -> vec4f { return vec4(half_of(word, column)); }
-
-// The words that hold a column at four positions, from `first` on.
-fn fetch_values(first: u32, column: u32) -> vec4u {
-    if !IS_SPARSE { return cache[plane_start(page_of(pages, first), cache_head, VALUES) + value_piece(first, column)]; }
-    var fetched: vec4u;
-    for (var i = 0u; i < 4; i++) { // unrolled
-        let address = addresses[clamp(first + i, starts.x, ends.x - 1u) % SPAN];
-        let word = value_word(address / PAGE_TOKENS, cache_head, address, column);
-        fetched[i] = cache[word / 4u][word % 4u];
-    }
-    return fetched;
+// The word that holds a column of the value at a position.
+fn fetch_value(position: u32, column: u32) -> u32 {
+    let address = addresses[position % SPAN];
+    let word = value_word(address / PAGE_TOKENS, cache_head, address, column);
+    return cache[word / 4u][word % 4u];
 }
 
-// A position that a query does not see never enters its sum: it may hold anything.
+// Those of the four positions from `first` on. Any that no query sees give some other word.
+fn fetch_values(first: u32, column: u32) -> vec4u {
+    let positions = clamp(first + vec4(0u, 1u, 2u, 3u), vec4(starts.x), vec4(ends.w - 1u));
+    if IS_SPARSE {
+        return vec4(fetch_value(positions.x, column), fetch_value(positions.y, column), fetch_value(positions.z, column), fetch_value(positions.w, column));
+    }
+    let address = addresses[positions.x % SPAN];
+    return cache[plane_start(address / PAGE_TOKENS, cache_head, VALUES) + value_piece(address, column)];
+}
+
+// A position that a query does not see never enters its sum: it may hold anything. The queries go together over the
+// positions that they all see, and one position at a time over the few before and after.
 fn weighted_sums(column: u32) -> vec4f {
-    const RUN = 4u * LOADS;
-    var sums = vec4(zero());
-    for (var first = starts.x / RUN * RUN; first < ends.w; first += RUN) {
+    let together = vec2(min(starts.w, ends.w), max(min(starts.w, ends.w), ends.x));
+    let before = add_each(vec4(zero()), starts.x, together.x, column);
+    return add_each(add_together(before, together, column), together.y, ends.w, column);
+}
+
+fn add_each(start: vec4f, first: u32, end: u32, column: u32) -> vec4f {
+    var sums = start;
+    for (var position = first; position < end; position++) {
+        let value = vec4(half_of(fetch_value(position, column), column));
+        sums = select(sums, mad4(value, weights[position % SPAN], sums), sees(position));
+    }
+    return sums;
+}
+
+fn add_together(start: vec4f, positions: vec2u, column: u32) -> vec4f {
+    var sums = start;
+    for (var first = positions.x / 4u * 4u; first < positions.y; first += 4u * LOADS) {
         var fetched: array<vec4u, LOADS>;
         for (var i = 0u; i < LOADS; i++) { // unrolled
             fetched[i] = fetch_values(first + 4u * i, column);
         }
-        if first >= starts.w && first + RUN <= ends.x {
-            for (var i = 0u; i < LOADS; i++) { // unrolled
-                for (var word = 0u; word < 4; word++) { // unrolled
-                    sums = mad4(value_in(fetched[i][word], column), weights[first % SPAN + 4u * i + word], sums);
-                }
-            }
-        } else {
-            for (var i = 0u; i < LOADS; i++) { // unrolled
-                for (var word = 0u; word < 4; word++) { // unrolled
-                    let position = first + 4u * i + word;
-                    sums = select(sums, mad4(value_in(fetched[i][word], column), weights[position % SPAN], sums), sees(position));
-                }
+        for (var i = 0u; i < LOADS; i++) { // unrolled
+            for (var word = 0u; word < 4; word++) { // unrolled
+                let position = first + 4u * i + word;
+                let added = mad4(vec4(half_of(fetched[i][word], column)), weights[position % SPAN], sums);
+                sums = select(sums, added, position - positions.x < positions.y - positions.x);
             }
         }
     }

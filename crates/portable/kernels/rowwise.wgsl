@@ -86,12 +86,12 @@ fn add_term(x: f32, sum: f32) -> f32 { return mad(x, select(x, 1f, stage.epsilon
 
 // If later ops read the norm's input too, as they do a residual sum, the workgroup's own columns of it are stored.
 fn stage_norm_input(index: u32, row: u32, first: u32, end: u32, thread: u32) {
-    for (var start = first + thread; start < end; start += 4u * THREADS) {
-        var values: vec4f;
-        for (var i = 0u; i < 4; i++) { // unrolled
+    for (var start = first + thread; start < end; start += 8u * THREADS) {
+        var values: array<f32, 8>;
+        for (var i = 0u; i < 8; i++) { // unrolled
             values[i] = norm_input_at(index, row, min(start + i * THREADS, end - 1u));
         }
-        for (var i = 0u; i < 4; i++) { // unrolled
+        for (var i = 0u; i < 8; i++) { // unrolled
             let column = start + i * THREADS;
             staged[column - first] = values[i];
             if stage.norm_input != NONE && column < end && column - first_column < stage.columns {

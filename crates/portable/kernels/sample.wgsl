@@ -1,12 +1,14 @@
 // Picks tokens and reports logprobs; `verbatim_program::Pick` has the rules. The grid is [1][pick].
 //
 // Masses are integers, in units of 2^-40 of the largest. So their sums are exact in any order, and need no f64. Top-k and
-// top-p each find the lowest logit that they admit by a radix search, and one Gumbel race among those gives the pick.
+// top-p each find the lowest logit that they admit by a radix search, and a Gumbel race among those gives the pick.
 
 const BINS = 256u;
 
 // The low and the high word of each bin.
 var<workgroup> bins: array<atomic<u32>, 2u * BINS>;
+// The total of each sixteen bins.
+var<workgroup> runs_of_bins: array<vec2u, BINS / LANES>;
 // The bin that a search goes on in, or NONE, and what it has yet to find there.
 var<workgroup> found: vec3u;
 
@@ -50,18 +52,23 @@ fn mass_of(it: Distribution, key: u32) -> vec2u {
     return vec2((whole << 24u) | u32(mul(sub(scaled, f32(whole)), 0x1p24f)), whole >> 8u);
 }
 
-fn total_mass(it: Distribution) -> vec2u {
-    clear_bins(1u);
-    var own = vec2(0u);
+// Puts the mass of the admitted tokens in bin 0, and of those above `bar` in bin 1.
+fn sum_masses(it: Distribution, bar: u32) {
+    clear_bins(2u);
+    var total = vec2(0u);
+    var above = vec2(0u);
     for (var quad = own_index; quad < quad_count(); quad += THREADS) {
         let keys = quad_keys(it.logits, quad);
+        if all(keys < vec4(it.edge)) { continue; }
         for (var i = 0u; i < 4; i++) { // unrolled
-            own = wide_sum(own, mass_of(it, keys[i]));
+            let mass = mass_of(it, keys[i]);
+            total = wide_sum(total, mass);
+            above = wide_sum(above, select(vec2(0u), mass, keys[i] > bar));
         }
     }
-    add_to_bin(0u, own);
+    add_to_bin(0u, total);
+    add_to_bin(1u, above);
     workgroupBarrier();
-    return bin_total(0u);
 }
 
 // The largest key at or above which the admitted tokens have the `wanted` count or mass. If none has, all stay admitted.
@@ -88,6 +95,12 @@ fn find_edge(it: Distribution, by_mass: bool, wanted: vec2u) -> u32 {
         }
         add_to_bin(bin, amount);
         workgroupBarrier();
+        if own_index < LANES {
+            var sum = vec2(0u);
+            for (var i = 0u; i < LANES; i++) { sum = wide_sum(sum, bin_total(own_index * LANES + i)); }
+            runs_of_bins[own_index] = sum;
+        }
+        workgroupBarrier();
         if own_index == 0u { found = search_bins(missing); }
         let result = workgroupUniformLoad(&found);
         if result.x == NONE { return it.edge; }
@@ -99,7 +112,9 @@ fn find_edge(it: Distribution, by_mass: bool, wanted: vec2u) -> u32 {
 
 fn search_bins(wanted: vec2u) -> vec3u {
     var missing = wanted;
-    for (var bin = BINS; bin > 0u; bin--) {
+    var runs = BINS / LANES;
+    for (; runs > 0u && is_wide_less(runs_of_bins[runs - 1u], missing); runs--) { missing = wide_difference(missing, runs_of_bins[runs - 1u]); }
+    for (var bin = runs * LANES; bin > 0u; bin--) {
         if !is_wide_less(bin_total(bin - 1u), missing) { return vec3(bin - 1u, missing); }
         missing = wide_difference(missing, bin_total(bin - 1u));
     }
@@ -148,21 +163,23 @@ fn adjusted_logits(index: u32, pick: Pick) -> Logits {
     return Logits(copy, 0u);
 }
 
-// Applies top-k, then top-p, then min-p.
-fn truncated(whole: Distribution, pick: Pick) -> Distribution {
-    var it = whole;
+// Applies top-k, then top-p, then min-p, and returns the pick. A winner that top-p admits has beaten all that it admits.
+// So its edge is searched for only if it rejects the first winner, or if the pick reports the truncated distribution.
+fn draw(it: ptr<function, Distribution>, pick: Pick) -> u32 {
+    var wanted = vec2(pick.top_k, 0u);
+    var token: u32;
     for (var by_mass = 0u; by_mass < 2u; by_mass++) {
-        var wanted = vec2(pick.top_k, 0u);
-        if by_mass == 1u {
-            if pick.top_p == NONE { break; }
-            let total = total_mass(it);
-            wanted = wide_sum(wide_product(total.y, pick.top_p), vec2(wide_product(total.x, pick.top_p).y, 0u));
-            wanted.x += u32(all(wanted == vec2(0u)));
-        }
-        if any(wanted != vec2(0u)) { it.edge = find_edge(it, by_mass == 1u, wanted); }
+        if any(wanted != vec2(0u)) { it.edge = find_edge(*it, by_mass == 1u, wanted); }
+        token = race(Distribution(it.logits, it.peak, it.inverse_temperature, it.edge, pick.min_p), pick);
+        if by_mass == 1u || pick.top_p == NONE { break; }
+        sum_masses(*it, key_at(it.logits, token));
+        let total = bin_total(0u);
+        wanted = wide_sum(wide_product(total.y, pick.top_p), vec2(wide_product(total.x, pick.top_p).y, 0u));
+        wanted.x += u32(all(wanted == vec2(0u)));
+        if is_wide_less(bin_total(1u), wanted) && pick.is_processed == 0u { break; }
     }
     it.min_p = pick.min_p;
-    return it;
+    return token;
 }
 
 // How a pick reports logprobs.
@@ -181,7 +198,8 @@ fn logprob_of(reporter: Reporter, token: u32) -> f32 {
 }
 
 fn log_total(it: Distribution) -> f32 {
-    let others = wide_difference(total_mass(it), vec2(0u, 1u << 8u));
+    sum_masses(it, NONE);
+    let others = wide_difference(bin_total(0u), vec2(0u, 1u << 8u));
     return logarithm_1p(mul(mad(nearest_float(others.y), 0x1p32f, nearest_float(others.x)), 0x1p-40f));
 }
 
@@ -228,8 +246,7 @@ fn run(group: vec3u, thread: u32) {
     let has_rivals = bits(pick.inverse_temperature) != 0u && sampled.peak.key != (SIGN | INFINITY);
     if has_rivals {
         sampled.inverse_temperature = pick.inverse_temperature;
-        sampled = truncated(sampled, pick);
-        token = race(sampled, pick);
+        token = draw(&sampled, pick);
     }
 
     var reporter = Reporter(raw, zero(), NONE);

@@ -49,7 +49,7 @@ pub const FAULTS: [Fault; 14] = [
         "a mask that multiplies by zero",
         "attend/2x3x64/full/non-finite",
         File::Attend,
-        ["sums), sees(position));", "sums), position >= starts.x / LANES * LANES && position < ends.w);"],
+        ["sums), sees(position));", "sums), true);"],
     ),
     fault(
         "a window one key too wide",

@@ -23,6 +23,7 @@ pub struct Tuning {
     pub wide_rows: usize,
     pub wide_panels: usize,
     pub wide_threads: usize,
+    pub attention_threads: usize,
     /// The pieces of keys or values that a thread of attention loads at once.
     pub attention_loads: usize,
 }
@@ -30,13 +31,14 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            most_narrow_rows: 48,
+            most_narrow_rows: 64,
             narrow_threads: 256,
             narrow_blocks: 2,
             wide_rows: 8,
             wide_panels: 4,
             wide_threads: 64,
-            attention_loads: 4,
+            attention_threads: 256,
+            attention_loads: 8,
         }
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use verbatim_program::{
-    Adapter, AdapterId, Error, Executor, Footprint, Limits, Pools, Program, Progress, Result, STEPS_IN_FLIGHT,
+    Adapter, AdapterId, Error, Executor, Footprint, Limits, Pools, Program, Progress, Release, Result, STEPS_IN_FLIGHT,
     StateUnit, Step, StepOutput, SuppliedRows, TakesRows, Transfer,
 };
 use wgpu::{Buffer, CommandEncoder};
@@ -35,12 +35,14 @@ use crate::settings::Settings;
 
 pub struct PortableExecutor {
     device: Arc<Device>,
+    edit: Option<Edit>,
+    most_state_bytes: usize,
     limits: Limits,
     pools: Pools,
     plan: Plan,
     parts: StateParts,
     memory: Memory,
-    /// For the target's pass, and then the draft pass.
+    /// For the target's pass, and then the draft pass. There are none while the state is released.
     launches: Vec<Vec<Launch>>,
     step_buffer: StepBuffer,
     adapters: Adapters,
@@ -90,24 +92,14 @@ impl PortableExecutor {
         progress: Progress,
     ) -> Result<Self> {
         let (plan, parts) = (lower(program, limits, settings)?, StateParts::new(program, limits));
-        let mut state = Vec::new();
-        for part in &parts.parts {
-            let (bytes, most) = (part.pool.units(pools).saturating_mul(part.bytes), settings.bindings.state);
-            if bytes > most {
-                return Err(Error::OutOfMemory(format!(
-                    "one layer's state takes {bytes} bytes, and the GPU can bind {most}"
-                )));
-            }
-            state.push(device.buffer(bytes, "stream state")?);
-        }
         let scratch = device.buffer(plan.scratch_words * WORD_BYTES, "activations")?;
-        let memory = Memory { scratch, state, pieces: upload::upload(device, &plan.stacks, progress)? };
-        let prepare = |pass: &Pass| Launch::prepare_all(device, &pass.dispatches, &memory, &pass.buffers, edit);
-        let launches = [&plan.target].into_iter().chain(&plan.draft).map(prepare).collect::<Result<_>>()?;
+        let memory = Memory { scratch, state: Vec::new(), pieces: upload::upload(device, &plan.stacks, progress)? };
         let results = (0..STEPS_IN_FLIGHT).map(|_| device.results_buffer(plan.kept.outcome(limits.picks) * WORD_BYTES));
         let adapters = Adapters::none(device)?;
-        Ok(Self {
+        let mut executor = Self {
             device: Arc::clone(device),
+            edit,
+            most_state_bytes: settings.bindings.state,
             limits: *limits,
             pools: pools.clone(),
             step_buffer: StepBuffer::new(device, 0, &adapters.buffer)?,
@@ -118,12 +110,13 @@ impl PortableExecutor {
             plan,
             parts,
             memory,
-            launches,
+            launches: Vec::new(),
             steps_run: 0,
             supplied: Vec::new(),
             last: LastStep::default(),
             waiting: VecDeque::new(),
-        })
+        };
+        executor.reclaim(pools).map(|()| executor)
     }
 
     fn pass(&self, is_draft: bool) -> Result<&Pass> {
@@ -133,6 +126,9 @@ impl PortableExecutor {
 
     fn check(&self, step: &Step, is_draft: bool) -> Result<()> {
         let program = &self.pass(is_draft)?.program;
+        if self.launches.is_empty() {
+            return Err(Error::InvalidStep("the state has been released".to_owned()));
+        }
         if self.waiting.len() == STEPS_IN_FLIGHT {
             return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
         }
@@ -285,6 +281,32 @@ impl Executor for PortableExecutor {
     fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
         let adapters = self.adapters.with(&self.device, &self.plan.target.program, id, adapter)?;
         (self.step_buffer, self.adapters) = (StepBuffer::new(&self.device, 0, &adapters.buffer)?, adapters);
+        Ok(())
+    }
+
+    /// The weights stay.
+    fn release(&mut self, _what: Release) -> Result<()> {
+        self.adapters = Adapters::none(&self.device)?;
+        self.step_buffer = StepBuffer::new(&self.device, 0, &self.adapters.buffer)?;
+        self.pools = Pools { pages: vec![0; self.pools.pages.len()], slots: 0 };
+        self.launches.clear();
+        self.memory.state.clear();
+        self.device.drain()
+    }
+
+    fn reclaim(&mut self, pools: &Pools) -> Result<()> {
+        let allocate = |bytes: usize| match self.most_state_bytes {
+            most if bytes <= most => self.device.buffer(bytes, "stream state"),
+            most => {
+                Err(Error::OutOfMemory(format!("one layer's state takes {bytes} bytes, and the GPU can bind {most}")))
+            }
+        };
+        let sizes = self.parts.parts.iter().map(|part| part.pool.units(pools).saturating_mul(part.bytes));
+        self.memory.state = sizes.map(allocate).collect::<Result<_>>()?;
+        let prepare =
+            |pass: &Pass| Launch::prepare_all(&self.device, &pass.dispatches, &self.memory, &pass.buffers, self.edit);
+        self.launches = [&self.plan.target].into_iter().chain(&self.plan.draft).map(prepare).collect::<Result<_>>()?;
+        self.pools = pools.clone();
         Ok(())
     }
 

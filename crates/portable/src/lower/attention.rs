@@ -12,7 +12,6 @@ use crate::kernel::{File, SUMMARY_HEADER};
 use crate::layout::state::planes;
 use crate::plan::{Dispatch, Grid, Resource, StepTable, View};
 
-const THREADS: usize = 128;
 /// Four queries of this width are in workgroup memory. Most heads fit the first, which leaves room for more workgroups.
 const WIDEST_HEADS: [usize; 2] = [256, 1024];
 
@@ -66,30 +65,30 @@ impl Lowering<'_> {
         let tiles = self.table(StepTable::QueryTiles { sharers, are_of_one_row: chosen.is_some() });
         let pages = self.table(StepTable::Pages { group, most_keys: selection.map(Selection::first_sparse_position) });
         let summaries = self.buffer_of(self.capacity.summaries * query_heads, SUMMARY_HEADER + head_width);
-        let dispatch =
-            Dispatch::new(THREADS, &[File::Cache, File::Attend], RowSet::All, Grid::Attention { tiles, pages, heads })
-                .on_scratch()
-                .bind("cache", "vec4u", Resource::State(cache.0))
-                .with_count("WIDEST_HEAD", widest)
-                .with_count("LOADS", self.settings.tuning.attention_loads)
-                .with_count("PLANES", planes(&spec))
-                .with_flag("IS_SPARSE", chosen.is_some())
-                .with_view("query", self.floats(query))
-                .with("summaries", summaries)
-                .with("tiles", tiles)
-                .with("pages", pages)
-                .with("heads", heads)
-                .with("sharers", sharers)
-                .with("head_width", head_width)
-                .with("scale", scale)
-                .with("window", self.program.page_groups()[group].window)
-                .with("first_key", sight.first)
-                .with("sees_own", sight.last != LastKey::Previous)
-                .with("sees_segment", sight.last == LastKey::SegmentEnd)
-                .with("chosen", chosen)
-                .with("chosen_stride", chosen.map(|chosen| chosen.stride))
-                .with("block", selection.map(|selection| selection.block))
-                .with("budget", selection.map(|selection| selection.budget));
+        let (tuning, grid) = (self.settings.tuning, Grid::Attention { tiles, pages, heads });
+        let dispatch = Dispatch::new(tuning.attention_threads, &[File::Cache, File::Attend], RowSet::All, grid)
+            .on_scratch()
+            .bind("cache", "vec4u", Resource::State(cache.0))
+            .with_count("WIDEST_HEAD", widest)
+            .with_count("LOADS", tuning.attention_loads)
+            .with_count("PLANES", planes(&spec))
+            .with_flag("IS_SPARSE", chosen.is_some())
+            .with_view("query", self.floats(query))
+            .with("summaries", summaries)
+            .with("tiles", tiles)
+            .with("pages", pages)
+            .with("heads", heads)
+            .with("sharers", sharers)
+            .with("head_width", head_width)
+            .with("scale", scale)
+            .with("window", self.program.page_groups()[group].window)
+            .with("first_key", sight.first)
+            .with("sees_own", sight.last != LastKey::Previous)
+            .with("sees_segment", sight.last == LastKey::SegmentEnd)
+            .with("chosen", chosen)
+            .with("chosen_stride", chosen.map(|chosen| chosen.stride))
+            .with("block", selection.map(|selection| selection.block))
+            .with("budget", selection.map(|selection| selection.budget));
         self.emit(dispatch);
         Ok(leaf("merged", [word(summaries), word(pages), word(query_heads), word(head_width), word(sinks)]))
     }

@@ -265,7 +265,9 @@ impl Lowering<'_> {
 
     fn close_stages(&mut self) {
         if !self.open_stages.is_empty() {
-            self.dispatches.push(stage::dispatch(&std::mem::take(&mut self.open_stages)));
+            for dispatch in stage::dispatches(&std::mem::take(&mut self.open_stages)) {
+                self.emit(dispatch);
+            }
         }
     }
 

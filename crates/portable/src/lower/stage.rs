@@ -13,6 +13,8 @@ use crate::plan::{BufferId, Dispatch, Grid, Resource, View, Word};
 const NARROW_WIDTH: usize = 512;
 /// The fewest columns in a workgroup: whole groups of every format.
 const FEWEST_COLUMNS: usize = 256;
+/// Up to this many rows, a GPU has workgroups to spare.
+const FEW_ROWS: usize = 32;
 
 /// `times` rows for each of a set's: a mixture has one for each choice of an expert.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,17 +75,16 @@ impl Stage {
         self.rows == earlier.rows && !has_other_cache && !written.into_iter().flatten().any(|view| reads(view.buffer))
     }
 
-    /// The columns of each workgroup. Each repeats the sums of a wide norm, so there it pays to have fewer.
-    fn columns(&self, threads: usize) -> usize {
-        if self.norm.as_ref().is_some_and(|norm| norm.group > FEWEST_COLUMNS) { 4 * threads } else { FEWEST_COLUMNS }
+    fn has_wide_norm(&self) -> bool {
+        self.norm.as_ref().is_some_and(|norm| norm.group > FEWEST_COLUMNS)
     }
 
     /// The fields of `Stage` in WGSL.
-    fn record(&self, first_workgroup: usize, threads: usize) -> [(&'static str, Word); 17] {
+    fn record(&self, first_workgroup: usize, columns: usize) -> [(&'static str, Word); 17] {
         let (norm, cache) = (self.norm.as_ref(), self.cache);
         [
             ("first_workgroup", first_workgroup.into()),
-            ("columns", self.columns(threads).into()),
+            ("columns", columns.into()),
             ("width", self.width.into()),
             ("stride", super::stride_of(self.width).into()),
             ("floats", if self.is_carried { Word::Number(0) } else { self.floats.into() }),
@@ -104,14 +105,26 @@ impl Stage {
 }
 
 /// The stages have the same rows, and none reads another.
-pub fn dispatch(stages: &[Stage]) -> Dispatch {
+///
+/// Each workgroup repeats the sums of a wide norm, so with many rows it pays to have fewer workgroups.
+pub fn dispatches(stages: &[Stage]) -> Vec<Dispatch> {
     let threads =
         if stages.iter().all(|stage| stage.width <= NARROW_WIDTH) { FEWEST_COLUMNS / 4 } else { FEWEST_COLUMNS };
+    let spread = dispatch(stages, threads, FEWEST_COLUMNS);
+    if 4 * threads == FEWEST_COLUMNS || !stages.iter().any(Stage::has_wide_norm) {
+        return vec![spread];
+    }
+    let gathered = dispatch(stages, threads, 4 * threads);
+    vec![Dispatch { counts: 1..=FEW_ROWS, ..spread }, Dispatch { counts: FEW_ROWS + 1..=usize::MAX, ..gathered }]
+}
+
+fn dispatch(stages: &[Stage], threads: usize, wide_norm_columns: usize) -> Dispatch {
     let mut writer = Writer::default();
     let mut workgroups = 0;
     for (index, stage) in stages.iter().enumerate() {
-        writer.add(index, stage, &stage.record(workgroups, threads));
-        workgroups += stage.width.div_ceil(stage.columns(threads));
+        let columns = if stage.has_wide_norm() { wide_norm_columns } else { FEWEST_COLUMNS };
+        writer.add(index, stage, &stage.record(workgroups, columns));
+        workgroups += stage.width.div_ceil(columns);
     }
     let Rows { set, times } = stages[0].rows;
     let cache = stages.iter().find_map(|stage| stage.cache);

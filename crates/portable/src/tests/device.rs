@@ -18,7 +18,7 @@ fn portable_devices_that_compute_other_bits_are_refused_with_the_reason() {
     for (file, from, to, reason) in [
         (File::Numbers, "pin(fma(a, b, c))", "pin(pin(a * b) + c)", "does not fuse multiply-adds"),
         (File::Functions, "u32(twice_rest > i32(divisor))", "0u", "divides wrongly"),
-        (File::Attend, "exponential(sub(own[q], peaks[q]))", "exp(own[q] - peaks[q])", "gives a test model the hash"),
+        (File::Attend, "own[q] = exponential(", "own[q] = exp(", "gives a test model the hash"),
     ] {
         let faulty = Portable { fault: Some(Edit { file, from, to }), ..portable.clone() };
         let refusal = faulty.require_the_arithmetic().unwrap_err().to_string();

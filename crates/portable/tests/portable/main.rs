@@ -1,5 +1,7 @@
 //! The portable back end against the kernel contract, and against its twin. `tools/lavapipe.sh` provides a device.
 
+mod goldens;
+
 use std::env;
 use std::sync::LazyLock;
 
@@ -46,7 +48,7 @@ fn portable_planted_faults_are_caught() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn portable_logits_are_the_twins() {
-    let report = suite(&twin()).same_bits_on(&[&*DEVICE], &[1, 3, 9, 50]);
+    let report = suite(&twin()).same_bits_on(&[&*DEVICE], &[1, 3, 9, 70]);
     report.verdicts.iter().for_each(show);
     assert!(report.passed(), "{report}");
 }
