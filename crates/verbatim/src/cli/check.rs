@@ -106,7 +106,7 @@ impl Command {
         if matches!(device, Device::Portable(_)) && self.only.is_none() {
             // One id covers every driver, so this one must give the twin's bits. There is a step for each kernel of products.
             let twin = Device::twin_of(&device.backend().arithmetic(), &self.device)?;
-            let report = Suite::new(&*twin).threads(threads).same_bits_on(&[device.backend()], &[1, 3, 9, 50]);
+            let report = Suite::new(&*twin).threads(threads).same_bits_on(&[device.backend()], &[1, 3, 9, 70]);
             say!("against the CPU twin, {report}")?;
             ensure!(report.passed(), "this GPU does not compute the bits of its arithmetic");
         }

@@ -72,8 +72,7 @@ fn portable_receipts_of_smollm2_replay_on_the_cpu() {
     let receipt = file.path().to_str().unwrap();
     let model =
         ["run", "HuggingFaceTB/SmolLM2-135M-Instruct", "--bits", "4", "--context", "256", "--memory-gib", "0.5"];
-    let request =
-        ["--prompt", "What is the capital of France?", "--seed", "1", "--temperature", "0.5", "--top-p", "0.9"];
+    let request = ["--prompt", "What is the capital of France?", "--seed", "1", "--temperature", "0.5"];
     let reply = verbatim(
         0,
         &[&model[..], &request, &["--max-tokens", "10", "--backend", BACKEND, "--receipt", receipt]].concat(),
