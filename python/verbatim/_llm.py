@@ -1,6 +1,7 @@
 """A model in this process."""
 
 import json
+import numbers
 import os
 import queue
 import threading
@@ -57,7 +58,7 @@ class LLM:
         `use_tqdm` shows a progress bar, if standard error is a terminal.
         """
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if listed and isinstance(listed[0], int):
+        if listed and isinstance(listed[0], numbers.Integral):
             listed = [listed]
         bodies = [{"prompt": _prompt(prompt)} for prompt in listed]
         return self._answer("/v1/completions", bodies, sampling_params, use_tqdm, lora_request)

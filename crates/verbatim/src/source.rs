@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use verbatim_chat::Chat;
-use verbatim_checkpoint::{Fetch, Hub, ModelFiles, TextFile};
+use verbatim_checkpoint::{AdapterFiles, Fetch, Hub, ModelFiles, TextFile};
 use verbatim_engine::Programs;
 use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model};
 use verbatim_program::Program;
@@ -18,6 +18,10 @@ pub struct Source {
 
 /// The files of `name`, downloading what `fetch` asks for if it is not in the cache.
 pub fn locate(name: &str, fetch: Fetch) -> Result<ModelFiles> {
+    ensure!(
+        !AdapterFiles::are_alone_in(Path::new(name)),
+        "{name} is an adapter; here, name the model that it was made for"
+    );
     Ok(Hub::from_env().open(name, fetch, &mut progress::downloads())?)
 }
 

@@ -83,6 +83,23 @@ fn a_receipt_names_its_adapter_and_replays_only_with_it() {
     replay(1, &stripped, &[]);
 }
 
+/// It also has processed logprobs, so it holds their bits still too.
+#[test]
+fn a_gpus_receipt_with_an_adapter_replays_on_the_twin() {
+    let receipt = fs::read_to_string(adapter("made-on-an-h200.json")).unwrap();
+    let said = replay(0, &receipt, &["--model", &tiny_model("llama"), "--lora", &adapter("llama")]);
+    assert_mentions(&said, "_cuda1-sm90_lora-");
+}
+
+#[test]
+fn ranks_give_the_bits_of_one_under_an_adapter() {
+    let sample = |ranks: &str| {
+        let server = Server::start(&[&tiny_model("qwen3_5"), "--lora", &adapter("qwen3_5"), "--tp", ranks]);
+        essence(&server.post(COMPLETIONS, &rollout(1, json!({}))))
+    };
+    assert_eq!(sample("2"), sample("1"));
+}
+
 #[test]
 fn adapters_come_and_go_while_the_server_runs() {
     let scratch = tempfile::tempdir().unwrap();

@@ -6,6 +6,9 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use serde_json::{Value, json};
+use verbatim_cpu::Cpu;
+use verbatim_engine::{Engine, Keep, Options, Programs, Request};
+use verbatim_program::{Builder, FloatType, Matrix, MatrixSource, Rows};
 
 use crate::receipts::replay;
 use crate::support::{COMPLETIONS, Server, assert_mentions, copy_folder, essence, rollout, testdata, tiny_model};
@@ -97,6 +100,39 @@ fn a_failed_update_leaves_the_old_weights_serving() {
     }
     let plain = Server::start(&[&old]);
     assert!([UPDATE, "/pause", "/sleep"].iter().all(|route| plain.exchange("POST", route, "{}").0 == 404));
+}
+
+/// The command finds most faults while it hashes. This one comes later, when the engine has already stopped.
+#[test]
+fn a_read_that_fails_during_the_load_loses_nothing() {
+    struct Unreadable;
+    impl MatrixSource for Unreadable {
+        fn append(&self, _: std::ops::Range<usize>, _: &mut Rows) -> verbatim_program::Result<()> {
+            Err(verbatim_program::Error::Read { name: "head".to_owned(), cause: "the disk is gone".to_owned() })
+        }
+    }
+    let values: Vec<f32> = (0..32 * 8).map(|index| (index as f32).sin()).collect();
+    let table = Matrix::from_values("table", [32, 8], FloatType::F32, &values).unwrap();
+    let [good, bad] = [table.clone(), Matrix::new("head", [32, 8], table.format(), Unreadable).unwrap()].map(|head| {
+        let mut builder = Builder::new();
+        let embedded = builder.embed(table.clone());
+        let logits = builder.linear(embedded, head, None);
+        builder.finish(logits).unwrap()
+    });
+    let [good, bad] = [&good, &bad].map(|target| Programs { target, drafter: None });
+    let cpu = Cpu::new(Some(1), None).unwrap();
+    let engine = Engine::start(&cpu, good, &Options::for_cpu(64), &|_| {}).unwrap();
+    let reply = || {
+        let tokens = engine.complete(Request::new(vec![1, 2])).unwrap().choices.remove(0).tokens;
+        tokens.iter().map(|scored| (scored.token, scored.logprob)).collect::<Vec<_>>()
+    };
+    let before = reply();
+    for keep in [Keep::OnDevice, Keep::Nowhere] {
+        engine.suspend(keep).unwrap();
+        assert_mentions(&engine.replace_weights(&cpu, bad, "", &|_| {}).unwrap_err().to_string(), "the disk is gone");
+        engine.resume(&cpu, good, &|_| {}).unwrap();
+        assert_eq!(reply(), before);
+    }
 }
 
 #[test]
