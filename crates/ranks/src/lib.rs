@@ -18,5 +18,5 @@ mod processes;
 mod threads;
 
 pub use alarm::{Alarm, Ending};
-pub use processes::{Facts, KEY_VARIABLE, Lobby, Meeting, RankProcesses, follow};
+pub use processes::{Facts, KEY_VARIABLE, Lobby, Meeting, OpenModel, RankProcesses, follow};
 pub use threads::Ranks;

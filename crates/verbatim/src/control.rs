@@ -16,6 +16,7 @@ use verbatim_server::{Control, Halt, WakeTags};
 
 use crate::adapters::{Adapters, ReadAdapter};
 use crate::device::Device;
+use crate::ranks::Opened;
 use crate::source::{Source, Sources};
 use crate::{Options, digest, model, progress};
 
@@ -69,6 +70,7 @@ impl Controller {
     pub fn update_tensors(&self, tensors: Vec<HeldTensor>) -> Result<()> {
         let mut state = self.lock();
         let prepare = || {
+            ensure!(self.device.alarm().is_none(), "ranks that are processes take new weights only from a folder");
             let Weights { sources, alone, .. } = &state.weights;
             let sources = self.open(TENSORS, sources.target.files().with_tensors(tensors)?, false, &state.weights)?;
             let weights_digest = digest::hex(&sources.target.model.digest(None)?);
@@ -87,7 +89,6 @@ impl Controller {
 
     /// Builds the programs of new weights, with the flags of the start.
     fn open(&self, name: &str, files: ModelFiles, is_random: bool, now: &Weights) -> anyhow::Result<Sources> {
-        self.device.check_can_change()?;
         let weights = crate::WeightOptions { random_weights: is_random, ..self.options.weights.clone() };
         let sources = Sources::of_files(name, &files, &weights, &self.options.engine, Fetch::Everything)?;
         check_same_geometry(&sources.target, &now.sources.target)?;
@@ -103,6 +104,9 @@ impl Controller {
         let arithmetic = now.alone.provenance.arithmetic.clone();
         let (chat, mut provenance) = model::read_and_hash(&name, &sources.target, &self.options, arithmetic)?;
         provenance.load.random_weights = is_random;
+        let Options { device, engine, .. } = &self.options;
+        let weights = &crate::WeightOptions { random_weights: is_random, ..self.options.weights.clone() };
+        self.device.open_on_every_rank(Opened { name: &name, sources: &sources, device, weights, engine })?;
         if sources.target.files().has("tokenizer.json") {
             return Ok((sources, Profile { chat: chat.into(), provenance, ..now.alone.clone() }));
         }
@@ -204,7 +208,6 @@ impl Control for Controller {
 
     fn load_adapter(&self, name: &str, folder: &Path, replaces: bool) -> Result<()> {
         let mut state = self.lock();
-        self.device.check_can_change().map_err(|cause| refusal("lora_path", &cause))?;
         let Weights { sources, alone, adapters } = &mut state.weights;
         if name.is_empty() || name == alone.name {
             return Err(Error::invalid("lora_name", "must not be empty, or the model's own"));
@@ -242,9 +245,6 @@ impl Control for Controller {
 
     fn sleep(&self, level: u8, halt: Halt) -> Result<()> {
         let mut state = self.lock();
-        if level > 0 {
-            self.device.check_can_change().map_err(|cause| refusal("level", &cause))?;
-        }
         state.sleep = Some(Sleep { halt, woken: WakeTags::default() });
         self.halt(&state, halt);
         if level == 0 {

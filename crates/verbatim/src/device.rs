@@ -1,7 +1,7 @@
 //! The only place that names a back end.
 
-use std::env;
 use std::sync::Arc;
+use std::{env, path};
 
 use anyhow::{Context, Result, bail, ensure};
 use verbatim_contract::Control;
@@ -168,14 +168,10 @@ impl Device {
         if let Self::Processes { ranks, .. } = self { ranks.alarm() } else { None }
     }
 
-    /// Other processes read the model for themselves, when they start.
-    pub fn check_can_change(&self) -> Result<()> {
-        let is_alone = !matches!(self, Self::Processes { .. });
-        ensure!(
-            is_alone,
-            "ranks that are processes take no adapters and no new weights, and do not sleep; leave out --tp"
-        );
-        Ok(())
+    /// Makes this device ready to load new weights, which this process has opened from the folder that `model` names.
+    pub fn open_on_every_rank(&self, model: Opened) -> Result<()> {
+        let Self::Processes { own, ranks } = self else { return Ok(()) };
+        Ok(ranks.open(&path::absolute(model.name)?, model.describe(&*own.as_rank()?)?)?)
     }
 
     /// What `program` takes on each rank, in order.

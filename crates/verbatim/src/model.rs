@@ -56,10 +56,7 @@ impl Model {
         let device = Device::open(&options.device).map_err(|cause| ErrorKind::Device.of(cause))?;
         let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
-        if !loras.is_empty() {
-            device.check_can_change().map_err(|cause| ErrorKind::Device.of(cause))?;
-        }
-        let takes_adapters = (can_change || !loras.is_empty()) && device.check_can_change().is_ok();
+        let takes_adapters = can_change || !loras.is_empty();
         let sources = if takes_adapters { sources.with_adapters() } else { sources };
         let read = loras.iter().map(|lora| ReadAdapter::read(&lora.folder, &sources.target.model.program));
         let read = read.collect::<anyhow::Result<Vec<_>>>().map_err(|cause| ErrorKind::Checkpoint.of(cause))?;

@@ -1,19 +1,24 @@
 //! The side of a rank above 0, which does what rank 0 says.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_bytes::ByteBuf;
-use verbatim_program::{Error, Exchange, Executor, Program, RankBackend, Result};
+use verbatim_program::{Error, Exchange, Executor, RankBackend, Result};
 
 use super::connection::Connection;
-use super::meeting::{Facts, Meeting};
+use super::meeting::{Meeting, OpenModel};
 use super::messages::{Answer, Call, OUT_OF_TURN, Order, Report, SentAdapter};
+use super::shelf::Shelf;
 use crate::alarm::{Ending, blame};
 use crate::executor::{spawn, without_panic};
 
-/// Joins rank 0 as `rank` of `ranks`, and runs its shares of `programs` until rank 0 has finished or some rank has
-/// failed. If it is `patient`, it first waits for rank 0 to start.
+/// The error is a message for rank 0's user.
+type Opener = dyn Fn(&Path) -> std::result::Result<OpenModel, String> + Send;
+
+/// Joins rank 0 as `rank` of `ranks`, and runs its shares of `model` until rank 0 has finished or some rank has
+/// failed. If it is `patient`, it first waits for rank 0 to start. `open` gives the model in a folder of new weights.
 ///
 /// After a failure the device may still be at work, so the process should exit.
 pub fn follow(
@@ -21,12 +26,13 @@ pub fn follow(
     [rank, ranks]: [usize; 2],
     patient: bool,
     backend: Arc<dyn RankBackend>,
-    facts: Facts,
-    programs: Vec<Program>,
+    model: OpenModel,
+    open: Box<Opener>,
 ) -> Result<()> {
-    let link = Arc::new(LinkToLeader(meeting.join(rank, facts, patient)?));
+    let link = Arc::new(LinkToLeader(meeting.join(rank, model.facts, patient)?));
     let alarm = link.0.alarm().clone();
-    let mut follower = Follower { rank, ranks, backend, programs, link, executors: HashMap::new() };
+    let mut follower =
+        Follower { rank, ranks, backend, shelf: Shelf::new(model.programs), open, link, executors: HashMap::new() };
     // The device is used on another thread, so that this one returns even if the device never does.
     let worker = spawn(format!("verbatim-rank-{rank}"), move || while follower.take_order().is_ok() {})?;
     match alarm.wait() {
@@ -39,7 +45,8 @@ struct Follower {
     rank: usize,
     ranks: usize,
     backend: Arc<dyn RankBackend>,
-    programs: Vec<Program>,
+    shelf: Shelf,
+    open: Box<Opener>,
     link: Arc<LinkToLeader>,
     executors: HashMap<u64, Box<dyn Executor>>,
 }
@@ -58,8 +65,15 @@ impl Follower {
     fn obey(&mut self, order: Order) -> Result<Answer> {
         match order {
             Order::FreeMemory => self.backend.free_memory().map(Answer::Count),
+            Order::Open { opening, folder } => Ok(match (self.open)(&folder) {
+                Ok(OpenModel { facts, programs }) => {
+                    self.shelf.add(opening, programs);
+                    Answer::Facts(facts)
+                }
+                Err(cause) => Answer::Refused(Error::InvalidProgram(format!("on rank {}: {cause}", self.rank))),
+            }),
             Order::Load { executor, program, limits, pools } => {
-                let program = self.programs.get(program).ok_or_else(out_of_turn)?;
+                let program = self.shelf.take_into_use(program).ok_or_else(out_of_turn)?;
                 let share = program.share(self.rank, self.ranks, self.backend.tile_outputs())?;
                 let progress = |bytes| drop(self.link.0.send(&Report::Progress(bytes)));
                 let loaded = self.backend.load_share(&share, self.link.clone(), &limits, &pools, &progress)?;

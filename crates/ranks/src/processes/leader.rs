@@ -1,7 +1,8 @@
 //! Rank 0's side: a back end whose other ranks stand behind proxies.
 
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_bytes::ByteBuf;
 use verbatim_program::{
@@ -10,8 +11,9 @@ use verbatim_program::{
 };
 
 use super::connection::Connection;
-use super::meeting::{Facts, Lobby};
+use super::meeting::{Lobby, OpenModel};
 use super::messages::{Answer, Call, OUT_OF_TURN, Order, Report, SentAdapter};
+use super::shelf::Shelf;
 use crate::alarm::{Alarm, Ending, blame};
 use crate::executor::{Group, RanksExecutor};
 use crate::patience::PATIENCE;
@@ -31,8 +33,7 @@ struct Followers {
     group: Group,
     /// From rank 1 on.
     connections: Vec<Connection<Order, Report>>,
-    /// Every rank has built these for itself.
-    programs: Vec<Program>,
+    shelf: Mutex<Shelf>,
     executors_loaded: AtomicU64,
 }
 
@@ -45,12 +46,31 @@ impl RankProcesses {
         self.ranks
     }
 
-    /// Waits for the other ranks, which must have the same `facts`. Only `programs` can be loaded afterwards.
-    pub fn lead(&mut self, lobby: Lobby, facts: &Facts, programs: Vec<Program>) -> Result<()> {
+    /// Waits for the other ranks, which must have opened the same `model`.
+    pub fn lead(&mut self, lobby: Lobby, model: OpenModel) -> Result<()> {
         let group = Group::new(self.ranks, PATIENCE, lobby.alarm().clone());
-        let connections = lobby.gather(self.ranks, facts)?;
-        self.followers = Some(Arc::new(Followers { group, connections, programs, executors_loaded: 0.into() }));
+        let (connections, shelf) = (lobby.gather(self.ranks, &model.facts)?, Mutex::new(Shelf::new(model.programs)));
+        self.followers = Some(Arc::new(Followers { group, connections, shelf, executors_loaded: 0.into() }));
         Ok(())
+    }
+
+    /// Has the other ranks open `folder`, where they must find what this one did: `model`. Its programs can then be
+    /// loaded. If a rank cannot open it, or finds another, the ranks go on as they were.
+    pub fn open(&self, folder: &Path, model: OpenModel) -> Result<()> {
+        let followers = self.followers.as_ref().ok_or_else(not_opened)?;
+        let (_turn, opening) = (followers.group.take_turn(), followers.shelf().next_opening());
+        followers.shelf().add(opening, model.programs);
+        let order = Order::Open { opening, folder: folder.to_owned() };
+        // Each may take minutes to hash the weights, so all start at once.
+        followers.connections.iter().try_for_each(|connection| connection.send(&order))?;
+        let compare = |rank: usize| {
+            let Answer::Facts(theirs) = followers.answer_of(rank, None, &|_| {})? else {
+                return Err(followers.out_of_turn());
+            };
+            model.facts.difference(rank, &theirs).map_or(Ok(()), |difference| Err(Error::InvalidProgram(difference)))
+        };
+        let verdicts: Vec<Result<()>> = (1..self.ranks).map(compare).collect();
+        verdicts.into_iter().collect()
     }
 
     /// Tells of a rank that is lost, even while none is at work.
@@ -111,15 +131,12 @@ impl Backend for RankProcesses {
     }
 
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
-        let unknown = || Error::Unsupported("a model that the other ranks' processes have not opened".to_owned());
-        let followers = self.followers.as_ref().ok_or_else(unknown)?;
-        // Matrices are equal only to their own clones.
-        let is_it =
-            |known: &Program| known.nodes().len() == program.nodes().len() && known.matrices() == program.matrices();
-        let index = followers.programs.iter().position(is_it).ok_or_else(unknown)?;
+        let followers = self.followers.as_ref().ok_or_else(not_opened)?;
+        let id = followers.shelf().find(program).ok_or_else(not_opened)?;
+        followers.shelf().take_into_use(id);
         let share = program.share(0, self.ranks, self.own.tile_outputs())?;
         let executor = followers.executors_loaded.fetch_add(1, Ordering::Relaxed);
-        let order = Order::Load { executor, program: index, limits: *limits, pools: pools.clone() };
+        let order = Order::Load { executor, program: id, limits: *limits, pools: pools.clone() };
         let load = |rank: usize, exchange: Arc<dyn Exchange>| -> Result<Box<dyn Executor>> {
             if rank == 0 {
                 return self.own.load_share(&share, exchange, limits, pools, progress);
@@ -131,11 +148,23 @@ impl Backend for RankProcesses {
     }
 }
 
+fn not_opened() -> Error {
+    Error::Unsupported("a model that the other ranks' processes have not opened".to_owned())
+}
+
 impl Followers {
-    /// Sends an order and waits for its answer. Meanwhile this thread takes the rank's place at the `exchange`.
+    fn shelf(&self) -> MutexGuard<'_, Shelf> {
+        self.shelf.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn ask(&self, rank: usize, order: &Order, exchange: Option<&dyn Exchange>, progress: Progress) -> Result<Answer> {
+        self.connections[rank - 1].send(order)?;
+        self.answer_of(rank, exchange, progress)
+    }
+
+    /// Waits for the answer to the last order. Meanwhile this thread takes the rank's place at the `exchange`.
+    fn answer_of(&self, rank: usize, exchange: Option<&dyn Exchange>, progress: Progress) -> Result<Answer> {
         let connection = &self.connections[rank - 1];
-        connection.send(order)?;
         loop {
             match connection.receive()? {
                 Report::Parcel(parcel) => {

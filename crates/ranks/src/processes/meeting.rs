@@ -42,6 +42,13 @@ pub struct Facts {
     programs: String,
 }
 
+/// A model as one rank has opened it.
+pub struct OpenModel {
+    pub facts: Facts,
+    /// All that rank 0 may load, in the same order on every rank.
+    pub programs: Vec<Program>,
+}
+
 /// A follower's first frame. Rank 0 answers with an empty one, which shows that it has the key too.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
@@ -60,7 +67,10 @@ impl Facts {
             }
         }
         let mut hashing = Hashing(blake3::Hasher::new());
-        write!(hashing, "{programs:?}").expect("hashing does not fail");
+        for program in programs {
+            // Whether a program takes adapters is rank 0's choice at each load.
+            write!(hashing, "{:?}", program.clone().with_adapters()).expect("hashing does not fail");
+        }
         let facts = Self { named: BTreeMap::new(), programs: hashing.0.finalize().to_string() };
         facts.with("--tp", ranks).with("the arithmetic", backend.arithmetic())
     }
@@ -70,8 +80,8 @@ impl Facts {
         self
     }
 
-    /// Each way in which `rank`'s facts differ from these, which are rank 0's.
-    fn differences(&self, rank: usize, theirs: &Self) -> Vec<String> {
+    /// Names each way in which `rank`'s facts differ from these, which are rank 0's.
+    pub(super) fn difference(&self, rank: usize, theirs: &Self) -> Option<String> {
         let value =
             |facts: &Self, name| facts.named.get(name).map_or("unset".into(), |it| it.escape_debug().to_string());
         let mut differences = Vec::new();
@@ -84,7 +94,7 @@ impl Facts {
         if differences.is_empty() && self.programs != theirs.programs {
             differences.push("the ops that it has built from the model's files and its flags".to_owned());
         }
-        differences
+        (!differences.is_empty()).then(|| format!("rank {rank} differs from rank 0 in {}", differences.join("; ")))
     }
 }
 
@@ -193,9 +203,8 @@ impl Lobby {
                 continue;
             };
             let connection = Connection::start(frames, [0, rank], &self.alarm)?;
-            let differences = facts.differences(rank, &theirs);
-            if !differences.is_empty() {
-                return Err(self.alarm.raise(format!("rank {rank} differs from rank 0 in {}", differences.join("; "))));
+            if let Some(difference) = facts.difference(rank, &theirs) {
+                return Err(self.alarm.raise(difference));
             }
             if !(1..ranks).contains(&rank) || connections.contains_key(&rank) {
                 return Err(self.alarm.raise(format!("two processes were started with --rank {rank}")));

@@ -1,19 +1,29 @@
 //! What rank 0 and a follower say to each other once they have met. They are the same build, so this has no version.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use verbatim_program::{
     Adapter, AdapterId, Error, FloatType, Limits, LowRank, Matrix, Pools, Release, Result, StateUnit, Step, StepOutput,
 };
 
+use super::meeting::Facts;
+use super::shelf::ProgramId;
+
 /// From rank 0. The follower ends its work on each with [`Report::Done`], unless the variant says otherwise.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     FreeMemory,
-    /// Loads the follower's share of the program with this index, as the executor with this id.
+    /// Opens the weights in this folder, and answers with their facts.
+    Open {
+        opening: u64,
+        folder: PathBuf,
+    },
+    /// Loads the follower's share of a program, as the executor with this id.
     Load {
         executor: u64,
-        program: usize,
+        program: ProgramId,
         limits: Limits,
         pools: Pools,
     },
@@ -55,6 +65,7 @@ pub enum Report {
 pub enum Answer {
     Nothing,
     Count(usize),
+    Facts(Facts),
     Output(StepOutput),
     Bytes(ByteBuf),
     /// The call failed, and the executor is still usable.

@@ -10,6 +10,7 @@
 //! | `connection` | Heartbeats, and the end of a connection as an [`Alarm`](crate::Alarm) |
 //! | `meeting` | Finding each other, and comparing [`Facts`] |
 //! | `messages` | What rank 0 asks, and what a follower answers |
+//! | `shelf` | The programs that rank 0 may name |
 //! | `leader`, `follower` | The two sides |
 
 mod connection;
@@ -17,8 +18,9 @@ mod follower;
 mod leader;
 mod meeting;
 mod messages;
+mod shelf;
 mod wire;
 
 pub use follower::follow;
 pub use leader::RankProcesses;
-pub use meeting::{Facts, KEY_VARIABLE, Lobby, Meeting};
+pub use meeting::{Facts, KEY_VARIABLE, Lobby, Meeting, OpenModel};

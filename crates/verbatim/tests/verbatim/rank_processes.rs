@@ -7,11 +7,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::adapters::adapter;
 use crate::ranks::request;
 use crate::receipts::replay;
 use crate::support::{assert_mentions, command, copy_folder, exchange, testdata, tiny_model, verbatim};
+use crate::updates::two_versions;
 
 /// The bound on a failure's way to clients and to the other ranks.
 const HALF_A_MINUTE: Duration = Duration::from_secs(30);
@@ -157,6 +159,34 @@ fn ranks_that_rank_0_starts_get_its_flags() {
     let mut check =
         command(&["check", &with_head, "--backend", "cpu", "--tp", "2", "--threads", "1", "--max-tokens", "8"]);
     Process::start(check.env("VERBATIM_RANK_PROCESSES", "1").stdout(Stdio::null())).exits_with(0);
+}
+
+#[test]
+fn ranks_take_adapters_and_new_weights_and_sleep() {
+    let (scratch, lora) = (tempfile::tempdir().unwrap(), adapter("llama"));
+    let [old, new] = two_versions(&tiny_model("llama"), scratch.path());
+    let [before, after] = [&old, &new].map(|model| Process::start(&mut serve(&[model, "--lora", &lora])).ask());
+    assert_ne!(before["choices"], after["choices"]);
+
+    let arguments = [&old, "--lora", &lora, "--admin-dir", scratch.path().to_str().unwrap()];
+    let [mut leader, follower] = start_ranks(&arguments, |_, _| {});
+    let address = leader.address();
+    let order = |route: &str, body: Value| {
+        let (status, reply) = exchange(&address, "POST", route, &body.to_string());
+        assert_eq!(status, 200, "{route}: {reply}");
+    };
+    assert_same_reply(&leader.ask(), &before);
+    for (folder, wanted) in [("new", &after), ("old", &before), ("new", &after)] {
+        order("/update_weights_from_disk", json!({"model_path": folder}));
+        assert_same_reply(&leader.ask(), wanted);
+    }
+    for level in [1, 2] {
+        order(&format!("/sleep?level={level}"), json!({}));
+        order("/wake_up", json!({}));
+        assert_same_reply(&leader.ask(), &after);
+    }
+    leader.signal("TERM");
+    [leader, follower].into_iter().for_each(|process| drop(process.exits_with(0)));
 }
 
 #[test]

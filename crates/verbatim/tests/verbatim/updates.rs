@@ -16,7 +16,7 @@ use crate::support::{COMPLETIONS, Server, assert_mentions, copy_folder, essence,
 const UPDATE: &str = "/update_weights_from_disk";
 
 /// Copies a model in bf16 to `folder/old`, and with other weights to `folder/new`.
-fn two_versions(model: &str, folder: &Path) -> [String; 2] {
+pub fn two_versions(model: &str, folder: &Path) -> [String; 2] {
     let versions = ["old", "new"].map(|name| copy_folder(model, &folder.join(name)));
     let files = fs::read_dir(&versions[1]).unwrap().map(|entry| entry.unwrap().path());
     for path in files.filter(|path| path.extension().is_some_and(|kind| kind == "safetensors")) {
