@@ -9,6 +9,10 @@ use verbatim_program::Sampler;
 
 use crate::{Echo, Error, Input, Job, MAX_PROMPTS, Prompt, Provenance, Result, Settings};
 
+/// The temperature and top-p of a person's chat with a checkpoint that names no sampling. At the neutral 1 and 1, which
+/// the APIs keep, models wander.
+const CHAT_SAMPLING: (f32, f32) = (0.7, 0.9);
+
 /// A served model without its engine: all that it takes to read a request and to write its reply.
 #[derive(Clone)]
 pub struct Profile {
@@ -167,6 +171,14 @@ impl Profile {
             seed,
             choice: 0,
         }
+    }
+
+    /// The temperature and top-p that the terminal and the page ask for, unless their user says otherwise.
+    pub fn chat_sampling(&self) -> (f32, f32) {
+        let SamplingDefaults { temperature, top_k, top_p, min_p, .. } = self.chat.sampling_defaults();
+        let names_none = temperature.or(top_p).or(min_p).is_none() && top_k.is_none();
+        let usual = if names_none { CHAT_SAMPLING } else { (temperature.unwrap_or(1.0), top_p.unwrap_or(1.0)) };
+        (self.sampling.temperature.unwrap_or(usual.0), self.sampling.top_p.unwrap_or(usual.1))
     }
 
     /// A request's penalties, with the defaults filled in.

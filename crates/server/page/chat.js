@@ -1,186 +1,168 @@
-// The chat, and the rerun that checks a reply. Text only ever goes into text nodes.
+// One chat: its turns, and the one thing at a time that it asks of the server.
+//
+// A turn keeps every reply to its question. The model sees the one that is `shown`, and not the first `skipped` turns.
 
-const byId = (id) => document.getElementById(id);
-const turns = byId("turns");
-let history = [];
-/** Aborts the reply that is being written, if there is one. */
-let writing = null;
+import { Card } from "./card.js";
+import { make } from "./dom.js";
+import { check, emptyReply, hasText, write } from "./reply.js";
+import { deleteChat, newId, saveTurn } from "./store.js";
 
-const FENCE = "```";
-const EXAMPLES = {
-  "Edit some code": `Add type hints to this function. Reply with the code only.
-${FENCE}python
-def mean(values):
-    total = 0
-    for value in values:
-        total += value
-    return total / len(values)
-${FENCE}`,
-  "Write JSON": "List the first four planets as JSON, each with its name and number of moons.",
-  "Explain something": "Why is the sky blue? Answer in three sentences.",
-};
+const TITLE_LENGTH = 80;
+const PAINT_MS = 40;
+const SAVE_MS = 1000;
 
-const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
-
-/** Gives a function that appends a run of text to `parent`, in a fixed-width font within code fences. */
-function writerTo(parent) {
-  let [inCode, ticks] = [false, 0];
-  return (tag, textContent) => {
-    let isCode = inCode;
-    for (const character of textContent) {
-      ticks = character === "`" ? ticks + 1 : 0;
-      if (ticks === FENCE.length) [inCode, isCode] = [!inCode, true];
-    }
-    parent.append(make(tag, { textContent, className: isCode || ticks > 0 ? "code" : "" }));
+/** Runs `work` some time after it is asked for, once for many askings, and for at most a fifth of the time. */
+function paced(leastMs, work) {
+  let [timer, pause] = [undefined, leastMs];
+  const run = () => {
+    const began = performance.now();
+    work();
+    [timer, pause] = [undefined, Math.max(leastMs, 4 * (performance.now() - began))];
   };
+  return { ask: () => (timer ??= setTimeout(run, pause)), cancel: () => clearTimeout(timer) };
 }
 
-/** Each chunk of a streamed chat completion. */
-async function* chunks(request, signal) {
-  const response = await fetch("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...request, stream: true, logprobs: true, return_drafted: true }),
-    signal,
-  });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const events = (rest + read.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+const wasNeverAnswered = (reply) => !hasText(reply) && ["failed", "full"].includes(reply.ending.kind);
+
+export class Chat {
+  element = make("div", { className: "chat" });
+  #cards = [];
+  /** While it is busy: the card, the activity, and the means to stop it. */
+  #busy;
+  #isDeleted = false;
+
+  /** `host` is the page around it: see main.js. */
+  constructor(id, turns, host) {
+    Object.assign(this, { id, host });
+    for (const turn of turns) this.#add(turn);
+    this.show();
   }
-  throw new Error("The connection closed before the reply ended.");
-}
 
-/** Runs a request to its end, and shows `onToken` each token's bytes and whether a draft had proposed it. */
-async function generate(request, onToken, signal) {
-  const run = { message: { role: "assistant", content: "", reasoning_content: "" }, logprobs: [] };
-  for await (const chunk of chunks(request, signal)) {
-    const { delta, logprobs, drafted } = chunk.choices[0];
-    run.message.content += delta.content ?? "";
-    run.message.reasoning_content += delta.reasoning_content ?? "";
-    logprobs?.content.forEach((token, index) => {
-      run.logprobs.push(token.logprob);
-      onToken(new Uint8Array(token.bytes), drafted[index]);
+  get isBusy() {
+    return this.#busy !== undefined;
+  }
+
+  get canSkipMore() {
+    return this.#last.turn.skipped < this.#cards.length - 1;
+  }
+
+  get #last() {
+    return this.#cards.at(-1);
+  }
+
+  isLast(card) {
+    return card === this.#last;
+  }
+
+  show() {
+    for (const card of this.#cards) card.show(card === this.#busy?.card ? this.#busy.activity : undefined);
+  }
+
+  stop() {
+    this.#busy?.controller.abort();
+  }
+
+  async delete() {
+    this.#isDeleted = true;
+    this.stop();
+    await deleteChat(this.id);
+  }
+
+  ask(question) {
+    if (this.isBusy) return;
+    if (this.#last?.turn.question === question && wasNeverAnswered(this.#last.reply)) return this.askAgain();
+    const skipped = this.#last?.turn.skipped ?? 0;
+    this.#add({ chat: this.id, id: newId(), question, replies: [emptyReply()], shown: 0, skipped });
+    this.#write();
+  }
+
+  /** The earlier replies stay, unless they are empty. */
+  askAgain(settings) {
+    const { turn, reply } = this.#last;
+    if (wasNeverAnswered(reply)) this.host.takeBack(turn.question);
+    turn.replies = [...turn.replies.filter(hasText), emptyReply()];
+    turn.shown = turn.replies.length - 1;
+    this.#write(settings);
+  }
+
+  continueLast() {
+    const { reply } = this.#last;
+    // Reasoning cannot be taken up half-way, but its seed gives it again.
+    if (!reply.content) return this.askAgain({ seed: reply.parts[0].run?.seed, max_tokens: -1 });
+    this.#write({ continue_final_message: true, add_generation_prompt: false });
+  }
+
+  skipOldest() {
+    const { turn } = this.#last;
+    turn.skipped = Math.ceil((turn.skipped + this.#cards.length - 1) / 2);
+    this.askAgain();
+  }
+
+  choose(index) {
+    this.#last.turn.shown = index;
+    this.show();
+    this.#save(this.#last);
+  }
+
+  check(card) {
+    return this.#do(card, "checking", async (signal) => {
+      let tokens = 0;
+      const paint = paced(PAINT_MS, () => card.showRerun(tokens));
+      const count = (sofar) => {
+        tokens = sofar;
+        paint.ask();
+      };
+      card.reply.verdict = await check(card.reply, count, signal);
+      paint.cancel();
     });
-    run.last = chunk;
   }
-  return run;
-}
 
-/** Makes a change to the log, and keeps its end in view unless the reader has scrolled away. */
-function following(change) {
-  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  change();
-  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
-}
-
-function addRow(card, name, { verbatim, usage, speculative }) {
-  const table = card.querySelector("table");
-  const row = table.tBodies[0].insertRow();
-  for (const text of [
-    name,
-    verbatim.token_sha256.slice(0, 20),
-    verbatim.tokens_per_second.toFixed(1),
-    `${Math.round(verbatim.time_to_first_token * 1000)} ms`,
-    `${speculative.accepted} of ${usage.completion_tokens}`,
-    `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens}`,
-  ]) {
-    row.insertCell().textContent = text;
+  #add(turn) {
+    this.#cards.push(new Card(turn, this));
+    this.element.append(this.#last.element);
   }
-  row.cells[1].title = verbatim.token_sha256;
-  table.hidden = false;
-}
 
-function show(element, text) {
-  following(() => Object.assign(element, { textContent: text, hidden: false }));
-}
-
-async function rerun(card, request, first) {
-  const [button, error, verdict] = [".rerun", ".error", ".verdict"].map((part) => card.querySelector(part));
-  button.disabled = error.hidden = true;
-  try {
-    let tokens = 0;
-    const plain = { ...request, seed: first.last.verbatim.seed, draft: false, cache: false };
-    const second = await generate(plain, () => (button.textContent = `Rerunning: ${++tokens} tokens`));
-    const isSame =
-      first.last.verbatim.token_sha256 === second.last.verbatim.token_sha256 &&
-      first.logprobs.every((logprob, index) => Object.is(logprob, second.logprobs[index]));
-    following(() => addRow(card, "Plain and cold", second.last));
-    button.hidden = true;
-    verdict.classList.toggle("bad", !isSame);
-    show(verdict, isSame ? `✓ Identical: all ${tokens} tokens and their logprobs` : "✗ The two runs differ");
-  } catch (failure) {
-    show(error, failure.message);
-    Object.assign(button, { disabled: false, textContent: "Rerun plain and cold" });
+  /** Up to the last question, and the reply to it if that has begun. */
+  #messages() {
+    const seen = this.#cards.slice(this.#last.turn.skipped);
+    return seen
+      .filter((card) => this.isLast(card) || !wasNeverAnswered(card.reply))
+      .flatMap(({ turn, reply: { content, reasoning } }) => [
+        { role: "user", content: turn.question },
+        ...(content ? [{ role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) }] : []),
+      ]);
   }
-}
 
-async function answer(question, signal) {
-  const request = {
-    messages: [...history, { role: "user", content: question }],
-    temperature: byId("temperature").valueAsNumber,
-    max_tokens: byId("limit").valueAsNumber,
-    seed: byId("seed").value === "" ? null : byId("seed").valueAsNumber,
-  };
-  const card = byId("reply").content.firstElementChild.cloneNode(true);
-  const [text, decoder] = [card.querySelector(".text"), new TextDecoder()];
-  const asked = make("p", { className: "question" });
-  const [writeQuestion, writeToken] = [writerTo(asked), writerTo(text)];
-  for (const line of question.split(/^/m)) writeQuestion("span", line);
-  turns.append(asked, card);
-  turns.scrollTop = turns.scrollHeight;
-  const addToken = (bytes, drafted) =>
-    following(() => writeToken(drafted ? "mark" : "span", decoder.decode(bytes, { stream: true })));
-  try {
-    const run = await generate(request, addToken, signal);
-    // The end token is not part of the text.
-    if (run.last.choices[0].finish_reason === "stop") text.lastChild.remove();
-    history = [...request.messages, run.message];
-    following(() => {
-      addRow(card, "As served", run.last);
-      Object.assign(card.querySelector(".rerun"), { hidden: false, onclick: () => rerun(card, request, run) });
+  async #write(settings) {
+    const [card, messages, chosen] = [this.#last, this.#messages(), this.host.settings()];
+    const requestFor = (model) => ({ messages, ...model.chat_sampling, ...chosen, ...settings });
+    const paint = paced(PAINT_MS, () => this.host.following(() => card.showText()));
+    const save = paced(SAVE_MS, () => this.#save(card));
+    await this.#do(card, "writing", async (signal) => {
+      this.host.showEnd();
+      this.#save(card);
+      await write(card.reply, requestFor, () => [paint, save].forEach(({ ask }) => ask()), signal);
+      [paint, save].forEach(({ cancel }) => cancel());
     });
-  } catch (failure) {
-    show(card.querySelector(".error"), signal.aborted ? "Stopped. The model will not see this turn." : failure.message);
+    if (wasNeverAnswered(card.reply)) this.host.giveBack(card.turn.question);
   }
-}
 
-byId("composer").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (writing) return writing.abort();
-  const question = byId("question").value;
-  if (!question.trim()) return;
-  byId("question").value = "";
-  byId("send").textContent = "Stop";
-  writing = new AbortController();
-  await answer(question, writing.signal);
-  writing = null;
-  byId("send").textContent = "Send";
-});
+  async #do(card, activity, work) {
+    const become = (busy) => {
+      this.#busy = busy;
+      this.host.following(() => this.show());
+      this.host.showActivity();
+    };
+    const controller = new AbortController();
+    become({ card, activity, controller });
+    await work(controller.signal);
+    await this.#save(card);
+    become(undefined);
+  }
 
-byId("question").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!writing) byId("composer").requestSubmit();
-});
-
-byId("clear").addEventListener("click", () => {
-  writing?.abort();
-  history = [];
-  turns.replaceChildren(byId("welcome"));
-});
-
-for (const [textContent, question] of Object.entries(EXAMPLES)) {
-  const onclick = () => {
-    byId("question").value = question;
-    byId("composer").requestSubmit();
-  };
-  byId("welcome").append(make("button", { textContent, onclick }));
+  async #save(card) {
+    if (this.#isDeleted) return;
+    await saveTurn(card.turn, this.#cards[0].turn.question.trim().slice(0, TITLE_LENGTH));
+    this.host.showChats();
+  }
 }

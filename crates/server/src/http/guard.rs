@@ -85,7 +85,7 @@ impl Guard {
         is_listed(&self.hosts, host) || host.parse::<Authority>().is_ok_and(|authority| allows(authority.host()))
     }
 
-    /// The key may come as a bearer token, in `x-api-key`, or from a browser as the password of Basic authentication.
+    /// The key may come as a bearer token, in `x-api-key`, or as the password of Basic authentication.
     pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<Key> {
         let authorization = header(headers, AUTHORIZATION).and_then(|value| value.split_once(' '));
         let authorization =

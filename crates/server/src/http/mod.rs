@@ -49,7 +49,7 @@ pub struct Options {
     pub port: u16,
     /// In place of the host and port.
     pub unix_socket: Option<PathBuf>,
-    /// If there are any, every route but `/health` needs one.
+    /// If there are any, every route but `/health` and the page's files needs one.
     pub api_keys: Vec<String>,
     /// Beside `localhost`, `host` and addresses. `*` is any.
     pub allowed_hosts: Vec<String>,

@@ -81,7 +81,7 @@ impl IntoResponse for Error {
 /// The checks that come after CORS, since a browser's preflight has no key, and its page should see these refusals.
 async fn admit(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Result<Response> {
     check_content_type(request.headers())?;
-    if request.uri().path() != HEALTH {
+    if request.uri().path() != HEALTH && !page::has_file(request.uri().path()) {
         let key = guard.check_key(request.headers())?;
         request.extensions_mut().insert(key);
     }
@@ -128,7 +128,6 @@ fn write_error(response: &mut Response, path: &str, error: &Error) {
     headers.remove(axum::http::header::CONTENT_LENGTH);
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     match error.status() {
-        401 if path == "/" => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Verbatim\"")),
         401 => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
         429 | 503 => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
         _ => None,
@@ -137,6 +136,9 @@ fn write_error(response: &mut Response, path: &str, error: &Error) {
 
 /// With the fields of both OpenAI's and Anthropic's lists.
 fn model(profile: &Profile, started: Timestamp) -> Value {
+    let (temperature, top_p) = profile.chat_sampling();
+    // Widening would turn 0.7 into 0.699999988079071.
+    let as_written = |number: f32| number.to_string().parse::<f64>().ok();
     json!({
         "id": profile.name,
         "object": "model",
@@ -148,6 +150,7 @@ fn model(profile: &Profile, started: Timestamp) -> Value {
         "owned_by": "verbatim",
         "max_model_len": profile.context,
         "system_fingerprint": profile.fingerprint,
+        "chat_sampling": {"temperature": as_written(temperature), "top_p": as_written(top_p)},
     })
 }
 

@@ -70,10 +70,10 @@ fn health_answers_to_any_name_and_other_routes_say_how_to_allow_it() {
 }
 
 #[test]
-fn a_key_covers_every_route_but_health() {
+fn a_key_covers_every_route_but_health_and_the_page() {
     let model =
         Model::with("plain", 256, &Options { api_keys: vec!["one".into(), "two".into()], ..Options::default() });
-    for line in ["GET /", "GET /metrics", "GET /v1/models", "POST /tokenize", "POST /v1/messages"] {
+    for line in ["GET /metrics", "GET /v1/models", "POST /tokenize", "POST /v1/messages"] {
         for wrong in [&[][..], &["Authorization: Bearer on"], &["x-api-key: "], &["Authorization: Basic b25lOg=="]] {
             assert_eq!(status(&model, line, wrong), 401, "{line} with {wrong:?}");
         }
@@ -81,7 +81,10 @@ fn a_key_covers_every_route_but_health() {
             assert_eq!(status(&model, line, &[right]), 200, "{line} with {right}");
         }
     }
-    assert_eq!(status(&model, "GET /health", &[]), 200);
+    for line in ["GET /health", "GET /", "GET /page/main.js"] {
+        assert_eq!(status(&model, line, &[]), 200, "{line}");
+    }
+    assert_eq!(status(&model, "GET /page/../metrics", &[]), 401);
     assert_eq!(model.post("/v1/messages", &json!({})).json()["error"]["type"], "authentication_error");
 }
 
