@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopback import CHAT, serving
-from page_proxy import Proxy, answer, hang_up, stream
+from page_proxy import Proxy, Script, answer, hang_up, stream
 from playwright.sync_api import Browser, ConsoleMessage, Locator, Page, expect, sync_playwright
 
 KEY = "a-key-for-the-page"
@@ -212,7 +212,8 @@ def a_fast_stream_never_freezes_the_page(visit: Visit) -> None:
 
 def a_failure_is_a_plain_sentence_with_the_text_kept(visit: Visit) -> None:
     visit.set(limit=4)
-    for script in hang_up, answer(502, "text/html", "<html><h1>Bad Gateway</h1></html>"):
+    failures: list[Script] = [hang_up, answer(502, "text/html", "<html><h1>Bad Gateway</h1></html>")]
+    for script in failures:
         visit.proxy.scripts["*"] = script
         visit.ask(STORY)
         expect(visit.last(".notice")).to_contain_text("The server is not responding")
@@ -289,7 +290,8 @@ def stop_always_stops_and_the_turn_stays(visit: Visit) -> None:
         assert visit.proxy.hung_up.wait(10), "the request goes on"
 
     visit.proxy.scripts[CHAT] = stream(endless(), 200)
-    for stop in visit.button("Stop").click, lambda: visit.page.keyboard.press("Escape"):
+    stops: list[Callable[[], None]] = [visit.button("Stop").click, lambda: visit.page.keyboard.press("Escape")]
+    for stop in stops:
         visit.set(seed="")
         visit.send("Go on.")
         expect(visit.last(".text")).to_contain_text("word word")

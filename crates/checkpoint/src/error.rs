@@ -23,6 +23,8 @@ pub enum Error {
     Stopped,
     #[error("cannot fetch {model}: {cause}")]
     Hub { model: String, cause: String },
+    #[error("cannot remove {model}: {cause}")]
+    Removal { model: String, cause: String },
     #[error(transparent)]
     Program(#[from] verbatim_program::Error),
 }

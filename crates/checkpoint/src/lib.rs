@@ -32,7 +32,7 @@ pub use checkpoint::{Checkpoint, LoadOptions, Role};
 pub use config::Config;
 pub use error::{Error, Result};
 pub use files::ModelFiles;
-pub use hub::{Download, Fetch, Hub};
+pub use hub::{CachedModel, Download, Fetch, Hub};
 pub use memory::{HeldTensor, TensorBytes};
 pub use names::{ExpertNames, Fused};
 pub use peft::AdapterFiles;

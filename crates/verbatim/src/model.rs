@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use verbatim_chat::{Chat, Conversation, Piece, SamplingDefaults};
-use verbatim_checkpoint::Fetch;
+use verbatim_checkpoint::{Fetch, Hub};
 use verbatim_core::{Load, Profile, Provenance, Reply, Service, Settings};
 use verbatim_engine::{Engine, Facts, RowCheck};
 use verbatim_ranks::Alarm;
@@ -38,6 +38,43 @@ pub(crate) struct Serving<'a> {
     pub can_change: bool,
 }
 
+/// A model's device, programs and adapters, before any matrix is loaded.
+pub(crate) struct Prepared {
+    /// The model's name, or if that was an adapter's folder, its base's.
+    base: String,
+    pub device: Device,
+    pub sources: Sources,
+    /// Each with its name, if it has one.
+    adapters: Vec<(Option<String>, ReadAdapter)>,
+}
+
+impl Prepared {
+    pub fn new(model: &str, options: &Options, can_change: bool, fetch: Fetch) -> Result<Self> {
+        let (of_device, of_checkpoint) = (|cause| ErrorKind::Device.of(cause), |cause| ErrorKind::Checkpoint.of(cause));
+        let (base, loras) = adapters::resolve(model, &options.adapters.lora).map_err(of_checkpoint)?;
+        let device = Device::open(&options.device).map_err(of_device)?;
+        let sources = Sources::open(&base, &options.weights, &options.engine, fetch).map_err(of_checkpoint)?;
+        let takes_adapters = can_change || !loras.is_empty();
+        let sources = if takes_adapters { sources.with_adapters() } else { sources };
+        let program = &sources.target.model.program;
+        let read = loras.into_iter().map(|lora| Ok((lora.name, ReadAdapter::read(&lora.folder, program)?)));
+        let adapters = read.collect::<anyhow::Result<_>>().map_err(of_checkpoint)?;
+        let device = device.at_precision(options.device.precision, program).map_err(of_device)?;
+        Ok(Self { base, device, sources, adapters })
+    }
+
+    /// What a server with this `context` would give, if it passed the row check.
+    pub fn fingerprint(&self, options: &Options, sampling: SamplingDefaults, context: usize) -> anyhow::Result<String> {
+        let target = &self.sources.target;
+        let (chat, mut provenance) = read_and_hash(&self.base, target, options, self.device.backend().arithmetic())?;
+        provenance.adapter =
+            self.adapters.iter().find(|(name, _)| name.is_none()).map(|(_, read)| read.recorded.clone());
+        let profile =
+            Profile { sampling, provenance, ..Profile::new(chat, context, target.model.program.vocabulary()) };
+        Ok(digest::fingerprint(&profile, target.model.context, false))
+    }
+}
+
 impl Model {
     /// Loads a folder, a GGUF file, or a Hugging Face id (`owner/name[:QUANT][@revision]`), which is downloaded on first use.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
@@ -47,22 +84,13 @@ impl Model {
 
     pub(crate) fn load_as(model: &str, options: &Options, serving: Serving) -> Result<(Self, Controller)> {
         let Serving { name, sampling, can_change } = serving;
-        let (model, loras) =
-            &adapters::resolve(model, &options.adapters.lora).map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
-        if loras.iter().any(|lora| lora.name.as_deref() == Some(name)) {
+        let started = Instant::now();
+        let Prepared { base, device, sources, adapters: read } =
+            Prepared::new(model, options, can_change, Fetch::Everything)?;
+        let model = base.as_str();
+        if read.iter().any(|(adapter, _)| adapter.as_deref() == Some(name)) {
             return Err(ErrorKind::Start.of(anyhow::anyhow!("an adapter cannot have the model's own name, {name:?}")));
         }
-        let started = Instant::now();
-        let device = Device::open(&options.device).map_err(|cause| ErrorKind::Device.of(cause))?;
-        let sources = Sources::open(model, &options.weights, &options.engine, Fetch::Everything)
-            .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
-        let takes_adapters = can_change || !loras.is_empty();
-        let sources = if takes_adapters { sources.with_adapters() } else { sources };
-        let read = loras.iter().map(|lora| ReadAdapter::read(&lora.folder, &sources.target.model.program));
-        let read = read.collect::<anyhow::Result<Vec<_>>>().map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
-        let device = device
-            .at_precision(options.device.precision, &sources.target.model.program)
-            .map_err(|cause| ErrorKind::Device.of(cause))?;
         if options.weights.random_weights {
             tracing::warn!("the weights are random, so replies mean nothing");
         }
@@ -79,8 +107,8 @@ impl Model {
         let alone = Profile::new(chat, facts.plan.context, facts.vocabulary);
         let alone = Profile { name: name.to_owned(), sampling, provenance, ..alone };
         let mut adapters = Adapters::default();
-        for (lora, read) in loras.iter().zip(read) {
-            adapters.load(&engine, lora.name.clone(), read).map_err(|cause| ErrorKind::Start.of(cause))?;
+        for (adapter, read) in read {
+            adapters.load(&engine, adapter, read).map_err(|cause| ErrorKind::Start.of(cause))?;
         }
         let weights = Weights { sources, alone, adapters };
         let profile = weights.profile(&facts.row_check, can_change);
@@ -129,7 +157,7 @@ pub(crate) fn read_and_hash(
     });
     let (chat, text_digests) = text_side?;
     let mut provenance = Provenance {
-        model: name.to_owned(),
+        model: Hub::from_env().id_of(name),
         commit: source.files().commit().map(str::to_owned),
         load: Load { long_reach: source.model.has_long_reach, ..(&options.weights).into() },
         weights_digest: digest::hex(&weights?),

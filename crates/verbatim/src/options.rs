@@ -167,7 +167,7 @@ pub struct EngineOptions {
     // The full path keeps clap from reading `None` as "flag absent": the parser gives it for `auto`.
     pub parallel: std::option::Option<usize>,
     /// Most tokens in a stream, prompt and reply together [default: the model's, or what fits]
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = positive)]
     pub context: Option<usize>,
     /// The one budget for weights, drafter, caches and scratch [default: 90% of the free memory]
     #[arg(long, value_name = "X", value_parser = gib)]
@@ -203,8 +203,14 @@ pub struct ChatOptions {
 
 /// What a request gets if it does not say. These come before the checkpoint's own defaults.
 #[derive(Debug, Clone, Copy, Default, Args)]
-#[command(next_help_heading = "Sampling defaults")]
+#[command(next_help_heading = "Sampling")]
 pub(crate) struct SamplingOptions {
+    /// [default: a fresh one for each reply]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Most tokens in a reply
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
     /// 0 is greedy
     #[arg(long, value_name = "X", value_parser = number(0.0..=f32::MAX))]
     temperature: Option<f32>,
@@ -236,9 +242,10 @@ enum LogprobsMode {
 
 impl From<SamplingOptions> for SamplingDefaults {
     fn from(options: SamplingOptions) -> Self {
-        let SamplingOptions { temperature, top_k, top_p, min_p, repetition_penalty, logprobs_mode } = options;
+        let SamplingOptions { seed, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, logprobs_mode } =
+            options;
         let processed_logprobs = logprobs_mode == LogprobsMode::Processed;
-        Self { temperature, top_k, top_p, min_p, repetition_penalty, processed_logprobs }
+        Self { temperature, top_k, top_p, min_p, repetition_penalty, processed_logprobs, seed, max_tokens }
     }
 }
 
@@ -331,7 +338,7 @@ fn parallel(text: &str) -> Result<Option<usize>, String> {
     if text == "auto" { Ok(None) } else { positive(text).map(Some) }
 }
 
-fn number(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
+pub(crate) fn number(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
     move |text| match text.parse() {
         Ok(number) if range.contains(&number) => Ok(number),
         Ok(_) => Err("out of range".to_owned()),

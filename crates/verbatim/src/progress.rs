@@ -38,15 +38,18 @@ pub fn over_bytes<T>(message: &str, total: usize, work: impl FnOnce(verbatim_pro
     })
 }
 
-/// One bar, and one log line, for each file.
+/// A bar for each file while it is checked or fetched, and a log line for each that is fetched.
 pub fn downloads() -> impl FnMut(Download) {
-    let mut current: Option<(String, ProgressBar)> = None;
-    move |Download { file, done, total }| {
-        current.take_if(|(name, _)| name != file);
-        let (_, bar) = current.get_or_insert_with(|| {
-            let shown = file.escape_debug().to_string();
-            tracing::info!("fetching {shown} ({})", indicatif::HumanBytes(total));
-            (file.to_owned(), bytes(shown, total).with_position(done))
+    let mut current: Option<(String, bool, ProgressBar)> = None;
+    move |Download { file, done, total, is_fetched }| {
+        current.take_if(|(name, was_fetched, _)| name != file || *was_fetched != is_fetched);
+        let (.., bar) = current.get_or_insert_with(|| {
+            let shown = file.escape_debug();
+            if is_fetched {
+                tracing::info!("fetching {shown} ({})", indicatif::HumanBytes(total));
+            }
+            let message = if is_fetched { shown.to_string() } else { format!("checking {shown}") };
+            (file.to_owned(), is_fetched, bytes(message, total).with_position(done))
         });
         bar.set_position(done);
     }

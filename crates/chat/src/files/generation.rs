@@ -58,9 +58,13 @@ pub struct SamplingDefaults {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
-    /// Only a server's own flag sets it.
+    /// Only a server's own flags set this and those below.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub processed_logprobs: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<usize>,
 }
 
 /// A bad value is refused here, or else every request would be refused for it.
@@ -87,7 +91,7 @@ pub(crate) fn sampling_defaults(settings: &Settings) -> Result<SamplingDefaults>
         top_p: number("top_p", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?,
         min_p: number("min_p", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?,
         repetition_penalty: number("repetition_penalty", "above 0", |value| value > 0.0)?,
-        processed_logprobs: false,
+        ..SamplingDefaults::default()
     })
 }
 

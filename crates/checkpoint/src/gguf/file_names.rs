@@ -59,3 +59,11 @@ pub fn tagged<'a>(models: &[&'a str], tag: &str) -> Option<&'a str> {
         })
     })
 }
+
+/// The fewest of the last words in the name of `first` that [choose](tagged) it among `models`.
+pub fn shortest_tag<'a>(models: &[&str], first: &'a str) -> Option<&'a str> {
+    let name = first.rsplit('/').next()?;
+    let stem = Part::of(name).map(|part| part.stem).or(name.strip_suffix(EXTENSION))?;
+    let endings = stem.rmatch_indices(['-', '.']).map(|(place, _)| &stem[place + 1..]);
+    endings.chain([stem, name]).find(|tag| !tag.is_empty() && tagged(models, tag) == Some(first))
+}

@@ -18,7 +18,7 @@ pub(super) struct Repository {
     /// What chooses among its GGUF files.
     pub tag: Option<String>,
     pub revision: String,
-    folder: PathBuf,
+    pub folder: PathBuf,
     locks: PathBuf,
     uses_links: bool,
 }

@@ -110,7 +110,7 @@ impl Transfer<'_> {
         let mut checksum = Checksum::new(wanted);
         match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            file => self.pump(name, file.at(path)?, &mut checksum, |_| Ok(()))?.at(path)?,
+            file => self.pump(name, false, file.at(path)?, &mut checksum, |_| Ok(()))?.at(path)?,
         }
         Ok(checksum)
     }
@@ -127,7 +127,7 @@ impl Transfer<'_> {
             }
             file.seek(SeekFrom::Start(start)).at(partial)?;
             let write = |bytes: &[u8]| Ok(file.write_all(bytes).at(partial)?);
-            let ending = self.pump(name, body.take(size - start), checksum, write)?;
+            let ending = self.pump(name, true, body.take(size - start), checksum, write)?;
             if checksum.bytes < size {
                 let cause = ending.err().map_or("the connection closed".to_owned(), |cause| cause.to_string());
                 return Err(Failure::Unreachable(format!("{name} stopped short: {cause}; run again to resume")));
@@ -140,6 +140,7 @@ impl Transfer<'_> {
     fn pump(
         &mut self,
         name: &str,
+        is_fetched: bool,
         mut source: impl Read,
         checksum: &mut Checksum,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
@@ -154,7 +155,7 @@ impl Transfer<'_> {
             };
             sink(bytes)?;
             checksum.update(bytes);
-            (self.progress)(Download { file: name, done: checksum.bytes.min(total), total });
+            (self.progress)(Download { file: name, done: checksum.bytes.min(total), total, is_fetched });
         }
     }
 }

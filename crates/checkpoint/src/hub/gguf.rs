@@ -9,7 +9,7 @@ use super::download::Transfer;
 use crate::gguf::file_names::{USUAL_TAGS, models_among, parts_of, tagged};
 
 /// How deep in a repository's folders a cached file is looked for.
-const MAX_DEPTH: usize = 4;
+pub(super) const MAX_DEPTH: usize = 4;
 /// How many models a message lists.
 const SHOWN_MODELS: usize = 30;
 
@@ -29,7 +29,8 @@ pub(super) fn cached(repository: &Repository, commit: &str, tag: Option<&str>) -
     choose(&paths, tag).filter(is_whole).map(str::to_owned)
 }
 
-fn paths_in(folder: &Path, depth: usize) -> Vec<String> {
+/// Of the files in `folder` and up to `depth` folders below it, from there.
+pub(super) fn paths_in(folder: &Path, depth: usize) -> Vec<String> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();

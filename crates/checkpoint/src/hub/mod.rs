@@ -1,10 +1,12 @@
 //! Finds a model on the disk, in the shared Hugging Face cache, on the hub or in Ollama's store.
 
+mod address;
 mod cache;
 mod client;
 mod download;
 mod environment;
 mod gguf;
+mod inventory;
 mod ollama;
 mod redirect;
 
@@ -14,6 +16,7 @@ use std::time::Duration;
 use self::cache::{Repository, is_hex};
 use self::client::{Client, Failure};
 use self::download::Transfer;
+pub use self::inventory::CachedModel;
 use crate::files::{ADAPTER, CONFIG, TEMPLATES, TEXT_SIDE, is_companion, template_name};
 use crate::gguf::file_names::USUAL_TAGS;
 use crate::weight_files::{INDEX, WeightFiles};
@@ -37,6 +40,8 @@ pub struct Download<'a> {
     pub file: &'a str,
     pub done: u64,
     pub total: u64,
+    /// Whether these bytes came from the hub, and not from the disk.
+    pub is_fetched: bool,
 }
 
 /// A hub and its cache. It has no `Debug`, so that the token cannot reach a log.
@@ -61,8 +66,8 @@ pub struct Hub {
 type Found = (String, Option<String>);
 
 impl Hub {
-    /// The files of `model`, which is a folder, a GGUF file, `owner/name[:TAG][@revision]`, or a model of Ollama's.
-    /// The hub is asked only if the cache lacks something, or may.
+    /// The files of `model`, which is a folder, a GGUF file, `owner/name[:TAG][@revision]`, an address on the hub, or a
+    /// model of Ollama's. The hub is asked only if the cache lacks something, or may.
     pub fn open(&self, model: &str, fetch: Fetch, progress: &mut dyn FnMut(Download)) -> Result<ModelFiles> {
         if let Some(path) = self.on_disk(model)? {
             return ModelFiles::open(&path);
@@ -109,19 +114,24 @@ impl Hub {
         if path.exists() {
             return Ok(Some(path.to_owned()));
         }
-        if model.ends_with(".gguf") {
+        if model.ends_with(".gguf") && !model.contains(':') && self.id_of(model) == model {
             return Err(Error::file(path, "there is no such file"));
         }
         if model.matches('/').count() == 1 { Ok(None) } else { ollama::find(&self.ollama_stores, model) }
     }
 
+    /// The id that an address on the hub stands for. Any other name stays as it is.
+    pub fn id_of(&self, model: &str) -> String {
+        address::id_at(model, &self.endpoint).unwrap_or_else(|| model.to_owned())
+    }
+
     fn repository(&self, model: &str) -> Result<Repository> {
         let refuse = |cause: &str| Failure::Refused(cause.to_owned()).about(model);
         let cache = self.cache.as_ref().ok_or_else(|| refuse("there is no home folder for the cache: set HF_HOME"))?;
-        Repository::parse(cache, model, self.uses_links).ok_or_else(|| {
+        Repository::parse(cache, &self.id_of(model), self.uses_links).ok_or_else(|| {
             refuse(
                 "it is neither a folder nor a Hugging Face id (owner/name, owner/name:Q4_K_M or owner/name@revision), \
-                 and Ollama has no model of that name",
+                 and Ollama has no model of that name. Give an id such as HuggingFaceTB/SmolLM2-360M-Instruct",
             )
         })
     }

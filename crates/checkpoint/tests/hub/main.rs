@@ -1,6 +1,7 @@
 //! Downloads from a mock hub.
 
 mod gguf;
+mod inventory;
 mod mock;
 
 use std::path::{Path, PathBuf};

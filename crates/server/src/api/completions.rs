@@ -20,7 +20,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     let (echo, top_logprobs) = (body.or_default("echo")?, settings::top_logprobs(body, "logprobs")?);
-    let mut settings = settings::settings(body, "max_tokens", Some(DEFAULT_MAX_TOKENS))?;
+    let mut settings = settings::settings(profile, body, "max_tokens", Some(DEFAULT_MAX_TOKENS))?;
     settings.choices = body.take("n")?;
     settings.top_logprobs = top_logprobs.unwrap_or(0);
     settings.score_prompt = echo && top_logprobs.is_some();

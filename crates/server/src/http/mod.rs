@@ -76,6 +76,15 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    /// Fails if the address cannot be listened on. It is let go again, so that clients are refused, and do not hang,
+    /// while a model loads.
+    pub fn check_address(&self) -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        runtime.block_on(async { Listener::bind(self).map(drop) })
+    }
+}
+
 /// Serves until SIGTERM or SIGINT, and then lets open requests finish. A second signal cuts that short.
 pub fn serve(service: Service, options: Options) -> io::Result<()> {
     let (profile, settings) = (service.profile(), Settings::default());

@@ -10,23 +10,17 @@ use verbatim_checkpoint::Fetch;
 use verbatim_engine::{MemoryPlan, StartError, plan};
 use verbatim_program::{Matrix, Program};
 
-use super::say;
+use super::{say, serve};
 use crate::device::Device;
+use crate::model::Prepared;
 use crate::source::Sources;
-use crate::{DeviceOptions, EngineOptions, WeightOptions};
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder, a GGUF file or a Hugging Face id, of which only the small files are fetched
-    model: String,
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    device: DeviceOptions,
-    #[command(flatten)]
-    weights: WeightOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
+    serving: serve::Command,
 }
 
 #[derive(Serialize)]
@@ -51,6 +45,8 @@ struct Info {
     memory: Memory,
     /// One for each rank, in order.
     ranks: Vec<RankMemory>,
+    /// `None` if the weights are not here, or do not fit.
+    fingerprint: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -85,11 +81,11 @@ struct RankMemory {
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        let device = Device::open(&self.device)?;
-        let sources = Sources::open(&self.model, &self.weights, &self.engine, Fetch::Settings)?;
+        let (name, flags) = (self.serving.model(), &self.serving.options);
+        let prepared = Prepared::new(name, flags, self.serving.admin_dir.is_some(), Fetch::Settings)?;
+        let Prepared { device, sources, .. } = &prepared;
         let (model, program) = (&sources.target.model, &sources.target.model.program);
-        let device = device.at_precision(self.device.precision, program)?;
-        let options = self.engine.over(device.engine_defaults(model.context));
+        let options = flags.engine.over(device.engine_defaults(model.context));
         let (fits, plan) = match plan(device.backend(), sources.programs(), &options) {
             Err(StartError::DoesNotFit { needed, budget }) => {
                 let enough = verbatim_engine::Options { memory_bytes: Some(needed), ..options };
@@ -106,8 +102,8 @@ impl Command {
         let parameters = formats.values().sum();
         let with_drafter = sources.each_program().into_iter().flat_map(Program::matrices).map(Matrix::parameters);
         let own_parameters = with_drafter.sum::<usize>() - parameters;
-        let info = Info {
-            model: self.model,
+        let mut info = Info {
+            model: name.to_owned(),
             family: model.family,
             parameters,
             active_parameters: program.sum_over_active(Matrix::parameters),
@@ -121,9 +117,20 @@ impl Command {
             context: plan.context,
             parallel: plan.parallel,
             memory: Memory::of(&plan),
-            ranks: RankMemory::of_each(&device, &sources, &plan)?,
+            ranks: RankMemory::of_each(device, sources, &plan)?,
+            fingerprint: None,
         };
-        if self.json { say!("{}", serde_json::to_string_pretty(&info)?) } else { info.print() }
+        // The rest is shown first, since weights that were never hashed must be read.
+        if !self.json {
+            info.print()?;
+        }
+        if fits && (flags.weights.random_weights || sources.target.files().has_weights()) {
+            info.fingerprint = Some(prepared.fingerprint(flags, self.serving.sampling.into(), plan.context)?);
+        }
+        if self.json {
+            return say!("{}", serde_json::to_string_pretty(&info)?);
+        }
+        say!("fingerprint {}", info.fingerprint.as_deref().unwrap_or("known once the weights are here, and fit"))
     }
 }
 

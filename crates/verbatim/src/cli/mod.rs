@@ -2,6 +2,8 @@
 
 mod batch;
 mod bench;
+mod cached;
+mod chat;
 mod check;
 mod compare;
 mod draft_vocab;
@@ -12,6 +14,7 @@ mod replay;
 mod run;
 mod serve;
 mod signals;
+mod talk;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -46,7 +49,12 @@ enum Command {
     Batch(batch::Command),
     /// Download a model and verify its files
     Pull(files::Pull),
-    /// Describe a model and the memory that it needs, without loading its weights
+    /// List the downloaded models that can be loaded
+    #[command(visible_alias = "ls")]
+    List,
+    /// Remove a downloaded model
+    Rm(cached::Remove),
+    /// Describe a model, the memory that it needs and its fingerprint, without loading it
     Info(info::Command),
     /// Write a quantised checkpoint in MLX's affine format
     Quantize(files::Quantize),
@@ -102,9 +110,11 @@ impl Command {
         let exit_on_signal = ExitOnSignal::if_first_process()?;
         match self {
             Self::Serve(command) => command.run(exit_on_signal),
-            Self::Run(command) => command.run(),
+            Self::Run(command) => command.run(exit_on_signal),
             Self::Batch(command) => command.run(),
             Self::Pull(command) => command.run(),
+            Self::List => cached::list(),
+            Self::Rm(command) => command.run(),
             Self::Info(command) => command.run(),
             Self::Quantize(command) => command.run(exit_on_signal),
             Self::Bench(command) => command.run(),

@@ -1,18 +1,22 @@
 //! `verbatim run`.
 
-use std::io::{self, IsTerminal, Read, Write};
-use std::ops::ControlFlow;
+use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use verbatim_chat::SamplingDefaults;
 
 use super::output_file::{Kind, OutputFile};
-use super::{DEFAULT_MODEL, say};
-use crate::{Conversation, Message, Model, Options, Piece, Settings};
+use super::signals::ExitOnSignal;
+use super::talk::{Talk, figures};
+use super::{DEFAULT_MODEL, chat};
+use crate::options::{SamplingOptions, number};
+use crate::{Conversation, Message, Model, Options, Settings};
 
 const RECEIPT: Kind = Kind { name: "a receipt", telling_field: "logprobs_sha256" };
 /// After this long the log says that standard input is being waited for, in case it was left open by mistake.
@@ -24,104 +28,85 @@ pub struct Command {
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// Answer this, after any text on standard input, and exit [default: that text alone, or in a terminal, a chat]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    question: Vec<String>,
+    /// The question, for use with the default model or when it begins with a dash
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "question")]
     prompt: Option<String>,
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// [default: a fresh one, which the log gives]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// 0 is greedy [default: the checkpoint's]
-    #[arg(long, value_name = "X")]
-    temperature: Option<f32>,
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
     /// Write a receipt of the reply, for `replay`. In a chat, of the latest
     #[arg(long, value_name = "FILE")]
     receipt: Option<PathBuf>,
+    #[command(flatten)]
+    sampling: SamplingOptions,
+    /// From -2 to 2
+    #[arg(long, value_name = "X", value_parser = number(-2.0..=2.0), default_value_t, allow_negative_numbers = true)]
+    presence_penalty: f32,
+    /// From -2 to 2
+    #[arg(long, value_name = "X", value_parser = number(-2.0..=2.0), default_value_t, allow_negative_numbers = true)]
+    frequency_penalty: f32,
+    /// End a reply before this text. May be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     #[command(flatten)]
     options: Options,
 }
 
 impl Command {
-    pub fn run(mut self) -> Result<()> {
+    pub fn run(mut self, until_chatting: ExitOnSignal) -> Result<()> {
         let receipt = self.receipt.as_deref().map(|path| OutputFile::claim(path, RECEIPT)).transpose()?;
         let prompt = self.whole_prompt()?;
         self.options.engine.parallel.get_or_insert(1);
         let model = Model::load(&self.model, &self.options)?;
         let messages = self.system.iter().map(Message::system).collect();
-        let mut conversation = Conversation { messages, ..Conversation::default() };
-        match prompt {
-            Some(prompt) => self.turn(&model, &mut conversation, &prompt, receipt.as_ref()),
-            None => self.chat(&model, &mut conversation, receipt.as_ref()),
+        let conversation = Conversation { messages, ..Conversation::default() };
+        let mut talk = Talk { model: &model, settings: self.settings(&model), conversation, receipt };
+        let Some(prompt) = prompt else {
+            until_chatting.spare_interrupt();
+            return chat::chat(talk);
+        };
+        let reply = talk.ask(&prompt, &AtomicBool::new(false))?;
+        tracing::info!("{}", figures(&reply));
+        if let Some((limit, flag)) = talk.limit_met(&reply) {
+            tracing::info!("the reply was cut off at {limit}; a larger {flag} gives more");
+        }
+        Ok(())
+    }
+
+    fn settings(&self, model: &Model) -> Settings {
+        let (flags, (temperature, top_p)) =
+            (SamplingDefaults::from(self.sampling), model.service.profile().chat_sampling());
+        Settings {
+            seed: flags.seed,
+            max_tokens: flags.max_tokens,
+            temperature: flags.temperature.or(Some(temperature)),
+            top_p: flags.top_p.or(Some(top_p)),
+            top_k: flags.top_k,
+            min_p: flags.min_p,
+            repetition_penalty: flags.repetition_penalty,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            processed_logprobs: flags.processed_logprobs.then_some(true),
+            stop: self.stop.clone(),
+            receipt: self.receipt.is_some(),
+            ..Settings::default()
         }
     }
 
-    /// What is piped in and then `--prompt`, with a blank line between them. `None` asks for a chat.
+    /// What is piped in and then the question, with a blank line between them. `None` asks for a chat.
     fn whole_prompt(&self) -> Result<Option<String>> {
+        let question = if self.question.is_empty() { self.prompt.clone() } else { Some(self.question.join(" ")) };
         if io::stdin().is_terminal() {
-            return Ok(self.prompt.clone());
+            return Ok(question);
         }
         let piped = read_standard_input().context("cannot read standard input")?;
-        Ok(Some(match (piped.trim().is_empty(), &self.prompt) {
-            (true, None) => bail!("no prompt: give --prompt, or text on standard input"),
-            (true, Some(prompt)) => prompt.clone(),
+        Ok(Some(match (piped.trim().is_empty(), question) {
+            (true, None) => bail!("no prompt: give a question after the model, --prompt, or text on standard input"),
+            (true, Some(question)) => question,
             (false, None) => piped,
-            (false, Some(prompt)) => format!("{}\n\n{prompt}", piped.trim_end_matches(['\r', '\n'])),
+            (false, Some(question)) => format!("{}\n\n{question}", piped.trim_end_matches(['\r', '\n'])),
         }))
-    }
-
-    fn chat(&self, model: &Model, conversation: &mut Conversation, receipt: Option<&OutputFile>) -> Result<()> {
-        eprint!("/clear starts again, and Ctrl-D ends.\n> ");
-        let opening = conversation.messages.len();
-        for line in io::stdin().lines() {
-            let before = conversation.messages.len();
-            match line?.trim() {
-                "" => {}
-                "/clear" => conversation.messages.truncate(opening),
-                text => {
-                    if let Err(error) = self.turn(model, conversation, text, receipt) {
-                        eprintln!("error: {error:#}");
-                        conversation.messages.truncate(before);
-                    }
-                }
-            }
-            eprint!("> ");
-        }
-        eprintln!();
-        Ok(())
-    }
-
-    /// Streams the reply to standard output, and any reasoning to standard error.
-    fn turn(
-        &self,
-        model: &Model,
-        conversation: &mut Conversation,
-        text: &str,
-        receipt: Option<&OutputFile>,
-    ) -> Result<()> {
-        conversation.messages.push(Message::user(text));
-        let Self { seed, temperature, max_tokens, .. } = *self;
-        let settings = Settings { seed, temperature, max_tokens, receipt: receipt.is_some(), ..Settings::default() };
-        let mut written = Ok(());
-        let mut reply = model.chat(conversation, &settings, |piece| {
-            written = match piece {
-                Piece::Text(text) => show(io::stdout(), text),
-                Piece::Reasoning(text) => show(io::stderr(), text),
-                _ => Ok(()),
-            };
-            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        written?;
-        say!("")?;
-        let choice = reply.choices.swap_remove(0);
-        tracing::info!("{} tokens, {:.1} a second, seed {}", choice.tokens.len(), reply.tokens_per_second, reply.seed);
-        conversation.messages.push(choice.message);
-        if let (Some(file), Some(receipt)) = (receipt, reply.receipts.first()) {
-            file.write(&format!("{receipt}\n"))?;
-        }
-        Ok(())
     }
 }
 
@@ -136,12 +121,4 @@ fn read_standard_input() -> Result<String> {
     io::stdin().read_to_end(&mut bytes)?;
     drop(reading);
     Ok(verbatim_checkpoint::decode_text(&bytes).context("it is not UTF-8 text")?.into_owned())
-}
-
-/// A model's text stays text: a terminal is sent no control sequence.
-fn show(mut output: impl Write + IsTerminal, text: &str) -> io::Result<()> {
-    let is_control = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
-    let text = if output.is_terminal() { &text.replace(is_control, "") } else { text };
-    output.write_all(text.as_bytes())?;
-    output.flush()
 }

@@ -1,5 +1,6 @@
 //! `verbatim serve`.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -22,10 +23,14 @@ use crate::{Model, Options, ranks};
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
+#[group(id = "serving")]
 pub struct Command {
     /// A folder, a GGUF file, a Hugging Face id (`owner/name[:QUANT][@revision]`) or a model in Ollama's store
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
+    /// Another way to give MODEL
+    #[arg(long = "model", value_name = "MODEL", conflicts_with = "model")]
+    model_flag: Option<String>,
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes a free port, which the log gives
@@ -35,7 +40,7 @@ pub struct Command {
     #[arg(long, value_name = "PATH", conflicts_with_all = ["host", "port"])]
     unix_socket: Option<PathBuf>,
     /// The id in /v1/models [default: MODEL]
-    #[arg(long, value_name = "ID")]
+    #[arg(long, visible_alias = "served-model-name", value_name = "ID")]
     name: Option<String>,
     /// Require this key. May be repeated
     #[arg(long, value_name = "KEY", env = "VERBATIM_API_KEY", hide_env_values = true)]
@@ -52,21 +57,26 @@ pub struct Command {
     allowed_origin: Vec<String>,
     /// Let clients change the weights, load adapters, and pause the model. They may name only what lies in this folder
     #[arg(long, value_name = "DIR")]
-    admin_dir: Option<PathBuf>,
+    pub admin_dir: Option<PathBuf>,
     /// Least time between a stream's events, which then carry several tokens
     #[arg(long, value_name = "MS", default_value_t = 0)]
     stream_interval_ms: u16,
     #[command(flatten)]
-    options: Options,
+    pub options: Options,
     #[command(flatten)]
-    sampling: SamplingOptions,
+    pub(super) sampling: SamplingOptions,
 }
 
 impl Command {
+    pub fn model(&self) -> &str {
+        self.model_flag.as_ref().unwrap_or(&self.model)
+    }
+
     pub fn run(self, while_loading: ExitOnSignal) -> Result<()> {
+        let source = self.model().to_owned();
         let Options { device, weights, engine, .. } = &self.options;
         if device.is_follower() {
-            return ranks::follow(&self.model, device, weights, engine);
+            return ranks::follow(&source, device, weights, engine);
         }
         let mut api_keys = self.api_key;
         if let Some(path) = &self.api_key_file {
@@ -76,10 +86,7 @@ impl Command {
             Admin::resolve_folder(folder).with_context(|| format!("cannot use {} as --admin-dir", folder.display()))
         };
         let admin_folder = self.admin_dir.as_deref().map(resolve).transpose()?;
-        let name = self.name.as_deref().unwrap_or(&self.model);
-        let serving = Serving { name, sampling: self.sampling.into(), can_change: admin_folder.is_some() };
-        let (model, controller) = Model::load_as(&self.model, &self.options, serving)?;
-        let listening = verbatim_server::Options {
+        let mut listening = verbatim_server::Options {
             host: self.host,
             port: self.port,
             unix_socket: self.unix_socket,
@@ -87,8 +94,18 @@ impl Command {
             allowed_hosts: self.allowed_host,
             allowed_origins: self.allowed_origin,
             stream_interval: Duration::from_millis(self.stream_interval_ms.into()),
-            admin: admin_folder.map(|folder| Admin::new(folder, Arc::new(controller))),
+            admin: None,
         };
+        match listening.check_address() {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && listening.unix_socket.is_none() => {
+                bail!("{error}; choose another with --port")
+            }
+            checked => checked?,
+        }
+        let name = self.name.as_deref().unwrap_or(&source);
+        let serving = Serving { name, sampling: self.sampling.into(), can_change: admin_folder.is_some() };
+        let (model, controller) = Model::load_as(&source, &self.options, serving)?;
+        listening.admin = admin_folder.map(|folder| Admin::new(folder, Arc::new(controller)));
         // From here a signal lets the open requests finish.
         drop(while_loading);
         let Model { service, alarm, .. } = model;

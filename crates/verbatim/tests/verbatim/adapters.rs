@@ -129,8 +129,9 @@ fn adapters_come_and_go_while_the_server_runs() {
 
 #[test]
 fn what_an_adapter_cannot_do_here_is_refused_by_name() {
-    let refusal =
-        |model: &str, folder: &str| verbatim(1, &["serve", &tiny_model(model), "--backend", "cpu", "--lora", folder]);
+    let refusal = |model: &str, folder: &str| {
+        verbatim(1, &["serve", &tiny_model(model), "--port", "0", "--backend", "cpu", "--lora", folder])
+    };
     for (key, value) in [
         ("use_dora", json!(true)),
         ("bias", json!("all")),

@@ -27,7 +27,7 @@ fn failures_exit_with_1_and_name_the_cause() {
     let (llama, empty) = (tiny_model("llama"), tempfile::tempdir().unwrap());
     assert_mentions(&verbatim(1, &["info", empty.path().to_str().unwrap()]), "config.json");
     assert_mentions(&verbatim(1, &["serve", &llama, "--api-key-file", "no-such-file"]), "no-such-file");
-    assert_mentions(&verbatim(1, &["serve", &llama, "--memory-gib", "0.00001"]), "memory budget");
+    assert_mentions(&verbatim(1, &["serve", &llama, "--port", "0", "--memory-gib", "0.00001"]), "memory budget");
     assert_mentions(&verbatim(1, &["run", &llama]), "no prompt");
     assert_mentions(&verbatim(1, &["check", "--only", "no-such-case"]), "no case");
 }

@@ -20,7 +20,7 @@ pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     let mut settings = Settings {
         choices: body.take("n")?,
         top_logprobs: settings::top_logprobs(body, "top_logprobs")?.unwrap_or(0),
-        ..settings::settings(body, "max_completion_tokens", None)?
+        ..settings::settings(profile, body, "max_completion_tokens", None)?
     };
     let logprobs = body.or_default::<bool>("logprobs")? || settings.top_logprobs > 0;
     let header = Header::read(profile, body, "chatcmpl-", logprobs)?;

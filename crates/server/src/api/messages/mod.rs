@@ -17,7 +17,7 @@ use crate::table::Verdict;
 
 pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     let (conversation, shows_thinking) = conversation(body)?;
-    let settings = settings::settings(body, "max_tokens", None)?;
+    let settings = settings::settings(profile, body, "max_tokens", None)?;
     let logprobs = body.or_default("logprobs")?;
     Ok(Understood {
         shown: Shown { logprobs, prompt_ids: false },

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use verbatim_core::Settings;
+use verbatim_core::{Profile, Settings};
 use verbatim_program::MAX_TOP_LOGPROBS;
 
 use super::json::Limit;
@@ -13,17 +13,24 @@ use crate::Result;
 const LIMIT_NAMES: [&str; 6] =
     ["max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"];
 
-/// `own_limit` is the route's name for the token limit, and `usual_limit` holds if the request has none by any name.
-pub(crate) fn settings(body: &mut Fields, own_limit: &str, usual_limit: Option<usize>) -> Result<Settings> {
+/// `own_limit` is the route's name for the token limit, and `usual_limit` holds if neither the request, by any name, nor
+/// the server has one.
+pub(crate) fn settings(
+    profile: &Profile,
+    body: &mut Fields,
+    own_limit: &str,
+    usual_limit: Option<usize>,
+) -> Result<Settings> {
     let limit_names = [&[own_limit][..], &LIMIT_NAMES].concat();
-    let Limit(max_tokens) = body.setting("max_tokens", &limit_names)?.unwrap_or(Limit(usual_limit));
+    let Limit(max_tokens) =
+        body.setting("max_tokens", &limit_names)?.unwrap_or(Limit(profile.sampling.max_tokens.or(usual_limit)));
     // Opening these refuses whatever in them would change the reply.
     body.object("options")?;
     body.object("prompt_cache_options")?;
     let top_k = body.take::<Limit>("top_k")?.map(|Limit(count)| count.unwrap_or(0).try_into().unwrap_or(u32::MAX));
     let (temperature, is_greedy) = (body.take("temperature")?, body.take("do_sample")? == Some(false));
     Ok(Settings {
-        seed: seed(body)?,
+        seed: seed(body, profile.sampling.seed)?,
         temperature: if is_greedy { Some(0.0) } else { temperature },
         top_p: body.take("top_p")?,
         min_p: body.take("min_p")?,
@@ -71,9 +78,10 @@ fn stops(body: &mut Fields) -> Result<Vec<String>> {
 }
 
 /// Other servers take -1 to ask for a fresh seed. Any other negative one counts by its 64 bits.
-fn seed(body: &mut Fields) -> Result<Option<u64>> {
+fn seed(body: &mut Fields, usual: Option<u64>) -> Result<Option<u64>> {
     match body.first_of::<i128>(&["seed", "sampling_seed", "random_seed"])? {
-        None | Some(-1) => Ok(None),
+        None => Ok(usual),
+        Some(-1) => Ok(None),
         Some(seed) if (i64::MIN.into()..=u64::MAX.into()).contains(&seed) => Ok(Some(seed as u64)),
         Some(_) => Err(body.invalid("seed", "must fit in 64 bits")),
     }

@@ -34,7 +34,7 @@ pub(super) fn read(profile: &Profile, body: &mut Fields) -> Result<Understood> {
     conversation.messages = history.finish()?;
     let tools = toolbox.finish(body, &mut conversation)?;
 
-    let settings = settings::settings(body, "max_output_tokens", None)?;
+    let settings = settings::settings(profile, body, "max_output_tokens", None)?;
     let logprobs = body.or_default("logprobs")?;
     let repeated = output::repeated_fields(body, &profile.sampler(&settings, 0))?;
     Ok(Understood {
