@@ -4,7 +4,8 @@
 usage: check_gguf.py VERBATIM TEXT FILE[=ORIGINAL]...      (needs: torch, transformers and gguf)
 
 The error of a logprob is taken against transformers in f32. Its mean may be twice that of transformers in bf16. Token
-ids must be those of ORIGINAL, the model that the file was converted from.
+ids must be those of ORIGINAL, the `tokenizer.json` that the file was converted from. transformers' own class for
+SmolLM2 would not do: it drops that file's splitting of digits.
 """
 
 import collections
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import tokenizers
 import torch
 import transformers
 from gguf_models import TEXTS
@@ -85,8 +87,8 @@ def check(binary: str, text: str, file: Path, original: str) -> bool:
     print(f"  matrices: {dict(collections.Counter(matrices))}")
     agree = True
     if original:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(original)
-        agree = tokens == tokenizer(texts).input_ids
+        tokenizer = tokenizers.Tokenizer.from_file(original)
+        agree = tokens == [tokenizer.encode(text).ids for text in texts]
         print(f"  {sum(map(len, tokens))} token ids {'equal' if agree else 'differ from'} the original's")
     return agree and error <= MOST_RATIO * usual
 

@@ -89,7 +89,7 @@ def write_family(name: str, case: tiny.Config) -> None:
         # Gemma's converter counts the tokens.
         tokens = {"model": {"vocab": list(range(tiny.VOCABULARY))}, "added_tokens": []}
         (source / "tokenizer.json").write_text(json.dumps(tokens))
-        options = {option: True for option in case.get("options", [])}
+        options: dict[str, Any] = {option: True for option in case.get("options", [])}
         if name.startswith("dflash"):
             convert(source, OUT / f"families/{name}.gguf", target_model_dir=TESTDATA / case["target"], **options)
         else:
