@@ -15,6 +15,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage/$name/completions"
 cp -r "$binary" README.md LICENSE-APACHE LICENSE-MIT benchmarks docs packaging/verbatim.service "$stage/$name"
+cp crates/server/page/vendor/*.LICENSE "$stage/$name"
 "$binary" completions bash >"$stage/$name/completions/verbatim.bash"
 "$binary" completions zsh >"$stage/$name/completions/_verbatim"
 "$binary" completions fish >"$stage/$name/completions/verbatim.fish"
