@@ -2,7 +2,7 @@
 
 usage: grpo.py [--steps N] [--plot FILE]      (needs: pip install torch transformers)
 
-Each step prints its reward and a hash of all its rollouts. A second run on the same machine prints the same lines.
+Each step prints its reward and a hash of all its rollouts. To see that a run repeats, compare these lines.
 """
 
 import argparse

@@ -44,7 +44,7 @@ def write_files(config: dict[str, Any], folder: Path) -> None:
     layer = {f"self_attn.{name}_proj": [keys if name in "kv" else width, width] for name in "qkvo"}
     layer |= {"mlp.gate_proj": [hidden, width], "mlp.up_proj": [hidden, width], "mlp.down_proj": [width, hidden]}
     layers = [f"model.layers.{index}." for index in range(config["num_hidden_layers"])]
-    change = {}
+    change: Shapes = {}
     for module, (outputs, inputs) in ((start + name, shape) for start in layers for name, shape in layer.items()):
         change |= {f"{module}.lora_A.weight": [RANK, inputs], f"{module}.lora_B.weight": [outputs, RANK]}
     for index in range(ADAPTERS):
@@ -114,7 +114,7 @@ def main() -> None:
 
         batch = [{"custom_id": str(index), "url": COMPLETIONS, "body": body} for index, body in enumerate(lines)]
         (folder / "in").write_text("\n".join(map(json.dumps, batch)))
-        files = ["--input", folder / "in", "--output", folder / "out"]
+        files = ["--input", f"{folder}/in", "--output", f"{folder}/out"]
         log = subprocess.run([args.verbatim, "batch", *loading, *files], stderr=subprocess.PIPE, text=True).stderr
         print("batch:", *re.findall("answered.*", log) or [log])
 
