@@ -57,6 +57,23 @@ fn the_families_with_indexers_give_four_ranks_the_bits_of_one() {
     }
 }
 
+#[test]
+fn files_of_other_tools_give_the_bits_of_one() {
+    let testdata = repository().join("testdata");
+    let packed = testdata.join("packed").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let families = ["qwen4_exp", "glm5_next", "gpt_oss", "qwen3_moe", "nemotron_h"];
+    let ggufs = families.map(|family| testdata.join(format!("gguf/families/{family}.gguf")));
+    let k_quants = testdata.join("gguf/llama-Q4_K_M-00001-of-00002.gguf");
+    for place in packed.filter(|path| path.is_dir()).chain(ggufs).chain([k_quants]) {
+        println!("{}", place.display());
+        let program = verbatim_models::load(&place, &Default::default()).unwrap().program;
+        assert_bits_of_one(&program, 2);
+        if program.split(4, 16).is_ok() {
+            assert_bits_of_one(&program, 4);
+        }
+    }
+}
+
 /// No family convolves a value that every rank has whole.
 #[test]
 fn scattered_columns_are_taken_from_a_whole_value() {
