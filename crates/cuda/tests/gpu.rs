@@ -11,7 +11,7 @@ fn patterns() -> String {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn portable_kernels_pass_the_gates() {
+fn kernels_for_other_gpus_pass_the_gates() {
     let portable = Cuda::new().unwrap().portable().unwrap();
     let report = Suite::new(&portable).filter(&patterns()).threads(8).run(&|_| ());
     println!("{report}");
@@ -20,7 +20,7 @@ fn portable_kernels_pass_the_gates() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn hopper_equals_portable_bit_for_bit() {
+fn hopper_equals_the_kernels_for_other_gpus() {
     let hopper = Cuda::new().unwrap();
     let portable = hopper.portable().unwrap();
     assert_ne!(hopper.describe(), portable.describe(), "this GPU has only the portable path");

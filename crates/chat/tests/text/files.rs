@@ -108,7 +108,7 @@ fn a_syntax_of_calls_that_cannot_be_read_is_warned_of_and_replaced() {
     let turns =
         "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}";
     for call in [
-        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+        "[CALLING]{{ c.function.name }}[WITH]{{ c.function.arguments | tojson }}",
         r#"<tool_call>{{ c.function.name }}<arg>{{ c.function["arguments"] | tojson }}</tool_call>"#,
     ] {
         let chat = load(&[("chat_template.jinja", turns.replace("CALL", call).into())]).unwrap();

@@ -9,6 +9,7 @@ enum { INTEGRATED_ATTRIBUTE = 18, MAJOR_ATTRIBUTE = 75, MINOR_ATTRIBUTE = 76, SH
 
 int cuDriverGetVersion(int *version) { *version = DRIVER; return 0; }
 int cuInit(unsigned flags) { return INIT_STATUS; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = 0; return 0; }
 int cuDeviceGetName(char *name, int room, int device) { strcpy(name, "Mock GPU"); return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = "context"; return 0; }
