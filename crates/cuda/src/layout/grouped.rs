@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use verbatim_program::{FloatType, Grouped, Levels, Rows, Scales};
 
-use super::pack::{Owner, TILE, e2m1_bits, power_of_two};
+use super::block::{Owner, TILE, e2m1_bits, power_of_two};
 use crate::kernel::constants::WARPGROUP;
 use crate::kernel::source::Defines;
 

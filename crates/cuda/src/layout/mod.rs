@@ -4,6 +4,7 @@
 //! and [`state`], which holds each stream's pages and slot between steps.
 
 pub mod adapters;
+mod block;
 mod grouped;
 pub mod pack;
 pub mod scratch;
