@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::adapters::adapter;
 use crate::ranks::request;
 use crate::receipts::replay;
-use crate::support::{assert_mentions, command, copy_folder, exchange, testdata, tiny_model, verbatim};
+use crate::support::{assert_mentions, command, copy_folder, exchange, testdata, tiny_model};
 use crate::updates::two_versions;
 
 /// The bound on a failure's way to clients and to the other ranks.
@@ -272,7 +272,7 @@ fn a_rank_that_hangs_fails_the_running_request_and_ends_the_others() {
 fn info_gives_the_memory_that_each_rank_takes() {
     let planned_and_taken = |model: &str, gib: &str| {
         let arguments = [model, "--random-weights", "--memory-gib", gib];
-        let info = verbatim(
+        let info = crate::support::verbatim(
             0,
             &[&["info", "--json", "--backend", "cpu", "--tp", "3", "--rank", "0"], &arguments[..]].concat(),
         );
