@@ -36,7 +36,7 @@ pub struct Options {
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
-    /// `auto` takes a usable GPU, and says why when it does not. A named back end never falls back
+    /// `auto` takes a usable GPU, and says why when it does not. Any other choice never falls back
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
     /// `checkpoint` also rounds activations to FP8 where the checkpoint asks for it, on an H100 or H200 [default: full]
@@ -48,10 +48,10 @@ pub struct DeviceOptions {
     /// The CPU's instruction set
     #[arg(long, value_enum, default_value_t, value_name = "ISA")]
     pub cpu_isa: CpuIsa,
-    /// Split the model over N ranks: a process for each GPU, or on the CPU, threads of this one [default: 1]
+    /// Split the model over N GPUs, each with a process of its own, called a rank [default: 1]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub tp: Option<usize>,
-    /// The GPU of each rank that this command runs or starts [default: 0,1,..]
+    /// The GPUs to use on this machine, one for each rank [default: 0,1,..]
     #[arg(long, value_name = "N,..", value_parser = count, value_delimiter = ',')]
     pub devices: Vec<usize>,
     /// Be only this one of the --tp ranks, which may be on several machines. Rank 0 serves
@@ -130,8 +130,8 @@ pub struct WeightOptions {
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Weights")]
 pub struct AdapterOptions {
-    /// A PEFT adapter's folder. With a NAME, it serves the requests whose model is NAME, and without, all others. May be
-    /// repeated
+    /// A LoRA adapter's folder, as PEFT saves it. With a NAME, it serves the requests whose model is NAME, and without,
+    /// all others. May be repeated
     #[arg(long, value_name = "[NAME=]DIR", value_parser = lora)]
     pub lora: Vec<Lora>,
 }
@@ -146,33 +146,33 @@ pub struct Lora {
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineOptions {
-    /// A DFlash drafter, a Gemma assistant, or a small model with the same tokenizer. A checkpoint's own MTP head and
-    /// context lookup need no flag
+    /// A model that guesses the next tokens, which changes only speed: a small one with the same tokenizer, DFlash, or
+    /// a Gemma assistant [default: the checkpoint's own multi-token head, if any]
     #[arg(long, value_name = "MODEL", conflicts_with = "no_drafts")]
     pub drafter: Option<String>,
-    /// Quantise a float drafter or MTP head to this width; 0 keeps it as stored [default: 4]
+    /// Quantise a float drafter to this many bits; 0 keeps it as stored [default: 4]
     #[arg(long, value_name = "N", value_parser = bits_or_zero)]
     pub drafter_bits: Option<usize>,
-    /// The only tokens that the drafter scores, from `verbatim draft-vocab`
+    /// The only tokens that the drafter may guess, from `verbatim draft-vocab`
     #[arg(long, value_name = "FILE", conflicts_with = "no_drafts")]
     pub draft_vocab: Option<PathBuf>,
-    /// Most keys that a drafter's full-attention layers see [default: 16384]
+    /// Most earlier tokens that a drafter's full attention looks at [default: 16384]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub draft_window: Option<usize>,
-    /// Plain decoding
+    /// Guess no tokens ahead, with a drafter or from the context
     #[arg(long)]
     pub no_drafts: bool,
-    /// Most streams at once
+    /// Most replies that are written at once
     #[arg(long, value_name = "N|auto", value_parser = parallel, default_value = "auto")]
     // The full path keeps clap from reading `None` as "flag absent": the parser gives it for `auto`.
     pub parallel: std::option::Option<usize>,
-    /// Most tokens in a stream, prompt and reply together [default: the model's, or what fits]
+    /// Most tokens in a request, prompt and reply together [default: the model's, or what fits]
     #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = positive)]
     pub context: Option<usize>,
-    /// The one budget for weights, drafter, caches and scratch [default: 90% of the free memory]
+    /// The budget for weights, caches and working memory [default: 90% of the free memory]
     #[arg(long, value_name = "X", value_parser = gib)]
     pub memory_gib: Option<f64>,
-    /// Memory kept for the prompt cache; 0 turns it off
+    /// Memory for reusing the work on earlier prompts; 0 is off [default: all that is spare with CUDA, else 2]
     #[arg(long, value_name = "X", value_parser = gib)]
     pub prompt_cache_gib: Option<f64>,
     /// Keep the prompt cache in this folder too, across restarts
@@ -181,13 +181,14 @@ pub struct EngineOptions {
     /// Most that the cache's files in that folder may take [default: 16]
     #[arg(long, value_name = "X", value_parser = gib, requires = "prompt_cache_disk")]
     pub prompt_cache_disk_gib: Option<f64>,
-    /// Choices that may wait [default: 1024]
+    /// Most replies that may wait for their turn [default: 1024]
     #[arg(long, value_name = "N")]
     pub max_queue: Option<usize>,
-    /// Prompt rows in a step while others decode
+    /// Most prompt tokens to read at a time while replies are being written. Fewer shorten their pauses [default: 8192
+    /// with CUDA, else 256]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub prefill_chunk: Option<usize>,
-    /// Prompt rows in a step while none does
+    /// The same while no reply is being written [default: 8192 with CUDA, else 256]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub prefill_chunk_solo: Option<usize>,
 }
@@ -205,25 +206,25 @@ pub struct ChatOptions {
 #[derive(Debug, Clone, Copy, Default, Args)]
 #[command(next_help_heading = "Sampling")]
 pub(crate) struct SamplingOptions {
-    /// [default: a fresh one for each reply]
+    /// The same seed and request give the same reply [default: a fresh one for each reply]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Most tokens in a reply
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// 0 is greedy
+    /// How freely tokens are drawn; 0 always takes the likeliest
     #[arg(long, value_name = "X", value_parser = number(0.0..=f32::MAX))]
     temperature: Option<f32>,
-    /// 0 is off
+    /// Draw only from the N likeliest tokens; 0 is off
     #[arg(long, value_name = "N")]
     top_k: Option<u32>,
-    /// 1 is off
+    /// Draw only from the likeliest tokens that together have this probability; 1 is off
     #[arg(long, value_name = "X", value_parser = number(f32::MIN_POSITIVE..=1.0))]
     top_p: Option<f32>,
-    /// 0 is off
+    /// Draw only tokens that are at least X times as likely as the likeliest; 0 is off
     #[arg(long, value_name = "X", value_parser = number(0.0..=1.0))]
     min_p: Option<f32>,
-    /// 1 is off
+    /// Above 1, discourages tokens that are already in the prompt or the reply
     #[arg(long, value_name = "X", value_parser = number(f32::MIN_POSITIVE..=f32::MAX))]
     repetition_penalty: Option<f32>,
     /// `processed` gives the logprobs of the distribution that was sampled

@@ -12,7 +12,7 @@ use crate::{Model, Options};
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder or a Hugging Face id, `owner/name[@revision]`
+    /// A folder, a GGUF file or a Hugging Face id
     model: String,
     /// Requests in the format of OpenAI's Batch API, one on each line
     #[arg(long, short, value_name = "FILE", alias = "input-file")]

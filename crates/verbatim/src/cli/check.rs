@@ -26,12 +26,12 @@ const PROMPTS: [&str; 4] = [
 
 #[derive(Args)]
 pub struct Command {
-    /// A folder, a GGUF file or a Hugging Face id. Without it, the back end's kernels are checked
+    /// A folder, a GGUF file or a Hugging Face id. Without it, the device's kernels are checked
     model: Option<String>,
-    /// Run only the kernel cases whose names contain one of these, and no planted fault
+    /// Run only the kernel tests whose names contain one of these
     #[arg(long, value_name = "TEXT,..", conflicts_with = "model")]
     only: Option<String>,
-    /// Print every kernel case, and not only those that fail
+    /// Print every kernel test, and not only those that fail
     #[arg(long, conflicts_with = "model")]
     verbose: bool,
     /// Tokens in each of the model's replies

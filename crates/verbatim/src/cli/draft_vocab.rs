@@ -19,7 +19,7 @@ const KIND: Kind = Kind { name: "a draft vocabulary", telling_field: "verbatim_d
 
 #[derive(Args)]
 pub struct Command {
-    /// The target: a folder or a Hugging Face id, of which only the small files are fetched
+    /// The model to be served: a folder or a Hugging Face id, of which only the small files are fetched
     model: String,
     /// A UTF-8 text file that resembles the model's replies
     corpus: PathBuf,

@@ -17,6 +17,7 @@ use crate::source::Sources;
 
 #[derive(Args)]
 pub struct Command {
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -174,7 +175,7 @@ impl Info {
         let Memory { weights, scratch, per_token, per_stream, pools, total, budget } = self.memory;
         let verdict = match self.fits {
             true => format!("yes: up to {} streams, and {} tokens in one", self.parallel, count(self.context)),
-            false => "no: try --bits 4, or a smaller --context or --prefill-chunk-solo".to_owned(),
+            false => "no: try fewer --bits, or a smaller --context or --prefill-chunk-solo".to_owned(),
         };
         let drafter = self.drafter.as_ref().map(|it| format!("{}, {} parameters", it.kind, count(it.parameters)));
         let lines = [

@@ -54,19 +54,19 @@ enum Command {
     List,
     /// Remove a downloaded model
     Rm(cached::Remove),
-    /// Describe a model, the memory that it needs and its fingerprint, without loading it
+    /// Describe a model and say whether it fits in memory, without loading it
     Info(info::Command),
     /// Write a quantised checkpoint in MLX's affine format
     Quantize(files::Quantize),
-    /// Time prefill, decode and verify steps against the hardware's limits
+    /// Time a model's prompts and replies against the hardware's limits
     Bench(bench::Command),
-    /// Prove the promises on a model, or with no model, check the kernels
+    /// Test that a model's replies are exact on this machine, or with no model, test the device's kernels
     Check(check::Command),
     /// Give a model's perplexity on a text, and how far another model is from it
     Compare(compare::Command),
     /// Check that recorded replies are what their models say
     Replay(replay::Command),
-    /// Choose the tokens that a drafter scores, from a corpus
+    /// Choose the tokens that a --drafter may guess, from a text
     DraftVocab(draft_vocab::Command),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },

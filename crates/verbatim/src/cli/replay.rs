@@ -30,7 +30,7 @@ pub struct Command {
     /// Send each recorded request again, to the model that is there now, and show how the replies changed
     #[arg(long)]
     rerun: bool,
-    /// Print a line of JSON for each choice
+    /// Print a line of JSON for each reply
     #[arg(long)]
     json: bool,
     /// Print only the verdicts and what they do not cover, without the prompts and replies

@@ -31,6 +31,7 @@ pub struct Command {
     /// Another way to give MODEL
     #[arg(long = "model", value_name = "MODEL", conflicts_with = "model")]
     model_flag: Option<String>,
+    /// The address to listen on. 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes a free port, which the log gives
@@ -58,7 +59,7 @@ pub struct Command {
     /// Let clients change the weights, load adapters, and pause the model. They may name only what lies in this folder
     #[arg(long, value_name = "DIR")]
     pub admin_dir: Option<PathBuf>,
-    /// Least time between a stream's events, which then carry several tokens
+    /// Least time between a streamed reply's events, which then carry several tokens
     #[arg(long, value_name = "MS", default_value_t = 0)]
     stream_interval_ms: u16,
     #[command(flatten)]

@@ -31,15 +31,16 @@ const TOP_LOGPROBS: usize = 5;
 pub struct Command {
     /// A folder, a GGUF file or a Hugging Face id
     model: String,
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Tokens in each stream before it decodes, verifies or drafts
+    /// Tokens that each request already holds when its reply is timed
     #[arg(long, value_name = "N", value_parser = positive, default_value_t = 128)]
     depth: usize,
-    /// Steps in one timing [default: 4, or 16 on a GPU]
+    /// Passes of the model in one timing [default: 4, or 16 on a GPU]
     #[arg(long, value_name = "N", value_parser = positive)]
     steps: Option<usize>,
-    /// Timings, of which the median is given, and runs of a load
+    /// Timings, of which the median is given, and runs of --chat and --agents
     #[arg(long, value_name = "N", value_parser = positive, default_value_t = 3)]
     repeats: usize,
     #[command(flatten)]

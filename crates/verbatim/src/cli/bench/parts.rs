@@ -15,25 +15,25 @@ pub struct Parts {
     /// Prompts of these lengths [default: 512, or 512,2048 on a GPU]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub prefill: Vec<usize>,
-    /// Decoding this many streams [default: 1,4,8, or 1,8,32,128 on a GPU]
+    /// Writing this many replies at once [default: 1,4,8, or 1,8,32,128 on a GPU]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub streams: Vec<usize>,
-    /// Verifying this many rows of one stream in a step [default: 1,2,4,8,16]
+    /// Checking this many guessed tokens of one reply at once [default: 1,2,4,8,16]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub widths: Vec<usize>,
-    /// Decoding one stream this many tokens in
+    /// Writing one reply after this many tokens
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub deep: Vec<usize>,
-    /// Decoding this many streams with top-p, and with logprobs
+    /// Writing this many replies with top-p, and with logprobs
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub sampling: Vec<usize>,
-    /// Whole rounds of the drafter for this many streams [default: 1,8 if there is a drafter]
+    /// Guessing with --drafter and checking, for this many replies [default: 1,8 if there is a drafter]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = count)]
     pub rounds: Vec<usize>,
-    /// The Chat load, with this many clients (64 in the published figures)
+    /// This many clients, which each send two prompts of about 1,024 tokens
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = clients)]
     pub chat: Vec<usize>,
-    /// The Agents load, with this many clients (8 in the published figures)
+    /// This many clients, which each take five turns from about 6,000 tokens
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = clients)]
     pub agents: Vec<usize>,
 }
