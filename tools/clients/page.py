@@ -187,6 +187,14 @@ def a_reply_has_its_seed_and_a_receipt_that_the_command_confirms(visit: Visit) -
 
 
 def a_fast_stream_never_freezes_the_page(visit: Visit) -> None:
+    """What freezes it is a render or a layout for each token. The pause depends on the machine, so it is only shown."""
+
+    def layouts_so_far() -> float:
+        metrics = tools.send("Performance.getMetrics")["metrics"]
+        return float(next(metric["value"] for metric in metrics if metric["name"] == "LayoutCount"))
+
+    tools = visit.page.context.new_cdp_session(visit.page)
+    tools.send("Performance.enable")
     shapes = {
         "one paragraph": ["A", " **", "bold", "**", " word", " and", " `", "code", "`", ". "] * 400,
         "one list": ["- an", " item", " of", " it\n"] * 1000,
@@ -198,16 +206,22 @@ def a_fast_stream_never_freezes_the_page(visit: Visit) -> None:
             window.longest = Math.max(window.longest, performance.now() - before);
             before = performance.now();
         }, 5);
+        new MutationObserver((changes) => {
+            window.renders += changes.filter((it) => it.addedNodes.length && it.target.matches(".text")).length;
+        }).observe(document.body, { childList: true, subtree: true });
     }""")
     for shape, tokens in shapes.items():
         visit.press("New chat")
         visit.proxy.scripts[CHAT] = stream([*tokens, "END"])
-        visit.page.evaluate("window.longest = 0")
+        visit.page.evaluate("window.longest = window.renders = 0")
+        layouts_before = layouts_so_far()
         visit.ask("Go on.")
         expect(visit.last(".text")).to_contain_text("END")
-        longest = visit.page.evaluate("window.longest")
-        print(f"  4,000 tokens at 2,000 a second, as {shape}: the longest pause was {longest:.0f} ms")
-        assert longest <= 200
+        longest, renders = visit.page.evaluate("[window.longest, window.renders]")
+        layouts = layouts_so_far() - layouts_before
+        print(f"  4,000 tokens at 2,000 a second, as {shape}: {renders} renders, {layouts:.0f} layouts", end="")
+        print(f", and a longest pause of {longest:.0f} ms")
+        assert 0 < renders <= len(tokens) / 4 and 0 < layouts <= len(tokens) / 4
 
 
 def a_failure_is_a_plain_sentence_with_the_text_kept(visit: Visit) -> None:
