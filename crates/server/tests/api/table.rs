@@ -178,13 +178,13 @@ fn row(section: &Section) -> String {
 }
 
 #[test]
-fn the_api_page_has_the_table() {
+fn the_manual_has_the_table() {
     let rows: String = SECTIONS.iter().map(row).collect();
     let expected = format!("| Object | Honoured | Harmless | Refused |\n|---|---|---|---|\n{rows}");
-    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/api.md")).unwrap();
+    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/fields.md")).unwrap();
     if !page.ends_with(&expected) {
         let right = Path::new(env!("CARGO_TARGET_TMPDIR")).join("api-table.md");
         std::fs::write(&right, expected).unwrap();
-        panic!("docs/api.md should end with the table in {}", right.display());
+        panic!("docs/fields.md should end with the table in {}", right.display());
     }
 }
