@@ -8,8 +8,7 @@ use super::Frame;
 use super::adapters::expand;
 use super::math::{activate, map_columns};
 use super::quantise::{BlockKind, quantised_width};
-use super::tile::{Ahead, Tile, Tiling, unpack, unpacked_vectors, widen_fp8};
-use crate::arithmetic::BLOCK;
+use super::tile::{Ahead, Tile, Tiling, widen_fp8};
 use crate::faults::Fault;
 use crate::isa::vectorised;
 use crate::memory::{Grid, Shape, with_scratch};
@@ -37,8 +36,6 @@ const SHORT_TILE_LEAD: usize = 4 << 10;
 const CUT_COLUMNS: usize = FP8_BLOCK;
 /// Columns of FP8 that are widened at a time.
 const WIDENED_COLUMNS: usize = 4 * CUT_COLUMNS;
-/// The most columns of affine codes that are unpacked at a time. Fewer would make tiles resume their chains too often.
-const UNPACKED_COLUMNS: usize = 16 * CUT_COLUMNS;
 
 /// A product for some rows of its output.
 #[derive(Clone)]
@@ -61,7 +58,7 @@ pub fn run<'a>(frame: &Frame, jobs: impl Iterator<Item = Job<'a>>) {
     for job in jobs {
         let row_bytes = frame.grid(job.product.main.input).shape.width * size_of::<f32>();
         let count = job.rows.len().div_ceil((BAND_BYTES / row_bytes).max(MIN_BAND_ROWS));
-        // Twelve rows are whole tiles of any height.
+        // Twelve rows are whole tiles of any height that fits in registers.
         let height = job.rows.len().div_ceil(count.max(1)).max(1).next_multiple_of(12);
         for first in job.rows.clone().step_by(height) {
             let job = Job { rows: first..job.rows.end.min(first + height), ..job };
@@ -173,7 +170,6 @@ impl<'a> Patch<'a> {
         let (at_once, width) = match matrix.format {
             _ if tiling.tiles == 1 => (self.panels.len(), matrix.columns),
             Format::Fp8 | Format::Fp8Block => return self.multiply_widened(),
-            Format::Affine { bits: ..8, group, .. } if tiling.unpacks() => return self.multiply_unpacked(group),
             _ => self.shared_block(),
         };
         let mut tile = Tile::new(matrix.format, matrix.panel_bytes, 0, self.stride);
@@ -223,40 +219,6 @@ impl<'a> Patch<'a> {
                     (tile.weights, tile.columns, tile.resume) = (widened.as_ptr().cast(), columns.len(), start > 0);
                     // SAFETY: the scratch holds those columns of panels that are the patch's own.
                     unsafe { self.run_tiles(&mut tile, first, start, |tile, _| tile.ahead_by(0)) };
-                }
-            }
-        });
-    }
-
-    /// Taking codes out of their bit fields is an eighth of a tile's work or more, so many tiles share it.
-    fn multiply_unpacked(&self, group: usize) {
-        let Self { frame, matrix, tiling, .. } = *self;
-        let cuts = matrix.columns.div_ceil(UNPACKED_COLUMNS);
-        let width = matrix.columns.div_ceil(cuts).next_multiple_of(CUT_COLUMNS);
-        let (panel_floats, packed_bytes) =
-            (width / group * unpacked_vectors(group) * LANES, matrix.offset_of_column(width));
-        let mut tile =
-            Tile { unpacked: true, ..Tile::new(matrix.format, panel_floats * size_of::<f32>(), 0, self.stride) };
-        with_scratch(tiling.panels * panel_floats, |unpacked| {
-            for first in self.panels.clone().step_by(tiling.panels) {
-                tile.panels = tiling.panels.min(self.panels.end - first);
-                let packed = self.weights(first, tile.panels);
-                for start in (0..matrix.columns).step_by(width) {
-                    let end = matrix.columns.min(start + width);
-                    for (panel, into) in packed.chunks(matrix.panel_bytes).zip(unpacked.chunks_mut(panel_floats)) {
-                        vectorised!(frame.vectors, v => unpack(v, matrix, panel, start..end, into));
-                    }
-                    (tile.weights, tile.columns, tile.resume) = (unpacked.as_ptr().cast(), end - start, start > 0);
-                    // Each tile fetches its share of the packed weights that come next, a line for each of its blocks.
-                    let next = if end < matrix.columns { matrix.offset_of_column(end) } else { packed.len() };
-                    let to_next = (packed.as_ptr().addr() + next).wrapping_sub(tile.weights.addr());
-                    let ahead = |tile: &Tile, rows: Range<usize>| Ahead {
-                        offset: to_next.wrapping_add(packed_bytes * rows.start / tiling.rows),
-                        step: (packed_bytes * rows.len()).div_ceil(tiling.rows * tile.columns / BLOCK),
-                        across: matrix.panel_bytes,
-                    };
-                    // SAFETY: the scratch holds those columns of panels that are the patch's own.
-                    unsafe { self.run_tiles(&mut tile, first, start, ahead) };
                 }
             }
         });

@@ -6,6 +6,7 @@ use verbatim_program::{Format, NVFP4_GROUP};
 use super::math::ROUNDER;
 use crate::arithmetic::BLOCK;
 use crate::isa::{Vectors, vectorised};
+use crate::panels::QUADS;
 use crate::panels::grouped::KernelCodes;
 use crate::simd::{LANES, Simd};
 
@@ -37,7 +38,8 @@ impl BlockKind {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Block {
-    pub codes: [i8; BLOCK],
+    /// The codes, four to a word.
+    pub quads: [i32; QUADS],
     /// NaN if any input is not finite.
     pub scale: f32,
     /// The sum of the rounded inputs from the start of the weights' group to the end of this block. Biases multiply it.
@@ -78,10 +80,11 @@ fn quantise_row<V: Simd>(v: V, kind: BlockKind, input: &[f32], blocks: &mut [Blo
             let (inverse, rounder) = (v.splat(127.0 / largest), v.splat(ROUNDER));
             let rounded = [low * inverse + rounder, high * inverse + rounder];
             let unshift = v.splat_int(-(ROUNDER.to_bits() as i32));
-            block.codes = v.to_bytes([v.as_ints(rounded[0]) + unshift, v.as_ints(rounded[1]) + unshift]);
+            block.quads =
+                bytemuck::cast(v.to_bytes([v.as_ints(rounded[0]) + unshift, v.as_ints(rounded[1]) + unshift]));
             codes = [rounded[0] - rounder, rounded[1] - rounder];
         } else {
-            block.codes = [0; BLOCK];
+            block.quads = [0; QUADS];
         }
         block.scale = largest / 127.0;
         if group < BLOCK {

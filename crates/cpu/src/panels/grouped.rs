@@ -14,7 +14,7 @@ use crate::arithmetic::BLOCK;
 use crate::simd::{LANES, VECTOR_BYTES};
 
 pub const STRETCH: usize = 256;
-pub const UNIT_BYTES: usize = 2 * LANES;
+const UNIT_BYTES: usize = 2 * LANES;
 pub const BIAS_MULTIPLE_OFFSET: i16 = 128;
 /// The most that a table's levels may differ by, if its products are to be summed four quads at a time in 16 bits.
 pub const NARROW_SPAN: usize = 31;
@@ -44,9 +44,9 @@ impl KernelCodes {
 pub struct Stretch {
     pub blocks: usize,
     pub runs: usize,
-    pub groups: usize,
+    groups: usize,
     pub groups_in_run: usize,
-    pub units_in_run: usize,
+    units_in_run: usize,
     pub scale_multiples: usize,
     pub bias_multiples: usize,
     pub codes: usize,
@@ -69,9 +69,10 @@ impl Stretch {
         Self { blocks, runs, groups, groups_in_run, units_in_run, scale_multiples, bias_multiples, codes, bytes }
     }
 
-    /// Where the unit of a group's scale lies, and that of its bias.
-    fn units_of(&self, group: usize) -> [usize; 2] {
-        let first = group / self.groups_in_run * self.units_in_run;
+    /// Where the unit of a run's scales lies, and that of its biases.
+    #[inline(always)]
+    pub fn units_of(&self, run: usize) -> [usize; 2] {
+        let first = run * self.units_in_run;
         [first * UNIT_BYTES, (first + self.units_in_run - 1) * UNIT_BYTES]
     }
 }
@@ -140,8 +141,9 @@ pub fn decode(format: Grouped, panel: &[u8], lane: usize, weights: &mut [f32]) {
         }
         let groups = weights.chunks_mut(format.group).zip(codes.as_flattened().chunks(format.group));
         for (group, (weights, codes)) in groups.enumerate() {
-            let [unit, bias_unit] =
-                stretch.units_of(group).map(|at| read_lane(format.unit_type(), &packed[at..], lane));
+            let [unit, bias_unit] = stretch
+                .units_of(group / stretch.groups_in_run)
+                .map(|at| read_lane(format.unit_type(), &packed[at..], lane));
             let multiple = |first: usize| i16::from(packed[first + group * LANES + lane] as i8);
             let scale = match format.scales {
                 Scales::Floats(_) => unit,

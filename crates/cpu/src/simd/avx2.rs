@@ -103,7 +103,7 @@ unsafe impl Simd for Avx2 {
     const REGISTERS: usize = 8;
     const SHORT_SUMS: bool = true;
     const CENTRES_BYTES: bool = true;
-    const GAINS_FROM_UNPACKING: bool = true;
+    const HAS_TALL_TILES: bool = true;
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {

@@ -66,8 +66,8 @@ pub unsafe trait Simd: Copy {
     const SHORT_SUMS: bool = false;
     /// Whether [`dot_bytes`](Self::dot_bytes) takes 128 from each code.
     const CENTRES_BYTES: bool = false;
-    /// Whether products of many rows were measured to be faster from codes that are first spread to a byte each.
-    const GAINS_FROM_UNPACKING: bool = false;
+    /// Whether integer products of many rows were measured to be faster in tiles that keep their sums in the cache.
+    const HAS_TALL_TILES: bool = false;
 
     /// Runs `kernel` in a function of its own, compiled for this instruction set.
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;

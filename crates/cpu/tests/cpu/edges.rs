@@ -61,15 +61,15 @@ fn the_largest_products_do_not_overflow_short_sums() {
     }
 }
 
-/// 24 rows or more share one unpacking of the codes, and a last tile of one row takes two panels at once.
+/// On AVX2, steps of 5, 24 and 25 rows are the lowest tall tile, the highest, and two. Long panels are taken in pieces.
 #[test]
-fn unpacked_codes_give_the_bits_of_packed_ones() {
-    const SHAPE: [usize; 2] = [40, 4224];
+fn tall_tiles_give_the_bits_of_one_row() {
+    const SHAPE: [usize; 2] = [40, 12_416];
     let numbers = |seed, count| random_tokens(seed, count, 255).into_iter().map(|n| (n as f32 - 127.0) / 64.0);
     // Token 0 and the first output are the largest that there are, which fills the short sums.
     let inputs: Vec<f32> = std::iter::repeat_n(2.0, SHAPE[1]).chain(numbers(1, 7 * SHAPE[1])).collect();
     let table = Matrix::from_values("inputs", [8, SHAPE[1]], FloatType::F32, &inputs).unwrap();
-    let tokens: Vec<u32> = (0..49).map(|row| row % 8).collect();
+    let tokens: Vec<u32> = (0..54).map(|row| row % 8).collect();
     let (f16, f32) = (FloatType::F16, FloatType::F32);
     for (bits, group, scale_type) in
         [(2, 32, f32), (3, 128, f16), (4, 64, FloatType::Bf16), (5, 32, f16), (6, 128, f32)]
@@ -87,7 +87,7 @@ fn unpacked_codes_give_the_bits_of_packed_ones() {
         for isa in vector_sets() {
             let mut rig = Rig::for_one_stream(&cpu(1, isa), &program, [25, 25], tokens.len()).unwrap();
             assert!(
-                rig.solo(0, &tokens, &[24, 25]).unwrap() == rig.solo(0, &tokens, &[1]).unwrap(),
+                rig.solo(0, &tokens, &[5, 24, 25]).unwrap() == rig.solo(0, &tokens, &[1]).unwrap(),
                 "{format} on {isa}"
             );
         }

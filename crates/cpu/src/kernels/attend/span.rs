@@ -127,7 +127,8 @@ impl<'a, P: Pages> Workspace<'a, P> {
     fn score(&mut self, queries: &Queries, keys: Range<usize>) {
         let layout = self.head.layout();
         let mut tile = Tile::new(FORMAT, layout.key_panel_bytes, layout.width, SCORE_STRIDE);
-        (tile.inputs, tile.rows) = (queries.scaled.map(<[f32]>::as_ptr), queries.count);
+        tile.inputs[..MAX_ROWS].copy_from_slice(&queries.scaled.map(<[f32]>::as_ptr));
+        tile.rows = queries.count;
         for part in by_page(keys.clone()) {
             let (page, first) = (self.head.page(part.start), part.start / LANES * LANES);
             let next = if part.end < keys.end {

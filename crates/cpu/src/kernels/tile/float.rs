@@ -1,5 +1,6 @@
 //! Float and FP8 weights: `sum = fma(weight, input, sum)` for each column in order, all in f32.
 
+use std::array;
 use std::ops::Range;
 
 use super::{Chain, Tile};
@@ -53,7 +54,7 @@ impl<C: Column> Chain for C {
         sums: &mut [[V::Floats; P]; R],
     ) {
         let run = if C::SCALED { fp8_run(tile.format, tile.columns) } else { tile.columns };
-        let (mut ahead, inputs) = (tile.ahead, tile.inputs);
+        let (mut ahead, inputs) = (tile.ahead, array::from_fn(|r| tile.inputs[r]));
         let (mut weights, mut scales) = (panels, [v.splat(1.0); P]);
         let mut column = 0;
         // SAFETY: the reads follow the layout of a panel, and end with the tile's last column.
@@ -87,7 +88,7 @@ unsafe fn add_column<V: Simd, C: Column, const R: usize, const P: usize>(
     v: V,
     weights: &mut [*const u8; P],
     scales: [V::Floats; P],
-    inputs: [*const f32; super::MAX_ROWS],
+    inputs: [*const f32; R],
     column: &mut usize,
     sums: &mut [[V::Floats; P]; R],
 ) {

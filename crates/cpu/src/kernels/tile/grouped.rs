@@ -1,8 +1,4 @@
-//! Grouped weights times int8 activations.
-//!
-//! Levels times codes are summed exactly, as integers, over each block, or over each half if that is a group. One f32 chain
-//! takes `sum = fma(integer, weight scale * input scale, sum)` for each of those in order, and `fma(bias, sum of inputs, sum)`
-//! after each group that has a bias.
+//! The chains of grouped weights.
 //!
 //! The scales of a stretch are first widened to f32, by one function for every layout and shape of tile. So the chains
 //! differ only in how they get at the codes.
@@ -10,13 +6,14 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use verbatim_program::{Format, Grouped, Levels, Scales};
+use verbatim_program::{Format, Grouped, Scales};
 
-use super::integer::{Affine, Codes, Dots, advanced, input_blocks, load_each};
+use super::codes::GroupedCodes;
+use super::dots::{Dots, Factors};
+use super::integer::{advanced, load_each};
 use super::{Chain, Tile};
 use crate::arithmetic::BLOCK;
-use crate::kernels::quantise::Block;
-use crate::panels::grouped::{BIAS_MULTIPLE_OFFSET, KernelCodes, NARROW_SPAN, STRETCH, Stretch, UNIT_BYTES};
+use crate::panels::grouped::{BIAS_MULTIPLE_OFFSET, STRETCH, Stretch};
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
 const MOST_GROUPS: usize = 2 * STRETCH / BLOCK;
@@ -28,136 +25,73 @@ pub type Halves<C> = Groups<C, true>;
 
 pub struct Groups<C, const HALVES: bool>(PhantomData<C>);
 
-/// Codes that a grouped format can have.
-pub(super) trait GroupedCodes: Codes {
-    const BITS: usize;
-
-    fn of(format: Grouped) -> Self;
+/// The scales and biases of a stretch, as `[group][panel]`. Only those that it has are written.
+struct Widened<V: Simd, const P: usize> {
+    scales: [[MaybeUninit<V::Floats>; P]; MOST_GROUPS],
+    biases: [[MaybeUninit<V::Floats>; P]; MOST_GROUPS],
 }
 
-impl<const BITS: usize> GroupedCodes for Affine<BITS> {
-    const BITS: usize = BITS;
-
+impl<V: Simd, const P: usize> Widened<V, P> {
     #[inline(always)]
-    fn of(_: Grouped) -> Self {
-        Self
+    fn new() -> Self {
+        let unwritten = [const { [const { MaybeUninit::uninit() }; P] }; MOST_GROUPS];
+        Self { scales: unwritten, biases: unwritten }
     }
-}
-
-/// Codes that are looked up. The entries are the levels plus their [offset](KernelCodes::offset).
-#[derive(Clone, Copy)]
-pub struct Table<const BITS: usize, const WIDE: bool>([u8; 16]);
-
-impl<const BITS: usize, const WIDE: bool> Codes for Table<BITS, WIDE> {
-    const LARGEST: usize = if WIDE { 255 } else { NARROW_SPAN };
-
-    #[inline(always)]
-    unsafe fn quad<V: Simd>(self, v: V, block: *const u8, quad: usize) -> V::Ints {
-        // SAFETY: the codes lie as affine ones do.
-        v.look_up(self.0, unsafe { Affine::<BITS>.quad(v, block, quad) })
-    }
-}
-
-impl<const BITS: usize, const WIDE: bool> GroupedCodes for Table<BITS, WIDE> {
-    const BITS: usize = BITS;
-
-    fn of(format: Grouped) -> Self {
-        let Levels::Table(levels) = format.levels else { unreachable!("a tile with a table") };
-        let offset = KernelCodes::of(format).offset;
-        Self(levels.map(|level| (i32::from(level) + offset) as u8))
-    }
-}
-
-/// The scales and biases of one panel's stretch. Only those that it has are written.
-struct Widened<V: Simd> {
-    scales: [MaybeUninit<V::Floats>; MOST_GROUPS],
-    biases: [MaybeUninit<V::Floats>; MOST_GROUPS],
-}
-
-impl<V: Simd> Widened<V> {
-    const EMPTY: Self =
-        Self { scales: [MaybeUninit::uninit(); MOST_GROUPS], biases: [MaybeUninit::uninit(); MOST_GROUPS] };
 
     /// # Safety
-    /// Such a stretch must be readable at `header`.
+    /// The group must be one of the stretch that was [widened](widen) last, which must have biases if they are wanted.
     #[inline(always)]
-    unsafe fn fill(&mut self, v: V, format: &Grouped, stretch: &Stretch, header: *const u8) {
-        // SAFETY: the reads follow the layout of a header, and a stretch has at most `MOST_GROUPS` groups.
+    unsafe fn factors(&self, group: usize, wants_biases: bool) -> Factors<'_, V, P> {
+        // SAFETY: the caller's promise says that these were written.
         unsafe {
-            let groups_in_run = stretch.groups_in_run;
-            for run in 0..stretch.runs {
-                let at = run * stretch.units_in_run * UNIT_BYTES;
-                let [unit] = load_each(v, format.unit_type(), [header], at);
-                let groups = match format.scales {
-                    Scales::Floats(_) => {
-                        self.scales.get_unchecked_mut(run).write(unit);
-                        run..run + 1
-                    }
-                    Scales::Multiples { .. } => {
+            let biases = if wants_biases { Some(&*self.biases.as_ptr().add(group).cast()) } else { None };
+            Factors { scales: &*self.scales.as_ptr().add(group).cast(), biases }
+        }
+    }
+}
+
+/// Writes the scales and any biases of a stretch, as `[group][panel]`.
+///
+/// # Safety
+/// Such a stretch must be readable at each of `headers`, and there must be room for [`MOST_GROUPS`] vectors for each.
+#[inline(always)]
+unsafe fn widen<V: Simd>(
+    v: V,
+    format: &Grouped,
+    stretch: &Stretch,
+    headers: &[*const u8],
+    [scales, biases]: [&mut [MaybeUninit<V::Floats>]; 2],
+) {
+    v.enter(
+        #[inline(always)]
+        // SAFETY: the reads follow the layout of a header, and a stretch has at most `MOST_GROUPS` groups.
+        move || unsafe {
+            for (panel, &header) in headers.iter().enumerate() {
+                for run in 0..stretch.runs {
+                    let groups = run * stretch.groups_in_run..(run + 1) * stretch.groups_in_run;
+                    let [scale_unit, bias_unit] = stretch.units_of(run);
+                    let [unit] = load_each(v, format.unit_type(), [header], scale_unit);
+                    if let Scales::Multiples { .. } = format.scales {
                         let unit = unit * v.splat(format.unit_factor());
-                        for group in run * groups_in_run..(run + 1) * groups_in_run {
+                        for group in groups.clone() {
                             let multiples = v.load_i8(&*header.add(stretch.scale_multiples + group * LANES).cast());
-                            self.scales.get_unchecked_mut(group).write(unit * multiples);
+                            scales.get_unchecked_mut(group * headers.len() + panel).write(unit * multiples);
                         }
-                        run * groups_in_run..(run + 1) * groups_in_run
+                    } else {
+                        scales.get_unchecked_mut(run * headers.len() + panel).write(unit);
                     }
-                };
-                if format.is_biased() {
-                    let [unit] =
-                        load_each(v, format.unit_type(), [header], at + (stretch.units_in_run - 1) * UNIT_BYTES);
-                    let (unit, offset) = (unit * v.splat(-1.0), v.splat(BIAS_MULTIPLE_OFFSET.into()));
-                    for group in groups {
-                        let multiples = v.load_i8(&*header.add(stretch.bias_multiples + group * LANES).cast());
-                        self.biases.get_unchecked_mut(group).write(unit * (multiples + offset));
+                    if format.is_biased() {
+                        let [unit] = load_each(v, format.unit_type(), [header], bias_unit);
+                        let (unit, offset) = (unit * v.splat(-1.0), v.splat(BIAS_MULTIPLE_OFFSET.into()));
+                        for group in groups {
+                            let multiples = v.load_i8(&*header.add(stretch.bias_multiples + group * LANES).cast());
+                            biases.get_unchecked_mut(group * headers.len() + panel).write(unit * (multiples + offset));
+                        }
                     }
                 }
             }
-        }
-    }
-}
-
-/// # Safety
-/// Such a stretch must be readable at each of `headers`.
-#[inline(always)]
-unsafe fn widen<V: Simd>(v: V, format: &Grouped, stretch: &Stretch, headers: &[*const u8], into: &mut [Widened<V>]) {
-    v.enter(
-        #[inline(always)]
-        || {
-            for (&header, into) in headers.iter().zip(into) {
-                // SAFETY: the caller's promise.
-                unsafe { into.fill(v, format, stretch, header) };
-            }
         },
     );
-}
-
-/// One group's scales in each panel.
-#[inline(always)]
-unsafe fn scales_of<V: Simd, const P: usize>(v: V, widened: &[Widened<V>; P], group: usize) -> [V::Floats; P] {
-    let mut scales = [v.splat(0.0); P];
-    for p in 0..P {
-        // SAFETY: the caller passes a group of the stretch.
-        scales[p] = unsafe { widened[p].scales.get_unchecked(group).assume_init() };
-    }
-    scales
-}
-
-/// Adds one group's biases, times entry `half` of the inputs' sums.
-#[inline(always)]
-unsafe fn add_biases<V: Simd, const R: usize, const P: usize>(
-    v: V,
-    widened: &[Widened<V>; P],
-    [group, half]: [usize; 2],
-    inputs: [&Block; R],
-    sums: &mut [[V::Floats; P]; R],
-) {
-    for p in 0..P {
-        // SAFETY: the caller passes a group of a stretch that has biases.
-        let biases = unsafe { widened[p].biases.get_unchecked(group).assume_init() };
-        for r in 0..R {
-            sums[r][p] = v.fma(biases, v.splat(inputs[r].group_sums[half]), sums[r][p]);
-        }
-    }
 }
 
 impl<C: GroupedCodes, const HALVES: bool> Chain for Groups<C, HALVES> {
@@ -171,10 +105,11 @@ impl<C: GroupedCodes, const HALVES: bool> Chain for Groups<C, HALVES> {
         sums: &mut [[V::Floats; P]; R],
     ) {
         let Format::Grouped(format) = &tile.format else { unreachable!("a grouped tile") };
-        let (coding, is_biased) = (C::of(*format), format.is_biased());
+        let (dots, is_biased) = (Dots::new(v, C::of(*format), tile), format.is_biased());
+        // A power of two.
         let blocks_in_group = format.group.div_ceil(BLOCK);
-        let (mut ahead, inputs, mut at) = (tile.ahead, tile.inputs, panels);
-        let (mut widened, mut stretch) = ([Widened::<V>::EMPTY; P], Stretch::new(*format, STRETCH));
+        let (mut ahead, mut at) = (tile.ahead, panels);
+        let (mut widened, mut stretch) = (Widened::<V, P>::new(), Stretch::new(*format, STRETCH));
         // SAFETY: the reads follow the layout of a panel, and end with the tile's last block.
         unsafe {
             for start in (0..tile.columns).step_by(STRETCH) {
@@ -182,26 +117,20 @@ impl<C: GroupedCodes, const HALVES: bool> Chain for Groups<C, HALVES> {
                     stretch = Stretch::new(*format, tile.columns - start);
                 }
                 ahead.fetch(v, panels, stretch.codes / VECTOR_BYTES);
-                let headers = at;
-                widen(v, format, &stretch, &headers, &mut widened);
+                // A copy is lent, so that `at` can stay in registers.
+                let (headers, into) = (at, [widened.scales.as_flattened_mut(), widened.biases.as_flattened_mut()]);
+                widen(v, format, &stretch, &headers, into);
                 at = advanced(at, stretch.codes);
-                for block in 0..stretch.blocks {
-                    let blocks = input_blocks::<R>(inputs, start / BLOCK + block);
+                for index in 0..stretch.blocks {
+                    let block = start / BLOCK + index;
                     ahead.fetch(v, panels, C::BITS);
-                    let mut dots = Dots::new(v, coding, blocks, Some(0));
-                    dots.add_half::<0>(v, at, blocks);
                     if HALVES {
-                        dots.scale_into(v, scales_of(v, &widened, 2 * block), blocks, sums);
-                        if is_biased {
-                            add_biases(v, &widened, [2 * block, 0], blocks, sums);
-                        }
-                        dots = Dots::new(v, coding, blocks, Some(1));
-                    }
-                    dots.add_half::<4>(v, at, blocks);
-                    let group = if HALVES { 2 * block + 1 } else { block >> blocks_in_group.trailing_zeros() };
-                    dots.scale_into(v, scales_of(v, &widened, group), blocks, sums);
-                    if is_biased && (HALVES || (block + 1) & (blocks_in_group - 1) == 0) {
-                        add_biases(v, &widened, [group, usize::from(HALVES)], blocks, sums);
+                        dots.add_half::<0, P>(block, at, widened.factors(2 * index, is_biased), sums);
+                        dots.add_half::<1, P>(block, at, widened.factors(2 * index + 1, is_biased), sums);
+                    } else {
+                        let group = index >> blocks_in_group.trailing_zeros();
+                        let ends_group = (index + 1) & (blocks_in_group - 1) == 0;
+                        dots.add_block(block, at, widened.factors(group, is_biased && ends_group), sums);
                     }
                     at = advanced(at, C::BITS * VECTOR_BYTES);
                 }

@@ -3,6 +3,8 @@
 //! A lane is one output, and each output is one chain along the columns. So a tile's shape never changes a bit, and
 //! each instruction set takes the shapes that suit its registers.
 
+mod codes;
+mod dots;
 mod float;
 mod grouped;
 mod integer;
@@ -12,30 +14,32 @@ use std::ptr;
 
 use verbatim_program::{FloatType, Format, Grouped, Levels};
 
+use self::codes::{Plain, Shifted, Table};
 pub use self::float::widen_fp8;
 use self::float::{Bf16, F16, F32, Fp8};
-use self::grouped::{Halves, Table, Whole};
+use self::grouped::{Halves, Whole};
 use self::integer::{Affine, Nvfp4};
-pub use self::integer::{unpack, unpacked_vectors};
 use super::quantise::BlockKind;
 use crate::isa::{Vectors, with_token};
 use crate::panels::grouped::KernelCodes;
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 
+/// The most rows in a tile whose sums are in registers.
 pub const MAX_ROWS: usize = 6;
+/// The most rows in a *tall* tile, which takes one panel and keeps its sums in the cache. Its rows share the work of taking
+/// codes out of their fields and of widening scales, which is a fifth of that of four rows; with these it is a thirtieth.
+const TALL_ROWS: usize = 24;
 
 #[derive(Clone, Copy)]
 pub struct Tile {
     pub format: Format,
-    /// Whether the weights are affine ones as [`unpack`] leaves them. Only if [`Tiling::unpacks`].
-    pub unpacked: bool,
     /// The first of `panels` panels, `panel_bytes` apart.
     pub weights: *const u8,
     pub panel_bytes: usize,
     pub panels: usize,
     pub columns: usize,
     /// The first `rows` are used: floats, or [`Block`](super::quantise::Block)s if the format has a [`BlockKind`].
-    pub inputs: [*const f32; MAX_ROWS],
+    pub inputs: [*const f32; TALL_ROWS],
     pub rows: usize,
     /// `rows` rows, `output_stride` apart, with a whole vector for each panel.
     pub output: *mut f32,
@@ -66,7 +70,7 @@ impl Ahead {
     }
 }
 
-/// The most rows in a tile, given how many vectors fit in registers.
+/// The most rows in a tile that is not tall, given how many vectors fit in registers.
 const fn max_rows(registers: usize, integer: bool) -> usize {
     match registers {
         1 => 1,
@@ -86,7 +90,7 @@ const fn panels_at_once(registers: usize, integer: bool, rows: usize) -> usize {
     }
 }
 
-/// How an instruction set cuts some rows into tiles: all but the last are as high as can be.
+/// How an instruction set cuts some rows into tiles: all but the last are of one height.
 #[derive(Clone, Copy)]
 pub struct Tiling {
     pub rows: usize,
@@ -96,17 +100,19 @@ pub struct Tiling {
     pub panels: usize,
     /// How many bytes in front of its reads a tile should prefetch, if it is the only one.
     pub lead: usize,
-    gains_from_unpacking: bool,
 }
 
 impl Tiling {
     pub fn new(vectors: Vectors, format: Format, rows: usize) -> Self {
         fn traits<V: Simd>(_: V) -> (usize, bool) {
-            (V::REGISTERS, V::GAINS_FROM_UNPACKING)
+            (V::REGISTERS, V::HAS_TALL_TILES)
         }
-        let (registers, gains_from_unpacking) = with_token!(vectors, v => traits(v));
+        let (registers, has_tall_tiles) = with_token!(vectors, v => traits(v));
         let integer = BlockKind::of(format).is_some();
-        let height = max_rows(registers, integer);
+        let height = match max_rows(registers, integer) {
+            most if rows > most && integer && has_tall_tiles => rows.div_ceil(rows.div_ceil(TALL_ROWS)),
+            most => most,
+        };
         let tiles = rows.div_ceil(height);
         let panels = panels_at_once(registers, integer, rows - (tiles - 1) * height);
         // Several panels keep more reads in flight than one. Servers, which have AVX-512, are further from memory.
@@ -115,12 +121,7 @@ impl Tiling {
             (32, _) => 2048,
             _ => 1024,
         };
-        Self { rows, height, tiles, panels, lead, gains_from_unpacking }
-    }
-
-    /// Whether to [`unpack`] affine codes once for all the tiles. With fewer than six, the copy costs what it saves.
-    pub fn unpacks(self) -> bool {
-        self.gains_from_unpacking && self.tiles >= 6
+        Self { rows, height, tiles, panels, lead }
     }
 
     pub fn rows_of(self, tile: usize) -> Range<usize> {
@@ -132,7 +133,7 @@ impl Tiling {
 trait Chain {
     const INTEGER: bool;
 
-    /// Adds the products of the tile's `R` rows and these `P` panels to `sums`.
+    /// Adds the products of the tile's [rows](Tile::height) and these `P` panels to `sums`.
     ///
     /// # Safety
     /// The panels and the tile's inputs must be readable, and hold the tile's columns in its format.
@@ -149,18 +150,23 @@ impl Tile {
     pub fn new(format: Format, panel_bytes: usize, columns: usize, output_stride: usize) -> Self {
         Self {
             format,
-            unpacked: false,
             weights: ptr::null(),
             panel_bytes,
             panels: 0,
             columns,
-            inputs: [ptr::null(); MAX_ROWS],
+            inputs: [ptr::null(); TALL_ROWS],
             rows: 0,
             output: ptr::null_mut(),
             output_stride,
             resume: false,
             ahead: Ahead { offset: 0, step: VECTOR_BYTES, across: panel_bytes },
         }
+    }
+
+    /// The rows of a tile with room for `R`. Only a tall one may have fewer.
+    #[inline(always)]
+    fn height<const R: usize>(&self) -> usize {
+        if R == TALL_ROWS { self.rows.min(R) } else { R }
     }
 
     /// Keeps `distance` bytes in front of the reads in each panel.
@@ -183,10 +189,6 @@ impl Tile {
             Format::Float(FloatType::F32) => Self::by_rows::<V, F32>,
             Format::Fp8 | Format::Fp8Block => Self::by_rows::<V, Fp8>,
             Format::Nvfp4 => Self::by_rows::<V, Nvfp4>,
-            Format::Affine { bits, .. } if V::GAINS_FROM_UNPACKING && self.unpacked => {
-                // Unpacked codes differ only in how many of their products fit in a short sum.
-                if bits <= 4 { Self::by_rows::<V, Affine<4, 8>> } else { Self::by_rows::<V, Affine<6, 8>> }
-            }
             Format::Affine { bits: 2, .. } => Self::by_rows::<V, Affine<2>>,
             Format::Affine { bits: 3, .. } => Self::by_rows::<V, Affine<3>>,
             Format::Affine { bits: 4, .. } => Self::by_rows::<V, Affine<4>>,
@@ -206,12 +208,14 @@ impl Tile {
             (Levels::Table(_), 3, _) => Self::by_rows::<V, Whole<Table<3, true>>>,
             (Levels::Table(_), ..) if KernelCodes::of(format).are_wide => Self::by_rows::<V, Whole<Table<4, true>>>,
             (Levels::Table(_), ..) => Self::by_rows::<V, Whole<Table<4, false>>>,
-            (_, 2, _) => Self::by_rows::<V, Halves<Affine<2>>>,
-            (_, 3, _) => Self::by_rows::<V, Halves<Affine<3>>>,
-            (_, 4, _) => Self::by_rows::<V, Whole<Affine<4>>>,
-            (_, 5, _) => Self::by_rows::<V, Whole<Affine<5>>>,
-            (_, 6, _) => Self::by_rows::<V, Halves<Affine<6>>>,
-            _ => Self::by_rows::<V, Whole<Affine<8>>>,
+            (_, 2, _) => Self::by_rows::<V, Halves<Shifted<2>>>,
+            (_, 3, _) => Self::by_rows::<V, Halves<Shifted<3>>>,
+            // Biased codes are shifted by nothing. Only the commonest, such as Q4_K's, get a chain that knows it.
+            (Levels::Biased, 4, _) => Self::by_rows::<V, Whole<Plain<4>>>,
+            (_, 4, _) => Self::by_rows::<V, Whole<Shifted<4>>>,
+            (_, 5, _) => Self::by_rows::<V, Whole<Shifted<5>>>,
+            (_, 6, _) => Self::by_rows::<V, Halves<Shifted<6>>>,
+            _ => Self::by_rows::<V, Whole<Shifted<8>>>,
         }
     }
 
@@ -232,6 +236,13 @@ impl Tile {
             };
         }
         shapes!(1, 2, 3, 4, 5, 6);
+        if const { C::INTEGER && V::HAS_TALL_TILES } {
+            return v.enter(
+                #[inline(always)]
+                // SAFETY: the promise of `multiply`.
+                move || unsafe { self.run::<V, C, TALL_ROWS, 1>(v) },
+            );
+        }
         unreachable!("a tile of {} rows", self.rows);
     }
 
@@ -240,7 +251,7 @@ impl Tile {
         for first in (0..self.panels).step_by(P) {
             let (mut panels, mut outputs) = ([self.weights; P], [self.output; P]);
             let mut sums = [[v.splat(0.0); P]; R];
-            // SAFETY: the promise of `multiply` covers every panel below `self.panels`, and `R` rows of output.
+            // SAFETY: the promise of `multiply` covers every panel below `self.panels`, and its rows of output.
             unsafe {
                 for p in 0..P {
                     // Spare places repeat the last panel, and store the same sums again.
@@ -250,14 +261,14 @@ impl Tile {
                 }
                 self.prefetch_edges::<V, R, P>(v, panels[0], outputs);
                 if self.resume {
-                    for r in 0..R {
+                    for r in 0..self.height::<R>() {
                         for p in 0..P {
                             sums[r][p] = v.load(&*outputs[p].add(r * self.output_stride).cast());
                         }
                     }
                 }
                 C::extend(v, self, panels, &mut sums);
-                for r in 0..R {
+                for r in 0..self.height::<R>() {
                     for p in 0..P {
                         v.store(sums[r][p], &mut *outputs[p].add(r * self.output_stride).cast());
                     }
@@ -274,7 +285,7 @@ impl Tile {
         outputs: [*mut f32; P],
     ) {
         // A store that misses the cache holds up all later ones, and the next chain's spills with them.
-        for r in 0..R {
+        for r in 0..self.height::<R>() {
             for output in outputs {
                 v.prefetch_for_writing(output.wrapping_add(r * self.output_stride));
             }
