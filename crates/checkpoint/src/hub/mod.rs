@@ -232,7 +232,8 @@ const OFFLINE: &str = "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set";
 
 /// The small files, and the one folder, that change how a model runs if it has them.
 fn read_companions() -> impl Iterator<Item = &'static str> {
-    TEXT_SIDE.into_iter().chain([TEMPLATES, INDEX, ADAPTER[0], "hf_quant_config.json"])
+    let for_images = ["preprocessor_config.json", "processor_config.json"];
+    TEXT_SIDE.into_iter().chain([TEMPLATES, INDEX, ADAPTER[0], "hf_quant_config.json"]).chain(for_images)
 }
 
 /// With the small files fetched, notes which of them the repository lacks, and fetches the weights if they are wanted.
