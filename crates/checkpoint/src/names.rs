@@ -9,6 +9,8 @@ pub(crate) enum Nesting {
     Transformers,
     /// `language_model.model.layers`, `language_model.lm_head`.
     Mlx,
+    /// `model.text_model.layers`, `lm_head`.
+    Idefics,
 }
 
 impl Nesting {
@@ -16,6 +18,7 @@ impl Nesting {
         let of_one = |name: &String| match name {
             name if name.starts_with("model.language_model.") => Some(Self::Transformers),
             name if name.starts_with("language_model.") => Some(Self::Mlx),
+            name if name.starts_with("model.text_model.") => Some(Self::Idefics),
             _ => None,
         };
         stored.find_map(of_one).unwrap_or(Self::None)
@@ -24,6 +27,7 @@ impl Nesting {
     pub fn stored(self, plain: &str) -> String {
         match (self, plain.strip_prefix("model.")) {
             (Self::Transformers, Some(rest)) => format!("model.language_model.{rest}"),
+            (Self::Idefics, Some(rest)) => format!("model.text_model.{rest}"),
             (Self::Mlx, _) => format!("language_model.{plain}"),
             _ => plain.to_owned(),
         }
@@ -31,7 +35,7 @@ impl Nesting {
 }
 
 pub(crate) fn plain(stored: &str) -> String {
-    match stored.strip_prefix("model.language_model.") {
+    match stored.strip_prefix("model.language_model.").or_else(|| stored.strip_prefix("model.text_model.")) {
         Some(rest) => format!("model.{rest}"),
         None => stored.strip_prefix("language_model.").unwrap_or(stored).to_owned(),
     }
@@ -87,7 +91,7 @@ mod tests {
 
     #[test]
     fn nesting_is_reversible() {
-        for nesting in [Nesting::None, Nesting::Transformers, Nesting::Mlx] {
+        for nesting in [Nesting::None, Nesting::Transformers, Nesting::Mlx, Nesting::Idefics] {
             for name in ["model.norm.weight", "lm_head.weight"] {
                 assert_eq!(plain(&nesting.stored(name)), name);
             }

@@ -66,6 +66,8 @@ pub struct Closeness {
 impl Closeness {
     /// Between a back end and the reference, which rounds the cache and the operands as the back end does.
     pub const TO_REFERENCE: Self = Self { median: 0.05, worst: 0.1 };
+    /// The same for the contract's towers, which are shallow and have no integer weights.
+    pub const OF_A_TOWER: Self = Self { median: 0.01, worst: 0.02 };
     /// Between two back ends that round differently.
     pub const BETWEEN_BACKENDS: Self = Self { median: 0.08, worst: 0.25 };
 

@@ -26,6 +26,7 @@ pub enum Gate {
     DraftCloseness,
     DraftRunAhead,
     Undisturbed,
+    Pictures,
 }
 
 impl Gate {
@@ -55,6 +56,7 @@ impl Gate {
             Self::DraftCloseness => "draft-closeness",
             Self::DraftRunAhead => "draft-run-ahead",
             Self::Undisturbed => "undisturbed",
+            Self::Pictures => "pictures",
         }
     }
 }

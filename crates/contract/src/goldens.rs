@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use verbatim_program::{Adjustment, Backend, Outcome, Pick, Program, Sampler, Step};
 
 use crate::gate::Gate;
+use crate::gates;
 use crate::operands::random_tokens;
 use crate::rig::{Rig, Stream};
 use crate::subjects::{self, Subject};
@@ -121,6 +122,12 @@ fn hash_model(backend: &dyn Backend, program: &Program, chunk: usize) -> Result<
 /// A subject's outputs are not tokens of its table, so seeded tokens follow the prompt too.
 fn hash_subject(backend: &dyn Backend, subject: &Subject, chunk: usize) -> Result<String> {
     let program = (subject.build)()?;
+    if subject.gates.contains(&Gate::Pictures) {
+        // They have no picks, so both hashes are of their rows.
+        let rows = gates::pictures::rows_on(backend, subject, &program, chunk)?.concat();
+        let hash = Sha256::digest(rows.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<u8>>());
+        return Ok(vec![const_hex::encode(&hash[..HASH_BYTES]); 2].join(" "));
+    }
     let length = if subject.gates.contains(&Gate::Picks) { SAMPLER_PROMPT_TOKENS } else { subject.length };
     let tokens = random_tokens(11, length + REPLY_TOKENS, subject.clean_tokens);
     let mut run = HashedRun::new(backend, &program, subject.start, length, chunk)?;

@@ -34,7 +34,7 @@ mod trial;
 pub use goldens::{check_goldens, check_subject_goldens, first_moved_subject};
 pub use operands::random_tokens;
 pub use programs::{check_agreement, check_long_prompt, check_program, first_differing_op};
-pub use reference::{reference_draft_logits, reference_logits};
+pub use reference::{reference_draft_logits, reference_logits, reference_logits_with, reference_picture_rows};
 pub use report::{Report, Verdict};
 pub use rig::{Rig, Stream};
 pub use suite::{Control, Suite, check_controls};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use verbatim_program::{
     Adapter, Attend, AttendChosen, BranchOp, Builder, Choose, Conv, DraftOp, Error, Experts, FoldSpec, Format, Gates,
-    Keep, LowRank, Matrix, Mix, Op, Pool, Program, Recur, Result, Route, SparseOp, Value,
+    Keep, LowRank, Matrix, Mix, Op, Pool, Program, Recur, Result, Route, SparseOp, Value, VisionOp,
 };
 
 /// The same mathematics with a multiplication by one between every two ops, so that no back end fuses them.
@@ -63,17 +63,17 @@ fn rebuild(
             Op::Columns { input, start } => builder.columns(new(input), start, node.width),
             Op::Reorder { input, order } => builder.reorder(new(input), order),
             Op::Rope { input, rotary } => builder.rope(new(input), rotary),
-            Op::Attend(Attend { query, fresh: None, cache, scale, .. }) => {
-                builder.attend_shared(new(query), caches[&cache], scale)
+            Op::Attend(attend) => {
+                let (spec, fresh) =
+                    (program.caches()[attend.cache.0], attend.fresh.map(|(key, value)| (new(key), new(value))));
+                if let Some(fresh) = fresh {
+                    let window = program.page_groups()[spec.group].window;
+                    caches.insert(attend.cache, builder.cache_for(fresh.into(), spec.head_width, window));
+                }
+                builder.attend_as(Attend { query: new(attend.query), fresh, cache: caches[&attend.cache], ..attend })
             }
-            Op::Attend(Attend { query, fresh: Some((key, value)), cache, scale, sinks }) => {
-                let spec = program.caches()[cache.0];
-                let window = program.page_groups()[spec.group].window;
-                let (output, copy) =
-                    builder.attend_with_sinks([query, key, value].map(new), spec.head_width, window, scale, sinks);
-                caches.insert(cache, copy);
-                output
-            }
+            Op::Vision(VisionOp::Given { input: Some(input) }) => builder.unless_given(new(input)),
+            Op::Vision(_) => return Err(Error::Unsupported("rewriting a tower's pass".to_owned())),
             Op::Conv(Conv { input, taps, weight, bias, .. }) => builder.conv(new(input), taps, weight, bias),
             Op::Recur(Recur { rule, query, key, value, log_decay, strength, fold }) => {
                 let FoldSpec::Recur { key_width, .. } = program.folds()[fold.0] else {

@@ -99,6 +99,16 @@ fn in_parallel<T: Sync>(items: &[T], threads: usize, check: impl Fn(&T) -> Vec<V
 
 fn compare_bits(backend: &dyn Backend, others: &[&dyn Backend], subject: &Subject, widths: &[usize]) -> Checked {
     let (program, clean_rows) = ((subject.build)()?, widths.iter().sum());
+    if subject.gates.contains(&Gate::Pictures) {
+        let rows_on = |backend| gates::pictures::rows_on(backend, subject, &program, clean_rows);
+        let wanted = rows_on(backend)?;
+        for &other in others {
+            same_bits(0, &rows_on(other)?, &wanted, || format!("with pictures on {}", other.describe()))?;
+        }
+        if subject.patches.is_some() && !others.is_empty() {
+            return Ok(());
+        }
+    }
     let program = if subject.gates.contains(&Gate::Adapters) { program.with_adapters() } else { program };
     let mut tokens = random_tokens(5, clean_rows, subject.clean_tokens);
     // These come last, since all that follows them in a stream with state is NaN on any back end.

@@ -99,7 +99,7 @@ impl JobPlan {
             snapshots: self.job.branch_points.clone(),
             drafts: !settings.no_drafts,
             read_cache: !settings.no_cache,
-            ..Request::new(Prompt { tokens: tokens.into(), identity: self.job.scope.0 })
+            ..Request::new(Prompt { tokens: tokens.into(), pictures: Default::default(), identity: self.job.scope.0 })
         }
     }
 

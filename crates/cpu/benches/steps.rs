@@ -96,6 +96,7 @@ fn llama(settings: &Settings, format: Format) -> Result<Program> {
         frequencies: vec![0.01; head_width / 2],
         magnitude: 1.0,
         lag: 0,
+        axes: Vec::new(),
         growth: None,
     });
     let linear = |b: &mut Builder, input: Value, rows| -> Result<Value> {

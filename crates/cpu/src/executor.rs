@@ -45,6 +45,7 @@ struct LastStep {
     /// A row for each pick, if the pass carries.
     carried: Vec<Vec<f32>>,
     logits: Buffer,
+    logit_rows: usize,
 }
 
 impl CpuExecutor {
@@ -80,9 +81,9 @@ impl CpuExecutor {
         })
     }
 
-    fn run_pass(&mut self, choose: fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
+    fn run_pass(&mut self, choose: impl Fn(&Plan) -> Option<&Pass>, step: &Step, ahead: usize) -> Result<()> {
         let invalid = |cause: &str| Error::InvalidStep(cause.to_owned());
-        let pass = choose(&self.plan).ok_or_else(|| invalid("the program has no draft pass"))?;
+        let pass = choose(&self.plan).ok_or_else(|| invalid("the program has no such pass"))?;
         if self.waiting.len() == STEPS_IN_FLIGHT {
             return Err(invalid(&format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
         }
@@ -94,13 +95,17 @@ impl CpuExecutor {
         step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer, self.cpu.fault));
         let frame = Frame { adapters, ..self.frame(pass, step) };
         pass.kernels.iter().try_for_each(|kernel| frame.run(kernel))?;
-        let outcomes = sample::run(&frame, ahead);
+        let (outcomes, logit_rows) = match pass.program.makes_picks() {
+            true => (sample::run(&frame, ahead), step.picks()),
+            false => (Vec::new(), step.rows()),
+        };
         let carried =
             pass.program.carry().into_iter().flat_map(|value| self.rows(pass.buffers[value.0], outcomes.len()));
         self.last = LastStep {
             picked: outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect(),
             carried: carried.map(<[f32]>::to_vec).collect(),
             logits: pass.buffers[pass.program.logits().0],
+            logit_rows,
         };
         self.waiting.push_back(StepOutput::new(&step.pick_counts(), outcomes));
         Ok(())
@@ -159,12 +164,17 @@ impl Executor for CpuExecutor {
         self.run_pass(|plan| plan.draft.as_ref(), step, ahead)
     }
 
+    fn submit_pass(&mut self, pass: usize, step: &Step) -> Result<()> {
+        self.run_pass(|plan| [&plan.target].into_iter().chain(&plan.later).nth(pass), step, 1)
+    }
+
     fn collect(&mut self) -> Result<StepOutput> {
         self.waiting.pop_front().ok_or_else(|| Error::InvalidStep("no step is waiting to be collected".to_owned()))
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
-        Ok(self.rows(self.last.logits, self.last.picked.len()).collect::<Vec<_>>().concat())
+        let LastStep { logits, logit_rows, .. } = self.last;
+        Ok(self.rows(logits, logit_rows.min(logits.shape.rows)).collect::<Vec<_>>().concat())
     }
 
     fn save(&mut self, unit: StateUnit) -> Result<Vec<u8>> {

@@ -35,10 +35,14 @@ pub enum Fault {
     TieToLaterBlock,
     UnchosenKeys,
     UnhiddenKey,
+    CausalPicture,
+    FirstOfBlock,
 }
 
 /// Each fault, its name, and the cases that must catch it.
-const CONTROLS: [(Fault, &str, &str); 23] = [
+const CONTROLS: [(Fault, &str, &str); 25] = [
+    (Fault::CausalPicture, "a picture that sees no later key", "picture/two-way/window20"),
+    (Fault::FirstOfBlock, "a block's first patch recalled for all", "tower/pooled"),
     (Fault::DroppedTail, "a dropped last column", "linear/bf16/50x72/accuracy"),
     (Fault::HalfPrecisionSum, "a half-precision sum", "integers/bf16/wide-sums"),
     (Fault::SplitByRowCount, "a split chosen by row count", "linear/bf16/63x1024/width"),

@@ -109,7 +109,7 @@ impl Backend for Cpu {
         let carried = 2 * limits.picks * program.carry_width().unwrap_or(0) * size_of::<f32>();
         Ok(Footprint {
             weights: plan.weight_bytes,
-            scratch: plan.scratch_bytes + carried,
+            scratch: plan.scratch_bytes + carried + program.sheet_bytes(limits),
             page: state.page_bytes,
             slot: state.slot_bytes + program.history_bytes(limits),
         })

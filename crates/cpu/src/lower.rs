@@ -35,7 +35,9 @@ pub fn lower(program: &Program, rules: &Arithmetic, limits: &Limits) -> Result<P
     };
     let (target, target_bytes) = lower(program)?;
     let (draft, draft_bytes) = program.draft_pass().map(|pass| lower(&pass.program)).transpose()?.unzip();
-    Ok(Plan { target, draft, scratch_bytes: target_bytes.max(draft_bytes.unwrap_or(0)), matrices, weight_bytes })
+    let (later, later_bytes): (_, Vec<_>) = program.passes().skip(1).map(lower).collect::<Result<_>>()?;
+    let scratch_bytes = later_bytes.into_iter().chain(draft_bytes).fold(target_bytes, usize::max);
+    Ok(Plan { target, draft, later, scratch_bytes, matrices, weight_bytes })
 }
 
 /// Refuses a pass of which some node is stamped with an order that no kernel follows.
@@ -104,7 +106,7 @@ impl<'a> Lowering<'a> {
             Op::HeadLinear { input, weight, heads } => self.head_products(*input, weight, *heads, node.rows),
             Op::Experts(experts) => return self.experts(experts, None, value),
             Op::Share(op) => return self.share(op, value),
-            Op::Attend(attend) => return self.attend(attend, Sight::CAUSAL, value),
+            Op::Attend(attend) => return self.attend(attend, attend.sight(), value),
             Op::Draft(DraftOp::Attend { attend, sight }) => return self.attend(attend, *sight, value),
             &Op::Draft(DraftOp::Store { key, value, cache }) => {
                 self.touched.extend([key, value]);
@@ -134,6 +136,7 @@ impl<'a> Lowering<'a> {
             Op::Sparse(SparseOp::Pool(pool)) => Work::Pool(pool.clone()),
             &Op::Branch(BranchOp::Mix(mix)) => Work::Mix(mix),
             Op::Ngram(_) => Work::Supplied,
+            &Op::Vision(op) => Work::Vision(op),
             Op::Shift { input, offsets } => Work::Shift { input: *input, offsets: offsets.clone() },
             &Op::GroupSum { input, group } => Work::GroupSum { input, group },
             Op::Embed { table } => Work::Embed(self.panels[table]),
@@ -428,7 +431,7 @@ mod tests {
     /// Every name that [`parts`] can give. Its matches are exhaustive, so a new kernel must come here too.
     const PARTS: &str = "activate add angles attend columns conv embed experts mul norm quantise recur rope route scale \
         select-rows product product+bias product+activation product+times product+residual experts+quantise \
-        store carried segment-conv spread reorder shift group-sum join mix pool supplied choose attend-chosen gates";
+        store carried segment-conv spread reorder shift group-sum join mix pool supplied vision choose attend-chosen gates";
 
     fn parts(kernel: &Kernel) -> Vec<&'static str> {
         let of_stage = |stage: &Stage| match &stage.work {
@@ -445,6 +448,7 @@ mod tests {
             Work::Mix(_) => "mix",
             Work::Pool(_) => "pool",
             Work::Supplied => "supplied",
+            Work::Vision(_) => "vision",
             Work::Route(_) => "route",
             Work::SelectRows { .. } => "select-rows",
             Work::Carried => "carried",
@@ -486,7 +490,7 @@ mod tests {
     fn the_contract_reaches_every_kernel_and_fusion() {
         let programs = Suite::programs().unwrap();
         let plans: Vec<_> = programs.iter().map(|(_, program)| lower(program, &RULES, &LIMITS).unwrap()).collect();
-        let passes = plans.iter().flat_map(|plan| plan.draft.iter().chain([&plan.target]));
+        let passes = plans.iter().flat_map(|plan| plan.draft.iter().chain([&plan.target]).chain(&plan.later));
         let reached: BTreeSet<_> = passes.flat_map(|pass| &pass.kernels).flat_map(parts).collect();
         assert_eq!(reached, PARTS.split_whitespace().collect());
     }

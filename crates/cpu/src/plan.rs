@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use verbatim_program::{
     Activation, Attend, AttendChosen, CacheId, Choose, Conv, GateClamp, Gates, Matrix, Mix, Partition, Pool, Program,
-    Recur, Rotary, Route, RowSet, Sight, Value, Vector,
+    Recur, Rotary, Route, RowSet, Sight, Value, Vector, VisionOp,
 };
 
 use crate::kernels::quantise::BlockKind;
@@ -15,6 +15,8 @@ use crate::panels::Panels;
 pub struct Plan {
     pub target: Pass,
     pub draft: Option<Pass>,
+    /// A tower's passes after `target`, which is its first.
+    pub later: Vec<Pass>,
     /// The passes never run at once, so they place their buffers in the same scratch.
     pub scratch_bytes: usize,
     pub matrices: Vec<(Matrix, Panels)>,
@@ -170,6 +172,7 @@ pub enum Work {
     Pool(Pool),
     /// The rows of n-grams that came with the step.
     Supplied,
+    Vision(VisionOp),
     Route(Route),
     SelectRows {
         input: Value,

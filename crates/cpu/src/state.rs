@@ -1,4 +1,4 @@
-//! The pools of pages and slots.
+//! The pools of pages and slots, and a tower's sheet.
 
 use verbatim_program::{Error, FoldId, FoldSpec, Limits, PageId, Pools, Program, Result, SlotId, StateUnit, Transfer};
 
@@ -15,6 +15,7 @@ pub struct StateLayout {
     cache_offsets: Vec<usize>,
     /// One more than there are folds.
     fold_offsets: Vec<usize>,
+    sheet_bytes: usize,
 }
 
 impl StateLayout {
@@ -36,7 +37,7 @@ impl StateLayout {
             slot_bytes += floats.next_multiple_of(LANES) * size_of::<f32>();
             fold_offsets.push(slot_bytes);
         }
-        Self { page_bytes, slot_bytes, cache_offsets, fold_offsets }
+        Self { page_bytes, slot_bytes, cache_offsets, fold_offsets, sheet_bytes: program.sheet_bytes(limits) }
     }
 }
 
@@ -45,6 +46,7 @@ pub struct State {
     layout: StateLayout,
     pages: Vec<Region>,
     slots: Region,
+    sheet: Region,
 }
 
 impl State {
@@ -60,7 +62,7 @@ impl State {
         let counts = pools.pages.iter().copied().chain(std::iter::repeat(0));
         let pages = counts.zip(&layout.page_bytes).map(|(count, &bytes)| pool(count, bytes, "the cache"));
         let (pages, slots) = (pages.collect::<Result<_>>()?, pool(pools.slots, layout.slot_bytes, "folded state")?);
-        Ok(Self { layout, pages, slots })
+        Ok(Self { sheet: Region::new(layout.sheet_bytes, "a picture's patches")?, layout, pages, slots })
     }
 
     pub fn transfer(&mut self, transfer: Transfer, fault: Option<Fault>) {
@@ -85,6 +87,12 @@ impl State {
     pub fn page(&self, group: usize, page: PageId, cache: usize, offset: usize, length: usize) -> *mut u8 {
         let start = page as usize * self.layout.page_bytes[group] + self.layout.cache_offsets[cache];
         self.pages[group].address(start + offset, length)
+    }
+
+    /// `count` floats of the sheet, from the one at `first`. Tasks take disjoint parts of it.
+    pub fn sheet(&self, first: usize, count: usize) -> *mut [f32] {
+        let address = self.sheet.address(first * size_of::<f32>(), count * size_of::<f32>());
+        std::ptr::slice_from_raw_parts_mut(address.cast(), count)
     }
 
     /// The floats of one fold in a slot. Tasks take disjoint parts of them.

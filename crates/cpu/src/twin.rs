@@ -94,6 +94,14 @@ impl Executor for TwinExecutor {
         result
     }
 
+    fn submit_pass(&mut self, pass: usize, step: &Step) -> Result<()> {
+        let mut result = Ok(());
+        subnormals::flushing(&mut || result = self.inner.submit_pass(pass, step));
+        result?;
+        self.waiting.push_back(self.inner.collect()?);
+        Ok(())
+    }
+
     fn collect(&mut self) -> Result<StepOutput> {
         self.waiting.pop_front().ok_or_else(|| Error::InvalidStep("no step is waiting to be collected".to_owned()))
     }

@@ -2,7 +2,8 @@
 //!
 //! `profile FOLDER[+DRAFTER] BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is
 //! 8 streams of 1 row after 128 positions. Letters may follow a case: `k` lists the kernels, `t` samples with top-p,
-//! `l` asks for logprobs, and `d` runs a block drafter's pass.
+//! `l` asks for logprobs, and `d` runs a block drafter's pass. A single case such as `1920by1088` times the
+//! model's vision tower on a picture of that size.
 
 use std::error::Error;
 use std::path::Path;
@@ -11,7 +12,8 @@ use std::time::Instant;
 use verbatim_cuda::{Cuda, CudaExecutor, KernelTime};
 use verbatim_models::{DraftOptions, LoadOptions, Quantization};
 use verbatim_program::{
-    Executor, Folded, Limits, Matrix, PAGE_TOKENS, PageTable, Pick, Pools, Program, Sampler, Segment, Step, Token,
+    Encoding, Executor, Folded, Limits, Matrix, PAGE_TOKENS, PageTable, Pick, Pixels, Pools, Program, Sampler, Segment,
+    Step, Token, Tower,
 };
 
 struct Case {
@@ -100,6 +102,25 @@ fn list_kernels(times: &[KernelTime]) {
     }
 }
 
+fn profile_tower(tower: &Tower, [width, height]: [usize; 2]) -> Result<(), Box<dyn Error>> {
+    const STEP_ROWS: usize = 8192;
+    let rgb: Vec<u8> = (0..3 * width * height).map(|index| (index % 251) as u8).collect();
+    let (pixels, (limits, pools)) = (Pixels { width, height, rgb: &rgb }, tower.sizes(STEP_ROWS, usize::MAX));
+    let mut executor = Cuda::new()?.executor(&tower.program, &limits, &pools, &|_| ())?;
+    for _ in 0..6 {
+        let start = Instant::now();
+        Encoding::new(&tower.program, tower.patches, pixels)?.advance(&mut executor, pixels, STEP_ROWS, || true)?;
+        println!("{width} by {height}: {:.2} ms", 1e3 * start.elapsed().as_secs_f64());
+    }
+    let (mut encoding, mut times) = (Encoding::new(&tower.program, tower.patches, pixels)?, Vec::new());
+    while let Some((pass, step)) = encoding.next_step(pixels, STEP_ROWS) {
+        times.extend(executor.profile_pass(pass, &step)?);
+    }
+    println!("in kernels: {:.2} ms", 1e3 * times.iter().map(|time| time.seconds).sum::<f64>());
+    list_kernels(&times);
+    Ok(())
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [folder, bits, texts @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS CASE...".into()) };
@@ -108,6 +129,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         folder.split_once('+').map_or((&**folder, None), |(target, drafter)| (target, Some(drafter)));
     let weights = LoadOptions { quantization, random_weights: true };
     let model = verbatim_models::load(Path::new(folder), &weights)?;
+    if let Some((width, height)) = texts.first().and_then(|case| case.split_once("by")) {
+        return profile_tower(
+            &model.vision()?.ok_or("the model has no tower")?.tower,
+            [width.parse()?, height.parse()?],
+        );
+    }
     let active_bytes = model.program.sum_over_active(Matrix::stored_bytes);
     let program = match drafter {
         Some(drafter) => model.drafter(Path::new(drafter), &DraftOptions { weights, ..Default::default() })?.program,

@@ -8,7 +8,7 @@
 // With GATHERERS, the keys are those that an indexer chose, and positions and tiles count along that list.
 //
 // Defined by the host, beside those of spans.cuh: FOLDS, FIRST_KEY, LAST_KEY, WARPGROUPS, SLOTS, HELD_STEPS, GATHERERS,
-// and with those LATENT (whether each key is its own value).
+// SUMMED_COLUMNS (of a slice of values), and with those LATENT (whether each key is its own value).
 #include "spans.cuh"
 #include "tensor.cuh"
 #if GATHERERS
@@ -17,12 +17,14 @@
 
 // Keys and values move in slices of up to 128 columns. A job computes one slice of the output.
 constexpr u32 SLICE_PANELS = PANELS % 2 == 0 ? 2 : 1, SLICES = PANELS / SLICE_PANELS;
-constexpr u32 SLICE_BYTES = SLICE_PANELS * TILE_BYTES, COUNT = SLICE_PANELS * 32;
+constexpr u32 SLICE_BYTES = SLICE_PANELS * TILE_BYTES, COUNT = SUMMED_COLUMNS / 2;
+// The steps of a score. Those past the head's end would add only zeros.
+constexpr u32 STEPS = (HEAD + 15) / 16;
 constexpr u32 QUERY_PANEL_BYTES = WARPGROUPS * TILE_BYTES;
 constexpr u32 RING_AT = PANELS * QUERY_PANEL_BYTES, BARRIERS_AT = RING_AT + SLOTS * SLICE_BYTES;
 
 // FIRST_KEY and LAST_KEY are a `verbatim_program::Sight`.
-enum LastKey { Own, Previous, SegmentEnd };
+enum LastKey { Own, Previous, SegmentEnd, PictureEnd };
 
 struct Piece : PieceRecord {
   // Copies keep the swizzle only if they start at a multiple of 8.
@@ -214,6 +216,7 @@ struct Consumer {
       UNROLL for (u32 within = 0; within < 4 * SLICE_PANELS; within++) {
         const u32 step = slice * 4 * SLICE_PANELS + within;
         const u32 keys = shared + RING_AT + ring.slot * SLICE_BYTES + within / 4 * TILE_BYTES;
+        if (step >= STEPS) break;
         if (int(step) < HELD_STEPS) {
           multiply(scores, held[step], keys, step % 4, step == 0);
         } else {
@@ -243,7 +246,7 @@ struct Consumer {
 
   METHOD List keys_in_sight(const Piece& piece, u32 query) const {
     const u32 own_end = piece.position(query) + 1, first = max(own_end - min(own_end, window), FIRST_KEY);
-    const u32 end = LAST_KEY == Own ? own_end : LAST_KEY == Previous ? own_end - 1 : piece.segment_end;
+    const u32 end = LAST_KEY == Own ? own_end : LAST_KEY == Previous ? own_end - 1 : max(own_end, piece.shared_end);
     return {first, end - min(end, first)};
   }
 
@@ -327,7 +330,7 @@ struct Consumer {
   // cores add those. The exponentials then wait for their own unit, so the sums are shrunk between them.
   METHOD void walk(const Job& job, Sums& sums) {
     const Piece& piece = job.piece;
-    constexpr bool HOLDS_ALL = HELD_STEPS == 4 * PANELS;
+    constexpr bool HOLDS_ALL = HELD_STEPS == STEPS;
     Softmax softmax;
     float scores[32];
     u32 weights[4][4];

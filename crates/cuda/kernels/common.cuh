@@ -29,6 +29,12 @@ struct Step : StepHeader {
   METHOD const Row& row(u32 index) const { return at<Row>(rows.first)[index]; }
   METHOD const Segment& segment(u32 index) const { return at<Segment>(segments.first)[index]; }
   METHOD u32 count(bool picked) const { return picked ? picks.count : rows.count; }
+
+  // Null unless the row is given.
+  METHOD const float* given_floats(u32 index) const {
+    const u32 word = given.count == 0 ? NONE : at<u32>(given.first)[index];
+    return word == NONE ? nullptr : at<float>(word);
+  }
 };
 
 // Every kernel starts with these. `trace` is null except when profiling.

@@ -44,6 +44,14 @@ DEVICE float swish(float x, float slope) { return x * sigmoid(slope * x); }
 // (1 + tanh z) / 2 is sigmoid(2 z).
 DEVICE float gelu_tanh(float x) { return x * sigmoid(1.59576912160573071f * fmaf(0.044715f * x, x * x, x)); }
 
+// The series and its slope are `verbatim_program::ERFC_SERIES`.
+DEVICE float gelu_erf(float x) {
+  const float t = reciprocal(fmaf(fabsf(x), 0.2316419f, 1.0f));
+  const float series = fmaf(fmaf(fmaf(fmaf(0.5307027f, t, -0.726576f), t, 0.7107069f), t, -0.14224837f), t, 0.1274148f);
+  const float tail = t * series * exponential(x * x * -0.5f);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
 DEVICE float relu_squared(float x) { return x < 0.0f ? 0.0f : x * x; }
 DEVICE float softplus(float x) { return (x < 0.0f ? 0.0f : x) + logarithm_1p(exponential(-fabsf(x))); }
 DEVICE float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }

@@ -261,9 +261,16 @@ struct Place {
     return Loaded<MOVE>{sum}.take();
   }
 
-  METHOD void write(const Octet& x, float* to) const {
-    store_octet<MOVE>(x, to + u64(row) * ((WIDTH + 7) / 8 * 8) + column, live);
+  // `given` is the row's floats, or null. A block has one row, so its threads all go the same way.
+  METHOD Octet given_or(const float* given, const Octet& otherwise) const {
+    return given ? load_octet<MOVE>(given + column).take() : otherwise;
   }
+
+  METHOD void write_row(const Octet& x, float* to, u32 target_row) const {
+    store_octet<MOVE>(x, to + u64(target_row) * ((WIDTH + 7) / 8 * 8) + column, live);
+  }
+
+  METHOD void write(const Octet& x, float* to) const { write_row(x, to, row); }
 
   // Writes column `within` of a row of EXTENT columns in panels. The last thread fills the last panel with zeros.
   template <u32 EXTENT>

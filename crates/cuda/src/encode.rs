@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
-use verbatim_program::{AdapterId, Adjustment, Pick, Segment, SlotId, Step, SuppliedRows, Token, Transfer};
+use verbatim_program::{AdapterId, Adjustment, Pick, Places, Segment, SlotId, Step, SuppliedRows, Token, Transfer};
 
 use crate::kernel::constants::{NONE, OCTET};
 use crate::kernel::records::{AdapterBatch, AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
@@ -77,6 +77,8 @@ impl Encoder {
             segments: self.append_segments(&segments, passes.state.rings.history),
             outcomes: picks.outcomes,
             supplied: self.append_supplied(plan, step.rows()),
+            given: self.append_given(step),
+            places: self.append_places(plan, step),
             ..Zeroable::zeroed()
         };
         let is_adapted = !self.adapters.is_empty();
@@ -145,6 +147,35 @@ impl Encoder {
             }
         }
         List { first: first as u32, count: (self.words.len() - first) as u32 }
+    }
+
+    fn append_given(&mut self, step: &Step) -> List {
+        if step.segments.iter().all(|segment| segment.imagery.given.is_empty()) {
+            return List::zeroed();
+        }
+        let mut starts = Vec::with_capacity(step.rows());
+        for segment in &step.segments {
+            for position in segment.positions() {
+                let Some(floats) = segment.imagery.given_row(position) else {
+                    starts.push(NONE);
+                    continue;
+                };
+                self.words.resize(self.words.len().next_multiple_of(OCTET), 0);
+                starts.push(self.words.len() as u32);
+                self.words.extend_from_slice(bytemuck::cast_slice(floats));
+            }
+        }
+        self.words.resize(self.words.len().next_multiple_of(OCTET), 0);
+        self.append(starts)
+    }
+
+    fn append_places(&mut self, plan: &LaunchPlan, step: &Step) -> List {
+        let has_pictures = || step.segments.iter().any(|segment| segment.imagery.places != Places::Text);
+        let Some(most_lag) = plan.most_lag.filter(|_| has_pictures()) else { return List::zeroed() };
+        let rows = step.segments.iter().flat_map(|segment| segment.positions().map(move |at| (segment, at)));
+        self.append(rows.flat_map(|(segment, position)| {
+            (0..=most_lag).map(move |lag| segment.imagery.places.at(position.saturating_sub(lag)).map(|at| at as u32))
+        }))
     }
 
     fn append_page_tables<'a>(&mut self, step: &'a Step) -> Vec<PlacedSegment<'a>> {

@@ -18,7 +18,21 @@ impl Fault {
     }
 }
 
-pub const FAULTS: [Fault; 19] = [
+pub const FAULTS: [Fault; 21] = [
+    Fault {
+        name: "a picture that sees no later key",
+        cases: "picture/two-way/window20",
+        file: "attention.cu",
+        right: "max(own_end, piece.shared_end)",
+        wrong: "own_end",
+    },
+    Fault {
+        name: "a pooled key turned by its own row's coordinates",
+        cases: "picture/turned",
+        file: "angles.cu",
+        right: "row * lags + lag",
+        wrong: "row * lags",
+    },
     Fault {
         name: "one row's adapter for its neighbour too",
         cases: "gated/bf16+bf16/adapters",

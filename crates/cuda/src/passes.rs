@@ -1,4 +1,4 @@
-//! A program and its draft pass, lowered over one set of weights and state. They never run at once, so they share
+//! A program's passes, lowered over one set of weights and state. They never run at once, so they share
 //! scratch too.
 
 use std::collections::HashSet;
@@ -22,11 +22,21 @@ const FIRST_STEP_BYTES: usize = 1 << 20;
 pub enum Pass {
     Target,
     Draft,
+    /// Of a tower, whose first pass is the target. It counts from 0 for the one after that.
+    Later(usize),
+}
+
+impl Pass {
+    /// The one with this index among [`Program::passes`].
+    pub fn of_tower(index: usize) -> Self {
+        index.checked_sub(1).map_or(Self::Target, Self::Later)
+    }
 }
 
 pub struct Passes {
     target: LaunchPlan,
     draft: Option<LaunchPlan>,
+    later: Vec<LaunchPlan>,
     pub gpu: GpuSpec,
     pub limits: Limits,
     pub weights: WeightLayout,
@@ -47,19 +57,21 @@ impl Passes {
         };
         let target = lower_pass(program)?;
         let draft = program.draft_pass().map(|draft| lower_pass(&draft.program)).transpose()?;
-        Ok(Self { target, draft, gpu: *gpu, limits: *limits, weights, state })
+        let later = program.passes().skip(1).map(lower_pass).collect::<Result<_>>()?;
+        Ok(Self { target, draft, later, gpu: *gpu, limits: *limits, weights, state })
     }
 
     pub fn plan(&self, pass: Pass) -> Result<&LaunchPlan> {
-        let no_draft = || Error::InvalidStep("the program has no draft pass".to_owned());
-        match pass {
-            Pass::Target => Ok(&self.target),
-            Pass::Draft => self.draft.as_ref().ok_or_else(no_draft),
-        }
+        let plan = match pass {
+            Pass::Target => Some(&self.target),
+            Pass::Draft => self.draft.as_ref(),
+            Pass::Later(index) => self.later.get(index),
+        };
+        plan.ok_or_else(|| Error::InvalidStep("the program has no such pass".to_owned()))
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &LaunchPlan> {
-        [&self.target].into_iter().chain(&self.draft)
+        [&self.target].into_iter().chain(&self.draft).chain(&self.later)
     }
 
     pub fn kernels(&self) -> HashSet<Kernel> {
@@ -76,6 +88,16 @@ impl Passes {
         FIRST_STEP_BYTES + self.limits.rows * row_floats * size_of::<f32>()
     }
 
+    /// What that room grows to if every row of a step is given. A server that gets no picture never takes it.
+    fn largest_step_bytes(&self) -> usize {
+        let Some(width) = self.target.program.given_width() else { return self.step_bytes() };
+        (self.step_bytes() + self.limits.rows * width.next_multiple_of(OCTET) * size_of::<f32>()).next_power_of_two()
+    }
+
+    pub fn sheet_bytes(&self) -> usize {
+        self.target.program.sheet_bytes(&self.limits)
+    }
+
     pub fn picked_token_bytes(&self) -> usize {
         self.limits.picks * size_of::<u32>()
     }
@@ -88,7 +110,11 @@ impl Passes {
     pub fn footprint(&self) -> Footprint {
         Footprint {
             weights: self.weights.bytes,
-            scratch: self.scratch_bytes() + self.step_bytes() + self.picked_token_bytes() + self.carried_bytes(),
+            scratch: self.scratch_bytes()
+                + self.largest_step_bytes()
+                + self.picked_token_bytes()
+                + self.carried_bytes()
+                + self.sheet_bytes(),
             page: self.state.layout.page_bytes.clone(),
             slot: self.state.layout.slot_bytes + self.target.program.history_bytes(&self.limits),
         }

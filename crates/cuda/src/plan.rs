@@ -20,9 +20,11 @@ pub struct LaunchPlan {
     pub attention_kinds: Vec<AttentionKind>,
     /// The nodes whose rows the host supplies.
     pub supplied: Vec<Value>,
+    /// The largest lag of a rotation that turns by coordinates, if there is one.
+    pub most_lag: Option<usize>,
     pub scratch: ScratchLayout,
-    /// Where the pass leaves the logits of its picks.
-    pub logits: Floats,
+    /// Where the pass leaves the logits of its picks, or a tower's pass its output, if it has any.
+    pub logits: Option<Floats>,
 }
 
 /// A pass's stages, in the order in which they run.

@@ -87,12 +87,12 @@ fn start(policy: DraftPolicy) -> Engine {
         let logits = builder.linear(hidden, table.clone(), None);
         builder.finish(logits).unwrap()
     };
-    let mut drafting = builder.for_draft_pass();
+    let mut drafting = builder.for_next_pass();
     let block = drafting.embed(table.clone());
     let pass = DraftPass { program: finish(drafting, block), style: DraftStyle::Block { rows: 8, mask_token: 0 } };
     let target = finish(builder, attended).with_draft_pass(pass).unwrap();
     let options = Options { row_check: Some(RowCheck::Passed), policy, ..Options::for_gpu(1 << 18) };
-    Engine::start(&Idle::default(), Programs { target: &target, drafter: None }, &options, &|_| {}).unwrap()
+    Engine::start(&Idle::default(), Programs::alone(&target), &options, &|_| {}).unwrap()
 }
 
 /// The first half is the same for every seed, as a system block is.

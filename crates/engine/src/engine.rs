@@ -91,7 +91,7 @@ impl Engine {
     /// others out, one of a single choice counts only against its like. One of any size is taken if nothing is open.
     pub fn submit_all(&self, requests: Vec<(Request, Sink)>) -> Result<Vec<Ticket>, Refusal> {
         let facts = &self.0.facts;
-        let mut validator = Validator::new(facts.vocabulary, facts.plan.context);
+        let mut validator = Validator::new(facts.vocabulary, facts.plan.context, facts.pictures);
         let mut accepted = Vec::with_capacity(requests.len());
         for (request, sink) in requests {
             accepted.push((validator.accept(request)?, sink));

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use verbatim_program::Program;
+use verbatim_program::{Program, Tower};
 
 /// The models to run.
 #[derive(Debug, Clone, Copy)]
@@ -10,9 +10,16 @@ pub struct Programs<'a> {
     pub target: &'a Program,
     /// A small model with the target's tokenizer. It takes the place of the target's own draft network.
     pub drafter: Option<&'a Program>,
+    /// What makes the rows that the target is given for pictures.
+    pub tower: Option<&'a Tower>,
 }
 
 impl<'a> Programs<'a> {
+    /// A model with no small drafter and no tower.
+    pub fn alone(target: &'a Program) -> Self {
+        Self { target, drafter: None, tower: None }
+    }
+
     pub(crate) fn drafter_in_use(&self, options: &Options) -> Option<&'a Program> {
         self.drafter.filter(|_| options.max_drafts > 0)
     }

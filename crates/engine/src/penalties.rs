@@ -27,7 +27,7 @@ pub struct Adjuster {
 impl Adjuster {
     pub fn new(terms: &Terms) -> Self {
         // Only the repetition penalty looks at the prompt.
-        let mut tokens = if terms.penalties.repetition == 1.0 { Vec::new() } else { terms.prompt.tokens.to_vec() };
+        let mut tokens = if terms.penalties.repetition == 1.0 { Vec::new() } else { terms.tokens.to_vec() };
         tokens.sort_unstable();
         tokens.dedup();
         let penalised = tokens.into_iter().map(|token| Penalised { token, times_in_reply: 0 }).collect();

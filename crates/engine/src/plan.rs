@@ -3,7 +3,7 @@
 //! The pools first get what one stream needs to reach the end of the context, which is lowered until that fits. They
 //! then grow together, in the proportions in which a typical stream uses them.
 
-use verbatim_program::{Backend, Error, Footprint, Limits, PAGE_TOKENS, PageGroup, Pools, Program};
+use verbatim_program::{Backend, Error, Footprint, Limits, PAGE_TOKENS, PageGroup, Pools, Program, Tower};
 
 use crate::options::{Options, Programs, StartError};
 
@@ -27,6 +27,9 @@ const SCORED_ROWS: usize = 128;
 /// Wider steps take scratch and sliding pages and gain a few percent at most, so they are given up before any context is.
 const CHUNK_WHEN_SCARCE: usize = 4096;
 
+/// However narrow chunks are, a tower's steps may have this many rows. A picture takes dozens of passes.
+const FEWEST_TOWER_ROWS: usize = 64;
+
 /// A trade between the context and the recurrent or sliding states that are sure of room.
 struct Trade {
     states: usize,
@@ -38,7 +41,7 @@ struct Trade {
 const TRADES: [Trade; 2] =
     [Trade { states: 8, shortest_context: TYPICAL_TOKENS }, Trade { states: 1, shortest_context: 256 }];
 
-/// How the memory budget is spent. Sizes count the drafter too.
+/// How the memory budget is spent. Sizes count the drafter and the tower too.
 #[derive(Debug, Clone, PartialEq)]
 pub struct MemoryPlan {
     /// These four are the [`Options`] of the same names, lowered to what fits.
@@ -57,6 +60,25 @@ pub struct MemoryPlan {
     pub bytes_per_stream: usize,
     /// The target's, then the drafter's.
     pub(crate) models: Vec<ModelPlan>,
+    pub(crate) tower: Option<TowerPlan>,
+}
+
+/// A tower's part of the plan. Its pages serve one picture at a time, so they count as scratch.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct TowerPlan {
+    pub limits: Limits,
+    pub pools: Pools,
+    weight_bytes: usize,
+    scratch_bytes: usize,
+}
+
+impl TowerPlan {
+    fn new(backend: &dyn Backend, tower: &Tower, options: &Options, context: usize) -> Result<Self, Error> {
+        let (limits, pools) = tower.sizes(options.prefill_chunk_solo.max(FEWEST_TOWER_ROWS), context);
+        let footprint = backend.footprint(&tower.program, &limits)?;
+        let (weight_bytes, scratch_bytes) = (footprint.weights, footprint.total(&pools) - footprint.weights);
+        Ok(Self { limits, pools, weight_bytes, scratch_bytes })
+    }
 }
 
 /// One model's part of the plan.
@@ -83,12 +105,12 @@ impl MemoryPlan {
 pub fn plan(backend: &dyn Backend, programs: Programs, options: &Options) -> Result<MemoryPlan, StartError> {
     check_options(options)?;
     check_vocabularies(programs.target, programs.drafter_in_use(options))?;
-    let programs: Vec<_> = [programs.target].into_iter().chain(programs.drafter_in_use(options)).collect();
+    check_tower(programs)?;
     let budget = match options.memory_bytes {
         Some(bytes) => bytes,
         None => backend.free_memory()? / 10 * DEFAULT_BUDGET_TENTHS,
     };
-    let ample = Sizing::new(backend, &programs, options, options.context, TRADES[0].states)?;
+    let ample = Sizing::new(backend, programs, options, options.context, TRADES[0].states)?;
     if ample.bytes(0) <= budget {
         return Ok(ample.spend(options, budget));
     }
@@ -99,7 +121,7 @@ pub fn plan(backend: &dyn Backend, programs: Programs, options: &Options) -> Res
     };
     let mut needed = 0;
     for Trade { states, shortest_context } in TRADES {
-        let sizing_at = |context| Sizing::new(backend, &programs, options, context, states);
+        let sizing_at = |context| Sizing::new(backend, programs, options, context, states);
         let whole = sizing_at(options.context)?;
         if whole.bytes(0) <= budget {
             return Ok(whole.spend(options, budget));
@@ -150,6 +172,14 @@ fn check_vocabularies(target: &Program, drafter: Option<&Program>) -> Result<(),
     }
 }
 
+fn check_tower(Programs { target, tower, .. }: Programs) -> Result<(), Error> {
+    let made = tower.and_then(|tower| tower.program.passes().last()).map(Program::vocabulary);
+    match made.filter(|&made| Some(made) != target.given_width()) {
+        Some(made) => Err(Error::InvalidProgram(format!("the model does not take the tower's rows of {made} columns"))),
+        None => Ok(()),
+    }
+}
+
 /// The largest number from `low` to `high` that `fits`, given that `low` does.
 fn largest(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usize {
     while low < high {
@@ -160,13 +190,14 @@ fn largest(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usi
 }
 
 /// The largest step that the scheduler will build.
-fn limits(options: &Options, context: usize) -> Limits {
+fn limits(options: &Options, tower: Option<&Tower>, context: usize) -> Limits {
+    let whole_picture = tower.filter(|tower| tower.is_two_way).map_or(0, |tower| tower.most_rows.min(context));
     // Drafts that would make a step five times as long never pay.
     let useful_drafts = options.max_drafts.max(4 * options.doubling_rows);
     let decode_rows = options.parallel + (options.parallel * options.max_drafts).min(useful_drafts);
     let picks = decode_rows.max(SCORED_ROWS.min(options.prefill_chunk_solo)).max(2 * ROW_CHECK_ROWS);
     Limits {
-        rows: options.prefill_chunk_solo.max(decode_rows + options.prefill_chunk).max(picks),
+        rows: options.prefill_chunk_solo.max(decode_rows + options.prefill_chunk.max(whole_picture)).max(picks),
         picks,
         segments: options.parallel,
         tentative: options.max_drafts.max(ROW_CHECK_ROWS),
@@ -254,6 +285,7 @@ impl ModelSizing<'_> {
 struct Sizing<'a> {
     limits: Limits,
     models: Vec<ModelSizing<'a>>,
+    tower: Option<TowerPlan>,
     /// False if some pool would have to be larger than the device allows.
     is_possible: bool,
 }
@@ -261,14 +293,14 @@ struct Sizing<'a> {
 impl<'a> Sizing<'a> {
     fn new(
         backend: &dyn Backend,
-        programs: &[&'a Program],
+        programs: Programs<'a>,
         options: &Options,
         context: usize,
         states: usize,
     ) -> Result<Self, Error> {
-        let limits = limits(options, context);
+        let limits = limits(options, programs.tower, context);
         let (mut models, mut is_possible) = (Vec::new(), true);
-        for &program in programs {
+        for program in [programs.target].into_iter().chain(programs.drafter_in_use(options)) {
             let footprint = backend.footprint(program, &limits)?;
             let groups = program.page_groups().iter().zip(&footprint.page);
             let mut pages: Vec<Demand> =
@@ -284,7 +316,8 @@ impl<'a> Sizing<'a> {
             }
             models.push(ModelSizing { program, footprint, pages, slots });
         }
-        Ok(Self { limits, models, is_possible })
+        let tower = programs.tower.map(|tower| TowerPlan::new(backend, tower, options, context)).transpose()?;
+        Ok(Self { limits, models, tower, is_possible })
     }
 
     fn bytes(&self, growth: usize) -> usize {
@@ -293,7 +326,8 @@ impl<'a> Sizing<'a> {
         }
         let of_model =
             |model: &ModelSizing| [model.footprint.weights, model.footprint.scratch, model.pool_bytes(growth)];
-        self.models.iter().flat_map(of_model).fold(0, usize::saturating_add)
+        let of_tower = self.tower.iter().flat_map(|tower| [tower.weight_bytes, tower.scratch_bytes]);
+        self.models.iter().flat_map(of_model).chain(of_tower).fold(0, usize::saturating_add)
     }
 
     /// Grows all pools together until the budget is spent or none wants more.
@@ -311,7 +345,13 @@ impl<'a> Sizing<'a> {
             bytes_per_token: 0,
             bytes_per_stream: 0,
             models: Vec::new(),
+            tower: None,
         };
+        if let Some(tower) = self.tower {
+            plan.weight_bytes += tower.weight_bytes;
+            plan.scratch_bytes += tower.scratch_bytes;
+            plan.tower = Some(tower);
+        }
         for model in self.models {
             let pools = model.pools(growth);
             if !model.program.folds().is_empty() {

@@ -3,22 +3,33 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::picture::{PromptPicture, has_more_of_its_picture};
+
 /// A request's input. Cloning it does not copy the tokens.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Prompt {
     pub tokens: Arc<[u32]>,
+    /// In the order of their positions.
+    pub pictures: Arc<[PromptPicture]>,
     pub identity: Identity,
-}
-
-impl Prompt {
-    pub(crate) fn as_prefix(&self) -> Prefix<'_> {
-        Prefix { tokens: &self.tokens, identity: self.identity }
-    }
 }
 
 impl From<Vec<u32>> for Prompt {
     fn from(tokens: Vec<u32>) -> Self {
-        Self { tokens: tokens.into(), identity: Identity::default() }
+        Self { tokens: tokens.into(), pictures: Arc::default(), identity: Identity::default() }
+    }
+}
+
+/// A prompt as caches know it, in memory and on disk. A picture's rows have keys in place of their tokens.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CacheKey {
+    pub tokens: Arc<[u32]>,
+    pub identity: Identity,
+}
+
+impl CacheKey {
+    pub fn as_prefix(&self) -> Prefix<'_> {
+        Prefix { tokens: &self.tokens, identity: self.identity }
     }
 }
 
@@ -56,7 +67,7 @@ impl fmt::Debug for Identity {
     }
 }
 
-/// The first tokens of a prompt, or of a prompt and its reply, borrowed. It is what the prompt cache is asked about.
+/// The start of a [`CacheKey`], or of one and its reply, borrowed. It is what the prompt cache is asked about.
 #[derive(Debug, Clone, Copy)]
 pub struct Prefix<'a> {
     pub tokens: &'a [u32],
@@ -72,13 +83,18 @@ impl Prefix<'_> {
         Self { tokens: &self.tokens[..length], ..self }
     }
 
+    /// `length`, or if that divides a picture, the picture's start. Only all of its keys tell a picture from others.
+    pub fn outside_pictures(self, length: usize) -> usize {
+        self.tokens[..length].iter().rposition(|&key| !has_more_of_its_picture(key)).map_or(0, |last| last + 1)
+    }
+
     /// How many leading tokens the two have in common. Different identities have none.
     pub fn shared_with(self, other: Prefix) -> usize {
         if self.identity == other.identity { common_length(self.tokens, other.tokens) } else { 0 }
     }
 
-    pub fn to_prompt(self) -> Prompt {
-        Prompt { tokens: self.tokens.into(), identity: self.identity }
+    pub fn to_key(self) -> CacheKey {
+        CacheKey { tokens: self.tokens.into(), identity: self.identity }
     }
 }
 

@@ -5,6 +5,7 @@ use verbatim_program::Pick;
 use crate::bans::ReplySoFar;
 use crate::masks::{Cursor, allows};
 use crate::penalties::Adjuster;
+use crate::prompt::Prompt;
 use crate::request::{Refusal, Request};
 use crate::terms::Validator;
 
@@ -12,7 +13,9 @@ use crate::terms::Validator;
 ///
 /// The list ends early, at a token that the constraint forbids or fails on, or at which the reply would have ended.
 pub fn picks_along(request: Request, reply: &[u32], vocabulary: usize) -> Result<Vec<Pick>, Refusal> {
-    let terms = Validator::new(vocabulary, usize::MAX).accept(request)?;
+    // Pictures change no pick.
+    let request = Request { prompt: Prompt { pictures: Default::default(), ..request.prompt }, ..request };
+    let terms = Validator::new(vocabulary, usize::MAX, None).accept(request)?;
     let Ok(mut cursor) = terms.constraint.as_ref().map(|constraint| Cursor::new(constraint, false)).transpose() else {
         return Ok(Vec::new());
     };

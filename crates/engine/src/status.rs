@@ -2,6 +2,7 @@
 
 use crate::event::DraftCounts;
 use crate::options::RowCheck;
+use crate::picture::PictureLimits;
 use crate::plan::MemoryPlan;
 
 /// Fixed at start. New weights in other formats may take other bytes than the plan says.
@@ -11,6 +12,15 @@ pub struct Facts {
     /// Prompt, bias and end tokens are below this.
     pub vocabulary: usize,
     pub row_check: RowCheck,
+    /// `None` if the model reads only text.
+    pub pictures: Option<PictureLimits>,
+}
+
+impl Facts {
+    /// The pixels along one side of the square that a placeholder stands for.
+    pub fn picture_side(&self) -> Option<usize> {
+        self.pictures.map(|limits| limits.patches.block_pixels())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,6 +49,8 @@ pub struct Statistics {
     /// Of the requests that have started, with those taken from the cache.
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// Those that the tower has encoded.
+    pub pictures: u64,
     pub generated_tokens: u64,
     pub drafts: DraftCounts,
     /// Times that a stream gave up its seat and its state, to go on later.

@@ -1,15 +1,16 @@
 //! A stream: one choice of one request, from when it is first given a seat.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use verbatim_program::{Pick, Sampler, Token};
+use verbatim_program::{GivenRows, Pick, Sampler, Segment, Token};
 
 use crate::bans::ReplySoFar;
 use crate::event::{DraftCounts, Finish};
 use crate::history::DraftHistory;
 use crate::masks::{Mask, Masker};
 use crate::penalties::Adjuster;
+use crate::picture::Picture;
 use crate::prompt::Prefix;
 use crate::store::{Store, StreamState};
 use crate::terms::Terms;
@@ -58,6 +59,10 @@ pub struct Stream {
     pub terms: Arc<Terms>,
     /// The prompt, and the picks that the host has seen.
     pub tokens: Vec<u32>,
+    /// The same as the prompt cache knows them, if pictures make that differ.
+    keys: Option<Vec<u32>>,
+    /// The rows of the pictures that it is about to come to, in order.
+    pub encoded: Vec<GivenRows>,
     /// Empty while the stream is paused.
     pub state: StreamState,
     /// The lengths at which its state is cached while the prompt fills, in ascending order.
@@ -84,7 +89,9 @@ impl Stream {
             drafts_are_on && terms.drafts && terms.limit >= terms.prompt_length() + SHORTEST_DRAFTED_REPLY;
         Self {
             id,
-            tokens: terms.prompt.tokens.to_vec(),
+            tokens: terms.tokens.to_vec(),
+            keys: (!terms.pictures.pictures.is_empty()).then(|| terms.key.tokens.to_vec()),
+            encoded: Vec::new(),
             state: StreamState::default(),
             marks: marks(&terms, store.has_folded_state()),
             seat_number: 0,
@@ -101,7 +108,7 @@ impl Stream {
 
     /// The tokens, as the prompt cache knows them.
     pub fn text(&self) -> Prefix<'_> {
-        Prefix { tokens: &self.tokens, identity: self.terms.prompt.identity }
+        Prefix { tokens: self.keys.as_ref().unwrap_or(&self.tokens), identity: self.terms.key.identity }
     }
 
     /// Whether the host has seen a token of the reply.
@@ -157,7 +164,7 @@ impl Stream {
 
     /// Caches the state at each mark that has been passed by the submitted rows from `start` on.
     pub fn cache_at_marks(&mut self, store: &mut Store, start: usize) {
-        let text = Prefix { tokens: &self.tokens, identity: self.terms.prompt.identity };
+        let text = Prefix { tokens: self.keys.as_ref().unwrap_or(&self.tokens), identity: self.terms.key.identity };
         let rows = start..self.state.length();
         store.cache_at_marks(&mut self.state, text, rows, &self.marks);
     }
@@ -187,9 +194,22 @@ impl Stream {
         self.terms.pick(self.id.choice, reply, self.adjuster.after(drafts), mask)
     }
 
+    /// With the positions of its rows.
+    pub fn next_unencoded_picture(&self) -> Option<&(Range<usize>, Arc<Picture>)> {
+        let known = self.encoded.last().map_or(self.state.length(), |last| last.positions.end);
+        self.terms.pictures.at_or_after(known).first()
+    }
+
+    /// Gives a segment that has no picture's rows the stream's places, which earlier pictures have moved.
+    pub fn placed(&self, mut segment: Segment) -> Segment {
+        segment.imagery.places = self.terms.pictures.places.clone();
+        segment
+    }
+
     /// Adds a token to the reply, and says if that ends it.
     pub fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
+        self.keys.iter_mut().for_each(|keys| keys.push(token));
         self.adjuster.record(token);
         if self.terms.end_tokens.contains(&token) {
             return Some(Finish::EndToken);
@@ -202,7 +222,8 @@ impl Stream {
 /// too many, the first and the last few stay.
 fn marks(terms: &Terms, has_folded_state: bool) -> Vec<usize> {
     let prompt_length = terms.prompt_length();
-    let mut marks: Vec<_> = terms.snapshots.iter().copied().filter(|mark| (1..prompt_length).contains(mark)).collect();
+    let can_resume = |&mark: &usize| (1..prompt_length).contains(&mark) && terms.pictures.divided_at(mark).is_none();
+    let mut marks: Vec<_> = terms.snapshots.iter().copied().filter(can_resume).collect();
     let has_near_snapshot = has_folded_state && marks.iter().any(|mark| mark + NEAR_THE_END >= prompt_length);
     if !has_near_snapshot {
         marks.push(prompt_length - 1);

@@ -11,6 +11,7 @@ use crate::model::Model;
 use crate::options::{Options, Programs, StartError};
 use crate::plan::{MemoryPlan, plan};
 use crate::scheduler::Scheduler;
+use crate::scheduler::pictures::Encoder;
 use crate::status::{Facts, Statistics};
 
 /// Where a suspended engine keeps its weights.
@@ -29,6 +30,8 @@ pub struct Reloader {
     plan: MemoryPlan,
     /// The target's, released. `None` while the engine runs, and if the weights are kept nowhere.
     executor: Option<Box<dyn Executor>>,
+    /// The same for its tower.
+    encoder: Option<Encoder>,
 }
 
 impl Reloader {
@@ -38,22 +41,26 @@ impl Reloader {
             options: Options { memory_bytes, row_check, ..options.clone() },
             plan: facts.plan.clone(),
             executor: None,
+            encoder: None,
         }
     }
 
     pub fn retire(&mut self, scheduler: Scheduler) {
-        self.executor = Some(scheduler.into_executor());
+        let (executor, encoder) = scheduler.into_executors();
+        (self.executor, self.encoder) = (Some(executor), encoder);
     }
 
     pub fn release(&mut self, keep: Keep) -> verbatim_program::Result<()> {
-        match (keep, &mut self.executor) {
-            (Keep::OnDevice, Some(executor)) => executor.release(Release::State),
-            (Keep::OnHost, Some(executor)) => executor.release(Release::StateAndWeights),
-            (Keep::Nowhere, _) | (_, None) => {
-                self.executor = None;
-                Ok(())
+        let what = match keep {
+            Keep::OnDevice => Release::State,
+            Keep::OnHost => Release::StateAndWeights,
+            Keep::Nowhere => {
+                (self.executor, self.encoder) = (None, None);
+                return Ok(());
             }
-        }
+        };
+        self.encoder.iter_mut().try_for_each(|encoder| encoder.release(what))?;
+        self.executor.iter_mut().try_for_each(|executor| executor.release(what))
     }
 
     /// The new weights go beside the old where they can, so that a failure loses nothing. Otherwise the old go first,
@@ -72,6 +79,9 @@ impl Reloader {
                 plan.context, self.plan.context
             )));
         }
+        let keeps_tower = self.encoder.as_ref().is_some_and(|encoder| encoder.serves(programs, &plan));
+        let mut new_encoder = if keeps_tower { None } else { Encoder::load(backend, programs, &plan, &|_| {})? };
+        new_encoder.iter_mut().try_for_each(|encoder| encoder.release(Release::State))?;
         let target = &plan.models[0];
         let reusable = self.executor.as_mut().filter(|_| target.limits == self.plan.models[0].limits);
         match reusable.map(|executor| executor.replace_weights(programs.target, progress)) {
@@ -86,6 +96,9 @@ impl Reloader {
         }
         if let Some(disk) = &mut self.options.disk_cache {
             disk_name.clone_into(&mut disk.weights);
+        }
+        if !keeps_tower {
+            self.encoder = new_encoder;
         }
         self.plan = plan;
         Ok(())
@@ -107,9 +120,20 @@ impl Reloader {
         };
         executor.reclaim(&plan.pools)?;
         adapters.taken().try_for_each(|(id, adapter)| executor.set_adapter(id, Some(&adapter)))?;
+        match &mut self.encoder {
+            Some(encoder) => encoder.reclaim()?,
+            none => *none = Encoder::load(backend, programs, &self.plan, progress)?,
+        }
         let target = Model::new(self.executor.take().expect("it was just loaded"), programs.target, plan);
-        let (mut scheduler, _) =
-            Scheduler::around(target, self.plan.clone(), backend, programs, &self.options, progress, wall_clock())?;
+        let (mut scheduler, _) = Scheduler::around(
+            (target, self.encoder.take()),
+            self.plan.clone(),
+            backend,
+            programs,
+            &self.options,
+            progress,
+            wall_clock(),
+        )?;
         scheduler.count_on_from(before);
         Ok(scheduler)
     }

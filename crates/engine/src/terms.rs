@@ -7,7 +7,8 @@ use verbatim_program::{Adjustment, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, Pick, Sa
 use crate::adapters::LoadedAdapter;
 use crate::bans::{Banner, ReplySoFar};
 use crate::masks::{HeavyWork, Mask, SharedConstraint};
-use crate::prompt::Prompt;
+use crate::picture::{PictureLayout, PictureLimits};
+use crate::prompt::{CacheKey, Prompt};
 use crate::request::{Penalties, Refusal, Request};
 
 const MAX_CHOICES: usize = 1024;
@@ -16,7 +17,9 @@ type Bias = Arc<[(u32, f32)]>;
 
 /// What all choices of a request share. An executor can run it. Fields are as in [`Request`].
 pub struct Terms {
-    pub prompt: Prompt,
+    pub tokens: Arc<[u32]>,
+    pub pictures: PictureLayout,
+    pub key: CacheKey,
     pub adapter: Option<LoadedAdapter>,
     pub choices: usize,
     /// Most tokens, prompt and reply together.
@@ -39,7 +42,7 @@ pub struct Terms {
 
 impl Terms {
     pub fn prompt_length(&self) -> usize {
-        self.prompt.tokens.len()
+        self.tokens.len()
     }
 
     /// The sampler of one choice.
@@ -66,14 +69,15 @@ pub struct Validator {
     vocabulary: usize,
     /// What the pools hold, so that whatever is accepted can run, if need be alone.
     context: usize,
+    pictures: Option<PictureLimits>,
     /// The last request's bias, and its sorted form. The prompts of a list all have one bias, which may be large.
     last_bias: Option<(Bias, Bias)>,
     heavy_work: HeavyWork,
 }
 
 impl Validator {
-    pub fn new(vocabulary: usize, context: usize) -> Self {
-        Self { vocabulary, context, last_bias: None, heavy_work: HeavyWork::default() }
+    pub fn new(vocabulary: usize, context: usize, pictures: Option<PictureLimits>) -> Self {
+        Self { vocabulary, context, pictures, last_bias: None, heavy_work: HeavyWork::default() }
     }
 
     pub fn accept(&mut self, request: Request) -> Result<Terms, Refusal> {
@@ -89,12 +93,22 @@ impl Validator {
             return Err(Refusal::TooLong { prompt: prompt_length, context: self.context });
         }
         let constraint = request.constraint.filter(|_| wants_reply);
-        let mut prompt = request.prompt;
+        let Prompt { tokens, pictures, mut identity } = request.prompt;
+        let pictures = PictureLayout::new(&pictures, tokens.len(), self.pictures)
+            .map_err(|problem| Refusal::Invalid { field: "prompt", problem })?;
+        // Such a picture must be in one step, which has too few picks for all of its rows.
+        let has_two_way_rows = !pictures.pictures.is_empty() && self.pictures.is_some_and(|limits| limits.is_two_way);
+        let can_score = !has_two_way_rows || request.prompt_logprobs.is_none();
+        require("prompt_logprobs", can_score, "cannot be had with pictures from this model")?;
         if let Some(adapter) = &request.adapter {
-            prompt.identity = prompt.identity.within("adapter", adapter.digest().as_bytes());
+            identity = identity.within("adapter", adapter.digest().as_bytes());
         }
+        let identity = pictures.untold_digests().fold(identity, |identity, digest| identity.within("picture", digest));
+        let keys = if pictures.pictures.is_empty() { tokens.clone() } else { pictures.keys(&tokens).into() };
         Ok(Terms {
-            prompt,
+            tokens,
+            pictures,
+            key: CacheKey { tokens: keys, identity },
             adapter: request.adapter,
             choices: request.choices,
             limit: prompt_length.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.context),

@@ -7,6 +7,7 @@ mod digest;
 mod drafters;
 mod families;
 mod settings;
+mod towers;
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -15,6 +16,7 @@ use verbatim_checkpoint::Checkpoint;
 use verbatim_program::{Program, Progress};
 
 pub use drafters::{DraftOptions, Drafter};
+pub use towers::Vision;
 pub use verbatim_checkpoint::{Error, LoadOptions, ModelFiles, Quantization, Result};
 
 use crate::blocks::{Net, Reach};
@@ -95,6 +97,7 @@ impl Model {
         let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
         let mut net = Net::new(&mut checkpoint, &config, context, limits, Declared::new(name, family.revision))?;
         (net.reach, net.epsilon) = (reach, text.positive("rms_norm_eps", Some(net.epsilon.into()))? as f32);
+        net.takes_pictures = towers::find(name, &config).is_some();
         let ends = (family.build)(&mut net, &text)?;
         let logits = net.spread(ends.logits, ends.head.rows());
         let Net { ops, taps, context: stretched, declared, epsilon, reach, .. } = net;
@@ -131,8 +134,15 @@ impl Model {
         self.trunk.own_drafter(options)
     }
 
+    /// The checkpoint's vision tower, if it has one that Verbatim can run. With random weights, the config says whether
+    /// it does. Its weights are never quantised on the way.
+    pub fn vision(&self) -> Result<Option<Vision>> {
+        let Trunk { files, config, name, .. } = &self.trunk;
+        towers::build(files, config, name, self.checkpoint.holds("*").is_none(), &self.program)
+    }
+
     /// Names everything that decides the logits, a back end's arithmetic aside: the tensors as they are loaded, the
-    /// settings that affect results, and the family's revision. It leaves out any drafter.
+    /// settings that affect results, and the family's revision. It leaves out any drafter, and any tower.
     ///
     /// A `memo` folder remembers the hashes of unchanged files. With `None`, every weight is read.
     pub fn digest(&self, memo: Option<&Path>) -> Result<[u8; 32]> {

@@ -37,8 +37,7 @@ pub fn program() -> Result<Program> {
     let (key, value) =
         (builder.linear(normed, quantised(3, WIDTH)?, None), builder.linear(normed, quantised(4, WIDTH)?, None));
     let frequencies = (0..16).map(|pair| 1.0 / (1 << pair) as f32).collect();
-    let turned =
-        builder.rope(key, Arc::new(Rotary { head_width: 32, frequencies, magnitude: 1.0, growth: None, lag: 0 }));
+    let turned = builder.rope(key, Arc::new(Rotary::new(32, frequencies)));
     let (attended, _) = builder.attend([value, turned, key], 32, None, 40.0);
     let floats = Matrix::from_values("witness", [WIDTH, WIDTH], FloatType::Bf16, &numbers(5, WIDTH * WIDTH))?;
     let projected = builder.linear(attended, floats, None);

@@ -267,6 +267,7 @@ impl Arithmetic {
             | Op::Branch(BranchOp::Mix(_))
             | Op::Sparse(SparseOp::Keep(_) | SparseOp::Pool(_))
             | Op::Share(_)
+            | Op::Vision(_)
             | Op::SelectRows { .. }
             | Op::Draft(
                 DraftOp::Store { .. }

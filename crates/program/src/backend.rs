@@ -137,10 +137,16 @@ pub trait Executor: Send {
         Err(Error::Unsupported("draft networks on this back end".to_owned()))
     }
 
+    /// As `submit`, for the one of the program's [`passes`](Program::passes) that has this index.
+    fn submit_pass(&mut self, _pass: usize, _step: &Step) -> Result<()> {
+        Err(Error::Unsupported("vision towers on this back end".to_owned()))
+    }
+
     /// Waits for the oldest submitted step, and returns the outcomes of each of its segments.
     fn collect(&mut self) -> Result<StepOutput>;
 
     /// The raw logits `[picks, vocabulary]` of the last step submitted. For checks: serving needs only picks.
+    /// After a tower's pass, the output of all of the step's rows.
     fn logits(&mut self) -> Result<Vec<f32>>;
 
     /// A unit's bytes, as they are after every submitted step. Their layout belongs to the

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use crate::vision::LaterPasses;
 use crate::{
     Activation, Attend, CacheId, CacheKind, CacheSpec, Conv, DraftOp, Error, ExpertBiases, Experts, FoldId, FoldSpec,
     Matrix, Node, Op, PageGroup, Program, Recur, RecurRule, Rotary, Route, RowSet, Selector, SparseOp, Value, Vector,
@@ -17,6 +18,7 @@ pub struct Builder {
     pub(crate) page_groups: Vec<PageGroup>,
     pub(crate) folds: Vec<FoldSpec>,
     pub(crate) selector: Option<Selector>,
+    pub(crate) sheet_width: usize,
     pub(crate) misfit: Option<String>,
 }
 
@@ -135,6 +137,9 @@ impl Builder {
         let grows_in_steps =
             rotary.growth.as_ref().is_none_or(|growth| growth.period > 0 && !growth.factors.is_empty());
         self.require(grows_in_steps, || "a rotation's growth needs a period and a factor".to_owned());
+        let axes_fit =
+            rotary.axes.is_empty() || (rotary.axes.len() == pairs && rotary.axes.iter().all(|&axis| axis < 3));
+        self.require(axes_fit, || format!("a rotation's axes do not fit {pairs} pairs"));
         self.push(width, Op::Rope { input, rotary })
     }
 
@@ -158,11 +163,12 @@ impl Builder {
         scale: f32,
         sinks: Option<Vector>,
     ) -> (Value, CacheId) {
-        let cache = self.push_cache([key, value], head_width, window);
-        (self.push_attend(Attend { query, fresh: Some((key, value)), cache, scale, sinks }), cache)
+        let cache = self.cache_for([key, value], head_width, window);
+        (self.attend_as(Attend { fresh: Some((key, value)), sinks, ..Attend::new(query, cache, scale) }), cache)
     }
 
-    pub(crate) fn push_cache(&mut self, [key, value]: [Value; 2], head_width: usize, window: Option<usize>) -> CacheId {
+    /// A new cache that fits these keys and values.
+    pub fn cache_for(&mut self, [key, value]: [Value; 2], head_width: usize, window: Option<usize>) -> CacheId {
         let (keys, values) = (self.width(key), self.width(value));
         let fits = keys == values && divides(head_width, keys);
         self.require(fits, || format!("{keys} key and {values} value columns are not heads of {head_width}"));
@@ -180,10 +186,11 @@ impl Builder {
 
     /// Attends over the keys and values of an earlier [`attend`](Self::attend).
     pub fn attend_shared(&mut self, query: Value, cache: CacheId, scale: f32) -> Value {
-        self.push_attend(Attend { query, fresh: None, cache, scale, sinks: None })
+        self.attend_as(Attend::new(query, cache, scale))
     }
 
-    fn push_attend(&mut self, attend: Attend) -> Value {
+    /// The general form, over a cache that exists.
+    pub fn attend_as(&mut self, attend: Attend) -> Value {
         let width = self.plain_query_width(&attend);
         self.push(width, Op::Attend(attend))
     }
@@ -191,7 +198,10 @@ impl Builder {
     pub(crate) fn plain_query_width(&mut self, attend: &Attend) -> usize {
         let has_pairs = self.cache(attend.cache).kind == CacheKind::Pairs;
         self.require(has_pairs, || "plain attention needs a cache of keys and values".to_owned());
-        let (width, head_width) = (self.query_width(attend.query, attend.cache), self.cache(attend.cache).head_width);
+        let CacheSpec { heads, head_width, .. } = self.cache(attend.cache);
+        let fits = |(key, value)| [key, value].map(|fresh| self.width(fresh)) == [heads * head_width; 2];
+        self.require(attend.fresh.is_none_or(fits), || format!("fresh keys are not {heads} heads of {head_width}"));
+        let width = self.query_width(attend.query, attend.cache);
         let sinks_fit = attend.sinks.as_ref().is_none_or(|sinks| sinks.len() * head_width == width);
         self.require(sinks_fit, || format!("the sinks do not fit {width} query columns in heads of {head_width}"));
         width
@@ -277,6 +287,9 @@ impl Builder {
         if self.folds.is_empty() && self.nodes.iter().any(|node| matches!(node.op, Op::Ngram(_))) {
             return Err(Error::InvalidProgram("n-grams need a program with folded state".to_owned()));
         }
+        if self.sheet_width > 0 {
+            return Err(Error::InvalidProgram("a program with a sheet makes no picks".to_owned()));
+        }
         let wanted = wanted_rows(&self.nodes, [logits].into_iter().chain(self.selector.as_ref().map(|it| it.gates)));
         let mut nodes: Vec<Node> = Vec::new();
         let mut placed: HashMap<(Value, RowSet), Value> = HashMap::new();
@@ -309,6 +322,7 @@ impl Builder {
             logits,
             selector,
             draft_pass: None,
+            later: LaterPasses::default(),
             origin: None,
             takes_adapters: false,
         })

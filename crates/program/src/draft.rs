@@ -10,7 +10,7 @@
 
 use std::sync::Arc;
 
-use crate::{Attend, Builder, CacheId, CacheSpec, Error, Matrix, Op, Program, Result, Value, Vector};
+use crate::{Attend, Builder, CacheId, Error, Matrix, Op, Program, Result, Segment, Value, Vector};
 
 /// What [`DraftOp::Spread`] gives a token that is not scored.
 pub const UNSCORED_LOGIT: f32 = -1e30;
@@ -54,6 +54,20 @@ pub enum LastKey {
     Previous,
     /// That of the segment's last row.
     SegmentEnd,
+    /// In a [two-way run](crate::Imagery::two_way), that of its last row. Elsewhere, its own.
+    PictureEnd,
+}
+
+impl LastKey {
+    /// The first later position that the row of `segment` at `position` does not see.
+    pub fn end_of_sight(self, segment: &Segment, position: usize) -> usize {
+        match self {
+            Self::Previous => position,
+            Self::Own => position + 1,
+            Self::SegmentEnd => segment.positions().end,
+            Self::PictureEnd => segment.imagery.end_of_two_way_sight(position),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -121,7 +135,7 @@ impl DraftOp {
 impl Builder {
     /// Stores `key` and `value` in a new cache, for a draft pass to attend over.
     pub fn store(&mut self, [key, value]: [Value; 2], head_width: usize, window: Option<usize>) -> CacheId {
-        let cache = self.push_cache([key, value], head_width, window);
+        let cache = self.cache_for([key, value], head_width, window);
         self.push(0, Op::Draft(DraftOp::Store { key, value, cache }));
         cache
     }
@@ -132,9 +146,10 @@ impl Builder {
         self.push(0, Op::Draft(DraftOp::Carry { input }));
     }
 
-    /// An empty builder for the draft pass, with this one's caches.
-    pub fn for_draft_pass(&self) -> Self {
-        Self { caches: self.caches.clone(), page_groups: self.page_groups.clone(), ..Self::default() }
+    /// An empty builder for the draft pass, or a tower's next, with this one's caches and sheet.
+    pub fn for_next_pass(&self) -> Self {
+        let (caches, page_groups) = (self.caches.clone(), self.page_groups.clone());
+        Self { caches, page_groups, sheet_width: self.sheet_width, ..Self::default() }
     }
 
     pub fn carried(&mut self, width: usize) -> Value {
@@ -142,9 +157,6 @@ impl Builder {
     }
 
     pub fn attend_with(&mut self, attend: Attend, sight: Sight) -> Value {
-        let CacheSpec { heads, head_width, .. } = self.caches[attend.cache.0];
-        let fits = |(key, value)| [key, value].map(|fresh| self.width(fresh)) == [heads * head_width; 2];
-        self.require(attend.fresh.is_none_or(fits), || format!("fresh keys are not {heads} heads of {head_width}"));
         let width = self.plain_query_width(&attend);
         self.push(width, Op::Draft(DraftOp::Attend { attend, sight }))
     }

@@ -1,8 +1,8 @@
 //! The seam between model families, back ends and the engine.
 //!
 //! A family builds a [`Program`] once, at load. A [`Backend`] turns it into an [`Executor`], which runs [`Step`]s.
-//! Every executor keeps one contract: **a row's bits depend on the weights and on the tokens up to that row, and on
-//! nothing else.**
+//! Every executor keeps one contract: **a row's bits depend on the weights and on the input up to that row (in a
+//! picture, up to the picture's end), and on nothing else.**
 //!
 //! This crate knows no files, devices or families.
 
@@ -28,6 +28,7 @@ mod sparse;
 mod split;
 mod state;
 mod step;
+mod vision;
 
 pub use adapter::{Adapter, AdapterId, AdapterOrder, AdapterTable, LowRank, MAX_ADAPTER_RANK, MAX_ADAPTERS};
 pub use arena::{Lifetime, place_buffers};
@@ -49,8 +50,8 @@ pub use grouped::{E2M1_LEVELS, Grouped, Levels, Scales};
 pub use matrix::{Matrix, MatrixSource, Vector};
 pub use ngram::{Ngram, NgramHead, NgramReader, SuppliedRows, TakesRows};
 pub use op::{
-    Activation, Attend, CacheId, Conv, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op, Recur, RecurRule, Rotary,
-    Route, RouteScore, Value,
+    Activation, Attend, CacheId, Conv, ERFC_SERIES, ERFC_SLOPE, ExpertBiases, Experts, FoldId, GateClamp, Growth, Op,
+    Recur, RecurRule, Rotary, Route, RouteScore, Value,
 };
 pub use pick::{Adjustment, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, NoPick, Outcome, Pick, Picked, Sampler, noise_bits};
 pub use program::{CacheKind, CacheSpec, FoldSpec, Node, PAGE_TOKENS, PageGroup, Program, RowSet};
@@ -59,4 +60,7 @@ pub use sparse::{AttendChosen, Choose, Keep, Pool, Selection, SparseOp};
 pub use state::StateLayout;
 pub use step::{
     Folded, PageId, PageTable, STATE_LAYOUT, Segment, SegmentOutput, SlotId, Step, StepOutput, Token, Transfer,
+};
+pub use vision::{
+    Encoding, GivenRows, Imagery, Patches, Pixels, PlacedPicture, Places, PositionTable, Tower, VisionOp,
 };

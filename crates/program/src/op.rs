@@ -6,7 +6,12 @@
 
 use std::sync::Arc;
 
-use crate::{BranchOp, DraftOp, Matrix, Ngram, ShareOp, SparseOp, Vector};
+use crate::{BranchOp, DraftOp, LastKey, Matrix, Ngram, Places, ShareOp, Sight, SparseOp, Vector, VisionOp};
+
+/// For `x >= 0`, `erfc(x / sqrt(2)) / 2` is within 1e-7 of `t * p(t) * exp(-x^2 / 2)`, where `t = 1 / (1 + ERFC_SLOPE * x)`
+/// and `p` has these coefficients, highest power first (Abramowitz and Stegun, 7.1.26). Every arithmetic takes them.
+pub const ERFC_SERIES: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
+pub const ERFC_SLOPE: f32 = 0.231_641_9;
 
 /// The output of the node with this index: one row of numbers for each of the node's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -99,6 +104,7 @@ pub enum Op {
     Sparse(SparseOp),
     Draft(DraftOp),
     Share(ShareOp),
+    Vision(VisionOp),
     /// Keeps the rows that want a pick. Only [`Builder::finish`](crate::Builder::finish) adds it.
     SelectRows {
         input: Value,
@@ -115,6 +121,8 @@ pub enum Activation {
     },
     /// `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
     GeluTanh,
+    /// `x / 2 * (1 + erf(x / sqrt(2)))`.
+    GeluErf,
     Sigmoid,
     /// `max(x, 0)^2`; NaN stays NaN.
     ReluSquared,
@@ -143,6 +151,8 @@ pub struct Rotary {
     pub lag: usize,
     /// Multiplies `magnitude`.
     pub growth: Option<Growth>,
+    /// For each frequency, which of the position's three [`Places`] stands for the position. If empty, none does.
+    pub axes: Vec<u8>,
 }
 
 /// A factor that changes in steps along the positions: `factors[position / period]`, and the last from there on.
@@ -162,6 +172,8 @@ pub struct Attend {
     pub scale: f32,
     /// For each query head, one more score in its softmax. It is not scaled, and its value is zero.
     pub sinks: Option<Vector>,
+    /// Whether a picture's rows also see its later ones; see [`Imagery::two_way`](crate::Imagery::two_way).
+    pub is_two_way: bool,
 }
 
 /// Causal depthwise convolution: `bias[c] + sum_j weight[c * taps + j] * x[t - (taps - 1) + j, c]`.
@@ -266,6 +278,19 @@ impl GateClamp {
 }
 
 impl Rotary {
+    /// One that turns by the position alone.
+    pub fn new(head_width: usize, frequencies: Vec<f32>) -> Self {
+        Self { head_width, frequencies, magnitude: 1.0, lag: 0, growth: None, axes: Vec::new() }
+    }
+
+    /// The angle of each pair at `position`.
+    pub fn angles(&self, position: usize, places: &Places) -> impl Iterator<Item = f32> {
+        let position = position.saturating_sub(self.lag);
+        let place = if self.axes.is_empty() { [position; 3] } else { places.at(position) };
+        let axes = self.axes.iter().copied().chain(std::iter::repeat(0));
+        self.frequencies.iter().zip(axes).map(move |(frequency, axis)| place[usize::from(axis)] as f32 * frequency)
+    }
+
     /// What multiplies the cosines and the sines at `position`.
     pub fn magnitude_at(&self, position: usize) -> f32 {
         let Some(Growth { period, factors }) = &self.growth else { return self.magnitude };
@@ -280,6 +305,16 @@ impl Route {
 }
 
 impl Attend {
+    /// Causal attention with no sinks, over keys that are in the cache.
+    pub fn new(query: Value, cache: CacheId, scale: f32) -> Self {
+        Self { query, fresh: None, cache, scale, sinks: None, is_two_way: false }
+    }
+
+    /// The keys that it sees as an [`Op::Attend`].
+    pub fn sight(&self) -> Sight {
+        Sight { first: 0, last: if self.is_two_way { LastKey::PictureEnd } else { LastKey::Own } }
+    }
+
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
         [&mut self.query].into_iter().chain(self.fresh.iter_mut().flat_map(|(key, value)| [key, value])).collect()
     }
@@ -313,6 +348,7 @@ impl Op {
             Self::Sparse(op) => op.inputs_mut(),
             Self::Draft(op) => op.inputs_mut(),
             Self::Share(op) => op.inputs_mut(),
+            Self::Vision(op) => op.inputs_mut(),
             Self::Recur(Recur { query, key, value, log_decay, strength, .. }) => {
                 vec![query, key, value, log_decay, strength]
             }
@@ -350,6 +386,7 @@ impl Op {
             | Self::Ngram(_)
             | Self::Branch(_)
             | Self::Sparse(_)
+            | Self::Vision(_)
             | Self::SelectRows { .. } => vec![],
         }
     }
@@ -381,6 +418,7 @@ impl Op {
             | Self::Ngram(_)
             | Self::Branch(_)
             | Self::Sparse(_)
+            | Self::Vision(_)
             | Self::SelectRows { .. } => None,
         }
     }
@@ -394,7 +432,8 @@ impl Op {
             | Self::Conv(_)
             | Self::Recur(_)
             | Self::Ngram(_)
-            | Self::Sparse(_) => true,
+            | Self::Sparse(_)
+            | Self::Vision(_) => true,
             Self::Draft(op) => op.reads_step(),
             Self::Share(op) => matches!(op, ShareOp::Embed { .. }),
             Self::Norm { .. }
@@ -440,6 +479,7 @@ impl Op {
             Self::Sparse(op) => op.name(),
             Self::Draft(op) => op.name(),
             Self::Share(op) => op.name(),
+            Self::Vision(op) => op.name(),
             Self::SelectRows { .. } => "select rows",
         }
     }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::share::Origin;
+use crate::vision::LaterPasses;
 use crate::{DraftPass, Matrix, Op, Selector, ShareOp, Value};
 
 /// Positions in one page of a key-value cache. Page `i` of a stream holds positions from `i * PAGE_TOKENS`.
@@ -20,6 +21,7 @@ pub struct Program {
     pub(crate) logits: Value,
     pub(crate) selector: Option<Selector>,
     pub(crate) draft_pass: Option<Box<DraftPass>>,
+    pub(crate) later: LaterPasses,
     /// Present if this is one rank's share of a program.
     pub(crate) origin: Option<Origin>,
     pub(crate) takes_adapters: bool,
@@ -135,6 +137,7 @@ impl Program {
     }
 
     /// The node that picks are sampled from. It has [`RowSet::Picked`] rows, and only a draft network's ops follow it.
+    /// A tower's pass makes no picks, and this is its last node.
     pub fn logits(&self) -> Value {
         self.logits
     }
@@ -160,7 +163,8 @@ impl Program {
         let mut seen = HashSet::new();
         let codebooks = self.selector.iter().flat_map(|selector| [&selector.predecessors, &selector.successors]);
         let drafting = self.draft_pass.iter().flat_map(|pass| pass.program.matrices());
-        let all = self.nodes.iter().flat_map(|node| node.op.matrices()).chain(codebooks).chain(drafting);
+        let all =
+            self.passes().flat_map(Self::nodes).flat_map(|node| node.op.matrices()).chain(codebooks).chain(drafting);
         all.filter(|matrix| seen.insert(*matrix)).collect()
     }
 

@@ -21,7 +21,7 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// The `ranks` divide one `device` between them, and have its arithmetic. It is only described and measured.
+    /// The `ranks` divide one `device` between them, and have its arithmetic. It runs nothing but towers.
     pub fn new(device: Box<dyn Backend>, ranks: Vec<Box<dyn RankBackend>>) -> Result<Self> {
         let arithmetic = device.arithmetic();
         if ranks.is_empty() || ranks.iter().any(|rank| rank.arithmetic() != arithmetic) {
@@ -100,10 +100,17 @@ impl Backend for Ranks {
 
     /// The ranks have one memory, so this is the sum of theirs.
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
+        if !program.makes_picks() {
+            return self.device.footprint(program, limits);
+        }
         Ok(join_footprints(self.footprints(program, limits)?, usize::saturating_add))
     }
 
+    /// A tower is small, so it is not split.
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
+        if !program.makes_picks() {
+            return self.device.load(program, limits, pools, progress);
+        }
         let shares = program.split(self.ranks.len(), self.tile)?;
         let group = Group::new(shares.len(), self.patience, Alarm::default());
         let load =

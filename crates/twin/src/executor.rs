@@ -41,7 +41,7 @@ impl TwinExecutor {
         limits: Limits,
         pools: Pools,
     ) -> Self {
-        let (state, logits) = (State::new(&program, &pools), Grid::default());
+        let (state, logits) = (State::new(&program, &limits, &pools), Grid::default());
         Self {
             arithmetic,
             threads,
@@ -57,8 +57,10 @@ impl TwinExecutor {
         }
     }
 
-    /// `step` has been checked.
-    fn compute(&mut self, step: &Step) -> Result<Vec<Outcome>> {
+    fn compute(&mut self, pass: usize, step: &Step) -> Result<Vec<Outcome>> {
+        let no_such_pass = || Error::InvalidStep("the program has no such pass".to_owned());
+        let program = self.program.passes().nth(pass).ok_or_else(no_such_pass)?;
+        step.check(program, &self.limits, &self.pools, self.picked_tokens.len())?;
         let (arithmetic, segments) = (self.arithmetic, &step.segments[..]);
         let adapters = self.adapters.used_by(step)?;
         step.transfers.iter().for_each(|&transfer| self.state.transfer(transfer));
@@ -69,16 +71,9 @@ impl TwinExecutor {
         let tokens: Vec<u32> = segments.iter().flat_map(|segment| &segment.tokens).map(id).collect();
         let supplied = std::mem::take(&mut self.supplied);
         self.logits = Grid::default();
-        self.logits = Interpreter {
-            arithmetic,
-            program: &self.program,
-            state: &mut self.state,
-            segments,
-            tokens: &tokens,
-            supplied,
-            adapters,
-        }
-        .run()?;
+        self.logits =
+            Interpreter { arithmetic, program, state: &mut self.state, segments, tokens: &tokens, supplied, adapters }
+                .run()?;
         let picks: Vec<_> =
             segments.iter().flat_map(|segment| segment.picked_positions().zip(&segment.picks)).collect();
         let outcome = |(row, (position, pick)): (usize, (usize, _))| {
@@ -96,11 +91,14 @@ impl TakesRows for TwinExecutor {
 
 impl Executor for TwinExecutor {
     fn submit(&mut self, step: &Step) -> Result<()> {
+        self.submit_pass(0, step)
+    }
+
+    fn submit_pass(&mut self, pass: usize, step: &Step) -> Result<()> {
         if self.waiting.len() == STEPS_IN_FLIGHT {
             return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
         }
-        step.check(&self.program, &self.limits, &self.pools, self.picked_tokens.len())?;
-        let outcomes = self.threads.clone().install(|| self.compute(step))?;
+        let outcomes = self.threads.clone().install(|| self.compute(pass, step))?;
         self.picked_tokens = outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |picked| picked.token)).collect();
         self.waiting.push_back(StepOutput::new(&step.pick_counts(), outcomes));
         Ok(())

@@ -2,14 +2,15 @@
 
 use verbatim_program::{
     Adapter, AdapterId, Arithmetic, Attend, AttendChosen, AttentionOrder, BranchOp, Choose, Dataflow, DraftOp, Error,
-    FoldSpec, Keep, Limits, Matrix, Node, Op, Orders, Program, Recur, RecurrenceOrder, Result, RowSet, Segment,
-    SparseOp, SuppliedRows, Value,
+    FoldSpec, Keep, LastKey, Limits, Matrix, Node, Op, Orders, Program, Recur, RecurrenceOrder, Result, RowSet,
+    Segment, SparseOp, SuppliedRows, Value, VisionOp,
 };
 
 use crate::grid::Grid;
 use crate::hardware::tensor_core::TensorCore;
 use crate::maths::activate;
 use crate::ops::attention::{Attention, Chosen};
+use crate::ops::cache::rows_of;
 use crate::ops::folded::{Recurrence, convolve, fold_rows};
 use crate::ops::indexer::{self, Indexer};
 use crate::ops::product::{self, Change, Sums};
@@ -87,10 +88,8 @@ impl Interpreter<'_> {
                 node.width,
                 of(input).rows().map(|row| order.iter().map(|&column| row[column as usize])),
             ),
-            Op::Rope { input, rotary } => {
-                let positions: Vec<usize> = self.segments.iter().flat_map(Segment::positions).collect();
-                rowwise::rope(of(input), rotary, &positions)
-            }
+            Op::Rope { input, rotary } => rowwise::rope(of(input), rotary, self.segments),
+            &Op::Vision(op) => self.vision(op, node.width, values),
             Op::Attend(attend) => self.attend(attend, orders.attention(output), values),
             Op::Conv(conv) => {
                 let (slots, spec) = (&mut self.state.folds[conv.fold.0], &self.program.folds()[conv.fold.0]);
@@ -135,7 +134,8 @@ impl Interpreter<'_> {
             cache.store(self.segments, &values[key.0], Some(&values[value.0]));
         }
         let (queries, sinks) = (&values[attend.query.0], attend.sinks.as_deref());
-        Attention { cache, queries, scale: attend.scale, sinks, chosen: None, order }.run(self.segments)
+        let (scale, last_key) = (attend.scale, attend.sight().last);
+        Attention { cache, queries, scale, sinks, chosen: None, last_key, order }.run(self.segments)
     }
 
     fn sparse(&mut self, op: &SparseOp, values: &[Grid]) -> Grid {
@@ -153,8 +153,33 @@ impl Interpreter<'_> {
             SparseOp::Attend(AttendChosen { query, chosen, selection, cache, scale, hidden }) => {
                 let (chosen, order) =
                     (Some(Chosen { selection, blocks: of(chosen), hidden }), self.arithmetic.attention);
-                Attention { cache: &caches[cache.0], queries: of(query), scale, sinks: None, chosen, order }
-                    .run(self.segments)
+                let (cache, last_key) = (&caches[cache.0], LastKey::Own);
+                Attention { cache, queries: of(query), scale, sinks: None, chosen, last_key, order }.run(self.segments)
+            }
+        }
+    }
+
+    fn vision(&mut self, op: VisionOp, width: usize, values: &[Grid]) -> Grid {
+        let (rows, sheet, sheet_width) = (rows_of(self.segments), &mut self.state.sheet, self.program.sheet_width());
+        match op {
+            VisionOp::Given { input } => {
+                let mut output = input.map_or_else(|| Grid::zeros(rows.len(), width), |input| values[input.0].clone());
+                for (row, (segment, position)) in rows.into_iter().enumerate() {
+                    if let Some(given) = segment.imagery.given_row(position) {
+                        output.row_mut(row).copy_from_slice(given);
+                    }
+                }
+                output
+            }
+            VisionOp::Stash { input } => {
+                for ((_, position), row) in rows.into_iter().zip(values[input.0].rows()) {
+                    sheet[position * sheet_width..][..sheet_width].copy_from_slice(row);
+                }
+                Grid::default()
+            }
+            VisionOp::Recall { every, first } => {
+                let start = |position: usize| (position * every + first) * sheet_width;
+                Grid::from_rows(width, rows.into_iter().map(|(_, at)| sheet[start(at)..][..width].iter().copied()))
             }
         }
     }

@@ -99,7 +99,8 @@ impl Backend for Twin {
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
         Ok(Footprint {
             weights: 0,
-            scratch: interpreter::scratch_bytes(program, limits),
+            scratch: program.passes().map(|pass| interpreter::scratch_bytes(pass, limits)).fold(0, usize::max)
+                + program.sheet_bytes(limits),
             page: State::page_bytes(program),
             slot: State::slot_bytes(program, limits) + program.history_bytes(limits),
         })

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use verbatim_program::Activation;
+use verbatim_program::{Activation, ERFC_SERIES, ERFC_SLOPE};
 
 use crate::hardware::NAN;
 use crate::hardware::special::{ex2, lg2, rcp};
@@ -38,6 +38,7 @@ pub fn activate(function: Activation, x: f32) -> f32 {
         Activation::Silu => x * sigmoid(x),
         Activation::Swish { slope } => x * sigmoid(slope * x),
         Activation::GeluTanh => x * sigmoid(GELU_SLOPE * (0.044715 * x).mul_add(x * x, x)),
+        Activation::GeluErf => gelu_erf(x),
         Activation::Sigmoid => sigmoid(x),
         Activation::ReluSquared => rectified * rectified,
         Activation::Softplus => rectified + logarithm_1p(exponential(-x.abs())),
@@ -48,6 +49,13 @@ pub fn activate(function: Activation, x: f32) -> f32 {
         Activation::Clamp { high, .. } if x > high => high,
         Activation::Clamp { .. } => x,
     }
+}
+
+fn gelu_erf(x: f32) -> f32 {
+    let t = rcp(x.abs().mul_add(ERFC_SLOPE, 1.0));
+    let series = ERFC_SERIES[1..].iter().fold(ERFC_SERIES[0], |sum, &coefficient| sum.mul_add(t, coefficient));
+    let tail = t * series * exponential(x * x * -0.5);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 /// Near zero it is a Padé approximant.

@@ -9,10 +9,12 @@ pub struct State {
     pub caches: Vec<Cache>,
     /// As `[fold][slot]`.
     pub folds: Vec<Vec<FoldedState>>,
+    /// A tower's, row-major.
+    pub sheet: Vec<f32>,
 }
 
 impl State {
-    pub fn new(program: &Program, pools: &Pools) -> Self {
+    pub fn new(program: &Program, limits: &Limits, pools: &Pools) -> Self {
         let pages = |group: usize| pools.pages.get(group).copied().unwrap_or(0);
         let caches = program.caches().iter();
         Self {
@@ -20,6 +22,7 @@ impl State {
                 .map(|&spec| Cache::new(spec, program.page_groups()[spec.group], pages(spec.group)))
                 .collect(),
             folds: vec![vec![FoldedState::default(); pools.slots]; program.folds().len()],
+            sheet: vec![0.0; limits.context * program.sheet_width()],
         }
     }
 

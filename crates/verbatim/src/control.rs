@@ -11,7 +11,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use verbatim_checkpoint::{Fetch, HeldTensor, ModelFiles};
 use verbatim_core::{Entry, Error, Profile, Provenance, Result, Service};
-use verbatim_engine::{Keep, RowCheck, StartError};
+use verbatim_engine::{Keep, PictureLimits, RowCheck, StartError};
 use verbatim_server::{Control, Halt, WakeTags};
 
 use crate::adapters::{Adapters, ReadAdapter};
@@ -73,7 +73,7 @@ impl Controller {
             ensure!(self.device.alarm().is_none(), "ranks that are processes take new weights only from a folder");
             let Weights { sources, alone, .. } = &state.weights;
             let sources = self.open(TENSORS, sources.target.files().with_tensors(tensors)?, false, &state.weights)?;
-            let weights_digest = digest::hex(&sources.target.model.digest(None)?);
+            let weights_digest = sources.target.weights_digest(None)?;
             let mut provenance =
                 Provenance { model: TENSORS.to_owned(), commit: None, weights_digest, ..alone.provenance.clone() };
             provenance.load.random_weights = false;
@@ -90,7 +90,8 @@ impl Controller {
     /// Builds the programs of new weights, with the flags of the start.
     fn open(&self, name: &str, files: ModelFiles, is_random: bool, now: &Weights) -> anyhow::Result<Sources> {
         let weights = crate::WeightOptions { random_weights: is_random, ..self.options.weights.clone() };
-        let sources = Sources::of_files(name, &files, &weights, &self.options.engine, Fetch::Everything)?;
+        let mut sources = Sources::of_files(name, &files, &weights, &self.options.engine, Fetch::Everything)?;
+        keep_tower_unless_replaced(&mut sources.target, &now.sources.target)?;
         check_same_geometry(&sources.target, &now.sources.target)?;
         now.adapters.check_fit(&sources.target.model.program)?;
         Ok(sources.with_adapters())
@@ -300,4 +301,12 @@ fn refusal(field: &str, cause: &anyhow::Error) -> Error {
 
 fn failure(result: &str, cause: &StartError) -> Error {
     Error::Failed(format!("{result}: {cause}"))
+}
+
+/// Trainers often hand over the language model alone.
+fn keep_tower_unless_replaced(new: &mut Source, old: &Source) -> anyhow::Result<()> {
+    new.vision = new.vision.take().or_else(|| old.vision.clone());
+    let limits = |source: &Source| source.vision.as_ref().map(|vision| PictureLimits::from(&vision.tower));
+    ensure!(limits(new) == limits(old), "its vision tower takes other pictures than the served model's");
+    Ok(())
 }

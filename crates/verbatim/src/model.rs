@@ -149,7 +149,7 @@ pub(crate) fn read_and_hash(
     arithmetic: String,
 ) -> anyhow::Result<(Chat, Provenance)> {
     let (text_side, weights) = std::thread::scope(|scope| {
-        let weights = scope.spawn(|| source.model.digest(remembered::digests().as_deref()));
+        let weights = scope.spawn(|| source.weights_digest(remembered::digests().as_deref()));
         (
             source.chat_and_digests(options.chat.chat_template.as_deref()),
             weights.join().expect("hashing does not panic"),
@@ -160,7 +160,7 @@ pub(crate) fn read_and_hash(
         model: Hub::from_env().id_of(name),
         commit: source.files().commit().map(str::to_owned),
         load: Load { long_reach: source.model.has_long_reach, ..(&options.weights).into() },
-        weights_digest: digest::hex(&weights?),
+        weights_digest: weights?,
         adapter: None,
         arithmetic,
         release: digest::RELEASE.to_owned(),
@@ -210,7 +210,9 @@ fn start_engine(device: &Device, sources: &Sources, options: &Options, weights: 
     let mark = RowCheckMark::new(&format!("{weights} {arithmetic} {} {widths:?} {kind:?}", backend.describe()));
     engine_options.disk_cache = options.engine.disk_cache(|| disk_name(sources, options, weights))?;
     engine_options.row_check = mark.is_set().then_some(RowCheck::Passed);
-    let engine = progress::over_matrices("loading", &sources.each_program(), |progress| {
+    let loaded: Vec<_> =
+        sources.each_program().into_iter().chain(sources.tower().map(|tower| &tower.program)).collect();
+    let engine = progress::over_matrices("loading", &loaded, |progress| {
         Engine::start(backend, sources.programs(), &engine_options, progress)
     })?;
     if engine.facts().row_check == RowCheck::Passed {

@@ -162,6 +162,9 @@ pub struct EngineOptions {
     /// Guess no tokens ahead, with a drafter or from the context
     #[arg(long)]
     pub no_drafts: bool,
+    /// Take only text, which saves the memory that a vision model needs for images
+    #[arg(long, alias = "language-model-only")]
+    pub no_images: bool,
     /// Most replies that are written at once
     #[arg(long, value_name = "N|auto", value_parser = parallel, default_value = "auto")]
     // The full path keeps clap from reading `None` as "flag absent": the parser gives it for `auto`.

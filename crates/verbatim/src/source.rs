@@ -1,18 +1,20 @@
 //! From a model's name to its programs. No matrix is read here.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use verbatim_chat::Chat;
 use verbatim_checkpoint::{AdapterFiles, Fetch, Hub, ModelFiles, TextFile};
 use verbatim_engine::Programs;
-use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model};
-use verbatim_program::Program;
+use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model, Vision};
+use verbatim_program::{Program, Tower};
 
 use crate::{EngineOptions, WeightOptions, digest, draft_vocab, progress};
 
 pub struct Source {
     pub model: Model,
+    pub vision: Option<Arc<Vision>>,
     options: LoadOptions,
 }
 
@@ -43,7 +45,21 @@ impl Source {
         if !model.unknown_settings.is_empty() {
             tracing::warn!("ignoring unknown settings in the config.json of {name}: {:?}", model.unknown_settings);
         }
-        Ok(Self { model, options })
+        // Text needs no tower, so one that cannot be read does not keep its model from running.
+        let vision = model.vision().unwrap_or_else(|error| {
+            tracing::warn!("{name} will read only text, since its vision tower cannot be loaded: {error}");
+            None
+        });
+        Ok(Self { model, vision: vision.map(Arc::new), options })
+    }
+
+    /// Names the model's weights and settings, with its tower's. `memo` is as for [`Model::digest`].
+    pub fn weights_digest(&self, memo: Option<&Path>) -> Result<String> {
+        let text = self.model.digest(memo)?;
+        Ok(match &self.vision {
+            Some(vision) => digest::sha256([text, vision.digest(memo)?]),
+            None => digest::hex(&text),
+        })
     }
 
     /// The model for streams of up to `context` tokens. With LongRoPE, a long context takes other frequencies.
@@ -113,6 +129,8 @@ impl Source {
 pub struct Sources {
     pub target: Source,
     pub drafter: Option<Drafter>,
+    /// Whether the target's tower is to be loaded, if it has one.
+    takes_images: bool,
 }
 
 impl Sources {
@@ -136,7 +154,7 @@ impl Sources {
             );
         }
         let drafter = if engine.no_drafts { None } else { target.drafter(name, weights, engine, fetch)? };
-        Ok(Self { target, drafter })
+        Ok(Self { target, drafter, takes_images: !engine.no_images })
     }
 
     /// The same, with a target that takes adapters.
@@ -148,15 +166,21 @@ impl Sources {
         self
     }
 
+    pub fn tower(&self) -> Option<&Tower> {
+        self.target.vision.as_ref().filter(|_| self.takes_images).map(|vision| &vision.tower)
+    }
+
     pub fn programs(&self) -> Programs<'_> {
+        let tower = self.tower();
         match self.drafter.as_ref().map(|drafter| &drafter.program) {
-            Some(program) if program.draft_pass().is_some() => Programs { target: program, drafter: None },
-            drafter => Programs { target: &self.target.model.program, drafter },
+            Some(program) if program.draft_pass().is_some() => Programs { target: program, drafter: None, tower },
+            drafter => Programs { target: &self.target.model.program, drafter, tower },
         }
     }
 
+    /// The language models: the target, and then a small one that drafts.
     pub fn each_program(&self) -> Vec<&Program> {
-        let Programs { target, drafter } = self.programs();
+        let Programs { target, drafter, .. } = self.programs();
         [target].into_iter().chain(drafter).collect()
     }
 }

@@ -5,6 +5,7 @@ pub mod adapters;
 mod drafts;
 mod invariance;
 mod non_finite;
+pub mod pictures;
 mod reports;
 mod rounds;
 mod sampler;
@@ -40,5 +41,6 @@ pub fn check(gate: Gate, trial: &mut Trial) -> Checked {
         Gate::DraftCloseness => drafts::close(trial),
         Gate::DraftRunAhead => drafts::run_ahead(trial),
         Gate::Undisturbed => drafts::undisturbed(trial),
+        Gate::Pictures => pictures::right_at_any_cut(trial),
     }
 }

@@ -12,8 +12,8 @@ mod rowwise;
 pub(crate) mod sampler;
 
 use verbatim_program::{
-    Attend, AttendChosen, BranchOp, Choose, Dataflow, DraftOp, DraftStyle, Error, Keep, LastKey, Node, Op, Program,
-    Result, Sight, SparseOp, Value,
+    Attend, AttendChosen, BranchOp, Choose, Dataflow, DraftOp, DraftStyle, Encoding, Error, Imagery, Keep, LastKey,
+    Node, Op, Patches, Pixels, Program, Result, Sight, SparseOp, Token, Value, VisionOp,
 };
 
 use crate::rounding::{Bounded, Rounding, Row};
@@ -41,6 +41,40 @@ pub fn reference_draft_logits(program: &Program, known: &[u32], rows: &[u32]) ->
     Ok(values(&logits))
 }
 
+/// The rows that a tower makes of a picture, with no rounding anywhere.
+pub fn reference_picture_rows(program: &Program, patches: Patches, pixels: Pixels) -> Result<Vec<Vec<f64>>> {
+    Ok(values(&encode(program, Rounding::NONE, patches, pixels)?))
+}
+
+/// The logits of each of `tokens`, from position 0, among which are pictures, with no rounding anywhere.
+pub fn reference_logits_with(program: &Program, tokens: &[u32], imagery: Imagery) -> Result<Vec<Vec<f64>>> {
+    Ok(values(&interpret_with(program, Rounding::NONE, tokens, imagery)?))
+}
+
+pub(crate) fn interpret_with(
+    program: &Program,
+    rounding: Rounding,
+    tokens: &[u32],
+    imagery: Imagery,
+) -> Result<Vec<Row>> {
+    let (every_row, mut memory) = (Vec::from_iter(0..tokens.len()), Memory { imagery, ..Memory::new(program) });
+    Ok(run_pass(program, rounding, 0, tokens, &every_row, &mut memory)?.logits)
+}
+
+/// Takes a whole picture through each of a tower's passes.
+pub(crate) fn encode(program: &Program, rounding: Rounding, patches: Patches, pixels: Pixels) -> Result<Vec<Row>> {
+    let (mut encoding, mut memory, mut rows) =
+        (Encoding::new(program, patches, pixels)?, Memory::new(program), Vec::new());
+    while let Some((pass, mut step)) = encoding.next_step(pixels, usize::MAX) {
+        let (pass, segment) = (program.passes().nth(pass).expect("a round runs a pass"), step.segments.remove(0));
+        let id = |token: &Token| if let Token::Known(id) = *token { id } else { unreachable!("a tower picks nothing") };
+        let tokens: Vec<u32> = segment.tokens.iter().map(id).collect();
+        memory.imagery = segment.imagery;
+        rows = run_pass(pass, rounding, 0, &tokens, &Vec::from_iter(0..tokens.len()), &mut memory)?.logits;
+    }
+    Ok(rows)
+}
+
 fn values(rows: &[Row]) -> Vec<Vec<f64>> {
     rows.iter().map(|row| row.iter().map(|logit| logit.value).collect()).collect()
 }
@@ -56,22 +90,25 @@ pub(crate) fn interpret(
     Ok(run_pass(program, rounding, start, tokens, wanted, &mut Memory::new(program))?.logits)
 }
 
-/// What one pass over a stream leaves for a draft pass.
+/// What one pass over a stream leaves for the next, and the stream's pictures.
 pub(crate) struct Memory {
     caches: Vec<Cache>,
     /// For the newest pick.
     carried: Row,
+    sheet: Vec<Row>,
+    imagery: Imagery,
 }
 
 impl Memory {
     pub fn new(program: &Program) -> Self {
-        Self { caches: vec![Cache::default(); program.caches().len()], carried: Row::new() }
+        let caches = vec![Cache::default(); program.caches().len()];
+        Self { caches, carried: Row::new(), sheet: Vec::new(), imagery: Imagery::default() }
     }
 
     /// As it was when the stream had `depth` rows, of which the last carried `carried`.
     pub fn at(&self, depth: usize, carried: Option<&Row>) -> Self {
         let caches = self.caches.iter().map(|cache| cache.before(depth)).collect();
-        Self { caches, carried: carried.cloned().unwrap_or_default() }
+        Self { caches, carried: carried.cloned().unwrap_or_default(), sheet: Vec::new(), imagery: self.imagery.clone() }
     }
 }
 
@@ -91,7 +128,7 @@ pub(crate) fn run_pass(
     wanted: &[usize],
     memory: &mut Memory,
 ) -> Result<Outputs> {
-    if let Some(token) = tokens.iter().find(|&&token| token as usize >= program.embedded_tokens()) {
+    if let Some(token) = tokens.iter().find(|&&token| token as usize >= program.embedded_tokens().max(1)) {
         return Err(Error::InvalidStep(format!("token {token} of {}", program.embedded_tokens())));
     }
     let every_row: Vec<usize> = (0..tokens.len()).collect();
@@ -152,6 +189,8 @@ impl Run<'_> {
             // A latent is its own value. An index keeps every row here, and is read only where a block ends.
             let [keys, values] = [*key, value.unwrap_or(*key)].map(|kept| &self.values[kept.0]);
             self.memory.caches[cache.0].store(self.start, keys, values, self.rounding);
+        } else if let Op::Vision(VisionOp::Stash { input }) = op {
+            self.memory.sheet.clone_from(&self.values[input.0]);
         }
     }
 
@@ -162,6 +201,7 @@ impl Run<'_> {
             LastKey::Own => position + 1,
             LastKey::Previous => position,
             LastKey::SegmentEnd => self.start + self.tokens.len(),
+            LastKey::PictureEnd => self.memory.imagery.end_of_two_way_sight(position),
         };
         self.memory.caches[cache.0].attend(
             &self.values[query.0][row],
@@ -188,6 +228,21 @@ impl Run<'_> {
                 let output = caches[cache.0].attend(read(query), spec, &visible, (scale, None), self.rounding);
                 // Nothing is known of a row whose choice is in doubt.
                 output.into_iter().map(|x| x.widened(read(chosen)[0].bound)).collect()
+            }
+        }
+    }
+
+    fn vision(&self, op: VisionOp, width: usize, row: usize) -> Row {
+        let position = self.start + row;
+        match op {
+            VisionOp::Given { input } => match (self.memory.imagery.given_row(position), input) {
+                (Some(given), _) => given.iter().copied().map(Bounded::exact).collect(),
+                (None, Some(input)) => self.values[input.0][row].clone(),
+                (None, None) => vec![Bounded::default(); width],
+            },
+            VisionOp::Stash { .. } => Row::new(),
+            VisionOp::Recall { every, first } => {
+                self.memory.sheet[position * every + first..][..width / self.program.sheet_width()].concat()
             }
         }
     }
@@ -232,8 +287,10 @@ impl Run<'_> {
             Op::Reorder { input, order } => {
                 each(&|row| order.iter().map(|&column| all(input)[row][column as usize]).collect())
             }
-            Op::Rope { input, rotary } => each(&|row| rowwise::rope(&all(input)[row], rotary, self.start + row)),
-            Op::Attend(attend) => each(&|row| self.attend(attend, Sight::CAUSAL, row)),
+            Op::Rope { input, rotary } => {
+                each(&|row| rowwise::rope(&all(input)[row], rotary, self.start + row, &self.memory.imagery.places))
+            }
+            Op::Attend(attend) => each(&|row| self.attend(attend, attend.sight(), row)),
             Op::Conv(conv) => each(&|row| recurrent::conv(conv, &all(&conv.input)[..=row])),
             Op::Recur(recur) => recurrent::recur(recur, self.program.folds()[recur.fold.0], &self.values),
             Op::Route(route) => each(&|row| experts::route(route, &all(&route.logits)[row])),
@@ -254,6 +311,7 @@ impl Run<'_> {
             }
             Op::Branch(BranchOp::Gates(gates)) => each(&|row| branches::gates(gates, &all(&gates.input)[row])),
             Op::Sparse(op) => each(&|row| self.sparse(op, node.width, row)),
+            &Op::Vision(op) => each(&|row| self.vision(op, node.width, row)),
             Op::SelectRows { input } | Op::Draft(DraftOp::Carry { input }) => each(&|row| all(input)[row].clone()),
             Op::Share(_) => return Err(Error::Unsupported("a reference for a rank's share of a program".to_owned())),
             Op::Draft(DraftOp::Store { .. }) => Vec::new(),

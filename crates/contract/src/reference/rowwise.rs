@@ -1,8 +1,8 @@
 //! Ops that read one row and no matrix.
 
-use std::f64::consts::FRAC_2_PI;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use verbatim_program::{Activation, Rotary};
+use verbatim_program::{Activation, Places, Rotary};
 
 use crate::rounding::{Bounded, Row, ULP, sum_error};
 
@@ -63,6 +63,7 @@ pub fn activation(x: Bounded, function: Activation) -> Bounded {
         Activation::GeluTanh => x
             .map(|x| x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()))
             .widened(cancelled * x.value.abs()),
+        Activation::GeluErf => x.map(|x| x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2)).widened(cancelled * x.value.abs()),
         Activation::ReluSquared => x.map(|x| if x < 0.0 { 0.0 } else { x * x }).rounded(1.0),
         Activation::Softplus => x.map(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()).rounded(8.0).widened(cancelled),
         Activation::SoftCap(cap) => {
@@ -77,11 +78,11 @@ pub fn activation(x: Bounded, function: Activation) -> Bounded {
     }
 }
 
-pub fn rope(input: &[Bounded], rotary: &Rotary, position: usize) -> Row {
+pub fn rope(input: &[Bounded], rotary: &Rotary, position: usize, places: &Places) -> Row {
     let mut output = input.to_vec();
     let (pairs, magnitude) = (rotary.frequencies.len(), f64::from(rotary.magnitude_at(position)));
-    for (index, frequency) in rotary.frequencies.iter().enumerate() {
-        let (sine, cosine) = f64::from(position.saturating_sub(rotary.lag) as f32 * frequency).sin_cos();
+    for (index, angle) in rotary.angles(position, places).enumerate() {
+        let (sine, cosine) = f64::from(angle).sin_cos();
         let [sine, negated, cosine] =
             [sine, -sine, cosine].map(|x| Bounded { value: x * magnitude, bound: 3.0 * ULP * magnitude });
         for head in output.chunks_mut(rotary.head_width) {

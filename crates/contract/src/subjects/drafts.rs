@@ -62,7 +62,14 @@ fn stored(
             let [query, key, value] = s.inputs(widths)?;
             let (mut fresh, mut total) = (Some((key, value)), None);
             for &sight in &sights {
-                let attend = Attend { query, fresh: fresh.take(), cache, scale: sharp(head_width), sinks: None };
+                let attend = Attend {
+                    query,
+                    fresh: fresh.take(),
+                    cache,
+                    scale: sharp(head_width),
+                    sinks: None,
+                    is_two_way: false,
+                };
                 let output = s.builder.attend_with(attend, sight);
                 total = Some(total.map_or(output, |total| s.builder.add(total, output)));
             }
@@ -80,8 +87,14 @@ fn borrowed([heads, sharing, head_width]: [usize; 3], window: Option<usize>, len
         let inputs = s.inputs([heads * sharing * head_width, heads * head_width, heads * head_width])?;
         let (logits, cache) = s.builder.attend(inputs, head_width, window, sharp(head_width));
         s.draft_pass(IN_PLACE, |s| {
-            let attend =
-                Attend { query: s.input(heads * sharing * head_width)?, fresh: None, cache, scale: 0.1, sinks: None };
+            let attend = Attend {
+                query: s.input(heads * sharing * head_width)?,
+                fresh: None,
+                cache,
+                scale: 0.1,
+                sinks: None,
+                is_two_way: false,
+            };
             Ok(s.builder.attend_with(attend, Sight { first: 0, last: LastKey::Previous }))
         })?;
         Ok(logits)
@@ -106,7 +119,14 @@ fn norm_rope_store() -> Subject {
         let cache = s.builder.store([key, value], 128, None);
         s.draft_pass(BLOCK, |s| {
             let [query, key, value] = prepare(s)?;
-            let attend = Attend { query, fresh: Some((key, value)), cache, scale: sharp(128) / 2.0, sinks: None };
+            let attend = Attend {
+                query,
+                fresh: Some((key, value)),
+                cache,
+                scale: sharp(128) / 2.0,
+                sinks: None,
+                is_two_way: false,
+            };
             Ok(s.builder.attend_with(attend, Sight { first: 0, last: LastKey::SegmentEnd }))
         })?;
         s.input(512)

@@ -5,6 +5,7 @@ mod drafts;
 mod fp8;
 mod grouped;
 mod models;
+mod pictures;
 mod products;
 mod rowwise;
 mod sketch;
@@ -31,6 +32,7 @@ pub fn all() -> Vec<Subject> {
         grouped::subjects,
         branches::subjects,
         sparse::subjects,
+        pictures::subjects,
     ]
     .iter()
     .flat_map(|list| list())
@@ -54,10 +56,11 @@ mod tests {
     #[test]
     fn every_op_and_format_meets_the_reference() {
         let (mut ops, mut formats) = (BTreeSet::new(), BTreeSet::new());
-        let is_bounded = |gate: &Gate| matches!(gate, Gate::Accuracy | Gate::DraftAccuracy);
+        let is_bounded = |gate: &Gate| matches!(gate, Gate::Accuracy | Gate::DraftAccuracy | Gate::Pictures);
         for subject in all().iter().filter(|subject| subject.gates.iter().any(is_bounded)) {
             let program = (subject.build)().unwrap();
-            for node in program.nodes().iter().chain(program.draft_pass().iter().flat_map(|pass| pass.program.nodes()))
+            for node in
+                program.passes().chain(program.draft_pass().map(|pass| &pass.program)).flat_map(|pass| pass.nodes())
             {
                 ops.insert(node.op.name());
                 if let Op::Linear { weight, .. } = &node.op {
@@ -65,7 +68,7 @@ mod tests {
                 }
             }
         }
-        assert_eq!(ops.len(), 32, "{ops:?}");
+        assert_eq!(ops.len(), 35, "{ops:?}");
         let affine =
             Format::AFFINE_BITS.iter().flat_map(|&bits| Format::AFFINE_GROUPS.map(|group| affine(bits, group)));
         for format in affine.map(label).chain(["bf16", "f16", "f32", "nvfp4", "fp8", "fp8-block"].map(String::from)) {

@@ -115,8 +115,10 @@ fn store(s: &mut Sketch, input: Value) -> Result<CacheId> {
 fn draft_layer(s: &mut Sketch, input: Value, cache: CacheId, sight: Sight) -> Result<Value> {
     let normed = s.norm(input, WIDTH);
     let [query, key, value] = project(s, normed, [Q4; 3])?;
-    let attended =
-        s.builder.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: 0.125, sinks: None }, sight);
+    let attended = s.builder.attend_with(
+        Attend { query, fresh: Some((key, value)), cache, scale: 0.125, sinks: None, is_two_way: false },
+        sight,
+    );
     let branch = s.linear(attended, WIDTH, Q4, false)?;
     let sum = s.builder.add(input, branch);
     Ok(s.norm(sum, WIDTH))

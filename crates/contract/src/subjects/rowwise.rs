@@ -23,6 +23,7 @@ pub fn subjects() -> Vec<Subject> {
         activate("silu", Activation::Silu),
         activate("swish", Activation::Swish { slope: 1.702 }),
         activate("gelu", Activation::GeluTanh),
+        activate("gelu-erf", Activation::GeluErf),
         activate("sigmoid", Activation::Sigmoid),
         activate("relu-squared", Activation::ReluSquared),
         activate("softplus", Activation::Softplus),
@@ -86,7 +87,7 @@ fn add_then_norm() -> Subject {
 
 pub fn rotary(head_width: usize, pairs: usize, magnitude: f32) -> Arc<Rotary> {
     let frequencies = (0..pairs).map(|pair| 1e5f32.powf(-(pair as f32) / pairs as f32)).collect();
-    Arc::new(Rotary { head_width, frequencies, magnitude, lag: 0, growth: None })
+    Arc::new(Rotary { magnitude, ..Rotary::new(head_width, frequencies) })
 }
 
 fn rope([heads, head_width, pairs]: [usize; 3], magnitude: f32, start: usize) -> Subject {

@@ -20,6 +20,11 @@ pub(super) struct Sketch {
 }
 
 impl Sketch {
+    /// A tower, whose `passes` each end with [`Builder::end_pass`].
+    pub fn draw_tower(builder: Builder, passes: impl FnOnce(&mut Self) -> Result<Vec<Program>>) -> Result<Program> {
+        Program::of_passes(passes(&mut Self { builder, random: Random::new(42), selector: None, pass: None })?)
+    }
+
     pub fn draw(builder: Builder, seed: u64, ops: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Program> {
         let mut sketch = Self { builder, random: Random::new(seed), selector: None, pass: None };
         let logits = ops(&mut sketch)?;
@@ -32,7 +37,7 @@ impl Sketch {
 
     /// Over the caches made so far, which must be all of them.
     pub fn draft_pass(&mut self, style: DraftStyle, ops: impl FnOnce(&mut Self) -> Result<Value>) -> Result<()> {
-        self.pass = Some(DraftPass { program: Self::draw(self.builder.for_draft_pass(), 43, ops)?, style });
+        self.pass = Some(DraftPass { program: Self::draw(self.builder.for_next_pass(), 43, ops)?, style });
         Ok(())
     }
 

@@ -13,6 +13,7 @@ pub fn subjects() -> Vec<Subject> {
         attend([2, 4, 128], None, 300),
         attend([1, 7, 64], None, 300),
         attend([1, 16, 32], None, 300),
+        attend([3, 1, 72], None, 300),
         attend([2, 1, 80], None, 300),
         attend([1, 3, 96], None, 300),
         attend([1, 2, 256], None, 530),

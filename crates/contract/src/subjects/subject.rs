@@ -1,6 +1,6 @@
 //! A program, and the gates that apply to it.
 
-use verbatim_program::{Builder, Program, Result, Value};
+use verbatim_program::{Builder, Patches, Program, Result, Value};
 
 use super::sketch::Sketch;
 use crate::gate::Gate;
@@ -18,6 +18,8 @@ pub struct Subject {
     pub clean_tokens: usize,
     /// Whether the program embeds an [`operands::table`](crate::operands::table).
     pub has_non_finite_tokens: bool,
+    /// Present if the program is a tower's.
+    pub patches: Option<Patches>,
 }
 
 impl Subject {
@@ -36,6 +38,7 @@ impl Subject {
             length: Self::LENGTH,
             clean_tokens: CLEAN_TOKENS,
             has_non_finite_tokens: true,
+            patches: None,
         }
     }
 
@@ -54,6 +57,7 @@ impl Subject {
             length: Self::LENGTH,
             clean_tokens,
             has_non_finite_tokens: false,
+            patches: None,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use verbatim_program::Activation;
+use verbatim_program::{Activation, ERFC_SERIES, ERFC_SLOPE};
 
 use crate::isa::{Vectors, vectorised};
 use crate::simd::{LANES, Simd};
@@ -62,6 +62,14 @@ fn tanh<V: Simd>(v: V, x: V::Floats) -> V::Floats {
     v.if_less(square, v.splat(0.16), near, far)
 }
 
+#[inline(always)]
+fn gelu_erf<V: Simd>(v: V, x: V::Floats) -> V::Floats {
+    let (zero, one) = (v.splat(0.0), v.splat(1.0));
+    let t = one / v.fma(v.if_less(x, zero, zero - x, x), v.splat(ERFC_SLOPE), one);
+    let tail = t * horner(v, t, ERFC_SERIES) * exp(v, x * x * v.splat(-0.5));
+    x * v.if_less(x, zero, tail, one - tail)
+}
+
 pub fn activate(vectors: Vectors, function: Activation, values: &mut [f32]) {
     vectorised!(vectors, v => apply(v, function, values));
 }
@@ -78,6 +86,7 @@ fn apply<V: Simd>(v: V, function: Activation, values: &mut [f32]) {
             let (cubic, linear) = (v.splat(TWICE_ROOT * 0.044_715), v.splat(TWICE_ROOT));
             map_columns!(v, values, (x = values) => times_sigmoid(v, x, x * v.fma(x * x, cubic, linear)));
         }
+        Activation::GeluErf => map_columns!(v, values, (x = values) => gelu_erf(v, x)),
         Activation::ReluSquared => map_columns!(v, values, (x = values) => {
             let positive = v.max(v.splat(0.0), x);
             positive * positive

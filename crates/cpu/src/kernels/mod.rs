@@ -20,6 +20,7 @@ mod select;
 pub mod share;
 mod sparse;
 pub mod tile;
+mod vision;
 
 use std::sync::OnceLock;
 

@@ -1,12 +1,12 @@
 //! The ops that map one row to one row.
 
-use verbatim_program::{Rotary, UNSCORED_LOGIT, Value};
+use verbatim_program::{Places, Rotary, UNSCORED_LOGIT, Value};
 
 use super::branches::mix;
 use super::math::{activate, dot, map_columns};
 use super::quantise::quantise;
 use super::route::route;
-use super::{Frame, sparse};
+use super::{Frame, sparse, vision};
 use crate::isa::vectorised;
 use crate::plan::{Stage, Work};
 use crate::simd::{LANES, Simd};
@@ -22,7 +22,7 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
     let vectors = frame.vectors;
     match &stage.work {
         Work::Embed(table) => frame.decode(table, frame.tokens[row] as usize, output),
-        Work::Angles(rotary) => angles(rotary, frame.positions[row], output),
+        Work::Angles(rotary) => angles(rotary, frame.positions[row], &frame.segment_of(row).imagery.places, output),
         &Work::Rope { input, angles, head_width } => {
             let (input, angles) = (read(input), read(angles));
             vectorised!(vectors, v => rope(v, input, angles, head_width, output));
@@ -79,6 +79,7 @@ fn run_stage(frame: &Frame, stage: &Stage, row: usize) {
                 frame.supplied.iter().find(|(node, _)| *node == stage.output).expect("a reader is in front");
             output.copy_from_slice(&rows[row * output.len()..][..output.len()]);
         }
+        &Work::Vision(op) => vision::run(frame, op, row, output),
         Work::Route(settings) => route(frame, settings, read(settings.logits), output),
         Work::Spread { input, tokens } => {
             output.fill(UNSCORED_LOGIT);
@@ -119,11 +120,11 @@ fn group_sum<V: Simd>(v: V, input: &[f32], group: usize, output: &mut [f32]) {
     }
 }
 
-fn angles(rotary: &Rotary, position: usize, output: &mut [f32]) {
+fn angles(rotary: &Rotary, position: usize, places: &Places, output: &mut [f32]) {
     let (cosines, sines) = output.split_at_mut(rotary.frequencies.len());
     let magnitude = rotary.magnitude_at(position);
-    for ((frequency, cosine), sine) in rotary.frequencies.iter().zip(cosines).zip(sines) {
-        let (sin, cos) = libm::sincosf(position.saturating_sub(rotary.lag) as f32 * frequency);
+    for ((angle, cosine), sine) in rotary.angles(position, places).zip(cosines).zip(sines) {
+        let (sin, cos) = libm::sincosf(angle);
         (*cosine, *sine) = (cos * magnitude, sin * magnitude);
     }
 }

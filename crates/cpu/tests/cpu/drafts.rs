@@ -35,10 +35,10 @@ fn program(last: LastKey) -> Program {
     let cache = target.store([hidden, embedded], HEAD, None);
     target.carry(hidden);
 
-    let mut draft = target.for_draft_pass();
+    let mut draft = target.for_next_pass();
     let (embedded, carried) = (draft.embed(table), draft.carried(WIDTH));
     let query = draft.add(embedded, carried);
-    let attend = Attend { query, fresh: Some((query, embedded)), cache, scale: 3.0, sinks: None };
+    let attend = Attend { query, fresh: Some((query, embedded)), cache, scale: 3.0, sinks: None, is_two_way: false };
     let attended = draft.attend_with(attend, Sight { first: 1, last });
     let dynamic = draft.linear(query, matrix(3, 4, WIDTH), None);
     let mixed = draft.segment_conv(attended, dynamic, 2, numbers(4, 2 * WIDTH));

@@ -17,6 +17,7 @@ pub struct Allocations {
     slots: Memory,
     picked_tokens: Memory,
     carried: Memory,
+    sheet: Memory,
     pub pools: Pools,
     state: StateLayout,
 }
@@ -50,6 +51,7 @@ impl Allocations {
             step: Memory::zeroed(stream, passes.step_bytes())?,
             picked_tokens: Memory::zeroed(stream, passes.picked_token_bytes())?,
             carried: Memory::zeroed(stream, passes.carried_bytes())?,
+            sheet: Memory::zeroed(stream, passes.sheet_bytes())?,
             pools: pools.clone(),
             state,
         })
@@ -58,7 +60,9 @@ impl Allocations {
     /// Frees the large ones, which leaves no page and no slot. The stream must be idle.
     pub fn release(&mut self, stream: &Stream) -> Result<()> {
         (self.pages, self.pools) = (Vec::new(), Pools { pages: Vec::new(), slots: 0 });
-        (self.scratch, self.slots) = (Memory::zeroed(stream, 0)?, Memory::zeroed(stream, 0)?);
+        for memory in [&mut self.scratch, &mut self.slots, &mut self.sheet] {
+            *memory = Memory::zeroed(stream, 0)?;
+        }
         Ok(())
     }
 
@@ -70,6 +74,7 @@ impl Allocations {
             Region::Pages { group } => (&self.pages[group], 0),
             Region::Slots => (&self.slots, 0),
             Region::Carried => (&self.carried, 0),
+            Region::Sheet => (&self.sheet, 0),
             Region::PickedTokens => (&self.picked_tokens, 0),
         };
         memory.address(start, 0) + location.offset as u64

@@ -62,8 +62,9 @@ pub struct CudaExecutor {
     idle: Vec<Mailbox>,
     /// The oldest first.
     in_flight: VecDeque<Mailbox>,
-    /// The pass of the newest step, and the number of its picks.
+    /// The pass of the newest step, and the numbers of its rows and picks.
     last_pass: Pass,
+    last_rows: usize,
     last_picks: usize,
     arithmetic: Arithmetic,
     weights: Memory,
@@ -107,6 +108,7 @@ impl CudaExecutor {
             idle,
             in_flight: VecDeque::new(),
             last_pass: Pass::Target,
+            last_rows: 0,
             last_picks: 0,
             arithmetic,
             weights,
@@ -118,7 +120,15 @@ impl CudaExecutor {
 
     /// Runs a step of either pass while none is in flight, and says what each launch added to its time.
     pub fn profile(&mut self, step: &Step, drafts: bool) -> Result<Vec<KernelTime>> {
-        let pass = if drafts { Pass::Draft } else { Pass::Target };
+        self.profile_of(if drafts { Pass::Draft } else { Pass::Target }, step)
+    }
+
+    /// The same for one of a tower's passes.
+    pub fn profile_pass(&mut self, pass: usize, step: &Step) -> Result<Vec<KernelTime>> {
+        self.profile_of(Pass::of_tower(pass), step)
+    }
+
+    fn profile_of(&mut self, pass: Pass, step: &Step) -> Result<Vec<KernelTime>> {
         let shape = self.begin_step(pass, step, 1)?;
         let launches = self.passes.plan(pass)?.stages.launches(&shape);
         let traces = Memory::zeroed(&self.stream, launches.len() * size_of::<Trace>())?;
@@ -156,7 +166,7 @@ impl CudaExecutor {
         mailbox.expect(&plan.program, step);
         self.in_flight.push_back(mailbox);
         self.last_pass = pass;
-        self.last_picks = step.picks();
+        (self.last_rows, self.last_picks) = (step.rows(), step.picks());
 
         for transfer in &step.transfers {
             self.transfer(transfer)?;
@@ -287,6 +297,10 @@ impl Executor for CudaExecutor {
         self.submit_to(Pass::Draft, step, ahead)
     }
 
+    fn submit_pass(&mut self, pass: usize, step: &Step) -> Result<()> {
+        self.submit_to(Pass::of_tower(pass), step, 1)
+    }
+
     fn collect(&mut self) -> Result<StepOutput> {
         self.library.gpu.bind()?;
         let Some(mut mailbox) = self.in_flight.pop_front() else {
@@ -308,12 +322,16 @@ impl Executor for CudaExecutor {
         self.library.gpu.bind()?;
         self.wait()?;
         let plan = self.passes.plan(self.last_pass)?;
-        let (first, stride) = (plan.logits.first.location, plan.logits.stride);
+        let Some(logits) = plan.logits else { return Ok(Vec::new()) };
+        let (first, stride) = (logits.first.location, logits.stride);
         let Region::Scratch(buffer) = first.region else { unreachable!("values lie in scratch") };
-        let rows: Vec<f32> =
-            self.stream.read(&self.memory.scratch, plan.scratch.offset(buffer), self.last_picks * stride)?;
+        let count = if plan.program.makes_picks() { self.last_picks } else { self.last_rows };
+        let rows: Vec<f32> = self.stream.read(&self.memory.scratch, plan.scratch.offset(buffer), count * stride)?;
         // The logits may be some columns of a product that shares its launch.
         let (first_column, vocabulary) = (first.offset / size_of::<f32>(), plan.program.vocabulary());
+        if vocabulary == stride {
+            return Ok(rows);
+        }
         Ok(rows.chunks_exact(stride).flat_map(|row| &row[first_column..][..vocabulary]).copied().collect())
     }
 

@@ -48,6 +48,8 @@ pub enum Region {
     PickedTokens,
     /// The row that the last step carried for each pick.
     Carried,
+    /// The rows that a tower's passes hand on.
+    Sheet,
 }
 
 /// A byte of a region.
@@ -66,6 +68,7 @@ pub struct Pointer<T> {
 
 pub const PICKED_TOKENS: Pointer<u32> = Pointer::new(Region::PickedTokens, 0);
 pub const CARRIED: Pointer<f32> = Pointer::new(Region::Carried, 0);
+pub const SHEET: Pointer<f32> = Pointer::new(Region::Sheet, 0);
 
 impl<T> Pointer<T> {
     /// `offset` is in bytes.

@@ -104,6 +104,8 @@ parameters! {
         period: usize,
         last_period: usize,
         lag: usize,
+        /// For each pair, the coordinate that it turns by.
+        axes: Option<Pointer<f32>>,
     }
 
     EmbedArguments as EMBED_PARAMETERS {

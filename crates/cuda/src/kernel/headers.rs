@@ -59,7 +59,7 @@ pub static FILES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
 });
 
 /// The widths of the products that kernels ask for.
-const WGMMA_COLUMNS: [usize; 9] = [8, 16, 32, 64, 96, 128, 176, 192, 256];
+pub const PRODUCT_WIDTHS: [usize; 10] = [8, 16, 32, 64, 72, 96, 128, 176, 192, 256];
 
 /// For each width, `wgmma` in bf16 and in FP8 with its first operand in registers; and one with it in shared memory, for
 /// a tile of scores. Unless `keep` is set, the sums start from zero.
@@ -69,7 +69,7 @@ fn wgmma_header() -> String {
     let numbered = |first: usize, count: usize| list(count, &|index| format!("%{}", first + index));
     let outputs = |count: usize| list(count, &|index| format!("\"+f\"(sums[{index}])"));
     let mut text = String::new();
-    for columns in WGMMA_COLUMNS {
+    for columns in PRODUCT_WIDTHS {
         let count = columns / 2;
         let operands = format!("{{{}}}, {{{}}}, %{}", numbered(0, count), numbered(count, 4), count + 4);
         let (keep, transposed, outputs) = (count + 5, count + 6, outputs(count));

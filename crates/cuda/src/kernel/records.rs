@@ -51,6 +51,11 @@ records! {
         outcomes: u64,
         /// The floats that the host supplies: for each n-gram node in turn, all its rows, padded to whole octets.
         supplied: List,
+        /// For each row, the word where its given floats start, or `NONE`. Empty if no row is given.
+        given: List,
+        /// For each row, the three coordinates of its position, and then of as many before it as a rotation lags by.
+        /// Empty if all are the position.
+        places: List,
         /// The address of each adapter that the step uses, as two words.
         adapters: List,
         /// For all rows and then for the picked ones: a byte for each, which is the index of its adapter or else 255,
@@ -144,8 +149,8 @@ records! {
         end_query: u32,
         /// A query's position is its row plus this, modulo 2^32.
         position_shift: u32,
-        /// The position after the segment's last row.
-        segment_end: u32,
+        /// The end of the first query's sight. Where queries see later keys, they all see up to here.
+        shared_end: u32,
         /// The word of the step where page 0 of the stream would be, modulo 2^32.
         pages: u32,
         first_tile: u32,

@@ -43,6 +43,7 @@ pub fn activation_call(function: Activation, x: &str) -> String {
         Activation::Silu => format!("silu({x})"),
         Activation::Swish { slope } => format!("swish({x}, {})", float_literal(slope)),
         Activation::GeluTanh => format!("gelu_tanh({x})"),
+        Activation::GeluErf => format!("gelu_erf({x})"),
         Activation::Sigmoid => format!("sigmoid({x})"),
         Activation::ReluSquared => format!("relu_squared({x})"),
         Activation::Softplus => format!("softplus({x})"),

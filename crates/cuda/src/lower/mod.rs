@@ -13,7 +13,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use verbatim_program::{
     Arithmetic, Attend, BranchOp, Conv, Dataflow, DraftOp, Error, Experts, Op, Orders, PAGE_TOKENS, Program, Recur,
-    Result, Rotary, Route, RowSet, Sight, Value,
+    Result, Rotary, Route, RowSet, Sight, Value, VisionOp,
 };
 
 use crate::kernel::argument::Pointer;
@@ -39,6 +39,9 @@ pub fn lower(program: &Program, arithmetic: Arithmetic, gpu: &GpuSpec, memory: R
     if program.page_groups().len() > MOST_PAGE_GROUPS {
         return Err(Error::Unsupported(format!("more than {MOST_PAGE_GROUPS} attention windows on CUDA")));
     }
+    if !program.sheet_width().is_multiple_of(OCTET) {
+        return Err(Error::Unsupported(format!("a tower of {} columns on CUDA", program.sheet_width())));
+    }
     let mut lowering = Lowering {
         program,
         dataflow: Dataflow::new(program),
@@ -59,12 +62,15 @@ pub fn lower(program: &Program, arithmetic: Arithmetic, gpu: &GpuSpec, memory: R
         lowering.node(value, &node.op)?;
     }
     lowering.run_waiting_stores()?;
-    let logits = lowering.sample()?;
+    let logits = if program.makes_picks() { Some(lowering.sample()?) } else { lowering.output()? };
 
     let Lowering { stages, attention_kinds, memory, .. } = lowering;
     let scratch = stages.place_scratch(&memory.scratch, &memory.limits);
     let supplied = program.values().filter(|(_, node)| supplied_stride(node) > 0).map(|(value, _)| value).collect();
-    Ok(LaunchPlan { program: program.clone(), stages, attention_kinds, supplied, scratch, logits })
+    let lag =
+        |op: &Op| if let Op::Rope { rotary, .. } = op { (!rotary.axes.is_empty()).then_some(rotary.lag) } else { None };
+    let most_lag = program.nodes().iter().filter_map(|node| lag(&node.op)).max();
+    Ok(LaunchPlan { program: program.clone(), stages, attention_kinds, supplied, most_lag, scratch, logits })
 }
 
 struct Lowering<'a, 'm> {
@@ -118,7 +124,7 @@ impl Lowering<'_, '_> {
                 Ok(())
             }
             Op::Sparse(op) => self.sparse(value, op),
-            Op::Attend(attend) => self.attend(value, attend, Sight::CAUSAL),
+            Op::Attend(attend) => self.attend(value, attend, attend.sight()),
             Op::Conv(conv) => self.convolution(value, conv),
             Op::Recur(recur) => self.recurrence(value, recur),
             Op::Route(route) => self.route(value, route),
@@ -129,6 +135,7 @@ impl Lowering<'_, '_> {
                 Ok(())
             }
             &Op::Draft(DraftOp::Carry { input }) => self.run_rowwise(vec![Sink::Carry(input)], &[value]),
+            &Op::Vision(VisionOp::Stash { input }) => self.run_rowwise(vec![Sink::Sheet(input)], &[value]),
             Op::Share(op) => self.share(value, op),
             // These wait until a stage needs their result.
             Op::Norm { .. }
@@ -144,6 +151,7 @@ impl Lowering<'_, '_> {
             | Op::Ngram(_)
             | Op::Branch(BranchOp::Mix(_))
             | Op::SelectRows { .. }
+            | Op::Vision(VisionOp::Given { .. } | VisionOp::Recall { .. })
             | Op::Draft(DraftOp::Carried | DraftOp::SegmentConv { .. } | DraftOp::Spread { .. }) => Ok(()),
         }
     }
@@ -298,6 +306,12 @@ impl Lowering<'_, '_> {
         let stage = Mixture::new(&mut self.memory, self.program.node(value).rows, experts, input, routes);
         self.stored.mixtures.insert(value, stage.outputs);
         Ok(stage)
+    }
+
+    /// Leaves the output of a tower's pass in memory, if it has one.
+    fn output(&mut self) -> Result<Option<Floats>> {
+        let last = self.program.logits();
+        (self.program.node(last).width > 0).then(|| Ok(self.whole_floats([last])?[0])).transpose()
     }
 
     /// Adds the stage that picks, and returns the logits that it reads.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use verbatim_program::{BranchOp, DraftOp, Linear, Mix, Op, Result, ShareOp, Value};
+use verbatim_program::{BranchOp, DraftOp, Linear, Mix, Op, Result, ShareOp, Value, VisionOp};
 
 use super::Lowering;
 use crate::kernel::constants::OCTET;
@@ -134,7 +134,9 @@ impl Lowering<'_, '_> {
         if !products.is_empty() && !has_panels {
             sinks.push(Sink::Panels(value, self.reserve_panels(value)));
         }
-        if !others.is_empty() && !has_floats {
+        // A copy of the sheet's rows would be no quicker to read than they are.
+        let is_on_sheet = matches!(self.program.node(value).op, Op::Vision(VisionOp::Recall { .. }));
+        if !others.is_empty() && !has_floats && !is_on_sheet {
             sinks.push(Sink::Floats(value, self.reserve_floats(value)));
         }
     }
@@ -210,6 +212,7 @@ impl Lowering<'_, '_> {
             | Op::GroupSum { .. }
             | Op::Shift { .. }
             | Op::Ngram(_)
+            | Op::Vision(_)
             | Op::Rope { .. } => Vec::new(),
             // Lowering these has stored what they read.
             Op::Embed { .. }

@@ -63,6 +63,7 @@ pub struct Angles {
     period: usize,
     last_period: usize,
     lag: usize,
+    axes: Option<Pointer<f32>>,
     pub output: Pointer<f32>,
 }
 
@@ -76,7 +77,19 @@ impl Angles {
         let growth = rotary.growth.as_ref();
         let (period, last_period) = growth.map_or((1, 0), |growth| (growth.period, growth.factors.len() - 1));
         let growth = growth.map(|growth| memory.weights.constant(&growth.factors));
-        Self { frequencies, pairs, magnitude: rotary.magnitude, lag: rotary.lag, growth, period, last_period, output }
+        let axes: Vec<f32> = rotary.axes.iter().copied().map(f32::from).collect();
+        let axes = (!axes.is_empty()).then(|| memory.weights.constant(&axes));
+        Self {
+            frequencies,
+            pairs,
+            magnitude: rotary.magnitude,
+            lag: rotary.lag,
+            axes,
+            growth,
+            period,
+            last_period,
+            output,
+        }
     }
 }
 
@@ -86,9 +99,10 @@ impl Stage for Angles {
     }
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
-        let Self { frequencies, pairs, magnitude, lag, growth, period, last_period, output } = *self;
+        let Self { frequencies, pairs, magnitude, lag, axes, growth, period, last_period, output } = *self;
         let grid = Grid::new([context.shape.rows, 1], Self::THREADS);
-        let arguments = AnglesArguments { frequencies, output, pairs, magnitude, lag, growth, period, last_period };
+        let arguments =
+            AnglesArguments { frequencies, output, pairs, magnitude, lag, axes, growth, period, last_period };
         vec![Launch::new(ANGLES, &Defines::default(), grid, arguments)]
     }
 }

@@ -8,7 +8,8 @@ use std::fmt;
 use blake3::Hasher;
 use verbatim_program::STATE_LAYOUT;
 
-use crate::prompt::{Identity, Prompt};
+use crate::picture::{TELLING_KEYS, has_more_of_its_picture};
+use crate::prompt::{CacheKey, Identity};
 use crate::store::{EntryLabel, UnitLabel};
 
 const MAGIC: &[u8] = b"verbatim prompt cache\n";
@@ -93,7 +94,7 @@ impl SavedEntry {
             return Err(CUT_SHORT.to_owned());
         }
         let tokens = tokens.iter().map(|&token| u32::from_le_bytes(token)).collect();
-        Ok(Self { stamp, model, label: EntryLabel { prompt: Prompt { tokens, identity }, journaled } })
+        Ok(Self { stamp, model, label: EntryLabel { prompt: CacheKey { tokens, identity }, journaled } })
     }
 
     pub fn payload(&self) -> Vec<u8> {
@@ -128,6 +129,11 @@ impl SavedEntry {
             prefix_hasher.update(&to_bytes(&self.label.prompt.tokens[hashed_tokens..unit.tokens]));
             hashed_tokens = unit.tokens;
             let mut hasher = prefix_hasher.clone();
+            // A unit that ends just inside a picture has too few of its keys to tell it from others.
+            let from_last = self.label.prompt.tokens[unit.tokens - 1..].windows(2).take(TELLING_KEYS);
+            let rest: Vec<u32> =
+                from_last.take_while(|keys| has_more_of_its_picture(keys[0])).map(|keys| keys[1]).collect();
+            hasher.update(&to_bytes(&rest));
             hasher.update(&to_bytes(&[self.model as u32, unit.pool as u32, unit.journaled as u32]));
             names.push(FileName { owner, is_entry: false, hash: short_hash(&hasher) });
         }
@@ -175,12 +181,12 @@ pub fn check_cache_file(file: &[u8]) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
-    use super::{EntryLabel, FileName, Identity, Owner, Prompt, SavedEntry, check_cache_file};
+    use super::{CacheKey, EntryLabel, FileName, Identity, Owner, SavedEntry, check_cache_file};
     use crate::random::tokens;
 
     #[test]
     fn a_file_with_any_byte_changed_or_missing_is_refused() {
-        let prompt = Prompt { tokens: tokens(1, 9, 1000).into(), identity: Identity::default().within("key", b"a") };
+        let prompt = CacheKey { tokens: tokens(1, 9, 1000).into(), identity: Identity::default().within("key", b"a") };
         let entry = SavedEntry { stamp: 5, model: 1, label: EntryLabel { prompt, journaled: 2 } };
         let name = entry.name(Owner::new("weights"));
         let file = [name.header(&entry.payload()), entry.payload()].concat();

@@ -61,7 +61,7 @@ impl Network {
         let Stream { state, tokens, .. } = chain.stream;
         let anchor_position = state.length();
         let pick = chain.guessing_pick(is_read_back && self.reports_rivals);
-        match self.style {
+        let segment = match self.style {
             DraftStyle::Chain { advances } => {
                 let start = if advances { anchor_position + chain.guessed } else { anchor_position };
                 state.draft_segment(start, vec![Token::Picked(chain.newest_picks.start)], vec![pick])
@@ -71,6 +71,7 @@ impl Network {
                 let block = [tokens[anchor_position]].into_iter().chain(repeat_n(mask_token, masked_rows));
                 state.draft_segment(anchor_position, block.map(Token::Known).collect(), vec![pick; masked_rows])
             }
-        }
+        };
+        segment.map(|segment| chain.stream.placed(segment))
     }
 }

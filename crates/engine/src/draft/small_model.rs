@@ -127,7 +127,7 @@ impl SmallModel {
             pick = None;
         }
 
-        // The target's table may be padded further than the drafter's.
+        // The target's table may be padded further than the drafter's, and a picture's rows have keys.
         let is_readable = |token: u32| (token as usize) < *vocabulary;
         let tokens = unread.iter().take(most_rows).chain(drafts);
         let tokens: Vec<_> = tokens.map(|&token| Token::Known(if is_readable(token) { token } else { 0 })).collect();
@@ -182,7 +182,7 @@ mod tests {
         for layout in [Layout::DENSE, Layout { full: false, window: Some(5), folded: true }] {
             let (backend, target) =
                 (Scripted::new(Arc::new(|history, _| script(history))), layout.program(TARGET, 1000));
-            let plan = crate::plan(&backend, Programs { target: &target, drafter: None }, &Options::for_cpu(4096));
+            let plan = crate::plan(&backend, Programs::alone(&target), &Options::for_cpu(4096));
             let mut drafter =
                 SmallModel::new(Model::load(&backend, &target, &plan.unwrap().models[0], &|_| {}).unwrap());
             let (mut stream, mut known) = (RequestId { submission: 0, index: 0 }.choice(0), tokens(0, 10, 1000));

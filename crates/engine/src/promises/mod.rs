@@ -8,6 +8,7 @@ use verbatim_program::{Backend, Sampler};
 use crate::clock::wall_clock;
 use crate::event::{DraftCounts, Finish, Scored};
 use crate::options::{DraftPolicy, Options, Programs, RowCheck, StartError};
+use crate::prompt::Prompt;
 use crate::random;
 use crate::reply::Reply;
 use crate::request::{Constraint, Penalties, Request};
@@ -28,7 +29,7 @@ const TOP_LOGPROBS: usize = 3;
 #[derive(Debug, Clone)]
 pub struct Workload {
     /// At least two, so that they can share steps.
-    pub prompts: Vec<Vec<u32>>,
+    pub prompts: Vec<Prompt>,
     /// At least 8, so that some drafts are kept and some are not.
     pub reply_tokens: usize,
 }
@@ -36,7 +37,7 @@ pub struct Workload {
 impl Workload {
     /// Prompts of seeded random tokens.
     pub fn random(vocabulary: usize, prompt_lengths: &[usize], reply_tokens: usize) -> Self {
-        let prompts = (1..).zip(prompt_lengths).map(|(seed, &length)| random::tokens(seed, length, vocabulary));
+        let prompts = (1..).zip(prompt_lengths).map(|(seed, &length)| random::tokens(seed, length, vocabulary).into());
         Self { prompts: prompts.collect(), reply_tokens }
     }
 }
@@ -107,15 +108,21 @@ impl Trial<'_> {
         &self.plain[index].choices[0].tokens
     }
 
-    fn whole_text(&self, index: usize) -> Vec<u32> {
-        [self.workload.prompts[index].clone(), self.plain[index].choices[0].ids()].concat()
+    fn prompt_length(&self, index: usize) -> usize {
+        self.workload.prompts[index].tokens.len()
+    }
+
+    /// A prompt with `more` tokens after it.
+    fn continued(&self, index: usize, more: &[u32]) -> Prompt {
+        let prompt = &self.workload.prompts[index];
+        Prompt { tokens: [&prompt.tokens[..], more].concat().into(), ..prompt.clone() }
     }
 
     /// Runs requests that arrive one turn apart. Also returns the most streams that ran at once.
     fn run(&mut self, requests: Vec<Request>) -> Result<(Vec<Reply>, usize), StartError> {
         let first = self.next_submission;
         let mut most_streams = 0;
-        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context);
+        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context, self.facts.pictures);
         let mut replies = vec![Reply::default(); requests.len()];
         let mut requests = requests.into_iter();
         while requests.len() > 0 || !self.scheduler.is_idle() {
@@ -139,7 +146,7 @@ impl Trial<'_> {
     }
 
     fn against_plain(&self, index: usize, how: &str, reply: &Reply) -> Option<String> {
-        let label = format!("prompt {index} ({} tokens), {how}", self.workload.prompts[index].len());
+        let label = format!("prompt {index} ({} tokens), {how}", self.prompt_length(index));
         difference(&label, reply, &reply.choices[0].tokens, self.plain_tokens(index))
     }
 
@@ -148,9 +155,10 @@ impl Trial<'_> {
         let (mut differences, mut reused, mut cached_tokens) = (Vec::new(), 0, 0);
         for index in self.indices() {
             self.scheduler.clear_cache();
-            let next_turn = [self.whole_text(index), random::tokens(0, 3, self.facts.vocabulary)].concat();
+            let more = [self.plain[index].choices[0].ids(), random::tokens(0, 3, self.facts.vocabulary)].concat();
+            let next_turn = self.continued(index, &more);
             let follow_up = |trial: &Self, read_cache| Request {
-                prompt: next_turn.clone().into(),
+                prompt: next_turn.clone(),
                 max_tokens: Some(4),
                 read_cache,
                 ..trial.request(index)
@@ -161,7 +169,7 @@ impl Trial<'_> {
             let (resumed, cold) = (self.run_one(follow_up(self, true))?, self.run_one(follow_up(self, false))?);
             let label = format!("prompt {index}, next turn");
             differences.extend(difference(&label, &resumed, &resumed.choices[0].tokens, &cold.choices[0].tokens));
-            reused += usize::from(resumed.cached_tokens > self.workload.prompts[index].len());
+            reused += usize::from(resumed.cached_tokens > self.prompt_length(index));
             cached_tokens += repeated.cached_tokens + resumed.cached_tokens;
         }
         let evidence = format!("{cached_tokens} tokens restored, {reused} replies reused");
@@ -207,19 +215,22 @@ impl Trial<'_> {
     /// A reply's tokens as part of a prompt: scored cold, and then from the cached scores and state of its first half.
     fn scored(&mut self) -> Result<Promise, StartError> {
         let (mut differences, mut compared) = (Vec::new(), 0);
-        let scoring = |text: &[u32]| Request {
+        let scoring = |prompt: Prompt| Request {
             max_tokens: Some(0),
             prompt_logprobs: Some(TOP_LOGPROBS),
-            ..Request::new(text.to_vec())
+            ..Request::new(prompt)
         };
         for index in self.indices() {
-            let text = self.whole_text(index);
-            let prompt_length = self.workload.prompts[index].len();
+            let is_two_way = self.facts.pictures.is_some_and(|limits| limits.is_two_way);
+            if is_two_way && !self.workload.prompts[index].pictures.is_empty() {
+                continue;
+            }
+            let (reply, prompt_length) = (self.plain[index].choices[0].ids(), self.prompt_length(index));
             self.scheduler.clear_cache();
-            let cold = self.run_one(scoring(&text))?;
+            let cold = self.run_one(scoring(self.continued(index, &reply)))?;
             self.scheduler.clear_cache();
-            self.run_one(scoring(&text[..prompt_length.midpoint(text.len())]))?;
-            let resumed = self.run_one(scoring(&text))?;
+            self.run_one(scoring(self.continued(index, &reply[..reply.len() / 2])))?;
+            let resumed = self.run_one(scoring(self.continued(index, &reply)))?;
             for (how, reply) in [("cold", cold), ("from the cache", resumed)] {
                 let scores = reply.prompt_scores.get(prompt_length - 1..).unwrap_or_default();
                 let label = format!("prompt {index}, {how}");
@@ -238,7 +249,7 @@ impl Trial<'_> {
         for chunk in CHUNKS.into_iter().chain([widest / 2 + 1]).filter(|&chunk| chunk < widest) {
             self.scheduler.settings.prefill_chunk_solo = chunk;
             for index in self.indices() {
-                if (chunk + 1..=chunk * STEPS_PER_PROMPT).contains(&self.workload.prompts[index].len()) {
+                if (chunk + 1..=chunk * STEPS_PER_PROMPT).contains(&self.prompt_length(index)) {
                     let reply = self.run_one(Request { max_tokens: Some(2), ..self.request(index) })?;
                     let plain = self.plain_tokens(index);
                     let plain = &plain[..plain.len().min(2)];

@@ -56,7 +56,7 @@ impl Scheduler {
     fn commit_scores(&mut self, id: RequestId, positions: Range<usize>, picks: Vec<Outcome>) {
         // The request may have been stopped while the step ran.
         let Some(request) = self.requests.get_mut(&id) else { return };
-        let tokens = &request.terms.prompt.tokens[positions];
+        let tokens = &request.terms.tokens[positions];
         let scores = tokens.iter().zip(picks).map(|(&token, outcome)| score_of(token, outcome));
         match scores.collect::<std::result::Result<Vec<_>, _>>() {
             Ok(scores) => {

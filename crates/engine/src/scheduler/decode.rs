@@ -163,5 +163,6 @@ fn decode_segment(stream: &mut Stream, drafts: &Proposal, masks: Vec<Mask>) -> S
         tokens.push(Token::Picked(pick));
         picks.push(stream.pick_after(&drafts.known, index + 1, None));
     }
-    stream.state.advance(tokens, drafts.len(), picks)
+    let segment = stream.state.advance(tokens, drafts.len(), picks);
+    stream.placed(segment)
 }

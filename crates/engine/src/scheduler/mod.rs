@@ -11,6 +11,7 @@ mod decode;
 mod open_request;
 mod pace;
 mod persist;
+pub mod pictures;
 mod prefill;
 mod queue;
 mod seating;
@@ -29,6 +30,7 @@ use crate::draft::{Drafter, Drafting, Network, SmallModel};
 use crate::event::Event;
 use crate::model::Model;
 use crate::options::{Options, Programs, RowCheck, StartError};
+use crate::picture::PictureLimits;
 use crate::plan::MemoryPlan;
 use crate::status::{Facts, Statistics};
 use crate::store::ScoreCache;
@@ -37,6 +39,7 @@ use crate::terms::Terms;
 use batch::{Batch, Purpose, StepInFlight};
 use open_request::OpenRequest;
 use pace::Pace;
+use pictures::Encoder;
 use queue::Queue;
 use settings::StepSettings;
 
@@ -47,6 +50,8 @@ pub struct Scheduler {
     pub settings: StepSettings,
     target: Model,
     drafting: Drafting,
+    /// Present if the model takes pictures.
+    encoder: Option<Encoder>,
     scores: ScoreCache,
     pace: Pace,
     clock: Clock,
@@ -81,12 +86,13 @@ impl Scheduler {
     ) -> std::result::Result<(Self, Facts), StartError> {
         let plan = crate::plan::plan(backend, programs, options)?;
         let target = Model::load(backend, programs.target, &plan.models[0], progress)?;
-        Self::around(target, plan, backend, programs, options, progress, clock)
+        let encoder = Encoder::load(backend, programs, &plan, progress)?;
+        Self::around((target, encoder), plan, backend, programs, options, progress, clock)
     }
 
-    /// The rest of [`load`](Self::load), once the target's weights are there.
+    /// The rest of [`load`](Self::load), once the weights of the target and of its tower are there.
     pub fn around(
-        mut target: Model,
+        (mut target, encoder): (Model, Option<Encoder>),
         mut plan: MemoryPlan,
         backend: &dyn Backend,
         programs: Programs,
@@ -108,11 +114,13 @@ impl Scheduler {
         } else {
             programs.target.draft_pass().map(|pass| Drafter::Network(Network::new(pass, target.limits)))
         };
-        let facts = Facts { plan, vocabulary: target.vocabulary, row_check };
+        let facts =
+            Facts { vocabulary: target.vocabulary, row_check, pictures: programs.tower.map(PictureLimits::from), plan };
         let mut scheduler = Self {
             settings: StepSettings::new(options, &facts),
             drafting: Drafting::new(drafter, target.vocabulary, options, clock.clone()),
             target,
+            encoder,
             scores: ScoreCache::default(),
             pace: Pace::new(options.doubling_rows, facts.plan.prefill_chunk),
             clock,
@@ -138,7 +146,7 @@ impl Scheduler {
     /// Queues all of a request's choices. Ids must ascend.
     pub fn add(&mut self, id: RequestId, terms: Terms) {
         let request = OpenRequest::new(Arc::new(terms));
-        let rows = self.rows_to_fill(&request, request.terms.prompt.as_prefix());
+        let rows = self.rows_to_fill(&request, request.terms.key.as_prefix());
         self.queue.add(id, request.terms.choices, rows);
         self.requests.insert(id, request);
         self.newest_submission = id.submission;
@@ -157,6 +165,11 @@ impl Scheduler {
     /// scheduler is unusable.
     pub fn turn(&mut self) -> Result<()> {
         self.save_meanwhile()?;
+        let encodes = self.tower_has_work();
+        if encodes {
+            self.collect()?;
+            self.run_tower()?;
+        }
         let stalls = !self.in_flight.is_empty() && !self.can_run_ahead();
         if stalls {
             self.collect()?;
@@ -164,7 +177,10 @@ impl Scheduler {
         let finished_before = self.counters.finished;
         let batch = self.build()?;
         if batch.is_empty() {
-            let is_stuck = self.in_flight.is_empty() && self.counters.finished == finished_before;
+            let is_stuck = self.in_flight.is_empty()
+                && self.counters.finished == finished_before
+                && !encodes
+                && !self.tower_has_work();
             return if is_stuck { self.get_unstuck() } else { self.collect() };
         }
         self.submit(batch, stalls)?;
@@ -247,8 +263,8 @@ impl Scheduler {
     }
 
     /// Drops all else. The scheduler must be idle.
-    pub fn into_executor(self) -> Box<dyn Executor> {
-        self.target.executor
+    pub fn into_executors(self) -> (Box<dyn Executor>, Option<Encoder>) {
+        (self.target.executor, self.encoder)
     }
 
     pub fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {

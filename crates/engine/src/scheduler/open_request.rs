@@ -39,7 +39,7 @@ impl OpenRequest {
             return 0;
         }
         match self.terms.prompt_logprobs {
-            Some(top_logprobs) if !self.has_started => cache.count(self.terms.prompt.as_prefix(), top_logprobs),
+            Some(top_logprobs) if !self.has_started => cache.count(self.terms.key.as_prefix(), top_logprobs),
             Some(_) if !self.unscored_rows().is_empty() => self.scored_rows,
             _ => tokens - 1,
         }
@@ -48,8 +48,9 @@ impl OpenRequest {
     /// Begins to score with the help of a cache, and returns the scores that it has. Their rows need no picks.
     pub fn take_cached_scores(&mut self, cache: &mut ScoreCache) -> Vec<Scored> {
         let Some(top_logprobs) = self.terms.prompt_logprobs else { return Vec::new() };
-        let prompt = self.terms.prompt.as_prefix();
-        let cached = if self.terms.read_cache { cache.get(prompt, top_logprobs) } else { Vec::new() };
+        let prompt = self.terms.key.as_prefix();
+        let cached =
+            if self.terms.read_cache { cache.get(prompt, &self.terms.tokens, top_logprobs) } else { Vec::new() };
         self.scored_rows = cached.len();
         self.scores = ScoreList::for_prompt(prompt.len(), top_logprobs);
         self.record_scores(&cached, cache);
@@ -72,7 +73,7 @@ impl OpenRequest {
         if list.len() + 1 < self.terms.prompt_length() {
             self.scores = Some(list);
         } else {
-            cache.insert(&self.terms.prompt, top_logprobs, list);
+            cache.insert(&self.terms.key, top_logprobs, list);
         }
     }
 }

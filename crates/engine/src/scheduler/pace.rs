@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 /// The time that a step may spend on prompt rows, in plain steps. With 3, streams keep a quarter of their speed, and a
 /// prompt takes a third longer than it would alone.
-const PROMPT_TIME: f64 = 3.0;
+pub const PROMPT_TIME: f64 = 3.0;
 /// The median of three passes over one hiccup, and follows a lasting change after two steps.
 const SAMPLES: usize = 3;
 /// Steps with chunks between two plain ones. The plain steps then take 3% of the time, or 11% while in doubt.

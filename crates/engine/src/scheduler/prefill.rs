@@ -43,7 +43,7 @@ impl Scheduler {
             if stream == front {
                 kept_for_front = 0;
             }
-            let rows = budget - batch.prompt_rows - kept_for_front;
+            let rows = budget.saturating_sub(batch.prompt_rows + kept_for_front);
             let picks = self.target.limits.picks - batch.picks - decoding.len();
             if rows > 0 && picks > 0 && self.is_running_or_admitted(stream) {
                 self.add_chunk(batch, stream, rows, picks, decoding.len());
@@ -105,7 +105,13 @@ impl Scheduler {
 
     /// Adds a running stream's next chunk, unless it lacks the pages.
     fn add_chunk(&mut self, batch: &mut Batch, id: StreamId, most_rows: usize, most_picks: usize, decoding: usize) {
-        let mut end = self.chunk_end(&self.running[&id], most_rows, most_picks);
+        let stream = &self.running[&id];
+        if self.awaited_picture(stream).is_some() {
+            return;
+        }
+        let rows_left = self.target.limits.rows - batch.prompt_rows - decoding;
+        let mut end =
+            self.end_outside_two_way_picture(stream, self.chunk_end(stream, most_rows, most_picks), rows_left);
         let patience = self.mask_patience(decoding);
         let stream = self.running.get_mut(&id).expect("it was admitted");
         if end == stream.tokens.len()
@@ -130,7 +136,11 @@ impl Scheduler {
             picks.push(stream.next_pick());
         }
         let tokens = stream.tokens[start..end].iter().copied().map(Token::Known).collect();
-        let segment = stream.state.advance(tokens, 0, picks);
+        let mut segment = stream.state.advance(tokens, 0, picks);
+        if let Some(encoder) = &self.encoder {
+            encoder.tower.illustrate(&mut segment, &stream.terms.pictures.places, &stream.encoded);
+            stream.encoded.retain(|picture| picture.positions.end > end);
+        }
         batch.push(stream, segment, Purpose::Chunk { start, scored, replies });
     }
 
@@ -139,6 +149,9 @@ impl Scheduler {
         let store = &self.target.store;
         let start = stream.state.length();
         let mut end = stream.tokens.len().min(start + most_rows);
+        if let Some((rows, _)) = stream.next_unencoded_picture() {
+            end = end.min(rows.start);
+        }
         if let Some(snapshot) = store.next_cut(&stream.state, stream.marks()) {
             end = end.min(snapshot);
         }

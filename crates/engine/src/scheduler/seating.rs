@@ -62,7 +62,7 @@ impl Scheduler {
     fn start_from_cache(&mut self, id: StreamId) -> bool {
         let Some(waiting) = self.queue.get(id) else { return false };
         let request = &self.requests[&id.request];
-        let text = waiting.paused.as_ref().map_or(request.terms.prompt.as_prefix(), |stream| stream.text());
+        let text = waiting.paused.as_ref().map_or(request.terms.key.as_prefix(), |stream| stream.text());
         let hit = self.target.store.find(text.first(request.restorable_rows(text.len(), &self.scores)));
         if waiting.paused.is_none() && self.gains_by_waiting(id, &request.terms, hit.length) {
             return false;
@@ -95,7 +95,7 @@ impl Scheduler {
             if !reads_cache || !has_the_scores || other.id > id {
                 return false;
             }
-            let saved_rows = terms.prompt.as_prefix().shared_with(other.text()).saturating_sub(cached_rows);
+            let saved_rows = terms.key.as_prefix().shared_with(other.text()).saturating_sub(cached_rows);
             saved_rows >= WORTHWHILE_ROWS.max(other.unread())
         })
     }
@@ -204,6 +204,7 @@ impl Scheduler {
         self.target.store.close(std::mem::take(&mut stream.state), stream.text());
         self.drafting.release(&stream);
         stream.last_pick = None;
+        stream.encoded.clear();
         self.counters.pauses += 1;
         let rows = self.rows_to_fill(&self.requests[&id.request], stream.text());
         self.queue.add_paused(stream, rows);

@@ -25,5 +25,5 @@ pub fn start(vocabulary: usize, options: &Options, script: impl Fn(&[u32]) -> u3
     let backend = Scripted::new(Arc::new(move |history, _| script(history)));
     // The row check would show the script histories that its author never thought of.
     let options = Options { row_check: options.row_check.clone().or(Some(RowCheck::Passed)), ..options.clone() };
-    Engine::start(&backend, Programs { target: &target, drafter: None }, &options, &|_| {}).expect("valid options")
+    Engine::start(&backend, Programs::alone(&target), &options, &|_| {}).expect("valid options")
 }

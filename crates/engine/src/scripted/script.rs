@@ -54,7 +54,7 @@ impl Layout {
             }
             builder.finish(logits).expect("every width is 1")
         };
-        let mut drafting = builder.for_draft_pass();
+        let mut drafting = builder.for_next_pass();
         let target = finish(builder, hidden);
         let Some(style) = network else { return target };
         hidden = drafting.embed(table.clone());

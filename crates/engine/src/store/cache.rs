@@ -7,7 +7,7 @@ use verbatim_program::PAGE_TOKENS;
 use super::index::PromptIndex;
 use super::ledger::Ledger;
 use super::state::{Holder, StreamState};
-use crate::prompt::{Prefix, Prompt};
+use crate::prompt::{CacheKey, Prefix};
 
 /// Most snapshots of recurrent or sliding state along one conversation.
 const SNAPSHOTS_PER_CONVERSATION: usize = 6;
@@ -19,7 +19,7 @@ const MAX_INDEXED_TOKENS: usize = 32 << 20;
 /// What the cache has of a prompt.
 #[derive(Debug, Default)]
 pub struct CacheHit {
-    entry: Option<Prompt>,
+    entry: Option<CacheKey>,
     /// The length of the longest prefix that can be restored.
     pub length: usize,
     /// The length of the longest prefix that some entry has, whether or not its state can be cut there.
@@ -39,13 +39,14 @@ impl PromptCache {
         let mut hit = CacheHit::default();
         let neighbours = self.entries.at_or_after(prompt).into_iter().chain(self.entries.before(prompt));
         for (index, neighbour) in neighbours.enumerate() {
-            hit.matched = hit.matched.max(neighbour.shared);
-            if neighbour.shared > hit.length && ledger.can_resume(neighbour.value, neighbour.shared) {
+            let shared = prompt.outside_pictures(neighbour.shared);
+            hit.matched = hit.matched.max(shared);
+            if shared > hit.length && ledger.can_resume(neighbour.value, shared) {
                 hit.entry = Some(neighbour.prompt());
-                hit.length = neighbour.shared;
+                hit.length = shared;
             }
             // From the second neighbour on, each shares no more than the one before.
-            if index > 0 && neighbour.shared <= hit.length {
+            if index > 0 && shared <= hit.length {
                 break;
             }
         }
@@ -66,7 +67,7 @@ impl PromptCache {
     }
 
     /// An entry from which all of `prompt` can be restored, and also all that an entry for `prompt` could restore.
-    fn covering(&self, prompt: Prefix, ledger: &Ledger) -> Option<Prompt> {
+    fn covering(&self, prompt: Prefix, ledger: &Ledger) -> Option<CacheKey> {
         let next = self.entries.at_or_after(prompt)?;
         let covers = next.shared == prompt.len() && (next.is_prefix() || ledger.cuts_anywhere());
         covers.then(|| next.prompt())
@@ -83,7 +84,7 @@ impl PromptCache {
         } else {
             self.thin_snapshots(prompt, ledger);
         }
-        self.entries.insert(prompt.to_prompt(), state);
+        self.entries.insert(prompt.to_key(), state);
         self.version += 1;
         while self.entries.tokens() > MAX_INDEXED_TOKENS && self.evict(ledger) {}
     }
@@ -91,7 +92,7 @@ impl PromptCache {
     /// Makes room for one more snapshot along the conversation that has come to `prompt`.
     fn thin_snapshots(&mut self, prompt: Prefix, ledger: &mut Ledger) {
         let prefixes = self.entries.before(prompt).filter(|entry| entry.is_prefix());
-        let mut snapshots: Vec<Prompt> = prefixes.map(|entry| entry.prompt()).collect();
+        let mut snapshots: Vec<CacheKey> = prefixes.map(|entry| entry.prompt()).collect();
         snapshots.reverse();
         while snapshots.len() >= SNAPSHOTS_PER_CONVERSATION {
             let dropped = snapshots.remove(least_missed(&snapshots));
@@ -111,7 +112,7 @@ impl PromptCache {
         let kept = prompt.as_prefix().first(kept_pages * PAGE_TOKENS);
         if ledger.cuts_anywhere() && kept_pages > 0 && self.covering(kept, ledger).is_none() {
             let shortened = ledger.share(&evicted.value, kept.len(), Holder::Cache);
-            self.entries.insert_used(kept.to_prompt(), evicted.with_value(shortened));
+            self.entries.insert_used(kept.to_key(), evicted.with_value(shortened));
         }
         ledger.release(evicted.value);
         self.evictions += 1;
@@ -123,14 +124,14 @@ impl PromptCache {
         self.entries.get(prompt)
     }
 
-    pub fn most_recent_first(&self) -> impl Iterator<Item = (&Prompt, &StreamState)> {
+    pub fn most_recent_first(&self) -> impl Iterator<Item = (&CacheKey, &StreamState)> {
         self.entries.most_recent_first()
     }
 }
 
 /// The index of the snapshot that saves the fewest rows over the one before it, among a conversation's, shortest first.
 /// The first is usually the system block and the last few are this turn's, so those stay.
-fn least_missed(snapshots: &[Prompt]) -> usize {
+fn least_missed(snapshots: &[CacheKey]) -> usize {
     let candidates = 1..snapshots.len().saturating_sub(SNAPSHOTS_PER_TURN);
     let rows_saved = |&index: &usize| snapshots[index].tokens.len() - snapshots[index - 1].tokens.len();
     candidates.min_by_key(rows_saved).unwrap_or(0)

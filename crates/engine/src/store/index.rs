@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use crate::prompt::{Identity, Prefix, Prompt, common_length};
+use crate::prompt::{CacheKey, Identity, Prefix, common_length};
 
 /// Orders uses in time: a later use has a larger number.
 type UseNumber = u64;
@@ -40,8 +40,8 @@ impl<'a, V> Neighbour<'a, V> {
         Self { tokens, identity: query.identity, value: &used.value, shared: common_length(tokens, query.tokens) }
     }
 
-    pub fn prompt(&self) -> Prompt {
-        Prompt { tokens: self.tokens.clone(), identity: self.identity }
+    pub fn prompt(&self) -> CacheKey {
+        CacheKey { tokens: self.tokens.clone(), identity: self.identity }
     }
 
     /// Whether the query starts with all of it.
@@ -54,7 +54,7 @@ impl<'a, V> Neighbour<'a, V> {
 pub struct PromptIndex<V> {
     /// No search crosses from one identity to another, which is what keeps them apart.
     by_identity: HashMap<Identity, BTreeMap<Arc<[u32]>, Used<V>>>,
-    by_use: BTreeMap<UseNumber, Prompt>,
+    by_use: BTreeMap<UseNumber, CacheKey>,
     last_use: UseNumber,
     tokens: usize,
 }
@@ -95,20 +95,20 @@ impl<V> PromptIndex<V> {
     }
 
     /// Adds a prompt that the index does not have, as the most recently used.
-    pub fn insert(&mut self, prompt: Prompt, value: V) {
+    pub fn insert(&mut self, prompt: CacheKey, value: V) {
         self.last_use += 1;
         self.insert_used(prompt, Used { value, last_use: self.last_use });
     }
 
     /// Adds a prompt that the index does not have, where one that was removed stood in the order of use.
-    pub fn insert_used(&mut self, prompt: Prompt, used: Used<V>) {
+    pub fn insert_used(&mut self, prompt: CacheKey, used: Used<V>) {
         self.tokens += prompt.tokens.len();
         self.by_use.insert(used.last_use, prompt.clone());
         self.by_identity.entry(prompt.identity).or_default().insert(prompt.tokens, used);
     }
 
     /// Removes a prompt that the index has.
-    pub fn remove(&mut self, prompt: &Prompt) -> Used<V> {
+    pub fn remove(&mut self, prompt: &CacheKey) -> Used<V> {
         let sorted = self.by_identity.get_mut(&prompt.identity).expect("the prompt came from the index");
         let used = sorted.remove(&prompt.tokens).expect("the prompt came from the index");
         if sorted.is_empty() {
@@ -120,7 +120,7 @@ impl<V> PromptIndex<V> {
     }
 
     /// Makes a prompt that the index has the most recently used, and returns its value.
-    pub fn touch(&mut self, prompt: &Prompt) -> &V {
+    pub fn touch(&mut self, prompt: &CacheKey) -> &V {
         let sorted = self.by_identity.get_mut(&prompt.identity).expect("the prompt came from the index");
         let used = sorted.get_mut(&prompt.tokens).expect("the prompt came from the index");
         self.by_use.remove(&used.last_use);
@@ -130,11 +130,11 @@ impl<V> PromptIndex<V> {
         &used.value
     }
 
-    pub fn least_recently_used(&self) -> Option<Prompt> {
+    pub fn least_recently_used(&self) -> Option<CacheKey> {
         self.by_use.values().next().cloned()
     }
 
-    pub fn most_recent_first(&self) -> impl Iterator<Item = (&Prompt, &V)> {
+    pub fn most_recent_first(&self) -> impl Iterator<Item = (&CacheKey, &V)> {
         self.by_use.values().rev().map(|prompt| (prompt, &self.by_identity[&prompt.identity][&prompt.tokens].value))
     }
 }

@@ -1,11 +1,11 @@
 //! Descriptions of cached state that hold outside one run of the engine: they name no page or slot.
 
-use crate::prompt::Prompt;
+use crate::prompt::CacheKey;
 
 /// All that there is to know about an entry, but for the bytes of its units.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct EntryLabel {
-    pub prompt: Prompt,
+    pub prompt: CacheKey,
     /// How many of its rows are still in the slot's journal.
     pub journaled: usize,
 }

@@ -5,7 +5,7 @@
 
 use super::index::PromptIndex;
 use crate::event::Scored;
-use crate::prompt::{Prefix, Prompt};
+use crate::prompt::{CacheKey, Prefix};
 
 /// About four million tokens with one alternative each.
 const MAX_BYTES: usize = 64 << 20;
@@ -69,16 +69,17 @@ impl ScoreCache {
         self.nearest(keyed(prompt, top_logprobs)).map_or(0, |(_, shared)| shared - 1)
     }
 
-    /// Those scores: of the prompt's tokens from the second on, as far as some cached prompt has the same.
-    pub fn get(&mut self, prompt: Prefix, top_logprobs: usize) -> Vec<Scored> {
+    /// Those scores: of the prompt's tokens from the second on, as far as some cached prompt has the same. `tokens` are
+    /// the prompt's own, with no keys among them.
+    pub fn get(&mut self, prompt: Prefix, tokens: &[u32], top_logprobs: usize) -> Vec<Scored> {
         match self.nearest(keyed(prompt, top_logprobs)) {
-            Some((nearest, shared)) => self.lists.touch(&nearest).unpack(&prompt.tokens[1..shared]),
+            Some((nearest, shared)) => self.lists.touch(&nearest).unpack(&tokens[1..shared]),
             None => Vec::new(),
         }
     }
 
     /// Caches the scores of a whole prompt, and evicts those that have gone unused the longest.
-    pub fn insert(&mut self, prompt: &Prompt, top_logprobs: usize, mut list: ScoreList) {
+    pub fn insert(&mut self, prompt: &CacheKey, top_logprobs: usize, mut list: ScoreList) {
         let key = keyed(prompt.as_prefix(), top_logprobs);
         let is_covered = self.nearest(key).is_some_and(|(_, shared)| shared == key.len());
         if is_covered || list.logprobs.is_empty() {
@@ -87,7 +88,7 @@ impl ScoreCache {
         list.logprobs.shrink_to_fit();
         list.top.shrink_to_fit();
         self.bytes += list.bytes();
-        self.lists.insert(Prompt { tokens: prompt.tokens.clone(), identity: key.identity }, list);
+        self.lists.insert(CacheKey { tokens: prompt.tokens.clone(), identity: key.identity }, list);
         while self.bytes > MAX_BYTES
             && let Some(oldest) = self.lists.least_recently_used()
         {
@@ -96,10 +97,11 @@ impl ScoreCache {
     }
 
     /// The cached prompt that shares the most with `key`, and how many tokens, if it shares any.
-    fn nearest(&self, key: Prefix) -> Option<(Prompt, usize)> {
+    fn nearest(&self, key: Prefix) -> Option<(CacheKey, usize)> {
         let neighbours = self.lists.at_or_after(key).into_iter().chain(self.lists.before(key).next());
         let nearest = neighbours.max_by_key(|neighbour| neighbour.shared)?;
-        (nearest.shared > 0).then(|| (nearest.prompt(), nearest.shared))
+        let shared = key.outside_pictures(nearest.shared);
+        (shared > 0).then(|| (nearest.prompt(), shared))
     }
 }
 
@@ -110,20 +112,23 @@ fn keyed(prompt: Prefix<'_>, top_logprobs: usize) -> Prefix<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::{MAX_BYTES, Prompt, ScoreCache, ScoreList, Scored};
+    use super::{CacheKey, MAX_BYTES, ScoreCache, ScoreList, Scored};
     use crate::random::tokens;
 
     #[test]
     fn the_cache_keeps_to_its_size_and_holds_the_prompts_in_use() {
         let score = Scored { token: 0, logprob: -1.0, top: vec![(0, -1.0); 20], drafted: false };
         let scores = vec![score; 49_999];
-        let prompt = |first: u32| Prompt::from([vec![first], tokens(0, 49_999, 1000)].concat());
+        let prompt = |first: u32| CacheKey {
+            tokens: [vec![first], tokens(0, 49_999, 1000)].concat().into(),
+            identity: Default::default(),
+        };
         let mut cache = ScoreCache::default();
         for first in 0..12 {
             let mut list = ScoreList::for_prompt(50_000, 20).unwrap();
             list.extend(&scores);
             cache.insert(&prompt(first), 20, list);
-            assert_eq!(cache.get(prompt(0).as_prefix(), 20).len(), 49_999);
+            assert_eq!(cache.get(prompt(0).as_prefix(), &prompt(0).tokens, 20).len(), 49_999);
             assert!(cache.bytes <= MAX_BYTES);
         }
         assert_eq!([1, 11].map(|first| cache.count(prompt(first).as_prefix(), 20)), [0, 49_999]);

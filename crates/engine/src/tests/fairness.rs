@@ -76,7 +76,7 @@ fn two_large_requests_come_to_share_the_seats() {
 #[test]
 fn the_prompts_of_a_list_share_one_bias() {
     let bias: std::sync::Arc<[_]> = [(7, 1.0), (3, -2.0), (7, 0.5)].into();
-    let mut validator = Validator::new(100, 100);
+    let mut validator = Validator::new(100, 100, None);
     let [first, second] =
         [1, 2].map(|seed| validator.accept(Request { logit_bias: bias.clone(), ..plain(text(seed, 5), 1) }).unwrap());
     assert_eq!(first.logit_bias[..], [(3, -2.0), (7, 1.5)]);

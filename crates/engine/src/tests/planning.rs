@@ -9,7 +9,11 @@ use crate::{MemoryPlan, Options, Programs, StartError};
 fn plan(layout: Layout, drafter_vocabulary: Option<usize>, options: &Options) -> Result<MemoryPlan, StartError> {
     let target = layout.program(TARGET, 1000);
     let drafter = drafter_vocabulary.map(|vocabulary| layout.program("drafter", vocabulary));
-    crate::plan(&Scripted::new(Arc::new(language)), Programs { target: &target, drafter: drafter.as_ref() }, options)
+    crate::plan(
+        &Scripted::new(Arc::new(language)),
+        Programs { target: &target, drafter: drafter.as_ref(), tower: None },
+        options,
+    )
 }
 
 fn with_pages(pages: usize) -> Options {

@@ -101,7 +101,7 @@ impl Setup {
         }));
         let target = self.layout.program_with(TARGET, VOCABULARY, self.network);
         let drafter = self.drafter.map(|layout| layout.program(DRAFTER, VOCABULARY - 3));
-        let programs = Programs { target: &target, drafter: drafter.as_ref() };
+        let programs = Programs { target: &target, drafter: drafter.as_ref(), tower: None };
         let clock = Arc::new(move || read.lock().unwrap().seconds);
         let (mut scheduler, facts) = Scheduler::load(&self.backend, programs, &self.options, &|_| {}, clock).unwrap();
         // Masks take real time, which must not decide what a step holds.
@@ -129,7 +129,7 @@ impl Rig {
     /// Adds requests as one submission, and returns the indices of their replies.
     pub fn add_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Range<usize> {
         let first = self.replies.len();
-        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context);
+        let mut validator = Validator::new(self.facts.vocabulary, self.facts.plan.context, None);
         for (index, request) in requests.into_iter().enumerate() {
             let id = RequestId { submission: first as u64, index };
             self.ids.push(id);

@@ -160,7 +160,7 @@ fn the_promise_check_passes_a_sound_back_end_and_fails_a_faulty_or_idle_one() {
         let script = Arc::new(|history: &[u32], _: &_| language(history, &Default::default()) % 90);
         let backend = Scripted { faulty_rows, runs_ahead: true, ..Scripted::new(script) };
         let (target, drafter) = (layout.program(TARGET, VOCABULARY), layout.program("drafter", VOCABULARY));
-        let programs = Programs { target: &target, drafter: Some(&drafter) };
+        let programs = Programs { target: &target, drafter: Some(&drafter), tower: None };
         check_promises(&backend, programs, options, &Workload::random(90, &[1, 129, 300], 16)).unwrap()
     };
     let options = Options::for_cpu(1024);

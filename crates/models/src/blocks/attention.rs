@@ -30,6 +30,8 @@ pub(crate) struct Attention {
     pub output_bias: bool,
     /// Whether each head has a learned score that takes attention away from the keys.
     pub sinks: bool,
+    /// Whether a picture's rows also see its later ones.
+    pub is_two_way: bool,
     /// In a draft pass, the cache that the target's ops fill, and which of its keys are in sight.
     pub drafting: Option<(CacheId, Sight)>,
 }
@@ -60,6 +62,7 @@ impl Attention {
             input_bias: bias,
             output_bias: bias,
             sinks: false,
+            is_two_way: false,
             drafting: None,
         })
     }
@@ -101,19 +104,19 @@ impl Attention {
     pub fn attend(&self, net: &mut Net, at: &str, [query, key, value]: [Value; 3]) -> Result<(Value, CacheId)> {
         let [query, key] = self.positioned(net, at, [query, key])?;
         let sinks = self.sinks.then(|| net.weights.vector(&format!("{at}.sinks"), &[self.heads], SINKS)).transpose()?;
-        let Some((cache, sight)) = self.drafting else {
-            return Ok(net.ops.attend_with_sinks(
-                [query, key, value],
-                self.head_width,
-                self.window.or(net.widest_window),
-                self.scale,
-                sinks,
-            ));
+        let cache = match self.drafting {
+            Some((cache, _)) => cache,
+            None => net.ops.cache_for([key, value], self.head_width, self.window.or(net.widest_window)),
         };
-        Ok((
-            net.ops.attend_with(Attend { query, fresh: Some((key, value)), cache, scale: self.scale, sinks }, sight),
-            cache,
-        ))
+        let attend = Attend { fresh: Some((key, value)), sinks, ..Attend::new(query, cache, self.scale) };
+        Ok((self.push(net, attend), cache))
+    }
+
+    fn push(&self, net: &mut Net, attend: Attend) -> Value {
+        match self.drafting {
+            None => net.ops.attend_as(Attend { is_two_way: self.is_two_way, ..attend }),
+            Some((_, sight)) => net.ops.attend_with(attend, sight),
+        }
     }
 
     /// Stores the keys and values of `x`, and returns the attention that a draft pass has over them.
@@ -129,12 +132,7 @@ impl Attention {
     pub fn attend_shared(&self, net: &mut Net, at: &str, query: Value, cache: CacheId) -> Result<Value> {
         self.declare(net, at);
         let query = self.position_query(net, at, query)?;
-        Ok(match self.drafting {
-            None => net.ops.attend_shared(query, cache, self.scale),
-            Some((_, sight)) => {
-                net.ops.attend_with(Attend { query, fresh: None, cache, scale: self.scale, sinks: None }, sight)
-            }
-        })
+        Ok(self.push(net, Attend::new(query, cache, self.scale)))
     }
 
     /// Projects `mixed` back to the width of the block's input `x`.

@@ -15,5 +15,5 @@ pub(crate) use mixture::{Mixture, gated_names};
 pub(crate) use net::{BIASES, Ends, Net, Taps};
 pub(crate) use ngram::Ngrams;
 pub(crate) use recurrent::{conv_weights, convolve, decay_rates, log_decay, step_size, unit_heads};
-pub(crate) use rope::{Reach, Rope};
+pub(crate) use rope::{Reach, Rope, axial, interleaved};
 pub(crate) use sparse::{Indexer, Indexing, SparseKeys, recurrent_layers};

@@ -32,6 +32,8 @@ pub(crate) struct Net<'a> {
     pub scored: Option<Arc<[u32]>>,
     /// Most keys that a drafter's full-attention layers see.
     pub widest_window: Option<usize>,
+    /// Whether the embedding's rows give way to a tower's.
+    pub takes_pictures: bool,
     pub taps: Taps,
     pub declared: Declared,
 }
@@ -40,7 +42,7 @@ pub(crate) struct Net<'a> {
 pub(crate) struct Embedding {
     pub table: Matrix,
     pub scale: f32,
-    /// The scaled rows.
+    /// The scaled rows, or in a picture the tower's.
     pub rows: Value,
     tied: bool,
 }
@@ -85,6 +87,7 @@ impl<'a> Net<'a> {
             tied: config.optional("tie_word_embeddings")?.max(text.optional("tie_word_embeddings")?),
             scored: limits.vocabulary.clone(),
             widest_window: limits.window,
+            takes_pictures: false,
             taps: Taps::default(),
             declared,
         })
@@ -103,6 +106,7 @@ impl<'a> Net<'a> {
         };
         self.declared.numbers(module, "scale", &[scale]);
         let rows = self.look_up(&table, scale);
+        let rows = if self.takes_pictures { self.ops.unless_given(rows) } else { rows };
         Ok((rows, Embedding { table, scale, rows, tied }))
     }
 

@@ -54,7 +54,7 @@ impl Rope {
     /// For layers that the rotary sections do not apply to.
     pub fn unscaled(self, config: &Config, head_width: usize) -> Result<Arc<Rotary>> {
         let frequencies = frequencies(config.positive(self.theta_key, Some(self.theta))?, head_width / 2);
-        Ok(Arc::new(Rotary { head_width, frequencies, magnitude: 1.0, growth: None, lag: 0 }))
+        Ok(Arc::new(Rotary::new(head_width, frequencies)))
     }
 
     /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
@@ -85,8 +85,7 @@ impl Rope {
         if share > 1.0 || (self.share.is_none() && share != 1.0) {
             return Err(share_holder.unsupported("partial_rotary_factor", &[self.share.unwrap_or(1.0)]));
         }
-        let mut rotary =
-            Rotary { head_width, frequencies: frequencies(theta, pairs), magnitude: 1.0, lag: 0, growth: None };
+        let mut rotary = Rotary::new(head_width, frequencies(theta, pairs));
         let Some(scaling) = sections.first() else { return Ok(Arc::new(rotary)) };
         let kind_key = scaling.spelling(&["rope_type", "type"]);
         if !scaling.has(kind_key) && scaling.or("factor", 1.0)? != 1.0 {
@@ -112,6 +111,33 @@ impl Rope {
         }
         Ok(Arc::new(rotary))
     }
+}
+
+/// Turns the first half of each head's pairs by the coordinate `axes[0]` of a patch, and the second by `axes[1]`.
+pub(crate) fn axial(config: &Config, usual_theta: f64, head_width: usize, axes: [u8; 2]) -> Result<Arc<Rotary>> {
+    let theta = match config.section("rope_parameters")? {
+        Some(section) => {
+            section.only("rope_type", &["axial", "default"])?;
+            section.positive("rope_theta", Some(usual_theta))?
+        }
+        None => usual_theta,
+    };
+    let pairs_each = head_width / 4;
+    let axes = axes.iter().flat_map(|&axis| vec![axis; pairs_each]).collect();
+    Ok(Arc::new(Rotary { axes, ..Rotary::new(head_width, frequencies(theta, pairs_each).repeat(2)) }))
+}
+
+/// Makes the pairs take turns at a row's three coordinates, until the second and the third have had their sections.
+pub(crate) fn interleaved(config: &Config, rotary: &Rotary) -> Result<Arc<Rotary>> {
+    let mut sections = vec![11, 11, 10];
+    for settings in [config.section("rope_parameters")?, config.section("rope_scaling")?].into_iter().flatten() {
+        sections = settings.or::<Vec<usize>>("mrope_section", sections)?;
+    }
+    let axis = |pair: usize| if sections.get(pair % 3).is_some_and(|&pairs| pair / 3 < pairs) { pair % 3 } else { 0 };
+    Ok(Arc::new(Rotary {
+        axes: (0..rotary.frequencies.len()).map(|pair| axis(pair) as u8).collect(),
+        ..rotary.clone()
+    }))
 }
 
 fn refuse_unknown(section: &Config) -> Result<()> {

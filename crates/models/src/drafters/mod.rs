@@ -177,7 +177,7 @@ impl Target<'_> {
         style: DraftStyle,
         guess: impl FnOnce(&mut Net) -> Result<(Value, Option<Selector>)>,
     ) -> Result<DraftPass> {
-        let empty = net.ops.for_draft_pass();
+        let empty = net.ops.for_next_pass();
         let target_side = mem::replace(&mut net.ops, empty);
         let (logits, selector) = guess(net)?;
         let logits = net.spread(logits, self.vocabulary());

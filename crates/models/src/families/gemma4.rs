@@ -120,7 +120,8 @@ fn experts(net: &mut Net, config: &Config, layer: &str, h: Value) -> Result<Valu
 }
 
 pub(crate) fn attention_of(net: &mut Net, config: &Config, layer: usize, window: Option<usize>) -> Result<Attention> {
-    let mut attention = Attention { window, scale: 1.0, ..Attention::with_head_norms(config)? };
+    let is_two_way = net.takes_pictures && window.is_some() && config.has("use_bidirectional_attention");
+    let mut attention = Attention { window, scale: 1.0, is_two_way, ..Attention::with_head_norms(config)? };
     // Newer files list the layers that differ. Older ones describe the full layers.
     if let Some(list) = config.section("per_layer_config")? {
         let number = list.entries().keys().find(|number| number.parse() == Ok(layer));

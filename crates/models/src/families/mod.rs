@@ -5,6 +5,7 @@ mod gemma3;
 pub(crate) mod gemma4;
 mod glm5_next;
 mod gpt_oss;
+mod idefics3;
 mod llama;
 mod mistral;
 mod nemotron_h;
@@ -41,11 +42,12 @@ pub(crate) struct Head {
     pub build: fn(&mut Net, &Config, &Target) -> Result<DraftPass>,
 }
 
-const FAMILIES: [(&str, Family); 19] = [
+const FAMILIES: [(&str, Family); 20] = [
     ("gemma3", Family { revision: 1, build: gemma3::build, head: None }),
     ("gemma4", Family { revision: 1, build: gemma4::build, head: None }),
     ("glm5_next", glm5_next::FAMILY),
     ("gpt_oss", Family { revision: 1, build: gpt_oss::build, head: None }),
+    ("idefics3", Family { revision: 1, build: idefics3::build, head: None }),
     ("llama", Family { revision: 1, build: llama::build, head: None }),
     ("ministral", Family { revision: 1, build: mistral::mistral, head: None }),
     ("ministral3", Family { revision: 1, build: mistral::ministral3, head: None }),

@@ -5,8 +5,8 @@ use verbatim_program::{Activation, DraftPass, RecurRule, Value};
 
 use super::{Family, Head};
 use crate::blocks::{
-    Attention, Ends, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, layer_count, log_decay, special_layers, step_size,
-    unit_heads,
+    Attention, Ends, MAX_HEAD_WIDTH, Mixture, Net, Rope, convolve, interleaved, layer_count, log_decay, special_layers,
+    step_size, unit_heads,
 };
 use crate::drafters::{Target, mtp};
 
@@ -79,9 +79,9 @@ fn head(net: &mut Net, config: &Config, target: &Target, mlp: Mlp) -> Result<Dra
 
 pub(super) fn attention_of(net: &mut Net, config: &Config) -> Result<Attention> {
     let attention = Attention::with_head_norms(config)?;
-    // The sections of the multimodal rotary all turn by the same position in text.
     let rotary = Rope { share: Some(0.25), ..Rope::STANDARD }.read(net, config, attention.head_width)?;
-    Ok(Attention { rotary: Some(rotary), ..attention })
+    // In text, a row's three coordinates are all its position.
+    Ok(Attention { rotary: Some(interleaved(config, &rotary)?), ..attention })
 }
 
 /// MLX's converters add the 1 to the norms' weights when they transpose the convolutions.

@@ -152,6 +152,9 @@ impl PortableExecutor {
 
     fn start(&mut self, step: &Step, is_draft: bool, ahead: usize) -> Result<()> {
         self.check(step, is_draft)?;
+        if step.segments.iter().any(|segment| !segment.imagery.given.is_empty()) {
+            return Err(Error::Unsupported("pictures on Vulkan and Metal".to_owned()));
+        }
         let adapters = self.adapters_of(step)?;
         let slices = cut(&step.segments, &self.plan.capacity, is_draft)?;
         let (supplied, was_sliced) = (std::mem::take(&mut self.supplied), slices.len() > 1);

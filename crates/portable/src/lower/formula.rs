@@ -78,6 +78,7 @@ impl Formula {
             Activation::Silu => call("silu", [self]),
             Activation::Swish { slope } => call("swish", [self, float(slope)]),
             Activation::GeluTanh => call("gelu", [self]),
+            Activation::GeluErf => call("gelu_erf", [self]),
             Activation::Sigmoid => call("sigmoid", [self]),
             Activation::ReluSquared => call("relu_squared", [self]),
             Activation::Softplus => call("softplus", [self]),

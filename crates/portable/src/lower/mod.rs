@@ -14,8 +14,8 @@ mod values;
 use std::collections::{HashMap, HashSet};
 
 use verbatim_program::{
-    Dataflow, DraftOp, DraftStyle, Error, Lifetime, Limits, Matrix, Op, Program, Result, Sight, UNSCORED_LOGIT, Value,
-    place_buffers,
+    Dataflow, DraftOp, DraftStyle, Error, Lifetime, Limits, Matrix, Op, Program, Result, UNSCORED_LOGIT, Value,
+    VisionOp, place_buffers,
 };
 
 use self::formula::{Formula, call, float, leaf, listed, word};
@@ -173,10 +173,12 @@ impl Lowering<'_> {
             Op::Draft(op) => return self.draft_node(op, value),
             Op::Sparse(op) => return self.sparse_node(op, value),
             Op::Branch(op) => return self.branch_node(op, node.rows),
+            &Op::Vision(VisionOp::Given { input: Some(input) }) => Formula::Node(input),
+            Op::Vision(_) => return Err(unsupported("a vision tower")),
             Op::Share(_) => return Err(unsupported("a rank's share of a model")),
             // It is a view of its input, which `floats` finds.
             Op::Columns { .. } => return Ok(Lowered::Nothing),
-            Op::Attend(attend) => self.attend(attend, Sight::CAUSAL)?,
+            Op::Attend(attend) => self.attend(attend, attend.sight())?,
             Op::Experts(experts) => self.experts(experts, value)?,
             &Op::Norm { input, group, epsilon, ref weight } => weight
                 .iter()

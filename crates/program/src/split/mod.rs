@@ -24,8 +24,8 @@ impl Program {
 
     /// One of the shares that [`split`](Self::split) gives. A draft pass is split with its target.
     pub fn share(&self, rank: usize, ranks: usize, tile: usize) -> Result<Self> {
-        if rank >= ranks || tile == 0 || self.rank().is_some() {
-            return Err(Error::InvalidProgram("a split takes a whole program, a rank and a tile".to_owned()));
+        if rank >= ranks || tile == 0 || self.rank().is_some() || !self.makes_picks() {
+            return Err(Error::InvalidProgram("a split takes a whole language model, a rank and a tile".to_owned()));
         }
         self.check_heads(ranks)?;
         write_share(Splitting { program: self, ranks, tile }, rank)

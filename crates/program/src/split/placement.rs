@@ -164,6 +164,7 @@ impl Splitting<'_> {
             | Op::Reorder { .. }
             | Op::Ngram(_)
             | Op::Branch(_)
+            | Op::Vision(_)
             | Op::Sparse(_) => None,
         }
     }
@@ -218,6 +219,7 @@ impl Splitting<'_> {
                 | Op::Reorder { .. }
                 | Op::Ngram(_)
                 | Op::Branch(_)
+                | Op::Vision(_)
                 | Op::Sparse(_) => Division::None,
             };
             divisions.push(division);

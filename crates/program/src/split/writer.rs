@@ -7,6 +7,7 @@ use super::cut::Columns;
 use super::heads::Heads;
 use super::placement::{Need, Placement, Splitting};
 use crate::share::Origin;
+use crate::vision::LaterPasses;
 use crate::{
     Attend, CacheSpec, Conv, DraftOp, DraftPass, ExpertBiases, Experts, FoldSpec, Matrix, Node, Op, Program, Result,
     Selector, ShareOp, Value,
@@ -52,6 +53,7 @@ fn write_pass(splitting: Splitting, rank: usize, matrices: &mut Parts) -> Result
         page_groups: whole.page_groups.clone(),
         folds: writer.folds,
         draft_pass: None,
+        later: LaterPasses::default(),
         takes_adapters: whole.takes_adapters,
         origin: Some(Origin { rank, ranks: splitting.ranks, whole: Arc::new(whole.clone()), nodes: writer.origins }),
     })
@@ -171,6 +173,7 @@ impl Writer<'_> {
             | Op::Ngram(_)
             | Op::Branch(_)
             | Op::Sparse(_)
+            | Op::Vision(_)
             | Op::SelectRows { .. }) => op,
         })
     }

@@ -1,7 +1,11 @@
 //! Refuses a step on which a kernel would leave its buffers, or race with itself.
 
+use std::ops::Range;
+
 use super::{Folded, Segment, Step, Token, Transfer};
-use crate::{Error, Limits, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, PAGE_TOKENS, PageGroup, Pick, Pools, Program, Result};
+use crate::{
+    Error, Imagery, Limits, MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS, PAGE_TOKENS, PageGroup, Pick, Pools, Program, Result,
+};
 
 macro_rules! require {
     ($holds:expr, $($message:tt)+) => {
@@ -20,12 +24,15 @@ impl Step {
         require!(self.rows() <= limits.rows, "{} rows, over the limit of {}", self.rows(), limits.rows);
         require!(self.picks() <= limits.picks, "{} picks, over the limit of {}", self.picks(), limits.picks);
         require!(self.segments.len() <= limits.segments, "more than {} segments", limits.segments);
+        let is_one_plain_segment = self.segments.len() <= 1 && self.picks() == 0;
+        require!(program.makes_picks() || is_one_plain_segment, "a tower's step has one segment, and no picks");
         for transfer in &self.transfers {
             check_transfer(transfer, pools)?;
         }
         let readable = ReadableTokens::new(program, previous_picks);
         for segment in &self.segments {
             check_counts(segment, program, limits)?;
+            check_imagery(segment, program, limits)?;
             segment.tokens.iter().try_for_each(|&token| readable.check(token))?;
             segment.picks.iter().try_for_each(|pick| check_pick(pick, readable.vocabulary))?;
         }
@@ -56,6 +63,29 @@ fn check_counts(segment: &Segment, program: &Program, limits: &Limits) -> Result
     Ok(())
 }
 
+fn check_imagery(segment: &Segment, program: &Program, limits: &Limits) -> Result<()> {
+    let (Imagery { given, places, two_way }, positions) = (&segment.imagery, segment.positions());
+    require!(places.is_valid(), "patches in empty blocks");
+    require!(ascend_within(given.iter().map(|run| &run.positions), &positions), "given rows outside their segment");
+    for run in given {
+        let numbers = program.given_width().map(|width| width * run.positions.len());
+        require!(numbers == Some(run.numbers.len()), "{} numbers for the rows {:?}", run.numbers.len(), run.positions);
+    }
+    if program.makes_picks() {
+        require!(ascend_within(two_way.iter(), &positions), "a segment cuts a two-way run");
+    } else {
+        require!(ascend_within(two_way.iter(), &(0..limits.context)), "a two-way run past {}", limits.context);
+        require!(positions.end * program.recalled_block() <= limits.context, "rows past the sheet's end");
+    }
+    Ok(())
+}
+
+/// Whether no run is empty, and each lies after the one before and inside `bounds`.
+fn ascend_within<'a>(mut runs: impl Iterator<Item = &'a Range<usize>>, bounds: &Range<usize>) -> bool {
+    let end = runs.try_fold(bounds.start, |end, run| (end <= run.start && !run.is_empty()).then_some(run.end));
+    end.is_some_and(|end| end <= bounds.end)
+}
+
 /// The tokens that a row of a program may have.
 struct ReadableTokens {
     embedded: usize,
@@ -67,7 +97,8 @@ struct ReadableTokens {
 
 impl ReadableTokens {
     fn new(program: &Program, previous_picks: usize) -> Self {
-        let (embedded, vocabulary) = (program.embedded_tokens(), program.vocabulary());
+        // A pass with no table ignores its tokens, which are then 0.
+        let (embedded, vocabulary) = (program.embedded_tokens().max(1), program.vocabulary());
         Self { embedded, vocabulary, takes_carry: program.takes_carry(), previous_picks }
     }
 
@@ -103,7 +134,7 @@ fn check_pages(segments: &[Segment], index: usize, group: PageGroup, pool: usize
     let mut only_read = Vec::with_capacity(segments.len());
     for segment in segments {
         let table = &segment.pages[index];
-        let needed = group.pages_for(segment.positions());
+        let needed = group.pages_for(segment.reach());
         let is_covered = table.first <= needed.start && needed.end - table.first <= table.pages.len();
         require!(is_covered, "a page table lacks some of pages {needed:?}");
         let highest = table.pages.iter().copied().fold(0, u32::max);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AdapterId, Outcome, PAGE_TOKENS, Pick};
+use crate::{AdapterId, Imagery, Outcome, PAGE_TOKENS, Pick};
 
 /// The version of the layout of pages and slots, as [`Executor::save`](crate::Executor::save) gives them. State that
 /// was saved under another version is not read, so any change to [`PAGE_TOKENS`] or to a back end's layout raises it.
@@ -49,6 +49,7 @@ pub struct Segment {
     pub picks: Vec<Pick>,
     /// The [loaded](crate::Executor::set_adapter) adapter that changes these rows' products.
     pub adapter: Option<AdapterId>,
+    pub imagery: Imagery,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +60,7 @@ pub enum Token {
 }
 
 /// A stream's pages from index `first` on. It covers at least [`PageGroup::pages_for`](crate::PageGroup::pages_for)
-/// the segment's positions.
+/// the segment's [`reach`](Segment::reach).
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageTable {
     pub first: usize,
@@ -84,6 +85,11 @@ pub struct Folded {
 impl Segment {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
+    }
+
+    /// Its positions, and any later ones whose keys its rows see.
+    pub fn reach(&self) -> Range<usize> {
+        self.start..self.imagery.two_way.iter().map(|run| run.end).fold(self.positions().end, usize::max)
     }
 
     /// The positions of the rows that want a pick.

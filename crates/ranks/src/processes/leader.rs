@@ -127,10 +127,17 @@ impl Backend for RankProcesses {
 
     /// Each size is that of the rank that needs most, so a budget that holds this holds every rank.
     fn footprint(&self, program: &Program, limits: &Limits) -> Result<Footprint> {
+        if !program.makes_picks() {
+            return self.own.footprint(program, limits);
+        }
         Ok(join_footprints(self.footprints(program, limits)?, usize::max))
     }
 
+    /// A tower is small, so rank 0 runs it alone.
     fn load(&self, program: &Program, limits: &Limits, pools: &Pools, progress: Progress) -> Result<Box<dyn Executor>> {
+        if !program.makes_picks() {
+            return self.own.load(program, limits, pools, progress);
+        }
         let followers = self.followers.as_ref().ok_or_else(not_opened)?;
         let id = followers.shelf().find(program).ok_or_else(not_opened)?;
         followers.shelf().take_into_use(id);

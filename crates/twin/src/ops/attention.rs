@@ -10,7 +10,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
-use verbatim_program::{AttentionOrder, CacheSpec, PAGE_TOKENS, Segment, Selection};
+use verbatim_program::{AttentionOrder, CacheSpec, LastKey, PAGE_TOKENS, Segment, Selection};
 
 use super::cache::{Cache, Plane};
 use super::product;
@@ -31,6 +31,8 @@ struct Query {
     row: usize,
     first_column: usize,
     position: usize,
+    /// The first later position that it does not see.
+    end_of_sight: usize,
 }
 
 /// Queries of one segment that share a head of the cache, in order of position.
@@ -56,6 +58,7 @@ pub struct Attention<'a> {
     pub scale: f32,
     pub sinks: Option<&'a [f32]>,
     pub chosen: Option<Chosen<'a>>,
+    pub last_key: LastKey,
     /// Its tiles are pages.
     pub order: AttentionOrder,
 }
@@ -84,7 +87,10 @@ impl Attention<'_> {
                 let mut queries = Vec::new();
                 for (row, position) in (first_row..).zip(segment.positions()) {
                     let columns = (head * sharing_columns..(head + 1) * sharing_columns).step_by(head_width);
-                    let queries_at = |position| columns.map(move |first_column| Query { row, first_column, position });
+                    let queries_at = |position| {
+                        let end_of_sight = self.last_key.end_of_sight(segment, position);
+                        columns.map(move |first_column| Query { row, first_column, position, end_of_sight })
+                    };
                     let Some(Chosen { selection, blocks, .. }) = self.chosen else {
                         queries.extend(queries_at(position));
                         continue;
@@ -125,7 +131,7 @@ impl Attention<'_> {
         let element =
             |index: usize, column: usize| self.queries.row(queries[index].row)[queries[index].first_column + column];
         let query_panels = panels(&Grid::from_fn(queries.len(), head_width, element));
-        let pages = group.pages_for(queries[0].position..queries[queries.len() - 1].position + 1);
+        let pages = group.pages_for(queries[0].position..queries[queries.len() - 1].end_of_sight);
         let span_pages = self.order.span_keys / PAGE_TOKENS;
         let mut folds = vec![Fold { peak: NO_PEAK, mass: 0.0, sums: vec![0.0; head_width] }; queries.len()];
         for span in pages.start / span_pages..pages.end.div_ceil(span_pages) {
@@ -137,7 +143,7 @@ impl Attention<'_> {
                 multiply_add(&mut scores, &query_panels, &keys);
                 let weights =
                     queries.iter().zip(&mut softmaxes).zip(scores.rows()).map(|((query, softmax), scores)| {
-                        let seen = group.first_visible(query.position).max(hidden)..query.position + 1;
+                        let seen = group.first_visible(query.position).max(hidden)..query.end_of_sight;
                         softmax.admit(masked(scores, first_key, &seen), self.scale * LOG2_E)
                     });
                 let weights = panels(&Grid::from_rows(PAGE_TOKENS, weights));

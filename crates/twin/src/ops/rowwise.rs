@@ -2,8 +2,9 @@
 
 use std::f64::consts::{FRAC_1_PI, PI};
 
-use verbatim_program::{NormOrder, Rotary, UNSCORED_LOGIT};
+use verbatim_program::{NormOrder, Rotary, Segment, UNSCORED_LOGIT};
 
+use super::cache::rows_of;
 use crate::grid::Grid;
 use crate::maths::{chain_sum, tree_sum};
 
@@ -40,13 +41,12 @@ pub fn shift(input: &Grid, offsets: &[f32]) -> Grid {
     Grid::from_fn(input.height(), input.width(), |row, column| input.row(row)[column] + offsets[column % offsets.len()])
 }
 
-pub fn rope(input: &Grid, rotary: &Rotary, positions: &[usize]) -> Grid {
+pub fn rope(input: &Grid, rotary: &Rotary, segments: &[Segment]) -> Grid {
     let (mut output, pairs) = (input.clone(), rotary.frequencies.len());
-    for (row, &position) in positions.iter().enumerate() {
+    for (row, (segment, position)) in rows_of(segments).into_iter().enumerate() {
         let magnitude = rotary.magnitude_at(position);
-        let position = position.saturating_sub(rotary.lag);
-        for (pair, frequency) in rotary.frequencies.iter().enumerate() {
-            let [cosine, sine] = cosine_and_sine(position as f32 * frequency).map(|value| value * magnitude);
+        for (pair, angle) in rotary.angles(position, &segment.imagery.places).enumerate() {
+            let [cosine, sine] = cosine_and_sine(angle).map(|value| value * magnitude);
             for head in output.row_mut(row).chunks_exact_mut(rotary.head_width) {
                 let (first, second) = (head[pair], head[pairs + pair]);
                 head[pair] = (-second).mul_add(sine, first * cosine);

@@ -31,6 +31,11 @@ fn sparse_attention_and_n_grams_keep_the_contract() {
 }
 
 #[test]
+fn pictures_keep_the_contract() {
+    check(&h100(), "/pictures,gelu-erf/accuracy");
+}
+
+#[test]
 fn whole_models_are_close_to_the_reference() {
     check(&h100(), "model/dense-bf16/closeness,model/dense-mixed/closeness,model/hybrid/closeness");
 }

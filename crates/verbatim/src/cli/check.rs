@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use verbatim_checkpoint::Fetch;
 use verbatim_contract::{Report, Suite, Verdict, check_controls, check_long_prompt, first_differing_op};
-use verbatim_engine::{Workload, check_promises};
+use verbatim_engine::{Picture, Prompt, PromptPicture, Workload, check_promises};
+use verbatim_program::{Patches, PositionTable, Tower};
 
 use super::say;
 use crate::device::Device;
@@ -117,13 +118,14 @@ impl Command {
         let sources = Sources::open(model, &self.weights, &self.engine, Fetch::Everything)?;
         let device = self.ready(device, model, &sources)?;
         let options = self.engine.over(device.engine_defaults(sources.target.model.context));
-        let workload = workload(&sources.target, self.max_tokens.into())?;
+        let mut workload = workload(&sources.target, self.max_tokens.into())?;
+        workload.prompts.extend(sources.tower().map(prompt_with_a_picture));
         let report = check_promises(device.backend(), sources.programs(), &options, &workload)?;
         say!("{report}")?;
         if report.passed() {
             return Ok(());
         }
-        let tokens = workload.prompts.concat();
+        let tokens = Vec::from_iter(workload.prompts.iter().flat_map(|prompt| prompt.tokens.iter().copied()));
         match first_differing_op(device.backend(), &sources.target.model.program, &tokens[..tokens.len().min(100)])? {
             Some(op) => bail!("a promise does not hold. The first op that differs is {op}"),
             None => bail!("a promise does not hold, though every op gives one stream the same bits at each width"),
@@ -138,10 +140,22 @@ fn announce(device: &Device) -> Result<()> {
 fn workload(source: &Source, reply_tokens: usize) -> Result<Workload> {
     let program = &source.model.program;
     let chat = source.chat(None)?;
-    Ok(match PROMPTS.iter().map(|text| chat.encode(text)).collect() {
+    Ok(match PROMPTS.iter().map(|text| chat.encode(text).map(Prompt::from)).collect() {
         Ok(prompts) => Workload { prompts, reply_tokens },
         Err(_) => {
             Workload::random(program.vocabulary().min(program.embedded_tokens()), &[1, 17, 70, 130], reply_tokens)
         }
     })
+}
+
+/// A small picture of stripes, between a few tokens.
+fn prompt_with_a_picture(tower: &Tower) -> Prompt {
+    const BLOCKS_ALONG_A_SIDE: usize = 3;
+    const TEXT: [u32; 3] = [5, 6, 7];
+    let Patches { side, block_side, positions } = tower.patches;
+    let blocks = if let PositionTable::Exact { side } = positions { side / block_side } else { BLOCKS_ALONG_A_SIDE };
+    let pixels = blocks * block_side * side;
+    let picture = Picture::new(pixels, pixels, (0..3 * pixels * pixels).map(|index| (index % 251) as u8).collect());
+    let tokens = [&TEXT[..], &vec![0; blocks * blocks], &TEXT].concat();
+    Prompt { pictures: [PromptPicture { start: TEXT.len(), picture: picture.into() }].into(), ..tokens.into() }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use verbatim_chat::Chat;
 use verbatim_core::{Receipt, RecordedAdapter};
 
-use crate::digest::{self, TEMPLATE_FLAG, TextDigests};
+use crate::digest::{TEMPLATE_FLAG, TextDigests};
 use crate::remembered::ModelFolders;
 use crate::source::Source;
 
@@ -57,7 +57,7 @@ impl Subject {
             vocabulary: source.model.program.vocabulary(),
             context: source.model.context,
             adapter_digest: None,
-            weights_digest: if needs_digest { digest::hex(&source.model.digest(None)?) } else { String::new() },
+            weights_digest: if needs_digest { source.weights_digest(None)? } else { String::new() },
             text_digests,
         })
     }

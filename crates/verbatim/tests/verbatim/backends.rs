@@ -99,7 +99,12 @@ fn promises(backend: &dyn Backend, defaults: fn(usize) -> Options) {
         let options = Options { parallel: 8, memory_bytes: Some(512 << 20), prefill_chunk_solo: 256, ..defaults(1024) };
         let workload =
             Workload::random(program.vocabulary().min(program.embedded_tokens()), &[1, 30, 64, 129, 200], 24);
-        match check_promises(backend, Programs { target: program, drafter: Some(program) }, &options, &workload) {
+        match check_promises(
+            backend,
+            Programs { target: program, drafter: Some(program), tower: None },
+            &options,
+            &workload,
+        ) {
             Ok(report) => (report.passed(), report.to_string()),
             Err(error) => (false, error.to_string()),
         }

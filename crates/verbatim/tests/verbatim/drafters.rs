@@ -197,7 +197,8 @@ fn promises(backend: &dyn Backend, defaults: fn(usize) -> Options) {
     for case in cases() {
         let options = DraftOptions { window: Some(100), ..DraftOptions::default() };
         let case = case.with_small_budget(scratch.path());
-        let programs = Programs { target: &case.program(&options), drafter: None };
+        let program = case.program(&options);
+        let programs = Programs::alone(&program);
         let workload = Workload::random(programs.target.vocabulary(), &[1, 30, 129], 16);
         let report = check_promises(backend, programs, &small(defaults), &workload).unwrap();
         assert!(report.passed(), "{}: {report}", case.name());
@@ -214,8 +215,7 @@ struct TrainedReply {
 fn a_trained_drafter_is_as_good_as_in_its_oracle(backend: &dyn Backend, defaults: fn(usize) -> Options) {
     let drafter = testdata().join("drafters/trained-dflash2");
     let program = model("drafters/trained-target").drafter(&drafter, &DraftOptions::default()).unwrap().program;
-    let engine =
-        Engine::start(backend, Programs { target: &program, drafter: None }, &small(defaults), &|_| {}).unwrap();
+    let engine = Engine::start(backend, Programs::alone(&program), &small(defaults), &|_| {}).unwrap();
     let complete = |prompt: &[u32], tokens: usize, read_cache: bool| {
         let request = Request { max_tokens: Some(tokens), read_cache, ..Request::new(prompt.to_vec()) };
         let mut reply = engine.complete(request).unwrap();

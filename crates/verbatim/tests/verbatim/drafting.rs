@@ -42,7 +42,7 @@ impl Device {
     }
 
     pub fn start(&self, pair: &Pair) -> Engine {
-        let programs = Programs { target: &pair.target, drafter: pair.small.as_ref() };
+        let programs = Programs { target: &pair.target, drafter: pair.small.as_ref(), tower: None };
         Engine::start(&*self.backend, programs, &self.options, &|_| {}).unwrap()
     }
 }

@@ -36,5 +36,6 @@ mod serving;
 mod support;
 mod terminal;
 mod text_settings;
+mod towers;
 mod trainers;
 mod updates;

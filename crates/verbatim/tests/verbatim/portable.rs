@@ -57,7 +57,7 @@ fn portable_pools_and_the_context_are_held_to_the_binding_limit() {
     let options = Options { memory_bytes: Some(1 << 30), ..Options::for_cpu(1 << 16) };
     let planned = |state: usize| {
         let device = portable().with_binding_limits(BindingLimits { state, ..portable().binding_limits() });
-        plan(&device, Programs { target: &program, drafter: None }, &options).unwrap()
+        plan(&device, Programs::alone(&program), &options).unwrap()
     };
     let (ample, limited) = (planned(128 << 20), planned(1 << 20));
     assert_eq!(ample.context, 1 << 16);

@@ -119,7 +119,7 @@ fn a_read_that_fails_during_the_load_loses_nothing() {
         let logits = builder.linear(embedded, head, None);
         builder.finish(logits).unwrap()
     });
-    let [good, bad] = [&good, &bad].map(|target| Programs { target, drafter: None });
+    let [good, bad] = [&good, &bad].map(Programs::alone);
     let cpu = Cpu::new(Some(1), None).unwrap();
     let engine = Engine::start(&cpu, good, &Options::for_cpu(64), &|_| {}).unwrap();
     let reply = || {

@@ -100,7 +100,7 @@ impl<'a> Attention<'a> {
                 for start in segment.positions().step_by(height) {
                     let positions = start..segment.positions().end.min(start + height);
                     // The spans cover the bundle's own positions, seen or not, because their tasks may store them.
-                    let end = positions.end.max(self.end_of_sight(segment, start));
+                    let end = positions.end.max(self.end_of_sight(segment, positions.end - 1));
                     let spans = self.window.first_visible(start) / SPAN..end.div_ceil(SPAN);
                     let (first_row, first_summary) = (first_row + start - segment.start, summaries);
                     summaries += spans.len() * positions.len() * self.sharers;
@@ -123,11 +123,8 @@ impl<'a> Attention<'a> {
 
     /// The first later position that a query does not see.
     fn end_of_sight(&self, segment: &Segment, position: usize) -> usize {
-        match self.sight.last {
-            LastKey::Previous => position,
-            LastKey::Own => position + 1,
-            LastKey::SegmentEnd => segment.positions().end,
-        }
+        let last = if self.frame.has(Fault::CausalPicture) { LastKey::Own } else { self.sight.last };
+        last.end_of_sight(segment, position)
     }
 
     /// The keys of a span that a query sees.

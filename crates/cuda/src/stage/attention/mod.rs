@@ -15,6 +15,7 @@ use super::{Grid, Launch, LaunchContext, SHARED_OVERHEAD, Stage, WarpRoles};
 use crate::kernel::argument::Pointer;
 use crate::kernel::constants::{OCTET, PANEL_COLUMNS, WARP};
 use crate::kernel::entries::{ATTENTION, AttentionArguments, MERGE, MergeArguments};
+use crate::kernel::headers::PRODUCT_WIDTHS;
 use crate::kernel::records::MOST_ATTENTION_KINDS;
 use crate::kernel::source::Defines;
 use crate::layout::Reservations;
@@ -30,8 +31,8 @@ const MOST_PARTIAL_BYTES: usize = 128 << 20;
 const PARTIAL_TOTALS_FLOATS: usize = 4;
 /// What a consumer thread needs for two sets of sums, a tile of scores and its weights.
 const CONSUMER_REGISTERS: usize = 232;
-/// A tensor-core step takes 16 of a panel's columns.
-const PANEL_STEPS: usize = 4;
+/// The columns that a tensor-core step takes.
+const STEP_COLUMNS: usize = 16;
 /// The steps of its queries that such a thread has room to hold in registers. With all eight of a head of 128, it spills.
 const MOST_HELD_STEPS: usize = 6;
 /// The window that stands for full attention: past any position, and still a `u32`.
@@ -67,6 +68,12 @@ impl AttentionKind {
     /// The panels in a slice: the columns of a head that move together, and that one job computes.
     fn slice_panels(&self) -> usize {
         if self.panels().is_multiple_of(2) { 2 } else { 1 }
+    }
+
+    /// The columns of a slice that a job sums: fewer than it has if they would end in padding.
+    fn summed_columns(&self) -> usize {
+        let wanted = self.cache.head_width.min(self.slice_panels() * PANEL_COLUMNS);
+        PRODUCT_WIDTHS.into_iter().find(|&width| width >= wanted).expect("a slice is no wider than a product")
     }
 
     /// A piece makes a job for each slice of each head of the cache.
@@ -211,7 +218,11 @@ impl Attention {
             .flag("FOLDS", shape.attention == AttentionMode::MergeInPlace)
             .with("FIRST_KEY", format_args!("{}u", kind.sight.first))
             .with("LAST_KEY", format_args!("{:?}", kind.sight.last))
-            .with("HELD_STEPS", if warpgroups > 1 { MOST_HELD_STEPS.min(PANEL_STEPS * kind.panels()) } else { 0 })
+            .with(
+                "HELD_STEPS",
+                if warpgroups > 1 { MOST_HELD_STEPS.min(kind.cache.head_width.div_ceil(STEP_COLUMNS)) } else { 0 },
+            )
+            .with("SUMMED_COLUMNS", kind.summed_columns())
             .with("WARPGROUPS", warpgroups)
             .with("GATHERERS", gatherers);
         let defines = match kind.selection {

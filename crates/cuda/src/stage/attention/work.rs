@@ -113,20 +113,18 @@ impl Cutter<'_> {
         while first_query < segment_end_query {
             let first_copied = first_query / SWIZZLE_ROWS * SWIZZLE_ROWS;
             let position = position_of(first_query);
-            let rows_together = self.rows_with_the_same_keys(position).min(segment.tokens.len());
+            let rows_together = self.rows_with_the_same_keys(segment, position).min(segment.tokens.len());
             let shared_end_query = (first_query / kind.sharers + rows_together) * kind.sharers;
             let end_query = (first_copied + most_queries).min(segment_end_query).min(shared_end_query);
             // Chosen keys close up, so a row counts as being at the last of them.
             let passed_over = kind.selection.map_or(0, |selection| position + 1 - selection.keys(position));
-            let last_key = match kind.sight.last {
-                LastKey::Own | LastKey::Previous => position_of(end_query - 1) - passed_over,
-                LastKey::SegmentEnd => position_of(segment_end_query - 1),
-            };
+            let shared_end = kind.sight.last.end_of_sight(segment, position);
+            let last_key = (position_of(end_query - 1) + 1).max(shared_end) - 1 - passed_over;
             pieces.push(Piece {
                 first_query: first_query as u32,
                 end_query: end_query as u32,
                 position_shift: (segment.start as u32).wrapping_sub((first_row + passed_over) as u32),
-                segment_end: segment.positions().end as u32,
+                shared_end: shared_end as u32,
                 pages: placed.page_tables[kind.cache.group],
                 first_tile: (kind.group.first_visible(position) / PAGE_TOKENS) as u32,
                 fresh_tile: (segment.start / PAGE_TOKENS) as u32,
@@ -138,8 +136,13 @@ impl Cutter<'_> {
     }
 
     /// How many rows from `position` on can share a block, because each sees the first keys of the last of them.
-    fn rows_with_the_same_keys(&self, position: usize) -> usize {
+    fn rows_with_the_same_keys(&self, segment: &Segment, position: usize) -> usize {
         match self.kind.selection {
+            // A piece has one end of sight for its two-way rows.
+            None if self.kind.sight.last == LastKey::PictureEnd => {
+                let mut edges = segment.imagery.two_way.iter().flat_map(|run| [run.start, run.end]);
+                edges.find(|&edge| edge > position).map_or(usize::MAX, |edge| edge - position)
+            }
             None => usize::MAX,
             // A later row's latent may not be finite, and a masked weight of zero would not hide that.
             Some(_) if self.kind.cache.kind == CacheKind::Latent => 1,

@@ -34,6 +34,8 @@ pub enum Sink {
     Fp8(Value, Fp8Rows),
     /// The rows that are kept for the next step.
     Carry(Value),
+    /// A tower's sheet, at each row's position.
+    Sheet(Value),
     /// Attention's queries, in panels whose rows are the `sharers` heads of each of the step's rows.
     Queries {
         query: Value,
@@ -57,7 +59,11 @@ impl Sink {
     /// The values that it stores.
     pub fn values(&self) -> Vec<Value> {
         match *self {
-            Self::Floats(value, _) | Self::Panels(value, _) | Self::Fp8(value, _) | Self::Carry(value) => vec![value],
+            Self::Floats(value, _)
+            | Self::Panels(value, _)
+            | Self::Fp8(value, _)
+            | Self::Carry(value)
+            | Self::Sheet(value) => vec![value],
             Self::Queries { query, .. } => vec![query],
             Self::Keys { key, .. } => vec![key],
             Self::Cache { key, value, .. } => vec![key, value],

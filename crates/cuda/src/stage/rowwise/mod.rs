@@ -141,6 +141,7 @@ fn columns_needed_together(node: &Node) -> usize {
         | Op::HeadLinear { .. }
         | Op::Shift { .. }
         | Op::Ngram(_)
+        | Op::Vision(_)
         | Op::Branch(_)
         | Op::Sparse(_)
         | Op::Share(_)

@@ -8,12 +8,12 @@ use std::mem;
 
 use verbatim_program::{
     Activation, BranchOp, CacheId, CacheKind, CacheSpec, Dataflow, DraftOp, Mix, NormOrder, Op, Orders, Pool, Program,
-    RowSet, ShareOp, SparseOp, UNSCORED_LOGIT, Value,
+    RowSet, ShareOp, SparseOp, UNSCORED_LOGIT, Value, VisionOp,
 };
 
 use super::chain::{Chain, ChainInputs, Sink};
 use super::recomputed::ScalarStep;
-use crate::kernel::argument::{Access, Argument, CARRIED, PICKED_TOKENS, Parameter};
+use crate::kernel::argument::{Access, Argument, CARRIED, PICKED_TOKENS, Parameter, SHEET};
 use crate::kernel::constants::OCTET;
 use crate::kernel::source::{activation_call, float_literal};
 use crate::layout::Reservations;
@@ -157,6 +157,11 @@ impl<'a, 'm> Writer<'a, 'm> {
             Op::GroupSum { input, group } => {
                 format!("at.sum_group<{group}, {}>({})", self.tree_of(value), self.in_registers(code, *input))
             }
+            // Its bounds may be weights, which differ from layer to layer.
+            &Op::Activate { input, function: Activation::Clamp { low, high } } => {
+                let input = self.in_registers(code, input);
+                format!("EACH(clamp({input}.at[i], {}, {}))", self.read(low), self.read(high))
+            }
             Op::Activate { input, function } => each_activated(*function, &self.in_registers(code, *input)),
             Op::Add { left, right } => {
                 each_pair(&self.in_registers(code, *left), '+', &self.in_registers(code, *right))
@@ -181,6 +186,15 @@ impl<'a, 'm> Writer<'a, 'm> {
                 let earlier: usize = earlier_nodes.map(supplied_stride).sum();
                 let first = format!("step->at<float>(step->supplied.first + {earlier} * step->rows.count)");
                 code.load_octet(&format!("at.read<0>(Floats{{{first}, {}, 0}}, at.row)", supplied_stride(node)))
+            }
+            Op::Vision(VisionOp::Given { input }) => {
+                let otherwise = input.map_or("EACH(0.0f)".to_owned(), |input| self.in_registers(code, input));
+                format!("at.given_or({}, {otherwise})", code.early("step->given_floats(at.row)"))
+            }
+            &Op::Vision(VisionOp::Recall { every, first }) => {
+                let (sheet, row) =
+                    (self.read(SHEET), code.early(&format!("step->row(at.row).position * {every} + {first}")));
+                code.load_octet(&format!("at.read<0>(Floats{{{sheet}, {}, 0}}, {row})", self.program.sheet_width()))
             }
             Op::Columns { input, start } => {
                 let first_column = self.read(*start);
@@ -247,6 +261,7 @@ impl<'a, 'm> Writer<'a, 'm> {
             | Op::Recur(_)
             | Op::Route(_)
             | Op::HeadLinear { .. }
+            | Op::Vision(VisionOp::Stash { .. })
             | Op::Branch(BranchOp::Gates(_))
             | Op::Sparse(SparseOp::Keep(_) | SparseOp::Choose(_) | SparseOp::Attend(_))
             | Op::Draft(DraftOp::Store { .. } | DraftOp::Carry { .. } | DraftOp::Attend { .. }) => {
@@ -334,6 +349,10 @@ impl<'a, 'm> Writer<'a, 'm> {
         match *sink {
             Sink::Floats(_, floats) => format!("at.write({values}, {})", self.written(floats.first)),
             Sink::Carry(_) => format!("at.write({values}, {})", self.written(CARRIED)),
+            Sink::Sheet(_) => {
+                let position = code.early("step->row(at.row).position");
+                format!("at.write_row({values}, {}, {position})", self.written(SHEET))
+            }
             Sink::Panels(_, panels) => {
                 let (to, rows) = (self.written(panels.0), self.count_of_step(Operand::PanelRows));
                 format!("at.write_operand({values}, {to}, {rows})")

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use verbatim_program::Ceilings;
 
+use super::images::ImageFigure;
 use super::loads::{Run, Waits};
 use super::timing::Timing;
 use crate::cli::say;
@@ -27,6 +28,7 @@ pub struct Figures {
     pub round: Vec<Figure>,
     pub chat: Vec<Run>,
     pub agents: Vec<Run>,
+    pub images: Vec<ImageFigure>,
 }
 
 #[derive(Serialize)]
@@ -84,6 +86,9 @@ impl Figures {
         let (bandwidth, compute) = (self.limit_bytes_per_second / 1e9, self.limit_operations_per_second / 1e12);
         say!("{}: measured limits of {bandwidth:.1} GB/s and {compute:.3} Tflop/s", self.device)?;
         self.print_steps()?;
+        for ImageFigure { width, height, tokens, milliseconds } in &self.images {
+            say!("\nan image of {width}x{height}, as {tokens} tokens: {milliseconds:.1} ms")?;
+        }
         self.print_loads()
     }
 

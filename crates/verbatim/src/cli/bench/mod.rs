@@ -1,6 +1,7 @@
 //! `verbatim bench`.
 
 mod figures;
+mod images;
 mod loads;
 mod parts;
 mod rounds;
@@ -8,7 +9,7 @@ mod streams;
 mod timing;
 mod work;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use verbatim_checkpoint::Fetch;
 use verbatim_program::{Pick, Sampler, Saturation};
@@ -92,6 +93,10 @@ impl Command {
             let each = parts.rounds.iter().zip(seconds).zip(plain);
             figures.round =
                 each.map(|((&streams, seconds), plain)| Figure::of_round(streams, seconds, plain)).collect();
+        }
+        for &size in &parts.images {
+            let tower = sources.tower().context("--images needs a model that takes images")?;
+            figures.images.push(images::time(backend, tower, &options, size, self.repeats)?);
         }
         for (load, sizes, runs) in
             [(Load::CHAT, &parts.chat, &mut figures.chat), (Load::AGENTS, &parts.agents, &mut figures.agents)]

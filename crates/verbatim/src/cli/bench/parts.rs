@@ -3,6 +3,7 @@
 use clap::Args;
 use verbatim_program::Saturation;
 
+use super::images;
 use crate::options::count;
 
 /// Each client of a load is a thread.
@@ -36,6 +37,9 @@ pub struct Parts {
     /// This many clients, which each take five turns from about 6,000 tokens
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = clients)]
     pub agents: Vec<usize>,
+    /// Turning an image of this many pixels, with no resizing, into the model's input
+    #[arg(long, value_name = "WxH,..", value_delimiter = ',', value_parser = images::size)]
+    pub images: Vec<[usize; 2]>,
 }
 
 impl Parts {
@@ -48,7 +52,7 @@ impl Parts {
             self.widths = vec![1, 2, 4, 8, 16];
             self.rounds = if has_drafter { vec![1, 8] } else { Vec::new() };
         }
-        let Self { prefill, streams, widths, deep, sampling, rounds, chat, agents } = &mut self;
+        let Self { prefill, streams, widths, deep, sampling, rounds, chat, agents, images: _ } = &mut self;
         for sizes in [prefill, streams, widths, deep, sampling, rounds, chat, agents] {
             sizes.retain(|&size| size > 0);
         }
@@ -57,7 +61,7 @@ impl Parts {
 
     /// Whether any part times steps of the bare back end. Rounds are measured in those.
     pub fn has_steps(&self) -> bool {
-        Self { chat: Vec::new(), agents: Vec::new(), ..self.clone() } != Self::default()
+        Self { chat: Vec::new(), agents: Vec::new(), images: Vec::new(), ..self.clone() } != Self::default()
     }
 }
 

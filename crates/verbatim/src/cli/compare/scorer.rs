@@ -53,9 +53,8 @@ impl Scorer {
             tokens: tokens[rows.clone()].iter().copied().map(Token::Known).collect(),
             pages: self.groups.iter().map(table).collect(),
             folded: self.has_slot.then_some(Folded { slot: 0, kept: 0 }),
-            tentative: 0,
-            adapter: None,
             picks: vec![Pick::default(); rows.len()],
+            ..Segment::default()
         };
         self.executor.run(&Step { transfers: Vec::new(), segments: vec![segment] })?;
         Ok(self.executor.logits()?)
