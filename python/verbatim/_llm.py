@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from verbatim._images import with_data_urls
 from verbatim._native import Engine
 from verbatim._outputs import RequestOutput, read_reply
 from verbatim._params import LoRARequest, SamplingParams
@@ -72,10 +73,13 @@ class LLM:
         lora_request: Adapter | Sequence[Adapter] = None,
         **fields: Any,
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or several. `fields` are the chat API's, such as `tools`."""
+        """As `generate`, for one conversation or several. `fields` are the chat API's, such as `tools`.
+
+        A part `{"type": "image", "image": ...}` takes a file's bytes, a `Path`, a `data:` URL or an image of Pillow's.
+        """
         listed: list[Any] = list(messages)
         conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        bodies = [{"messages": conversation, **fields} for conversation in conversations]
+        bodies = [{"messages": list(map(with_data_urls, conversation)), **fields} for conversation in conversations]
         return self._answer("/v1/chat/completions", bodies, sampling_params, use_tqdm, lora_request)
 
     def update_weights(

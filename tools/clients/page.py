@@ -4,6 +4,7 @@ usage: page.py VERBATIM MODEL [--only PART] [--pictures FOLDER]      (needs play
 """
 
 import argparse
+import base64
 import contextlib
 import itertools
 import os
@@ -22,6 +23,7 @@ from loopback import CHAT, serving
 from page_proxy import Proxy, Script, answer, hang_up, stream
 from playwright.sync_api import Browser, ConsoleMessage, Locator, Page, expect, sync_playwright
 
+TESTDATA = Path(__file__).resolve().parents[2] / "testdata"
 KEY = "a-key-for-the-page"
 CONTEXT = 256
 LARGEST_SEED = str(2**64 - 1)
@@ -33,12 +35,13 @@ CHROMIUM_FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, E
 
 @dataclass
 class Setting:
-    """What all checks share. The `other` server has other weights, and wants a key."""
+    """What all checks share. The `other` server has other weights, and wants a key. `vision` is of a tiny model."""
 
     verbatim: str
     url: str
     other: str
     other_pid: int
+    vision: str
     pictures: Path | None
 
 
@@ -386,6 +389,59 @@ def a_phone_has_a_layout_of_its_own(visit: Visit) -> None:
         assert page.evaluate("document.documentElement.scrollHeight <= innerHeight")
 
 
+def images_come_by_paste_drop_or_file_and_stay_with_their_question(visit: Visit) -> None:
+    def hand_over(event: str, name: str, kind: str) -> None:
+        script = """([event, name, type, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+            const Kind = event === "paste" ? ClipboardEvent : DragEvent;
+            const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+            return document.activeElement.dispatchEvent(new Kind(event, options));
+        }"""
+        assert not page.evaluate(script, [event, name, kind, list((files / name).read_bytes())]), "left to the browser"
+
+    page, files, attached = visit.page, TESTDATA / "images/files", visit.page.locator("#attached img")
+    hand_over("drop", "rgb.png", "image/png")
+    expect(page.locator("#unattached")).to_have_text("This model takes text only.")
+    expect(page.locator("#attach")).to_be_hidden()
+
+    page.goto(visit.setting.vision)
+    with page.expect_file_chooser() as chooser:
+        visit.button("Add image").click()
+    chooser.value.set_files([files / "exif-6.jpg", files / "grey.png"])
+    expect(attached).to_have_count(2)
+    visit.button("Remove grey.png").click()
+    hand_over("paste", "rgb.png", "image/png")
+    hand_over("drop", "lossy.webp", "image/webp")
+    hand_over("drop", "rgb.png", "image/heic")
+    expect(page.locator("#unattached")).to_have_text("rgb.png is not a PNG, JPEG, WebP or GIF.")
+    expect(attached).to_have_count(3)
+    visit.picture("attached")
+    visit.set(limit=4)
+    visit.ask("")
+    expect(attached).to_have_count(0)
+
+    page.reload()
+    expect(visit.last(".images img")).to_have_count(3)
+    with page.expect_request(f"**{CHAT}") as sent:
+        visit.ask("Which is upright?")
+    parts = (sent.value.post_data_json or {})["messages"][0]["content"]
+    sent_files = [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in parts[:-1]]
+    assert sent_files == [(files / name).read_bytes() for name in ["exif-6.jpg", "rgb.png", "lossy.webp"]]
+    visit.press("Rerun plain and cold")
+    expect(visit.last(".verdict")).to_contain_text("Identical")
+
+    # An image that is refused comes back with its question, and is not sent with the next.
+    page.set_input_files("#chooser", {"name": "cut.png", "mimeType": "image/png", "buffer": sent_files[1][:60]})
+    expect(attached).to_have_count(1)
+    visit.ask("And this?")
+    expect(visit.last(".notice")).to_contain_text("the PNG is damaged")
+    visit.picture("images")
+    visit.button("Remove cut.png").click()
+    visit.press("Send")
+    expect(visit.last(".seed")).to_be_visible()
+
+
 def a_suspended_or_dead_server_is_not_responding(visit: Visit) -> None:
     """It ends the other server, so it comes last."""
     visit.page.goto(visit.setting.other)
@@ -417,6 +473,7 @@ CHECKS = [
     a_double_click_and_an_example_lose_nothing,
     the_charts_show_the_last_minute,
     a_phone_has_a_layout_of_its_own,
+    images_come_by_paste_drop_or_file_and_stay_with_their_question,
     a_suspended_or_dead_server_is_not_responding,
 ]
 
@@ -431,7 +488,7 @@ def passes(check: Callable[[Visit], None], browser: Browser, setting: Setting) -
     context = browser.new_context(viewport={"width": 1280, "height": 840})
     context.grant_permissions(["clipboard-read", "clipboard-write"])
     with context, Proxy(setting.url) as proxy:
-        page, own = context.new_page(), (f"{proxy.url}/", f"{setting.other}/")
+        page, own = context.new_page(), (f"{proxy.url}/", f"{setting.other}/", f"{setting.vision}/", "data:")
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda line: problems.append(line.text) if is_fault(line) else None)
         page.on("request", lambda request: None if request.url.startswith(own) else problems.append(request.url))
@@ -463,8 +520,12 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         url, _ = stack.enter_context(serving(serve))
         other, other_pid = stack.enter_context(serving([*serve, "--bits", "8", "--api-key", KEY]))
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for part in "vision/qwen3_5_vl", "vision-text/tokenizer", "vision-text/qwen3_5_vl":
+            shutil.copytree(TESTDATA / part, folder, dirs_exist_ok=True)
+        vision, _ = stack.enter_context(serving([args.verbatim, "serve", folder, "--backend", "cpu", "--port", "0"]))
         browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        setting = Setting(args.verbatim, url, other, other_pid, args.pictures)
+        setting = Setting(args.verbatim, url, other, other_pid, vision, args.pictures)
         results = [passes(check, browser, setting) for check in CHECKS if re.search(args.only, check.__name__)]
     if not results or not all(results):
         raise SystemExit("the page does not work")

@@ -129,7 +129,8 @@ def deep_interlaced_png(image: Image.Image) -> bytes:
 def files() -> dict[str, bytes]:
     rgba = drawing()
     rgb, grey = rgba.convert("RGB"), rgba.convert("L")
-    palette, animated = rgb.quantize(16), {"save_all": True, "append_images": [ImageOps.invert(rgb)]}
+    palette = rgb.quantize(16)
+    animated: dict[str, Any] = {"save_all": True, "append_images": [ImageOps.invert(rgb)]}
     cmyk = Image.merge("CMYK", [*ImageOps.invert(rgb).split(), grey.point(lambda value: value // 2)])
     turned = Image.Exif()
     turned[ORIENTATION] = 6
@@ -183,6 +184,9 @@ def main() -> None:
     for name, file in files().items():
         (FOLDER / "files" / name).write_bytes(file)
         displayed(file).save(FOLDER / "displayed" / f"{name}.ppm")
+    circle = Image.new("RGB", (640, 480), "white")
+    ImageDraw.Draw(circle).circle((320, 240), 160, fill="red")
+    circle.save(FOLDER / "circle.png", optimize=True)
     write_list("resized.json", resized())
     write_list("sized.json", sized())
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use verbatim_image::{Detail, Image};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -37,6 +38,9 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub text: String,
+    /// Of a user or a tool, in the order of their places in `text`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Attachment>,
     /// Who speaks, or of a tool, which one it is. Empty if it is not given.
     #[serde(default)]
     pub name: String,
@@ -59,6 +63,7 @@ impl Message {
         Self {
             role,
             text: text.into(),
+            images: Vec::new(),
             name: String::new(),
             reasoning: String::new(),
             calls: Vec::new(),
@@ -82,6 +87,42 @@ impl Message {
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self { call_id: call_id.into(), ..Self::new(Role::Tool, text) }
     }
+
+    /// With `image` after all that it holds so far.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.push(Attachment { at: self.text.len(), image, detail: Detail::default() });
+        self
+    }
+
+    /// With `text` after all that it holds so far.
+    #[must_use]
+    pub fn with_text(mut self, text: &str) -> Self {
+        self.text.push_str(text);
+        self
+    }
+
+    /// Adds more content at the end. `separator` goes between two texts, and never beside an image.
+    pub fn append(&mut self, separator: &str, text: &str, images: Vec<Attachment>) {
+        let ends_in_text = self.images.last().map_or(0, |last| last.at) < self.text.len();
+        let begins_with_text = images.first().map_or(text.len(), |first| first.at) > 0;
+        if ends_in_text && begins_with_text {
+            self.text.push_str(separator);
+        }
+        let offset = self.text.len();
+        self.images.extend(images.into_iter().map(|image| Attachment { at: offset + image.at, ..image }));
+        self.text.push_str(text);
+    }
+}
+
+/// An image in a message.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    /// How many bytes of the message's text come before it.
+    pub at: usize,
+    pub image: Image,
+    #[serde(default)]
+    pub detail: Detail,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

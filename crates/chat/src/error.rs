@@ -1,5 +1,7 @@
 use std::path::PathBuf;
 
+use verbatim_image::Image;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -9,7 +11,10 @@ pub enum Error {
     /// One of the model's files cannot be read.
     #[error("{0}")]
     Checkpoint(String),
-    #[error("this model has no tokenizer.json, so it takes only token ids")]
+    #[error(
+        "this model has no tokenizer.json, so it takes only token ids; tekken.json and tokenizer.model are not read, so \
+         use a copy of the model that has that file, or a GGUF of it"
+    )]
     NoTokenizer,
     #[error("this model has no chat template; give one with --chat-template")]
     NoTemplate,
@@ -30,4 +35,13 @@ pub enum Error {
     Tool { name: String, problem: String },
     #[error("{0}")]
     ToolChoice(String),
+    /// `name` is the [image's](Image::name).
+    #[error("{problem}")]
+    Image { name: Option<String>, problem: String },
+}
+
+impl Error {
+    pub(crate) fn of(image: &Image, problem: impl ToString) -> Self {
+        Self::Image { name: image.name().map(str::to_owned), problem: problem.to_string() }
+    }
 }

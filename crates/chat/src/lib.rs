@@ -10,6 +10,7 @@ mod files;
 mod grammar;
 mod harmony;
 mod history;
+mod images;
 mod offsets;
 mod prompt;
 mod reader;
@@ -25,14 +26,19 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
 use verbatim_checkpoint::{ModelFiles, TextFile};
+use verbatim_image::Preprocessor;
 
-pub use self::conversation::{Call, Conversation, Effort, Ending, Format, Message, Role, Thinking, Tool, ToolChoice};
+pub use self::conversation::{
+    Attachment, Call, Conversation, Effort, Ending, Format, Message, Role, Thinking, Tool, ToolChoice,
+};
 use self::dialect::Dialect;
 pub use self::error::{Error, Result};
 pub use self::files::SamplingDefaults;
 use self::files::{Configs, sampling_defaults, suppressed_tokens};
 use self::grammar::Compiler;
 pub use self::grammar::Guide;
+use self::images::Vision;
+pub use self::images::{MAX_IMAGES, PromptImage};
 pub use self::offsets::TextOffsets;
 pub use self::prompt::Prompt;
 pub use self::reader::{Piece, Reader, Summary};
@@ -45,6 +51,7 @@ pub struct Chat {
     tokenizer: Option<Arc<Tokenizer>>,
     templates: Templates,
     dialect: Dialect,
+    vision: Option<Vision>,
     named_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
     /// Tokens that replies are parsed by.
@@ -95,6 +102,7 @@ impl Chat {
             sampling: sampling_defaults(&configs.generation)?,
             suppressed_tokens: suppressed_tokens(&configs.generation, vocabulary)?,
             context: usize::MAX,
+            vision: None,
             compiler: OnceLock::new(),
             warnings,
             templates,
@@ -107,6 +115,17 @@ impl Chat {
     /// Long texts with far more tokens than this are refused without being read to their end.
     pub fn with_context(self, context: usize) -> Self {
         Self { context, ..self }
+    }
+
+    /// Lets conversations hold images, for a model that has a tower.
+    pub fn take_images(&mut self, preprocessor: Preprocessor) -> Result<()> {
+        self.vision = Some(Vision::new(preprocessor, self.tokenizer()?, &self.named_tokens)?);
+        Ok(())
+    }
+
+    /// How images are sized, if the model takes any.
+    pub fn preprocessor(&self) -> Option<&Preprocessor> {
+        self.vision.as_ref().map(|vision| &vision.preprocessor)
     }
 
     /// From `config.json`, `generation_config.json` and the tokenizer's config together.

@@ -5,11 +5,14 @@ use std::collections::HashSet;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use crate::history::{self, Habits, message_value, tool_value};
+use crate::history::{self, Habits, message_value, parts_value, tool_value};
+use crate::images::{self, PromptImage};
 use crate::template::{CLOCK, Template};
 use crate::templates::ChatTemplate;
 use crate::tokenizer::{Tokenizer, unguarded};
-use crate::{Chat, Conversation, Edition, Ending, Error, Message, Opening, Result, Role, Rules, Tool, ToolChoice};
+use crate::{
+    Attachment, Chat, Conversation, Edition, Ending, Error, Message, Opening, Result, Role, Rules, Tool, ToolChoice,
+};
 
 const RESERVED_ARGUMENTS: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 /// Follows the text of a message that is to be continued, to show where the template has put it.
@@ -18,6 +21,7 @@ const CONTINUE_HERE: char = '\u{FDD1}';
 #[derive(Debug, Clone, PartialEq)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    pub images: Vec<PromptImage>,
     /// Lengths at which a later prompt may well go another way: after the system block, after the last user message
     /// and before the generation prompt.
     pub branch_points: Vec<usize>,
@@ -42,11 +46,11 @@ impl Chat {
             tokenizer.check_length(&question.text, self.context)?;
         }
         let ChatTemplate { jinja: template, habits, .. } = self.templates.choose(conversation)?;
-        let (mut variables, ending) = (self.variables(conversation, habits)?, ending(conversation)?);
+        let ((mut variables, attachments), ending) = (self.variables(conversation, habits)?, ending(conversation)?);
         variables.insert(CLOCK.into(), clock.into());
         let text = self.render_to_end(template, &mut variables, ending)?;
         tokenizer.check_length(&text, self.context)?;
-        let tokens = tokenizer.encode_guarded(&text)?;
+        let mut tokens = tokenizer.encode_guarded(&text)?;
 
         let rules = Rules {
             edition: Edition::default(),
@@ -60,16 +64,21 @@ impl Chat {
             single_call: conversation.single_call,
         };
         let shared = self.shared_bytes(template, variables, &text);
-        let branch_points = shared.into_iter().map(|bytes| tokens_within(tokenizer, &tokens, &text[..bytes])).collect();
+        let mut branch_points: Vec<usize> =
+            shared.into_iter().map(|bytes| tokens_within(tokenizer, &tokens, &text[..bytes])).collect();
+        let images = match self.vision.as_ref().filter(|_| !attachments.is_empty()) {
+            Some(vision) => vision.expand(tokenizer, attachments, &mut tokens, &mut branch_points, self.context)?,
+            None => Vec::new(),
+        };
         let clock = template.reads_clock().then_some(clock);
-        Ok(Prompt { tokens, branch_points, rules, clock })
+        Ok(Prompt { tokens, images, branch_points, rules, clock })
     }
 
-    /// The prompt as text.
+    /// The prompt as text, with one placeholder for each image.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         let ChatTemplate { jinja: template, habits, .. } = self.templates.choose(conversation)?;
-        let mut text =
-            self.render_to_end(template, &mut self.variables(conversation, habits)?, ending(conversation)?)?;
+        let (mut variables, _) = self.variables(conversation, habits)?;
+        let mut text = self.render_to_end(template, &mut variables, ending(conversation)?)?;
         text.retain(unguarded());
         Ok(text)
     }
@@ -87,22 +96,30 @@ impl Chat {
         }
     }
 
-    fn variables(&self, conversation: &Conversation, habits: &Habits) -> Result<Variables> {
+    /// With the images, in the order of the messages that the template is given.
+    fn variables(&self, conversation: &Conversation, habits: &Habits) -> Result<(Variables, Vec<Attachment>)> {
         let has_documents = !conversation.documents.is_empty();
         let mut reserved = RESERVED_ARGUMENTS.into_iter().chain(has_documents.then_some("documents"));
         if let Some(name) = reserved.find(|&name| conversation.template_arguments.contains_key(name)) {
             return Err(Error::ReservedArgument(name.to_owned()));
         }
         let tokenizer = self.tokenizer()?;
-        let guarded = |value: Value| guard(tokenizer, value, &|_| conversation.parse_control_tokens);
+        // Beside images, a placeholder that was typed would take the place of one.
+        let placeholder = images::needed_by(conversation, self.vision.as_ref())?.map(|vision| &*vision.placeholder);
+        let acts = |control: &str| conversation.parse_control_tokens && Some(control) != placeholder;
+        let guarded = |value: Value| guard(tokenizer, value, &acts);
         let message = |message: &Message| {
             let mut value = guarded(message_value(message, habits.arguments_as_text));
             // Templates take reasoning out of an assistant's text, where some clients leave it.
             let reasoning = self.dialect.reasoning;
-            let has_reasoning = message.text.starts_with(reasoning.open) && !self.dialect.is_harmony();
-            if message.role == Role::Assistant && has_reasoning {
-                let markers = [self.dialect.reasoning_opener(), reasoning.close];
-                let acts = |control: &str| conversation.parse_control_tokens || markers.contains(&control);
+            let has_reasoning = message.role == Role::Assistant
+                && message.text.starts_with(reasoning.open)
+                && !self.dialect.is_harmony();
+            let markers = [self.dialect.reasoning_opener(), reasoning.close];
+            let acts = |control: &str| acts(control) || (has_reasoning && markers.contains(&control));
+            if habits.content_as_parts || !message.images.is_empty() {
+                value["content"] = parts_value(message, |part| tokenizer.guard_part(&message.text, part, &acts));
+            } else if has_reasoning {
                 value["content"] = tokenizer.guard(&message.text, &acts).into();
             }
             value
@@ -129,7 +146,7 @@ impl Chat {
         };
         let tools = has_tools.then(|| guarded(conversation.tools.iter().map(tool).collect()));
         variables.insert("tools".into(), tools.into());
-        Ok(variables)
+        Ok((variables, messages.into_iter().flat_map(|message| message.images).collect()))
     }
 
     fn render_to_end(&self, template: &Template, variables: &mut Variables, ending: Ending) -> Result<String> {
@@ -143,8 +160,13 @@ impl Chat {
             return Ok(text);
         }
         let last = variables["messages"].as_array_mut().and_then(|messages| messages.last_mut());
-        if let Some(Value::String(text)) = last.map(|message| &mut message["content"]) {
-            text.push(CONTINUE_HERE);
+        match last.map(|message| &mut message["content"]) {
+            Some(Value::String(text)) => text.push(CONTINUE_HERE),
+            Some(Value::Array(parts)) => match parts.last_mut().and_then(|part| part.get_mut("text")) {
+                Some(Value::String(text)) => text.push(CONTINUE_HERE),
+                _ => parts.push(json!({"type": "text", "text": CONTINUE_HERE})),
+            },
+            _ => {}
         }
         let mut text = template.render(variables)?;
         let end = text.rfind(CONTINUE_HERE).ok_or(Error::Template("it drops the message to be continued".into()))?;

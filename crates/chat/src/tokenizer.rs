@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
@@ -110,8 +111,13 @@ impl Tokenizer {
     /// Makes `text` safe to pass through a template to [`encode_guarded`](Self::encode_guarded). Control tokens for
     /// which `acts` holds are left to act.
     pub(crate) fn guard(&self, text: &str, acts: &dyn Fn(&str) -> bool) -> String {
-        let mut guarded = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
+        self.guard_part(text, 0..text.len(), acts)
+    }
+
+    /// The same for a part of `text`. A template may put the parts together, so a control token may end after this one.
+    pub(crate) fn guard_part(&self, text: &str, part: Range<usize>, acts: &dyn Fn(&str) -> bool) -> String {
+        let (mut guarded, text) = (String::with_capacity(part.len()), &text[part.start..]);
+        for (at, character) in text[..part.len()].char_indices() {
             guarded.push(character);
             if character == GUARD || self.control_at(&text[at..], character).is_some_and(|control| !acts(control)) {
                 guarded.push(GUARD);

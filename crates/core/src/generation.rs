@@ -39,7 +39,7 @@ impl Generation {
     ) -> Result<Self> {
         let request = |(index, prompt): (usize, &Prompt)| Request {
             constraint: constraint.as_ref().map(|constraint| constraint.fork()),
-            ..plan.request(index, &prompt.tokens)
+            ..plan.request(index, prompt)
         };
         let requests = plan.job.prompts.iter().enumerate().map(request).collect();
         let (running, reads) = reading.run(&engine, requests, Readers::new(&plan))?;

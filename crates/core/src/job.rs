@@ -1,7 +1,9 @@
 //! A request in terms of tokens.
 
-use verbatim_chat::Rules;
-use verbatim_engine::{Identity, Scored};
+use std::sync::Arc;
+
+use verbatim_chat::{PromptImage, Rules};
+use verbatim_engine::{Identity, PromptPicture, Scored};
 
 use crate::{Sent, Settings};
 
@@ -31,6 +33,12 @@ pub struct Job {
     pub(crate) is_completion: bool,
 }
 
+impl Job {
+    pub(crate) fn images(&self) -> impl Iterator<Item = &PromptImage> {
+        self.prompts.iter().flat_map(|prompt| &prompt.images)
+    }
+}
+
 /// One prompt of a completion, as its caller has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Input {
@@ -41,6 +49,9 @@ pub enum Input {
 #[derive(Debug, Clone, Default)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    /// Files that are yet to be decoded. In a reply, `pictures` have taken their place.
+    pub images: Vec<PromptImage>,
+    pub pictures: Arc<[PromptPicture]>,
     /// Present if the reply repeats the prompt.
     pub echo: Option<Echo>,
     /// In a reply, if they were asked for: of each token after the first.

@@ -4,18 +4,19 @@
 //! A request takes these steps:
 //!
 //! 1. A [`Service`] admits it, and the [`Profile`] of that moment makes a [`Job`] of it: token ids, rules and settings.
-//! 2. [`Admission::submit`] checks the job, bounds what it may cost, has any grammar compiled, and gives it to the engine.
+//! 2. [`Admission::submit`] checks the job, bounds what it may cost, has any images decoded and any grammar compiled,
+//!    and gives it to the engine.
 //! 3. The service's reading thread turns the engine's tokens into text, and ends choices at their stop strings.
 //! 4. The caller takes [`Update`]s from its [`Generation`], which gathers them into a [`Reply`].
 //!
 //! A [`Receipt`] records a choice, and a [`Retelling`] makes its reply again without the engine.
 
-mod compiling;
 mod door;
 mod error;
 mod generation;
 mod grammar;
 mod job;
+mod pictures;
 mod plan;
 mod profile;
 mod reading;
@@ -27,13 +28,16 @@ mod service;
 mod settings;
 mod size;
 mod transcript;
+mod workers;
 
 pub use door::Entry;
 pub use error::{Error, Result};
 pub use generation::Generation;
 pub use job::{Echo, Input, Job, MAX_PROMPTS, Prompt, Scope, Shown};
 pub use profile::Profile;
-pub use receipt::{Load, Provenance, Receipt, RecordedAdapter, RecordedFinish, RecordedReply, logprobs_digest};
+pub use receipt::{
+    Load, Provenance, Receipt, RecordedAdapter, RecordedFinish, RecordedPicture, RecordedReply, logprobs_digest,
+};
 pub use reply::{Choice, Finish, Part, PartKind, Reply, sha256};
 pub use retelling::{Pass, Recomputed, Retelling};
 pub use sent::Sent;

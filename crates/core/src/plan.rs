@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use verbatim_chat::{Chat, Reader, Rules};
-use verbatim_engine::{Bans, Prompt, Request};
+use verbatim_engine::{Bans, Request};
 use verbatim_program::{MAX_TOP_LOGPROBS, Sampler};
 
 use crate::sent::SentParts;
 use crate::size::Size;
-use crate::{Error, Job, Profile, Result, Settings, fresh_seed};
+use crate::{Error, Job, Profile, Prompt, Result, Settings, fresh_seed};
 
 /// Of all a request's prompts together.
 const MAX_CHOICES: usize = 1024;
@@ -80,9 +80,10 @@ impl JobPlan {
         self.seeds.len() * self.choices_per_prompt
     }
 
-    /// What the engine is asked for the prompt with this index and these tokens, less the constraint.
-    pub(crate) fn request(&self, index: usize, tokens: &[u32]) -> Request {
-        let settings = &self.job.settings;
+    /// What the engine is asked for the prompt with this index, less the constraint.
+    pub(crate) fn request(&self, index: usize, Prompt { tokens, pictures, .. }: &Prompt) -> Request {
+        let (settings, identity) = (&self.job.settings, self.job.scope.0);
+        let prompt = verbatim_engine::Prompt { tokens: tokens.as_slice().into(), pictures: pictures.clone(), identity };
         Request {
             sampler: Sampler { choice: self.job.first_choice, ..self.profile.sampler(settings, self.seeds[index]) },
             penalties: self.profile.penalties(settings),
@@ -99,13 +100,13 @@ impl JobPlan {
             snapshots: self.job.branch_points.clone(),
             drafts: !settings.no_drafts,
             read_cache: !settings.no_cache,
-            ..Request::new(Prompt { tokens: tokens.into(), pictures: Default::default(), identity: self.job.scope.0 })
+            ..Request::new(prompt)
         }
     }
 
-    /// The request that gives just the choice with this index, whose prompt has these tokens.
-    pub(crate) fn choice_request(&self, index: usize, tokens: &[u32]) -> Request {
-        let mut request = self.request(index / self.choices_per_prompt, tokens);
+    /// The request that gives just the choice with this index, which has this prompt.
+    pub(crate) fn choice_request(&self, index: usize, prompt: &Prompt) -> Request {
+        let mut request = self.request(index / self.choices_per_prompt, prompt);
         request.sampler.choice = request.sampler.choice.wrapping_add((index % self.choices_per_prompt) as u32);
         Request { choices: 1, ..request }
     }

@@ -52,6 +52,10 @@ impl Profile {
         }
     }
 
+    pub fn takes_images(&self) -> bool {
+        self.chat.preprocessor().is_some()
+    }
+
     /// The profile of the adapter that a request's `model` names, or `None` if the request is for this one.
     pub fn adapter_named(&self, model: Option<&str>) -> Result<Option<&Arc<Self>>> {
         let Some((adapters, model)) = self.adapters.as_ref().zip(model) else { return Ok(None) };
@@ -76,7 +80,7 @@ impl Profile {
         };
         let prompt = prompt.map_err(|error| self.refusal(error, field))?;
         Ok(Job {
-            prompts: vec![Prompt { tokens: prompt.tokens, ..Prompt::default() }],
+            prompts: vec![Prompt { tokens: prompt.tokens, images: prompt.images, ..Prompt::default() }],
             branch_points: prompt.branch_points,
             rules: prompt.rules,
             clock: prompt.clock,
@@ -127,7 +131,7 @@ impl Profile {
                 Echo::new(text, &offsets)
             }
         });
-        Ok(Prompt { tokens, echo, scores: Vec::new() })
+        Ok(Prompt { tokens, echo, ..Prompt::default() })
     }
 
     /// The engine would refuse these too, but only after the job has cost a grammar, and with no index.
@@ -151,6 +155,7 @@ impl Profile {
             verbatim_chat::Error::TooLong { tokens } => {
                 return Error::TooLong { prompt: tokens, context: self.context, index: None };
             }
+            verbatim_chat::Error::Image { name: Some(name), problem } => return Error::invalid(name, problem),
             verbatim_chat::Error::ReservedArgument(_) => "chat_template_kwargs",
             verbatim_chat::Error::Format(_) => "response_format",
             verbatim_chat::Error::Tool { .. } => "tools",

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use verbatim_chat::{Call, Chat, Message, Rules, SamplingDefaults};
-use verbatim_engine::{Bans, Penalties, Request, Scored};
+use verbatim_engine::{Bans, Penalties, PromptPicture, Request, Scored};
 use verbatim_program::Sampler;
 
 use crate::plan::JobPlan;
@@ -71,6 +71,9 @@ pub struct Receipt {
     pub setup: Option<Setup>,
     pub request: Option<RecordedRequest>,
     pub prompt_token_ids: Vec<u32>,
+    /// What the request's images became. Their files are in its body.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prompt_pictures: Vec<RecordedPicture>,
     pub sampling: Sampling,
     /// The grammar and the thinking budget, if they limit the reply.
     pub rules: Option<Rules>,
@@ -80,6 +83,25 @@ pub struct Receipt {
     /// Present if the prompt was scored.
     pub prompt_logprobs_sha256: Option<String>,
     pub reply: Option<RecordedReply>,
+}
+
+/// One input of the vision tower: a resized image, or a tile of one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordedPicture {
+    /// The position of its first placeholder in the prompt.
+    pub start: usize,
+    pub width: usize,
+    pub height: usize,
+    /// Of its size and its pixels.
+    pub digest: String,
+}
+
+impl RecordedPicture {
+    pub fn of(PromptPicture { start, picture }: &PromptPicture) -> Self {
+        let digest = const_hex::encode(picture.digest());
+        Self { start: *start, width: picture.width(), height: picture.height(), digest }
+    }
 }
 
 /// All besides the weights that stood between the request and its reply.
@@ -189,7 +211,7 @@ impl Receipt {
     pub(crate) fn new(plan: &JobPlan, reply: &Reply, index: usize) -> Self {
         let (profile, prompt_index) = (&plan.profile, index / plan.choices_per_prompt);
         let (prompt, choice) = (&reply.prompts[prompt_index], &reply.choices[index]);
-        let request = plan.choice_request(index, &prompt.tokens);
+        let request = plan.choice_request(index, prompt);
         let Provenance { model, commit, load, weights_digest, adapter, arithmetic, release, text_digests } =
             profile.provenance.clone();
         Self {
@@ -215,6 +237,7 @@ impl Receipt {
                 clock: plan.job.clock,
             }),
             prompt_token_ids: prompt.tokens.clone(),
+            prompt_pictures: prompt.pictures.iter().map(RecordedPicture::of).collect(),
             sampling: Sampling::of(&request),
             rules: plan.rules.is_binding().then(|| Rules::clone(&plan.rules)),
             seed: choice.seed,
@@ -241,8 +264,8 @@ impl Receipt {
         }
         let has_later_fields =
             receipt.commit.is_some() || receipt.adapter.is_some() || receipt.prompt_logprobs_sha256.is_some();
-        if receipt.version == 1 && has_later_fields {
-            return Err("version 1 has no commit, no adapter and no prompt_logprobs_sha256".to_owned());
+        if receipt.version == 1 && (has_later_fields || !receipt.prompt_pictures.is_empty()) {
+            return Err("version 1 has no commit, no adapter, no pictures and no prompt_logprobs_sha256".to_owned());
         }
         let length = receipt.prompt_token_ids.len() + receipt.token_ids.len();
         if length.max(receipt.setup.as_ref().map_or(0, |setup| setup.context)) > MAX_TOKENS {

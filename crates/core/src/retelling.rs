@@ -7,10 +7,11 @@
 use std::sync::Arc;
 
 use verbatim_chat::Chat;
-use verbatim_engine::{Constraint, DraftCounts, Event, Finish, Request, Scored, picks_along};
+use verbatim_engine::{Constraint, DraftCounts, Event, Finish, PromptPicture, Request, Scored, picks_along};
 use verbatim_program::{Outcome, Pick};
 
 use crate::grammar::constraint;
+use crate::pictures::PictureCache;
 use crate::plan::JobPlan;
 use crate::reading::Readers;
 use crate::transcript::Transcript;
@@ -19,6 +20,7 @@ use crate::{Error, Job, Profile, Receipt, Reply, Result, Settings, Update};
 /// The rows that recompute one choice.
 pub struct Pass {
     pub tokens: Vec<u32>,
+    pub pictures: Arc<[PromptPicture]>,
     /// For the last rows of `tokens`: first one for each scored token of the prompt, then one for each of the reply's.
     /// They end early at a token that cannot have been picked.
     pub picks: Vec<Pick>,
@@ -35,7 +37,7 @@ impl Pass {
     }
 
     fn along(request: Request, prompt: &[u32], reply: &[u32], vocabulary: usize) -> Result<Self> {
-        let mut picks = Vec::new();
+        let (mut picks, pictures) = (Vec::new(), request.prompt.pictures.clone());
         if let Some(top_logprobs) = request.prompt_logprobs {
             let scored = prompt.iter().skip(1);
             picks.extend(scored.map(|&token| Pick { top_logprobs, score: Some(token), ..Pick::default() }));
@@ -47,7 +49,7 @@ impl Pass {
         let scoring =
             |(pick, &token)| Pick { score: Some(token).filter(|&token| (token as usize) < vocabulary), ..pick };
         picks.extend(reply_picks.into_iter().zip(reply).map(scoring));
-        Ok(Self { tokens, picks })
+        Ok(Self { tokens, pictures, picks })
     }
 }
 
@@ -98,9 +100,11 @@ pub struct Retelling {
 }
 
 impl Retelling {
-    /// `seeds` has one for each prompt, and counts only if the job names none. This compiles any grammar.
+    /// `seeds` has one for each prompt, and counts only if the job names none. This decodes any images, and
+    /// compiles any grammar.
     pub fn new(profile: Arc<Profile>, job: Job, seeds: &[u64]) -> Result<Self> {
         let mut plan = JobPlan::new(profile, job)?;
+        PictureCache::new(0).fill(&mut plan.job, || false)?;
         if plan.job.settings.seed.is_none() {
             plan.seeds.iter_mut().zip(seeds).for_each(|(fresh, &recorded)| *fresh = recorded);
         }
@@ -128,13 +132,13 @@ impl Retelling {
 
     /// The pass that checks whether `tokens` are this choice's.
     pub fn pass(&self, choice: usize, tokens: &[u32]) -> Result<Pass> {
-        let (plan, prompt) = (&self.transcript.plan, &self.reply().prompt_of(choice).tokens);
+        let (plan, prompt) = (&self.transcript.plan, self.reply().prompt_of(choice));
         let request = Request {
             constraint: self.constraint.as_ref().map(|constraint| constraint.fork()),
             max_tokens: Some(self.token_limit(choice)),
             ..plan.choice_request(choice, prompt)
         };
-        Pass::along(request, prompt, tokens, plan.profile.vocabulary)
+        Pass::along(request, &prompt.tokens, tokens, plan.profile.vocabulary)
     }
 
     /// Reads a choice's tokens as if the engine had just sent them, and finishes the choice. Call it once for each.

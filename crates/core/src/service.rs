@@ -1,18 +1,19 @@
 //! One model behind every caller.
 
 use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use async_channel::Receiver;
+use async_channel::{Receiver, Sender};
 use verbatim_chat::{Conversation, Piece};
-use verbatim_engine::Engine;
+use verbatim_engine::{Constraint, Engine};
 
-use crate::compiling::Compilers;
 use crate::door::{Door, Entry, Knock, Pass};
 use crate::grammar::constraint;
+use crate::pictures::PictureCache;
 use crate::plan::JobPlan;
 use crate::reading::ReadingThread;
 use crate::size::Budget;
+use crate::workers::{GRAMMARS, IMAGES, Workers};
 use crate::{Delta, Error, Generation, Job, PartKind, Profile, Reply, Reservation, Result, Sent, Settings, lock};
 
 /// A model that takes requests, from any number of threads. Clones share everything.
@@ -22,7 +23,9 @@ pub struct Service {
     profile: Arc<Mutex<Arc<Profile>>>,
     door: Arc<Door>,
     budget: Budget,
-    compilers: Compilers,
+    pictures: PictureCache,
+    decoders: Workers,
+    compilers: Workers,
     reading: ReadingThread,
 }
 
@@ -33,26 +36,52 @@ pub struct Admission {
     pass: Pass,
 }
 
-/// A request that was taken, and may still be waiting for its grammar. Dropping it abandons the request.
+/// A request that was taken, and may still be waiting for its pictures or its grammar. Dropping it abandons the
+/// request.
 pub struct Pending {
     started: Receiver<Result<Generation>>,
     /// The only strong hold on a request that waits, so that an abandoned one takes no memory and is never compiled.
     _waiting: Arc<Waiting>,
 }
 
-type Waiting = Mutex<Option<(JobPlan, Reservation, Pass)>>;
+type Waiting = Mutex<Option<Taken>>;
+
+/// A request that the engine does not have yet.
+struct Taken {
+    plan: JobPlan,
+    reservation: Reservation,
+    _pass: Pass,
+}
+
+/// Takes a request through the steps that it needs, each on that step's threads: images, grammar, engine.
+#[derive(Clone)]
+struct Launch {
+    service: Service,
+    /// Where the request is between steps.
+    waiting: Weak<Waiting>,
+    started: Sender<Result<Generation>>,
+}
 
 impl Service {
     /// The requests in flight may take [`MAX_REPLY_BYTES`](crate::MAX_REPLY_BYTES) together.
     pub fn new(engine: Engine, profile: Profile) -> Result<Self> {
-        let (compilers, reading) = (Compilers::start()?, ReadingThread::start()?);
-        let profile = Arc::new(Mutex::new(Arc::new(profile)));
-        Ok(Self { engine, profile, door: Door::new(), budget: Budget::new(0), compilers, reading })
+        let budget = Budget::new(0);
+        Ok(Self {
+            engine,
+            profile: Arc::new(Mutex::new(Arc::new(profile))),
+            door: Door::new(),
+            pictures: PictureCache::new(budget.limit()),
+            budget,
+            decoders: Workers::start(&IMAGES)?,
+            compilers: Workers::start(&GRAMMARS)?,
+            reading: ReadingThread::start()?,
+        })
     }
 
-    /// Lets the requests in flight take this much together, if that is more.
+    /// Lets the requests in flight take this much together, if that is more. Recent pictures may take as much again.
     pub fn with_reply_memory(self, bytes: usize) -> Self {
-        Self { budget: Budget::new(bytes), ..self }
+        let budget = Budget::new(bytes);
+        Self { pictures: PictureCache::new(budget.limit()), budget, ..self }
     }
 
     pub fn engine(&self) -> &Engine {
@@ -148,29 +177,57 @@ impl Admission {
 
     /// Checks a job and queues it. This waits for nothing, and its work is in proportion to the job's size.
     pub fn submit(self, job: Job) -> Result<Pending> {
-        let Self { service: Service { engine, budget, compilers, reading, .. }, profile, pass } = self;
+        let Self { service, profile, pass } = self;
         let plan = JobPlan::new(profile, job)?;
-        let reservation = budget.reserve(plan.size.reserved)?;
-        let (sender, started) = async_channel::bounded(1);
-        if !plan.rules.is_binding() {
-            _ = sender.try_send(Ok(Generation::start(engine, &reading, plan, None, reservation)?));
-            return Ok(Pending { started, _waiting: Arc::default() });
-        }
-
-        let bytes = plan.size.rules;
-        let waiting = Arc::new(Mutex::new(Some((plan, reservation, pass))));
-        let request = Arc::downgrade(&waiting);
-        compilers.queue(bytes, move || {
-            let taken = request.upgrade().and_then(|request| lock(&request).take());
-            let Some((plan, reservation, _pass)) = taken else { return };
-            let compiled = constraint(&plan.profile.chat, &plan.rules);
-            let compiled = compiled.map_err(|error| plan.profile.refusal(error, "prompt"));
-            if !sender.is_closed() {
-                let start = |constraint| Generation::start(engine, &reading, plan, constraint, reservation);
-                _ = sender.try_send(compiled.and_then(start));
-            }
-        })?;
+        let taken = Taken { reservation: service.budget.reserve(plan.size.reserved)?, plan, _pass: pass };
+        let ((sender, started), waiting) = (async_channel::bounded(1), Arc::default());
+        Launch { service, waiting: Arc::downgrade(&waiting), started: sender }.advance(taken)?;
         Ok(Pending { started, _waiting: waiting })
+    }
+}
+
+impl Launch {
+    /// Queues the request's next step, or starts it if it needs none.
+    fn advance(&self, taken: Taken) -> Result<()> {
+        let JobPlan { job, rules, size, .. } = &taken.plan;
+        if job.images().next().is_some() {
+            self.queue(&self.service.decoders, self.service.pictures.work(job), taken, Self::decode)
+        } else if rules.is_binding() {
+            self.queue(&self.service.compilers, size.rules, taken, Self::compile)
+        } else {
+            self.start(taken, None)
+        }
+    }
+
+    fn queue(&self, workers: &Workers, size: usize, taken: Taken, step: fn(&Self, Taken) -> Result<()>) -> Result<()> {
+        let Some(waiting) = self.waiting.upgrade() else { return Ok(()) };
+        *lock(&waiting) = Some(taken);
+        let launch = self.clone();
+        workers.queue(size, move || {
+            let taken = launch.waiting.upgrade().and_then(|waiting| lock(&waiting).take());
+            if let Some(Err(error)) = taken.map(|taken| step(&launch, taken)) {
+                _ = launch.started.try_send(Err(error));
+            }
+        })
+    }
+
+    fn decode(&self, mut taken: Taken) -> Result<()> {
+        self.service.pictures.fill(&mut taken.plan.job, || self.started.is_closed())?;
+        self.advance(taken)
+    }
+
+    fn compile(&self, taken: Taken) -> Result<()> {
+        let JobPlan { profile, rules, .. } = &taken.plan;
+        let compiled = constraint(&profile.chat, rules).map_err(|error| profile.refusal(error, "prompt"))?;
+        self.start(taken, compiled)
+    }
+
+    fn start(&self, Taken { plan, reservation, _pass }: Taken, constraint: Option<Box<dyn Constraint>>) -> Result<()> {
+        if !self.started.is_closed() {
+            let Service { engine, reading, .. } = &self.service;
+            _ = self.started.try_send(Ok(Generation::start(engine.clone(), reading, plan, constraint, reservation)?));
+        }
+        Ok(())
     }
 }
 
@@ -189,15 +246,15 @@ fn pieces(kind: &PartKind, delta: Delta) -> Vec<Piece> {
 impl Pending {
     /// Waits until the engine has taken the request.
     pub async fn start(self) -> Result<Generation> {
-        self.started.recv().await.unwrap_or_else(|_| Err(compiler_fault()))
+        self.started.recv().await.unwrap_or_else(|_| Err(worker_fault()))
     }
 
     /// As [`start`](Self::start), on any thread.
     pub fn start_blocking(self) -> Result<Generation> {
-        self.started.recv_blocking().unwrap_or_else(|_| Err(compiler_fault()))
+        self.started.recv_blocking().unwrap_or_else(|_| Err(worker_fault()))
     }
 }
 
-fn compiler_fault() -> Error {
-    Error::Failed("the grammar's compiler failed".to_owned())
+fn worker_fault() -> Error {
+    Error::Failed("the request's grammar or images could not be prepared".to_owned())
 }

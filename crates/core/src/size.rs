@@ -25,12 +25,13 @@ const LOGPROB_BYTES: usize = 96;
 const ID_BYTES: usize = 8;
 /// An id and a float as JSON.
 const BIAS_BYTES: usize = 24;
+const PIXEL_BYTES: usize = 3;
 
 pub(crate) struct Size {
     /// The token limit of each choice: the request's own, or else all that the context and the size limit allow.
     pub(crate) max_tokens: usize,
-    /// What the request takes from the [`Budget`]. The text of one choice is left out: the engine's slots bound how many
-    /// of those grow at once, and most end far short of the context.
+    /// What the request takes from the [`Budget`], with its pictures. The text of one choice is left out: the engine's
+    /// slots bound how many of those grow at once, and most end far short of the context.
     pub(crate) reserved: usize,
     /// Of the rules as JSON.
     pub(crate) rules: usize,
@@ -77,7 +78,8 @@ impl Size {
         if total > MAX_REPLY_BYTES {
             return Err(too_large(job, total, affordable));
         }
-        Ok(Self { max_tokens, reserved: total - TOKEN_BYTES * max_tokens, rules })
+        let pictures = PIXEL_BYTES * job.images().map(|image| image.layout.area()).sum::<usize>();
+        Ok(Self { max_tokens, reserved: total - TOKEN_BYTES * max_tokens + pictures, rules })
     }
 }
 
@@ -123,8 +125,13 @@ impl Budget {
         Self { limit: limit.max(MAX_REPLY_BYTES), taken: Arc::default() }
     }
 
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Pictures are bounded by the context alone, so a request may need all of the budget. It then runs by itself.
     pub(crate) fn reserve(&self, bytes: usize) -> Result<Reservation> {
-        let bytes = if bytes <= SMALL_BYTES { 0 } else { bytes };
+        let bytes = if bytes <= SMALL_BYTES { 0 } else { bytes.min(self.limit) };
         let take = |taken: usize| Some(taken + bytes).filter(|&total| total <= self.limit);
         match self.taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
             Ok(_) => Ok(Reservation { _share: Arc::new(Share { bytes, taken: self.taken.clone() }) }),

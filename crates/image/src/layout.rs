@@ -31,6 +31,11 @@ impl Layout {
         }
     }
 
+    /// The pixels of all the pictures.
+    pub fn area(&self) -> usize {
+        self.sizes().into_iter().map(Size::area).sum()
+    }
+
     /// Decodes and resizes `image`, on rayon's threads. Any tiles come first, in reading order.
     pub fn pictures(&self, image: &Image) -> Result<Vec<Pixels>> {
         let whole = self.resizes.iter().fold(image.decode()?, |pixels, &size| resize(pixels, size, self.filter));

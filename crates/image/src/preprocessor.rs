@@ -101,6 +101,19 @@ impl Preprocessor {
         picture.area() / (self.side * self.side)
     }
 
+    /// No picture has more.
+    pub fn most_tokens(&self) -> usize {
+        match self.rule {
+            Rule::Qwen { least_area, most_area } => {
+                // A narrow image's short side may be rounded up, which adds as many tokens as lie along its long side.
+                let [least, most] = [least_area, most_area].map(|area| area.div_ceil(self.side * self.side));
+                most.max(least.min(most) + (most * MAX_QWEN_ASPECT).isqrt() + most.isqrt() + 2)
+            }
+            Rule::Gemma { tokens } => tokens,
+            Rule::SmolVlm { tile_side, .. } => self.tokens(Size::square(tile_side)),
+        }
+    }
+
     /// What becomes of an image of this `size`, which is within the limits of an [`Image`](crate::Image).
     pub fn layout(&self, size: Size, detail: Detail) -> Result<Layout> {
         let (side, is_low) = (self.side, detail == Detail::Low);

@@ -123,6 +123,24 @@ fn sizes_are_those_that_transformers_gives() {
 }
 
 #[test]
+fn no_picture_has_more_tokens_than_its_settings_promise() {
+    let mut settings = listed::<Value>("resized.json").swap_remove(0)["settings"].take();
+    let bounded = [(1, 1), (4096, 4096), (60_000, 65_536), (1 << 20, 1 << 18)].map(|(least, most)| {
+        settings["size"] = json!({"shortest_edge": least, "longest_edge": most});
+        read("qwen3_5", 32, &[("preprocessor_config.json", settings.clone())]).unwrap()
+    });
+    assert_eq!(published().map(|preprocessor| preprocessor.most_tokens()), [16_384, 280, 64]);
+    let lengths = || (1..60).map(|step| step * step * step / 4 + 1);
+    for preprocessor in published().into_iter().chain(bounded) {
+        for size in lengths().flat_map(|width| lengths().map(move |height| Size::new(width, height))) {
+            let Ok(layout) = preprocessor.layout(size, Detail::Auto) else { continue };
+            let tokens = preprocessor.tokens(layout.sizes()[0]);
+            assert!((1..=preprocessor.most_tokens()).contains(&tokens), "{tokens} for {size} by {preprocessor:?}");
+        }
+    }
+}
+
+#[test]
 fn detail_lowers_the_tokens_or_forbids_shrinking() {
     let tokens = |size, detail| {
         published().map(|preprocessor| {

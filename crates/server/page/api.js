@@ -65,7 +65,10 @@ async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const next = () => reader.read().catch(() => ({ done: true }));
   for (let rest = "", read; !(read = await next()).done; ) {
-    const whole = (rest + read.value).split("\n\n");
+    rest += read.value;
+    // A receipt holds the request's images, so its event may come in hundreds of reads.
+    if (!read.value.includes("\n")) continue;
+    const whole = rest.split("\n\n");
     rest = whole.pop();
     for (const event of whole) if (event.startsWith("data: ")) yield event.slice("data: ".length);
   }

@@ -1,6 +1,7 @@
 // How one turn looks: its question, its reply, and what can be done with it.
 
 import { button, copyButton, download, fromTemplate, make, whole } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { markdownIn } from "./markdown.js";
 import { finishedParts, hasText } from "./reply.js";
 
@@ -35,7 +36,8 @@ export class Card {
   /** `turn` is the stored record, and `chat` carries out what the buttons ask. */
   constructor(turn, chat) {
     Object.assign(this, { turn, chat });
-    this.#part("question").append(...typed(turn.question));
+    this.#fill("images", ...(turn.images ?? []).map(thumbnail));
+    this.#part("question").append(...typed(turn.question).filter(Boolean));
     const headings = ["Run", ...Object.keys(COLUMNS)].map((label) => make("th", { scope: "col" }, label));
     this.#part("runs").tHead.append(make("tr", {}, ...headings));
   }

@@ -4,6 +4,7 @@
 
 import { Card } from "./card.js";
 import { make } from "./dom.js";
+import { areSameImages, contentOf } from "./images.js";
 import { check, emptyReply, hasText, write } from "./reply.js";
 import { deleteChat, newId, saveTurn } from "./store.js";
 
@@ -68,18 +69,19 @@ export class Chat {
     await deleteChat(this.id);
   }
 
-  ask(question) {
+  ask(question, images) {
     if (this.isBusy) return;
-    if (this.#last?.turn.question === question && wasNeverAnswered(this.#last.reply)) return this.askAgain();
+    const isRepeated = this.#last?.turn.question === question && areSameImages(this.#last.turn.images, images);
+    if (isRepeated && wasNeverAnswered(this.#last.reply)) return this.askAgain();
     const skipped = this.#last?.turn.skipped ?? 0;
-    this.#add({ chat: this.id, id: newId(), question, replies: [emptyReply()], shown: 0, skipped });
+    this.#add({ chat: this.id, id: newId(), question, images, replies: [emptyReply()], shown: 0, skipped });
     this.#write();
   }
 
   /** The earlier replies stay, unless they are empty. */
   askAgain(settings) {
     const { turn, reply } = this.#last;
-    if (wasNeverAnswered(reply)) this.host.takeBack(turn.question);
+    if (wasNeverAnswered(reply)) this.host.takeBack(turn);
     turn.replies = [...turn.replies.filter(hasText), emptyReply()];
     turn.shown = turn.replies.length - 1;
     this.#write(settings);
@@ -128,7 +130,7 @@ export class Chat {
     return seen
       .filter((card) => this.isLast(card) || !wasNeverAnswered(card.reply))
       .flatMap(({ turn, reply: { content, reasoning } }) => [
-        { role: "user", content: turn.question },
+        { role: "user", content: contentOf(turn) },
         ...(content ? [{ role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) }] : []),
       ]);
   }
@@ -144,7 +146,7 @@ export class Chat {
       await write(card.reply, requestFor, () => [paint, save].forEach(({ ask }) => ask()), signal);
       [paint, save].forEach(({ cancel }) => cancel());
     });
-    if (wasNeverAnswered(card.reply)) this.host.giveBack(card.turn.question);
+    if (wasNeverAnswered(card.reply)) this.host.giveBack(card.turn);
   }
 
   async #do(card, activity, work) {
@@ -162,7 +164,8 @@ export class Chat {
 
   async #save(card) {
     if (this.#isDeleted) return;
-    await saveTurn(card.turn, this.#cards[0].turn.question.trim().slice(0, TITLE_LENGTH));
+    const { question, images } = this.#cards[0].turn;
+    await saveTurn(card.turn, (question.trim() || images[0].name).slice(0, TITLE_LENGTH));
     this.host.showChats();
   }
 }

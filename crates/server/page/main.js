@@ -2,6 +2,7 @@
 
 import { Chat } from "./chat.js";
 import { button, byId, make } from "./dom.js";
+import { areSameImages, attachedImages, offerImages, setImages } from "./images.js";
 import { watchServer } from "./status.js";
 import { keep, listChats, loadTurns, newId, recall } from "./store.js";
 
@@ -61,12 +62,12 @@ const host = {
   },
 
   /** A question that got no reply returns to the box, unless something newer is there. */
-  giveBack(question) {
-    if (!box.value) setDraft(question);
+  giveBack({ question, images }) {
+    if (!box.value && attachedImages().length === 0) setDraft(question, images);
   },
 
-  takeBack(question) {
-    if (box.value === question) setDraft("");
+  takeBack({ question, images }) {
+    if (box.value === question && areSameImages(attachedImages(), images)) setDraft("");
   },
 
   startChat() {
@@ -75,7 +76,8 @@ const host = {
   },
 };
 
-function setDraft(text) {
+function setDraft(text, images = []) {
+  setImages(images);
   box.value = text;
   keep(box.id, text);
   fitBox();
@@ -127,14 +129,14 @@ function checkSeed() {
 }
 
 /** Gives whether the question was sent. */
-function send(question) {
-  if (chat.isBusy || !question.trim()) return false;
+function send(question, images = []) {
+  if (chat.isBusy || (!question.trim() && images.length === 0)) return false;
   if (!byId("composer").checkValidity()) {
     showPanel("settings");
     return byId("composer").reportValidity();
   }
   showPanel("");
-  chat.ask(question);
+  chat.ask(question, images);
   return true;
 }
 
@@ -157,7 +159,7 @@ box.addEventListener("keydown", (event) => {
 });
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (send(box.value)) setDraft("");
+  if (send(box.value, attachedImages())) setDraft("");
 });
 byId("stop").addEventListener("click", () => chat.stop());
 addEventListener("keydown", (event) => {
@@ -173,5 +175,6 @@ for (const opener of document.querySelectorAll("[data-opens]")) {
 for (const [label, question] of Object.entries(EXAMPLES)) byId("welcome").append(button(label, () => send(question)));
 
 watchServer((model) => {
+  offerImages(model);
   for (const [name, value] of Object.entries(model.chat_sampling)) byId(SETTINGS[name]).placeholder = value;
 });

@@ -10,4 +10,4 @@ mod served;
 pub mod table;
 
 pub use error::{Error, Result};
-pub use http::{Admin, Control, Halt, Options, Server, WakeTags, serve};
+pub use http::{Admin, Control, Halt, MAX_BODY_BYTES, Options, Server, WakeTags, serve};

@@ -108,6 +108,7 @@ impl Collector for EngineCollector {
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were kept", now.drafts.accepted),
             ("vllm:num_preemptions", "Times that a stream gave up its state", now.pauses),
             ("verbatim:steps", "Engine steps", now.steps),
+            ("verbatim:pictures_encoded", "Images, or tiles of them, that the vision tower read", now.pictures),
             ("verbatim:cache_evictions", "Evictions from the prompt cache", now.evictions),
             ("verbatim:choices_failed", "Choices that ended in a fault", now.failed),
         ];

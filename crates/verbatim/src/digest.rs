@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 use verbatim_chat::Chat;
 use verbatim_checkpoint::{Config, ModelFiles, TextFile};
 use verbatim_core::{Profile, Provenance};
+use verbatim_image::Preprocessor;
 
 /// The version of Verbatim. It is in fingerprints, for its template engine, grammar compiler and parsers.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -15,6 +16,8 @@ pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 pub const ROW_CHECK_FAILED: &str = "_row-check-failed";
 /// Among [`TextDigests`], the name of a template that replaces the model's.
 pub const TEMPLATE_FLAG: &str = "--chat-template";
+/// Among [`TextDigests`], the name of the settings for images. Only a model that takes images has it.
+pub const IMAGE_SETTINGS: &str = "preprocessor_config.json";
 
 /// Of all that turns a request into ids and settings, and ids into text, by the name of its file.
 pub type TextDigests = BTreeMap<String, String>;
@@ -38,6 +41,11 @@ pub fn of_text_files(files: &ModelFiles, template: Option<&TextFile>) -> Result<
 /// the weights are stored.
 pub fn of_defaults(chat: &Chat, context: usize) -> String {
     sha256([json!([chat.end_tokens(), chat.sampling_defaults(), chat.suppressed_tokens(), context]).to_string()])
+}
+
+/// Of all that turns a file into pixels, whichever files gave the settings.
+pub fn of_image_settings(preprocessor: &Preprocessor) -> String {
+    sha256([json!([verbatim_image::REVISION, preprocessor]).to_string()])
 }
 
 /// JSON is hashed compact and with its keys sorted, and other text with plain line ends.

@@ -87,6 +87,12 @@ impl From<verbatim_server::Error> for Error {
     }
 }
 
+impl From<verbatim_image::Error> for Error {
+    fn from(error: verbatim_image::Error) -> Self {
+        ErrorKind::InvalidRequest.of(error.into())
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         ErrorKind::Io(error.kind()).of(error.into())

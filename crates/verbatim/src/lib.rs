@@ -34,5 +34,8 @@ pub use options::{
 pub use ranks::start_ranks_with;
 #[doc(hidden)] // For the fuzzer.
 pub use replay::fuzz_receipts;
-pub use verbatim_chat::{Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice};
+pub use verbatim_chat::{
+    Attachment, Call, Conversation, Effort, Ending, Format, Message, Piece, Role, Thinking, Tool, ToolChoice,
+};
 pub use verbatim_core::{Choice, Finish, Reply, Settings};
+pub use verbatim_image::{Detail, Error as ImageError, Image, Size};

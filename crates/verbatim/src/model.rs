@@ -151,7 +151,7 @@ pub(crate) fn read_and_hash(
     let (text_side, weights) = std::thread::scope(|scope| {
         let weights = scope.spawn(|| source.weights_digest(remembered::digests().as_deref()));
         (
-            source.chat_and_digests(options.chat.chat_template.as_deref()),
+            source.chat_and_digests(options.chat.chat_template.as_deref(), !options.engine.no_images),
             weights.join().expect("hashing does not panic"),
         )
     });

@@ -7,9 +7,11 @@ use anyhow::{Context, Result, ensure};
 use verbatim_chat::Chat;
 use verbatim_checkpoint::{AdapterFiles, Fetch, Hub, ModelFiles, TextFile};
 use verbatim_engine::Programs;
+use verbatim_image::Preprocessor;
 use verbatim_models::{DraftOptions, Drafter, LoadOptions, Model, Vision};
 use verbatim_program::{Program, Tower};
 
+use crate::digest::IMAGE_SETTINGS;
 use crate::{EngineOptions, WeightOptions, digest, draft_vocab, progress};
 
 pub struct Source {
@@ -50,7 +52,14 @@ impl Source {
             tracing::warn!("{name} will read only text, since its vision tower cannot be loaded: {error}");
             None
         });
-        Ok(Self { model, vision: vision.map(Arc::new), options })
+        let sized = |mut vision: Vision| {
+            // Unfit settings are reported with the text side.
+            if let Ok(preprocessor) = Preprocessor::read(files, vision.tower.patches.block_pixels()) {
+                vision.tower.most_rows = preprocessor.most_tokens();
+            }
+            Arc::new(vision)
+        };
+        Ok(Self { model, vision: vision.map(sized), options })
     }
 
     /// Names the model's weights and settings, with its tower's. `memo` is as for [`Model::digest`].
@@ -82,16 +91,27 @@ impl Source {
         Ok(Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?)
     }
 
-    /// As [`chat`](Self::chat), with digests of the very texts that it was made from.
-    pub fn chat_and_digests(&self, template: Option<&Path>) -> Result<(Chat, digest::TextDigests)> {
+    /// As [`chat`](Self::chat), with digests of the very texts that it was made from. With `wants_images`, it takes
+    /// those if the model can.
+    pub fn chat_and_digests(&self, template: Option<&Path>, wants_images: bool) -> Result<(Chat, digest::TextDigests)> {
         let template = template.map(TextFile::read).transpose()?;
         std::thread::scope(|scope| {
             let digests = scope.spawn(|| digest::of_text_files(self.files(), template.as_ref()));
-            let chat = Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?;
+            let mut chat = Chat::read(self.files(), template.as_ref(), self.model.program.vocabulary())?;
             let mut digests = digests.join().expect("hashing does not panic")?;
             digests.insert("config.json".to_owned(), digest::of_defaults(&chat, self.model.context));
+            // Text needs none of these settings, so unfit ones do not keep the model from running.
+            if wants_images && let Err(error) = self.let_take_images(&mut chat) {
+                tracing::warn!("the model takes text only: {error}");
+            }
+            digests.extend(chat.preprocessor().map(|own| (IMAGE_SETTINGS.to_owned(), digest::of_image_settings(own))));
             Ok((chat, digests))
         })
+    }
+
+    fn let_take_images(&self, chat: &mut Chat) -> Result<()> {
+        let Some(vision) = &self.vision else { return Ok(()) };
+        Ok(chat.take_images(Preprocessor::read(self.files(), vision.tower.patches.block_pixels())?)?)
     }
 
     /// The drafter that `engine` names, or else the head of this checkpoint, which is called `name`.

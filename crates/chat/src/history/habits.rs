@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{message_value, tool_value};
+use super::{message_value, parts_value, tool_value};
 use crate::dialect::CallSyntax;
 use crate::template::Template;
 use crate::{Call, Message, Tool};
@@ -20,6 +20,8 @@ const CALL_ID: &str = "call00001";
 pub(crate) struct Habits {
     /// Whether it pastes a call's arguments in as they are, and so needs them as JSON text.
     pub(crate) arguments_as_text: bool,
+    /// Whether it prints a message's content only if that is a list of parts, as SmolVLM's first template does.
+    pub(crate) content_as_parts: bool,
     /// Whether it leaves out even a lone user message.
     pub(crate) drops_questions: bool,
     /// Whether it fails on a tool that has no description or no properties.
@@ -80,6 +82,7 @@ impl Habits {
             needs_question_first: !toolless.prints(&[Message::assistant(SOUGHT), question()]),
             needs_question: system && !toolless.prints(&[Message::system(SOUGHT)]),
             arguments_as_text: trial.arguments_as_text,
+            content_as_parts: trial.content_as_parts,
             drops_questions: !plain.contains(SOUGHT),
             system,
             system_with_answer_last: trial.prints(&[Message::system(SOUGHT), question(), Message::assistant("!")]),
@@ -110,6 +113,7 @@ struct Trial<'a> {
     template: &'a Template,
     tool: Option<Tool>,
     arguments_as_text: bool,
+    content_as_parts: bool,
 }
 
 impl<'a> Trial<'a> {
@@ -117,7 +121,12 @@ impl<'a> Trial<'a> {
         let parameters = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}});
         let (name, description) = (OFFERED.to_owned(), Some("A tool.".to_owned()));
         let tool = knows_tools.then_some(Tool { name, description, parameters: Some(parameters), strict: false });
-        let trial = |arguments_as_text| Self { template, tool: tool.clone(), arguments_as_text };
+        let prints_question = |content_as_parts| {
+            Self { template, tool: tool.clone(), arguments_as_text: false, content_as_parts }
+                .prints(&[Message::user(SOUGHT)])
+        };
+        let content_as_parts = !prints_question(false) && prints_question(true);
+        let trial = |arguments_as_text| Self { template, tool: tool.clone(), arguments_as_text, content_as_parts };
         let takes_arguments = |as_text| {
             let prompt = trial(as_text).render(&[question(), calling("", "x")], Value::Null);
             prompt.is_some_and(|prompt| !prompt.contains("{'key'"))
@@ -126,8 +135,15 @@ impl<'a> Trial<'a> {
     }
 
     fn render(&self, messages: &[Message], documents: Value) -> Option<String> {
+        let message = |message: &Message| {
+            let mut value = message_value(message, self.arguments_as_text);
+            if self.content_as_parts {
+                value["content"] = parts_value(message, |range| message.text[range].to_owned());
+            }
+            value
+        };
         let variables = [
-            ("messages", messages.iter().map(|message| message_value(message, self.arguments_as_text)).collect()),
+            ("messages", messages.iter().map(message).collect()),
             ("tools", self.tool.as_ref().map(|tool| vec![tool_value(tool, false)]).into()),
             ("documents", documents),
             ("add_generation_prompt", true.into()),

@@ -5,6 +5,8 @@
 mod habits;
 mod results;
 
+use std::ops::Range;
+
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::habits::Habits;
@@ -63,10 +65,16 @@ fn append(text: &mut String, separator: &str, more: &str) {
     text.push_str(more);
 }
 
-/// Puts `NAME: ` before `text`, unless the name is empty.
-fn label(text: &mut String, name: &str) {
+/// Moves the text and the images of `later` to the end of `earlier`.
+fn move_content(later: &mut Message, separator: &str, earlier: &mut Message) {
+    earlier.append(separator, &std::mem::take(&mut later.text), std::mem::take(&mut later.images));
+}
+
+/// Puts `NAME: ` before a message's content, unless the name is empty.
+fn label(message: &mut Message, name: &str) {
     if !name.is_empty() {
-        *text = format!("{name}: {text}");
+        message.text.insert_str(0, &format!("{name}: "));
+        message.images.iter_mut().for_each(|image| image.at += name.len() + ": ".len());
     }
 }
 
@@ -82,7 +90,7 @@ fn lines(lines: impl Iterator<Item = String>) -> String {
 fn labelled(message: &Message, habits: &Habits) -> Message {
     let mut message = message.clone();
     if message.is_error {
-        label(&mut message.text, "Error");
+        label(&mut message, "Error");
     }
     let keeps_name = match message.role {
         // These are merged, and a merged message has room for one name.
@@ -93,7 +101,8 @@ fn labelled(message: &Message, habits: &Habits) -> Message {
         Role::Tool => true,
     };
     if !keeps_name {
-        label(&mut message.text, &std::mem::take(&mut message.name));
+        let name = std::mem::take(&mut message.name);
+        label(&mut message, &name);
     }
     message
 }
@@ -105,7 +114,7 @@ fn place_system_messages(messages: impl Iterator<Item = Message>) -> Vec<Message
     for message in messages {
         match placed.last_mut().filter(|_| message.role == Role::System) {
             Some(last) if last.role == Role::Assistant => placed.push(Message::user(message.text)),
-            Some(last) => append(&mut last.text, PARAGRAPH, &message.text),
+            Some(last) => last.append(PARAGRAPH, &message.text, Vec::new()),
             None => placed.push(message),
         }
     }
@@ -184,8 +193,13 @@ fn spell_out_results(messages: Vec<Message>, habits: &Habits) -> Vec<Message> {
             continue;
         }
         let run = std::iter::successors(Some(message), |_| messages.next_if(|next| next.role == Role::Tool));
-        let tagged = run.map(|result| format!("<tool_response>\n{}\n</tool_response>", result.text));
-        spelled.push(Message::user(lines(tagged)));
+        let mut tagged = Message::user("");
+        for mut result in run {
+            tagged.append("\n", "<tool_response>\n", Vec::new());
+            move_content(&mut result, "", &mut tagged);
+            tagged.text.push_str("\n</tool_response>");
+        }
+        spelled.push(tagged);
     }
     spelled
 }
@@ -210,8 +224,8 @@ fn instruct(messages: &mut Vec<Message>, paragraph: &str) {
 fn speak_system_as_user(messages: &mut Vec<Message>) {
     match &mut messages[..] {
         [system, user, ..] if (system.role, user.role) == (Role::System, Role::User) => {
-            append(&mut system.text, PARAGRAPH, &user.text);
-            user.text = std::mem::take(&mut system.text);
+            move_content(user, PARAGRAPH, system);
+            move_content(system, "", user);
             messages.remove(0);
         }
         [system, ..] if system.role == Role::System => system.role = Role::User,
@@ -219,12 +233,12 @@ fn speak_system_as_user(messages: &mut Vec<Message>) {
     }
 }
 
-/// Moves the text of `later` to the end of `earlier` if they are turns of one speaker, and says whether they are.
+/// Moves the content of `later` to the end of `earlier` if they are turns of one speaker, and says whether they are.
 fn join_turns(later: &mut Message, earlier: &mut Message) -> bool {
     let is_plain = later.role != Role::Tool && later.calls.is_empty() && earlier.calls.is_empty();
     let is_joined = is_plain && (later.role, &later.name) == (earlier.role, &earlier.name);
     if is_joined {
-        append(&mut earlier.text, PARAGRAPH, &later.text);
+        move_content(later, PARAGRAPH, earlier);
         append(&mut earlier.reasoning, PARAGRAPH, &later.reasoning);
     }
     is_joined
@@ -276,7 +290,24 @@ pub(crate) fn with_defaults_as_text(mut tool: Value) -> Value {
     tool
 }
 
-/// A message as transformers' callers write it.
+/// A message's content as a list of parts, which is never empty. `text` gives a range of the message's text.
+pub(crate) fn parts_value(message: &Message, text: impl Fn(Range<usize>) -> String) -> Value {
+    let text_part = |range| json!({"type": "text", "text": text(range)});
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for image in &message.images {
+        if start < image.at {
+            parts.push(text_part(start..image.at));
+        }
+        parts.push(json!({"type": "image"}));
+        start = image.at;
+    }
+    if start < message.text.len() || parts.is_empty() {
+        parts.push(text_part(start..message.text.len()));
+    }
+    parts.into()
+}
+
+/// A message as transformers' callers write it, with only its text as its content.
 pub(crate) fn message_value(message: &Message, arguments_as_text: bool) -> Value {
     let role = match message.role {
         Role::System => "system",

@@ -91,7 +91,8 @@ fn tell_apart(calls: &mut [Call]) {
 fn answer(call: &Call, result: Option<Message>) -> Message {
     let mut result = result.unwrap_or_else(|| Message::tool("", NO_RESULT));
     if result.name != call.name {
-        label(&mut result.text, &result.name);
+        let name = std::mem::take(&mut result.name);
+        label(&mut result, &name);
     }
     Message { call_id: call.id.clone(), name: call.name.clone(), ..result }
 }
@@ -101,6 +102,7 @@ fn stray(mut result: Message, earlier_names: &HashMap<String, String>) -> Messag
         let name = earlier_names.get(&result.call_id).map_or("", String::as_str);
         result.name = name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
     }
-    label(&mut result.text, &result.name);
+    let name = result.name.clone();
+    label(&mut result, &name);
     result
 }

@@ -64,7 +64,7 @@ pub struct Exchange {
 impl Route<Understood> {
     /// Reads a request that came with the API key `key`. This renders and tokenises its prompt, so it may take long.
     pub fn read(&self, profile: &Profile, body: &[u8], key: Option<&[u8]>) -> Result<(Exchange, Notes)> {
-        read::read(body, self.object, |body| {
+        read::read(profile, body, self.object, |body| {
             // Each of the two divides the cache, so neither may stand in for the other.
             let salt = match (body.take::<String>("cache_salt")?, body.take::<String>("extra_key")?) {
                 (Some(salt), Some(extra)) => Some(json!([salt, extra]).to_string()),
@@ -88,7 +88,7 @@ impl Route<Understood> {
 
 impl Route<Vec<u8>> {
     pub fn answer(&self, profile: &Profile, body: &[u8]) -> Result<(Vec<u8>, Notes)> {
-        read::read(body, self.object, |body| (self.read)(profile, body))
+        read::read(profile, body, self.object, |body| (self.read)(profile, body))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Takes in bodies within limits on the memory of all of them together, and on how many large ones are read at once.
 //!
-//! Bodies go by size in three lanes, so that large ones can neither shut out nor hold up smaller ones.
+//! Bodies go by size in lanes, so that large ones can neither shut out nor hold up smaller ones.
 
 use std::io;
 use std::time::Duration;
@@ -15,9 +15,14 @@ use tokio::time::timeout;
 use super::STACK_BYTES;
 use crate::{Error, Result};
 
-const MAX_BODY_BYTES: usize = 32 << 20;
-/// A refused body is still read up to here and dropped, since a client that is sending would not see the refusal.
-const MAX_DRAINED_BYTES: usize = 4 * MAX_BODY_BYTES;
+/// For a model that takes images. It is OpenAI's limit.
+pub const MAX_BODY_BYTES: usize = 512 << 20;
+const MAX_TEXT_BODY_BYTES: usize = 32 << 20;
+/// What bodies of images may take together. Every other lane's limit lies this much higher too.
+const MAX_TOTAL_IMAGE_BYTES: usize = 2 * MAX_BODY_BYTES;
+/// A refused body is still read up to this many times the limit, and dropped, since a client that is sending would not
+/// see the refusal.
+const MAX_DRAINED_LIMITS: usize = 4;
 const BODY_TIME: Duration = Duration::from_secs(120);
 
 struct Lane {
@@ -32,7 +37,7 @@ struct Lane {
 
 pub(super) struct Intake {
     /// The smallest bodies first.
-    lanes: [Lane; 3],
+    lanes: Vec<Lane>,
     total_bytes: Gauge,
 }
 
@@ -57,7 +62,7 @@ impl Drop for Share {
 }
 
 impl Intake {
-    pub(super) fn new(total_bytes: Gauge) -> io::Result<Self> {
+    pub(super) fn new(total_bytes: Gauge, takes_images: bool) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let lane = |max_body_bytes, max_total_bytes, readers| {
             let pool = ThreadPoolBuilder::new().num_threads(readers).stack_size(STACK_BYTES);
@@ -65,13 +70,21 @@ impl Intake {
             let pool = pool.thread_name(|_| "verbatim-intake".into()).panic_handler(drop).build();
             pool.map(|readers| Lane { max_body_bytes, max_total_bytes, readers }).map_err(io::Error::other)
         };
-        // A chat turn, an agent's long session, and a batch or a history with pictures.
-        let lanes = [
-            lane(64 << 10, 320 << 20, cores.clamp(4, 16))?,
-            lane(2 << 20, 256 << 20, cores.clamp(2, 16))?,
-            lane(MAX_BODY_BYTES, 192 << 20, (cores / 4).clamp(1, 4))?,
+        let (for_images, few) = (if takes_images { MAX_TOTAL_IMAGE_BYTES } else { 0 }, (cores / 4).clamp(1, 4));
+        // A chat turn, an agent's long session, a batch or a history with screenshots, and an album.
+        let mut lanes = vec![
+            lane(64 << 10, for_images + (320 << 20), cores.clamp(4, 16))?,
+            lane(2 << 20, for_images + (256 << 20), cores.clamp(2, 16))?,
+            lane(MAX_TEXT_BODY_BYTES, for_images + (192 << 20), few)?,
         ];
+        if takes_images {
+            lanes.push(lane(MAX_BODY_BYTES, for_images, few)?);
+        }
         Ok(Self { lanes, total_bytes })
+    }
+
+    fn max_body_bytes(&self) -> usize {
+        self.lanes.last().map_or(0, |largest| largest.max_body_bytes)
     }
 
     pub(super) async fn receive(&self, body: Body) -> Result<(Vec<u8>, Share)> {
@@ -96,7 +109,8 @@ impl Intake {
     }
 
     fn lane(&self, body_bytes: usize) -> Result<&Lane> {
-        let too_large = || Error::rejected(413, format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20));
+        let too_large =
+            || Error::rejected(413, format!("the body is over the limit of {} MiB", self.max_body_bytes() >> 20));
         self.lanes.iter().find(|lane| body_bytes <= lane.max_body_bytes).ok_or_else(too_large)
     }
 
@@ -104,7 +118,7 @@ impl Intake {
     async fn gather(&self, body: Body) -> Result<(Vec<u8>, Share)> {
         let mut kept = Some((Vec::new(), Share { bytes: 0, total_bytes: self.total_bytes.clone() }));
         let (mut chunks, mut length) = (body.into_data_stream(), 0);
-        while let Some(chunk) = chunks.next().await.filter(|_| length <= MAX_DRAINED_BYTES) {
+        while let Some(chunk) = chunks.next().await.filter(|_| length <= MAX_DRAINED_LIMITS * self.max_body_bytes()) {
             let chunk = chunk.map_err(|error| Error::rejected(400, format!("the body cannot be read: {error}")))?;
             length += chunk.len();
             let Some((bytes, share)) = &mut kept else { continue };

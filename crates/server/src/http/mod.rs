@@ -28,6 +28,7 @@ use tokio::time::{sleep, timeout};
 use verbatim_core::{Service, Settings};
 
 pub use self::admin::{Admin, Control, Halt, WakeTags};
+pub use self::intake::MAX_BODY_BYTES;
 use self::listener::{Connection, Listener};
 use crate::Error;
 use crate::served::Served;

@@ -21,6 +21,7 @@ const FILES: &[(&str, &str, &str)] = &[
     file_of_page!("card.js", SCRIPT),
     file_of_page!("chat.js", SCRIPT),
     file_of_page!("dom.js", SCRIPT),
+    file_of_page!("images.js", SCRIPT),
     file_of_page!("main.js", SCRIPT),
     file_of_page!("markdown.js", SCRIPT),
     file_of_page!("reply.js", SCRIPT),

@@ -30,7 +30,7 @@ const HEALTH: &str = "/health";
 type Shared = State<Arc<Served>>;
 
 pub(super) fn router(served: Arc<Served>, options: &Options) -> io::Result<Router> {
-    let intake = Intake::new(served.metrics.request_bytes.clone())?;
+    let intake = Intake::new(served.metrics.request_bytes.clone(), served.service.profile().takes_images())?;
     let exchanges = Arc::new(Exchanges { served: served.clone(), intake, stream_interval: options.stream_interval });
     let mut router = page::router().merge(admin::router(options.admin.clone(), exchanges.clone()));
     for route in &api::GENERATING {
@@ -149,6 +149,7 @@ fn model(profile: &Profile, started: Timestamp) -> Value {
         "lifecycle": "active",
         "owned_by": "verbatim",
         "max_model_len": profile.context,
+        "input_modalities": if profile.takes_images() { &["text", "image"][..] } else { &["text"] },
         "system_fingerprint": profile.fingerprint,
         "chat_sampling": {"temperature": as_written(temperature), "top_p": as_written(top_p)},
     })

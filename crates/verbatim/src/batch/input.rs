@@ -15,7 +15,7 @@ use super::output::{Answered, Origin};
 const WINDOW_BYTES: usize = 64 << 20;
 /// What a line counts for beside its text.
 const LINE_OVERHEAD: usize = 256;
-const MAX_LINE_BYTES: usize = 32 << 20;
+const MAX_LINE_BYTES: usize = verbatim_server::MAX_BODY_BYTES;
 /// What a prompt is made of in the four APIs, from what divides the cache to what a template puts last.
 const PROMPT_FIELDS: [&str; 8] =
     ["model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"];

@@ -1,5 +1,6 @@
 //! The chat in a terminal: line editing, commands, and Ctrl-C.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -11,11 +12,12 @@ use signal_hook::consts::SIGINT;
 use signal_hook::iterator::{Handle, Signals};
 use verbatim_engine::Engine;
 
-use super::talk::{Talk, figures};
+use super::talk::{Talk, figures, read_image};
 use crate::{Error, ErrorKind, Reply};
 
 const HELP: &str = "\
 /continue   Go on with a reply that was stopped or cut off
+/image FILE Show a vision model this image with the next message
 /stats      The last reply's length, speed and seed
 /clear      Forget the conversation
 /bye        Leave, as Ctrl-D does
@@ -77,6 +79,10 @@ pub fn chat(mut talk: Talk) -> Result<()> {
             line => line?,
         };
         stop.store(false, Ordering::SeqCst);
+        if let Some(path) = line.trim().strip_prefix("/image ") {
+            eprintln!("{}\n", attach(&mut talk, path.trim()));
+            continue;
+        }
         let can_go_on = talk.has_answer() && last.as_ref().is_some_and(|reply| reply.choices[0].is_cut_off());
         let outcome = match command_in(&line) {
             None if line.trim().is_empty() => continue,
@@ -87,9 +93,11 @@ pub fn chat(mut talk: Talk) -> Result<()> {
                 let answer = match command {
                     "help" | "?" => HELP.to_owned(),
                     "continue" => "There is no unfinished answer.".to_owned(),
+                    "image" => "Name a file, as in /image screenshot.png".to_owned(),
                     "stats" => last.as_ref().map_or_else(|| "There is no reply yet.".to_owned(), figures),
                     "clear" => {
                         talk.conversation.messages.truncate(opening);
+                        talk.images.clear();
                         "The conversation is forgotten.".to_owned()
                     }
                     _ => format!("There is no command /{command}. /help lists them."),
@@ -104,6 +112,22 @@ pub fn chat(mut talk: Talk) -> Result<()> {
             Err(error) => Some(format!("Failed: {error:#}")),
         };
         eprintln!("{}", notice.map(|notice| format!("[{notice}]\n")).unwrap_or_default());
+    }
+}
+
+/// Says what became of the file. A terminal puts quotes or backslashes into the path of one that is dropped on it.
+fn attach(talk: &mut Talk, typed: &str) -> String {
+    if !talk.model.service.profile().takes_images() {
+        return "This model takes text only.".to_owned();
+    }
+    let bare = typed.trim_matches(['\'', '"']).replace('\\', "");
+    match read_image(Path::new(if Path::new(typed).exists() { typed } else { &bare })) {
+        Ok(image) => {
+            let answer = format!("The next message shows this image of {}.", image.size());
+            talk.images.push(image);
+            answer
+        }
+        Err(error) => format!("[{error:#}]"),
     }
 }
 

@@ -7,13 +7,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use verbatim_chat::SamplingDefaults;
 
 use super::output_file::{Kind, OutputFile};
 use super::signals::ExitOnSignal;
-use super::talk::{Talk, figures};
+use super::talk::{Talk, figures, read_image};
 use super::{DEFAULT_MODEL, chat};
 use crate::options::{SamplingOptions, number};
 use crate::{Conversation, Message, Model, Options, Settings};
@@ -32,6 +32,9 @@ pub struct Command {
     /// The question, for use with the default model or when it begins with a dash
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "question")]
     prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF to show a vision model before the first question. May be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -56,12 +59,15 @@ pub struct Command {
 impl Command {
     pub fn run(mut self, until_chatting: ExitOnSignal) -> Result<()> {
         let receipt = self.receipt.as_deref().map(|path| OutputFile::claim(path, RECEIPT)).transpose()?;
+        let images = self.image.iter().map(|path| read_image(path)).collect::<Result<_>>()?;
         let prompt = self.whole_prompt()?;
         self.options.engine.parallel.get_or_insert(1);
         let model = Model::load(&self.model, &self.options)?;
+        let is_shown = self.image.is_empty() || model.service.profile().takes_images();
+        ensure!(is_shown, "--image needs a vision model, and {} takes text only", self.model);
         let messages = self.system.iter().map(Message::system).collect();
         let conversation = Conversation { messages, ..Conversation::default() };
-        let mut talk = Talk { model: &model, settings: self.settings(&model), conversation, receipt };
+        let mut talk = Talk { model: &model, settings: self.settings(&model), conversation, images, receipt };
         let Some(prompt) = prompt else {
             until_chatting.spare_interrupt();
             return chat::chat(talk);

@@ -1,26 +1,32 @@
 //! The conversation of `verbatim run`, whose replies go to the terminal as they are written.
 
-use std::io::{self, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use verbatim_image::MAX_FILE_BYTES;
 
 use super::output_file::OutputFile;
 use super::say;
-use crate::{Conversation, Ending, Finish, Message, Model, Piece, Reply, Role, Settings};
+use crate::{Conversation, Ending, Finish, Image, Message, Model, Piece, Reply, Role, Settings};
 
 pub struct Talk<'a> {
     pub model: &'a Model,
     pub settings: Settings,
     pub conversation: Conversation,
+    /// They go before the next question.
+    pub images: Vec<Image>,
     pub receipt: Option<OutputFile>,
 }
 
 impl Talk<'_> {
     /// A question that fails leaves the conversation as it was. Setting `stop` ends the reply early.
     pub fn ask(&mut self, question: &str, stop: &AtomicBool) -> Result<Reply> {
-        self.conversation.messages.push(Message::user(question));
+        let shown = self.images.drain(..).fold(Message::user(""), Message::with_image);
+        self.conversation.messages.push(shown.with_text(question));
         let reply = self.stream(Ending::NewTurn, stop).inspect_err(|_| drop(self.conversation.messages.pop()))?;
         let message = &reply.choices[0].message;
         if !message.text.is_empty() {
@@ -81,6 +87,16 @@ impl Talk<'_> {
             }
         }
     }
+}
+
+pub fn read_image(path: &Path) -> Result<Image> {
+    let name = path.display().to_string();
+    let read = || -> Result<Image> {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(Image::new(bytes)?.named(&name))
+    };
+    read().with_context(|| format!("cannot read {name}"))
 }
 
 pub fn figures(reply: &Reply) -> String {

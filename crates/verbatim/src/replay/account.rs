@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use verbatim_chat::{Call, Chat, Format, Rules, ToolChoice};
-use verbatim_core::{Receipt, RecordedFinish};
+use verbatim_core::{Receipt, RecordedFinish, RecordedPicture};
 
 /// A longer list of biases is cut to the strongest.
 const MAX_SHOWN_BIASES: usize = 16;
@@ -43,7 +43,7 @@ impl Account {
             fingerprint: receipt.setup.as_ref().map(|setup| setup.fingerprint.clone()),
             seed: receipt.seed,
             sampling: sampling(receipt),
-            prompt: chat.decode(&receipt.prompt_token_ids),
+            prompt: prompt_text(&receipt.prompt_token_ids, &receipt.prompt_pictures, chat),
             reasoning,
             text,
             calls,
@@ -51,6 +51,17 @@ impl Account {
             cut_short: cut_short(receipt),
         }
     }
+}
+
+/// With a word on each picture in place of its run of placeholders.
+pub fn prompt_text(tokens: &[u32], pictures: &[RecordedPicture], chat: &Chat) -> String {
+    let (mut text, mut shown) = (String::new(), 0);
+    for &RecordedPicture { start, width, height, .. } in pictures {
+        let Some((before, placeholder)) = tokens.get(shown..start).zip(tokens.get(start)) else { break };
+        text += &format!("{}[a picture of {width} x {height}]", chat.decode(before));
+        shown = start + tokens[start..].iter().take_while(|&token| token == placeholder).count();
+    }
+    text + &chat.decode(&tokens[shown..])
 }
 
 /// The settings that are not neutral.

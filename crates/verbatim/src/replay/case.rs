@@ -52,7 +52,8 @@ impl Case {
             }
         }
         for index in 0..case.verdicts.len() {
-            case.compare_receipt(index, &["prompt_token_ids", "sampling", "rules", "seed"], "its request gives");
+            let fields = ["prompt_token_ids", "prompt_pictures", "sampling", "rules", "seed"];
+            case.compare_receipt(index, &fields, "its request gives");
         }
         case
     }

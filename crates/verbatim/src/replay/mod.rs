@@ -9,6 +9,7 @@ mod backend;
 mod case;
 mod claim;
 mod difference;
+mod encoder;
 mod finding;
 mod input;
 mod parse;
@@ -36,6 +37,7 @@ pub use self::input::read;
 use self::prefill::Prefill;
 use self::subject::Subject;
 use crate::adapters::ReadAdapter;
+use crate::digest::IMAGE_SETTINGS;
 use crate::ranks::Opened;
 use crate::source::Sources;
 use crate::{DeviceOptions, EngineOptions, Precision};
@@ -69,6 +71,8 @@ struct ModelKey {
     /// Empty for a rerun, which takes the device that is there.
     arithmetic: String,
     precision: Precision,
+    /// Whether its server did. One that did not wrote a placeholder for an image in an earlier turn.
+    takes_images: bool,
 }
 
 /// Reports on every entry, loading each model once. So the entries of one model come together, and not in order.
@@ -113,7 +117,8 @@ impl ModelKey {
             (Some(recorded), None) => Some(subject::locate_adapter(recorded)?),
             (recorded, given) => given.clone().filter(|_| recorded.is_some() || options.rerun),
         };
-        Ok(Self { place, adapter, load: receipt.load, arithmetic, precision })
+        let takes_images = receipt.setup.as_ref().is_some_and(|setup| setup.text_digests.contains_key(IMAGE_SETTINGS));
+        Ok(Self { place, adapter, load: receipt.load, arithmetic, precision, takes_images })
     }
 }
 
@@ -134,18 +139,18 @@ impl Batch {
 
 fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
     let open = || -> Result<_> {
-        let ModelKey { place, adapter, load, arithmetic, precision } = &batch.key;
+        let ModelKey { place, adapter, load, arithmetic, precision, takes_images } = &batch.key;
         let chosen = backend::for_arithmetic(arithmetic, &options.device)?;
         // No engine starts here, so the context only chooses between LongRoPE's frequencies.
         let context = if load.long_reach { Some(crate::options::MAX_COUNT) } else { batch.longest_context() };
-        let (weights, engine) =
-            ((*load).into(), EngineOptions { no_drafts: true, context, ..EngineOptions::default() });
+        let weights = (*load).into();
+        let engine = EngineOptions { no_drafts: true, no_images: !takes_images, context, ..EngineOptions::default() };
         let sources = Sources::open(place, &weights, &engine, verbatim_checkpoint::Fetch::Everything)?;
         let device = DeviceOptions { precision: Some(*precision), ..options.device.clone() };
         let model = Opened { name: place, sources: &sources, device: &device, weights: &weights, engine: &engine };
         let (checker, source) = (chosen.ready_for(model)?, sources.target);
         let needs_digest = batch.receipts().any(|receipt| receipt.version > 1);
-        let mut subject = Subject::new(&batch.key.place, &source, options.chat_template.as_deref(), needs_digest)?;
+        let mut subject = Subject::new(place, &source, options.chat_template.as_deref(), *takes_images, needs_digest)?;
         let adapter = adapter.as_ref().map(|folder| ReadAdapter::read(folder, &source.model.program)).transpose()?;
         subject.adapter_digest = adapter.as_ref().map(|read| read.recorded.digest.clone());
         Ok((checker, source, subject, adapter.map(|read| read.adapter)))
@@ -155,7 +160,9 @@ fn check(mut batch: Batch, options: &Options, report: Report) -> Result<()> {
         Err(cause) => return batch.give_up(&Verdict::uncheckable(&cause), report),
     };
     let program = if adapter.is_some() { source.model.program.with_adapters() } else { source.model.program };
-    let mut prefill = Prefill::new(&checker, &program, adapter, batch.receipts());
+    let has_pictures = batch.receipts().any(|receipt| !receipt.prompt_pictures.is_empty());
+    let tower = source.vision.as_ref().filter(|_| has_pictures).map(|vision| &vision.tower);
+    let mut prefill = Prefill::new(&checker, &program, tower, adapter, batch.receipts());
     let mut waiting: VecDeque<(usize, Case)> = VecDeque::new();
     while let Some((index, claim)) = batch.claims.pop_front() {
         let mut case = Case::open(claim, &subject);

@@ -5,14 +5,17 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 
 use verbatim_core::{Pass, Receipt};
+use verbatim_engine::{PictureLayout, PictureLimits};
 use verbatim_program::{
-    Adapter, Executor, Folded, Limits, Outcome, PAGE_TOKENS, PageGroup, PageId, PageTable, Pools, Program, Result,
-    STEPS_IN_FLIGHT, Segment, SlotId, Step, Token,
+    Adapter, Error, Executor, Folded, GivenRows, Limits, Outcome, PAGE_TOKENS, PageGroup, PageId, PageTable, Pools,
+    Program, Result, STEPS_IN_FLIGHT, Segment, SlotId, Step, Token, Tower,
 };
 
 use super::backend::Checker;
+use super::encoder::Encoder;
 use crate::progress;
 
 /// Bounds the memory for logits: a gigabyte at the largest vocabularies.
@@ -25,6 +28,7 @@ const MAX_SLOTS: usize = 16;
 pub struct Prefill<'a> {
     checker: &'a Checker,
     program: &'a Program,
+    encoder: Option<Encoder<'a>>,
     /// Of every pass. It has the place 0.
     adapter: Option<Adapter>,
     limits: Limits,
@@ -49,12 +53,15 @@ impl<'a> Prefill<'a> {
     pub fn new<'r>(
         checker: &'a Checker,
         program: &'a Program,
+        tower: Option<&'a Tower>,
         adapter: Option<Adapter>,
         receipts: impl Iterator<Item = &'r Receipt> + Clone,
     ) -> Self {
         let lengths = receipts.map(|receipt| receipt.prompt_token_ids.len() + receipt.token_ids.len());
         let (longest, passes) = (lengths.clone().fold(1, usize::max), lengths.clone().count());
-        let rows = checker.step_rows.min(lengths.sum()).max(1);
+        let whole_picture = tower.filter(|tower| tower.is_two_way).map_or(0, |tower| tower.most_rows);
+        let rows = checker.step_rows.max(whole_picture).min(lengths.sum()).max(1);
+        let picks = rows.min(MAX_PICKS.max(whole_picture));
         let has_slots = !program.folds().is_empty();
         let segments = rows.div_ceil(ROWS_PER_SEGMENT).min(passes).min(if has_slots { MAX_SLOTS } else { rows });
         // What the stream from the step before still sees, the step's own rows, and a partly filled page at each end.
@@ -67,8 +74,9 @@ impl<'a> Prefill<'a> {
         Self {
             checker,
             program,
+            encoder: tower.map(|tower| Encoder::new(tower, checker, longest)),
             adapter,
-            limits: Limits { rows, picks: rows.min(MAX_PICKS), segments, tentative: 0, context: longest },
+            limits: Limits { rows, picks, segments, tentative: 0, context: longest },
             executor: None,
             free_pages: pools.pages.iter().map(|&count| (0..count as PageId).collect()).collect(),
             free_slots: (0..pools.slots as SlotId).collect(),
@@ -82,7 +90,7 @@ impl<'a> Prefill<'a> {
     }
 
     /// Adds a pass, and runs the steps that it fills.
-    pub fn push(&mut self, Pass { tokens, picks }: Pass) -> Result<()> {
+    pub fn push(&mut self, Pass { tokens, pictures, picks }: Pass) -> Result<()> {
         if picks.is_empty() {
             self.flush()?;
             self.finished.push_back(Vec::new());
@@ -94,6 +102,11 @@ impl<'a> Prefill<'a> {
         {
             self.submit()?;
         }
+        let tower = self.encoder.as_ref().map(|encoder| encoder.tower);
+        // A pass lacks the last token of its stream.
+        let layout = PictureLayout::new(&pictures, tokens.len() + 1, tower.map(PictureLimits::from))
+            .map_err(|problem| Error::InvalidStep(format!("the prompt {problem}")))?;
+        let mut encoded = Vec::new();
         let (first_picked, mut picks) = (tokens.len() - picks.len(), picks.into_iter());
         let folded = self.free_slots.pop().map(|slot| Folded { slot, kept: 0 });
         let (mut start, mut tables) = (0, vec![PageTable::default(); self.free_pages.len()]);
@@ -102,8 +115,16 @@ impl<'a> Prefill<'a> {
             let most =
                 (start + self.limits.rows - self.step.rows()).min(picked_from + self.limits.picks - self.step.picks());
             let end = most.min(tokens.len());
+            // A picture whose rows see one another must be whole in one segment, and always fits an empty step.
+            let uncut = layout.divided_at(end).filter(|_| tower.is_some_and(|tower| tower.is_two_way));
+            let end = uncut.map_or(end, |picture| picture.start);
+            if end == start {
+                self.submit()?;
+                continue;
+            }
+            self.encode(&layout, start..end, &mut encoded)?;
             self.cover(&mut tables, start..end);
-            self.step.segments.push(Segment {
+            let mut segment = Segment {
                 start,
                 tokens: tokens[start..end].iter().copied().map(Token::Known).collect(),
                 pages: tables.clone(),
@@ -111,7 +132,11 @@ impl<'a> Prefill<'a> {
                 adapter: self.adapter.as_ref().map(|_| 0),
                 picks: picks.by_ref().take(end.saturating_sub(picked_from)).collect(),
                 ..Segment::default()
-            });
+            };
+            if let Some(tower) = tower {
+                tower.illustrate(&mut segment, &layout.places, &encoded);
+            }
+            self.step.segments.push(segment);
             self.ends_pass.push(end == tokens.len());
             if end == tokens.len() {
                 return Ok(());
@@ -142,8 +167,23 @@ impl<'a> Prefill<'a> {
         self.finished.drain(..passes).collect()
     }
 
+    /// Makes `encoded` hold the rows of just those pictures that have one at `positions`.
+    fn encode(&mut self, layout: &PictureLayout, positions: Range<usize>, encoded: &mut Vec<GivenRows>) -> Result<()> {
+        encoded.retain(|picture| picture.positions.end > positions.start);
+        let unencoded = &layout.at_or_after(positions.start)[encoded.len()..];
+        for (rows, picture) in unencoded.iter().take_while(|(rows, _)| rows.start < positions.end) {
+            // The tower has the device to itself, as it does in the engine.
+            while !self.in_flight.is_empty() {
+                self.collect()?;
+            }
+            let encoder = self.encoder.as_mut().expect("only a model with a tower has pictures");
+            encoded.push(encoder.encode(rows.clone(), picture)?);
+        }
+        Ok(())
+    }
+
     /// Makes a stream's tables hold just the pages that its rows at `positions` need.
-    fn cover(&mut self, tables: &mut [PageTable], positions: std::ops::Range<usize>) {
+    fn cover(&mut self, tables: &mut [PageTable], positions: Range<usize>) {
         for ((group, free), table) in self.program.page_groups().iter().zip(&mut self.free_pages).zip(tables) {
             let needed = group.pages_for(positions.clone());
             free.extend(table.pages.drain(..needed.start - table.first));

@@ -4,8 +4,11 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use verbatim_core::{Pending, Profile, Receipt, RecordedFinish, RecordedReply, Reply, Sent, Service, logprobs_digest};
+use verbatim_core::{
+    Pending, Profile, Receipt, RecordedFinish, RecordedPicture, RecordedReply, Reply, Sent, Service, logprobs_digest,
+};
 
+use super::account::prompt_text;
 use super::claim::Claim;
 use super::difference::{self, Blanks};
 use super::reread::reread;
@@ -24,7 +27,7 @@ pub fn rerun(batch: Batch, options: &Options, report: Report) -> Result<()> {
     // Only a context past the model's own takes its long frequencies again.
     let context = batch.longest_context().filter(|_| batch.key.load.long_reach);
     let loading = crate::Options {
-        engine: EngineOptions { context, ..EngineOptions::default() },
+        engine: EngineOptions { context, no_images: !batch.key.takes_images, ..EngineOptions::default() },
         device: DeviceOptions { precision: Some(batch.key.precision), ..options.device.clone() },
         weights: batch.key.load.into(),
         adapters: AdapterOptions {
@@ -108,12 +111,16 @@ impl Reruns<'_> {
         Finding {
             now: matches!(verdict, Verdict::Changed(_)).then_some(now),
             account: Some(Account {
-                prompt: chat.decode(&reply.prompts[0].tokens),
+                prompt: prompt_text(&reply.prompts[0].tokens, &pictures(&reply), chat),
                 ..Account::new(self.place, receipt, &[], chat)
             }),
             ..claim.finding(index, verdict)
         }
     }
+}
+
+fn pictures(reply: &Reply) -> Vec<RecordedPicture> {
+    reply.prompts[0].pictures.iter().map(RecordedPicture::of).collect()
 }
 
 fn finish(receipt: &Receipt) -> Option<RecordedFinish> {
@@ -133,7 +140,13 @@ fn compare(receipt: &Receipt, before: &RecordedReply, reply: &Reply, now: &Recor
     let scores = receipt.prompt_logprobs_sha256.clone();
     let new_scores = scores.as_ref().map(|_| logprobs_digest(&prompt.scores));
     let new = said(now, tokens.iter().map(|scored| scored.token).collect(), new_scores);
-    let cause = if prompt.tokens == receipt.prompt_token_ids { "" } else { "; the prompt's tokens are not the same" };
+    let cause = if prompt.tokens != receipt.prompt_token_ids {
+        "; the prompt's tokens are not the same"
+    } else if pictures(reply) != receipt.prompt_pictures {
+        "; the prompt's pictures are not the same"
+    } else {
+        ""
+    };
     match difference::first(&new, &said(before, json!(receipt.token_ids), scores), Blanks::Differ) {
         Some(difference) => Verdict::Changed(difference.describe("the receipt", "the model now gives") + cause),
         None if logprobs_digest(tokens) == receipt.logprobs_sha256 => {

@@ -49,8 +49,14 @@ pub struct Subject {
 
 impl Subject {
     /// With `needs_digest`, this reads every byte of the weights: a remembered digest would trust the files' times.
-    pub fn new(place: &str, source: &Source, template: Option<&Path>, needs_digest: bool) -> Result<Self> {
-        let (chat, text_digests) = source.chat_and_digests(template)?;
+    pub fn new(
+        place: &str,
+        source: &Source,
+        template: Option<&Path>,
+        takes_images: bool,
+        needs_digest: bool,
+    ) -> Result<Self> {
+        let (chat, text_digests) = source.chat_and_digests(template, takes_images)?;
         Ok(Self {
             place: place.to_owned(),
             chat: Arc::new(chat),

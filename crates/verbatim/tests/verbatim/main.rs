@@ -19,6 +19,7 @@ mod goldens;
 mod grammars;
 #[cfg(target_os = "linux")]
 mod hosts;
+mod images;
 mod library;
 mod long_reach;
 mod portable;

@@ -62,7 +62,7 @@ fn read_tool(fields: &mut Fields, toolbox: &mut Toolbox) -> Result<()> {
 
 fn read_message(fields: &mut Fields, history: &mut History) -> Result<()> {
     let role = content::role(fields)?;
-    let message = history.push(role, Content::read(fields, "content")?)?;
+    let message = history.push(role, Content::read(role, fields, "content")?)?;
     message.name = fields.first_of(&["name", "tool_name"])?.unwrap_or_default();
     match role {
         Role::Assistant => read_assistant(fields, message)?,

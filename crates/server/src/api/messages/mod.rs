@@ -51,7 +51,7 @@ fn conversation(body: &mut Fields) -> Result<(Conversation, bool)> {
     }
     turns.toolbox.begin_updates();
 
-    let system = Content::read(body, "system")?.into_message(Role::System)?;
+    let system = Content::read(Role::System, body, "system")?.into_message(Role::System)?;
     if !system.text.is_empty() {
         turns.history.messages.push(system);
     }
@@ -124,7 +124,7 @@ impl Turns {
         if role == Role::User {
             self.clear_passing();
         }
-        let (mut rest, mut has_results) = (Content::default(), false);
+        let (mut rest, mut has_results) = (Content::of(role), false);
         for part in content::parts(turn, "content")? {
             match part? {
                 Part::Block(mut block) if role == Role::User && block.type_name() == "tool_result" => {
@@ -135,7 +135,7 @@ impl Turns {
             }
         }
         match role {
-            Role::User if has_results && rest.text.is_empty() => {}
+            Role::User if has_results && rest.is_empty() => {}
             Role::User => self.add_user(rest, name, has_results),
             _ => {
                 if role == Role::System && is_passing(turn)? {
@@ -166,13 +166,13 @@ impl Turns {
     }
 
     fn add_user(&mut self, mut content: Content, name: String, has_results: bool) {
-        // Beside a tool result, an image comes from the client, and the user cannot take it out.
+        // Beside a tool result, media come from the client, and the user cannot take them out.
         self.history.objection = content.objection().filter(|_| !has_results);
-        content::join(&mut self.message_of(Role::User, name).text, &content.text);
+        content.add_to(self.message_of(Role::User, name));
     }
 
     fn add_result(&mut self, block: &mut Fields) -> Result<()> {
-        let result = self.history.push(Role::Tool, Content::read(block, "content")?)?;
+        let result = self.history.push(Role::Tool, Content::read(Role::Tool, block, "content")?)?;
         result.call_id = block.or_default("tool_use_id")?;
         result.is_error = block.or_default("is_error")?;
         match block.take::<String>("status")?.as_deref() {

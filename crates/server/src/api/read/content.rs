@@ -1,9 +1,9 @@
-//! Messages, and the text that the model sees of their parts.
+//! Messages, and the text and images that the model sees of their parts.
 
 use serde_json::Value;
-use verbatim_chat::{Call, Message, Role};
+use verbatim_chat::{Attachment, Call, Message, Role};
 
-use super::{Fields, Node};
+use super::{Fields, Node, images};
 use crate::table::Verdict;
 use crate::{Error, Result};
 
@@ -66,20 +66,28 @@ pub(crate) fn parts<'a>(
     }))
 }
 
-/// The text of some parts, and what there is to say against them.
+/// The text and images of some parts, and what there is to say against them.
 ///
 /// Clients send their whole history each time, so one refusal of something in it would end a session for good. Media
-/// therefore get a placeholder and unknown blocks are quoted, and the refusal is kept for where it can still help.
+/// that the model cannot take there therefore get a placeholder and unknown blocks are quoted, and the refusal is kept
+/// for where it can still help. An image that it could take reaches it, or the request is refused.
 #[derive(Default)]
 pub(crate) struct Content {
     pub(crate) text: String,
+    images: Vec<Attachment>,
+    /// Whether it is a user's or a tool's.
+    may_hold_images: bool,
     media: Option<Error>,
     unknown: Option<Error>,
 }
 
 impl Content {
-    pub(crate) fn read(fields: &mut Fields, name: &str) -> Result<Self> {
-        let mut content = Self::default();
+    pub(crate) fn of(role: Role) -> Self {
+        Self { may_hold_images: matches!(role, Role::User | Role::Tool), ..Self::default() }
+    }
+
+    pub(crate) fn read(role: Role, fields: &mut Fields, name: &str) -> Result<Self> {
+        let mut content = Self::of(role);
         content.add_all(fields, name)?;
         Ok(content)
     }
@@ -106,6 +114,7 @@ impl Content {
                 self.add_labelled(&mut block, "source", "Source")?;
                 self.add_all(&mut block, "content")?;
             }
+            "image" | "image_url" | "input_image" => self.add_image(&mut block)?,
             "document" => self.add_document(&mut block)?,
             _ => self.add_other(&mut block)?,
         }
@@ -113,7 +122,33 @@ impl Content {
     }
 
     pub(crate) fn push(&mut self, text: String) {
-        if self.text.is_empty() { self.text = text } else { join(&mut self.text, &text) }
+        if self.text.is_empty() {
+            self.text = text;
+        } else if self.images.last().is_some_and(|last| last.at == self.text.len()) {
+            self.text.push_str(&text);
+        } else {
+            join(&mut self.text, &text);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.text.is_empty() && self.images.is_empty()
+    }
+
+    /// Puts it after what `message` holds.
+    pub(crate) fn add_to(self, message: &mut Message) {
+        message.append(JOINER, &self.text, self.images);
+    }
+
+    fn add_image(&mut self, block: &mut Fields) -> Result<()> {
+        if self.may_hold_images && block.model_takes_images() {
+            let (image, detail) = images::read(block)?;
+            self.images.push(Attachment { at: self.text.len(), image, detail });
+        } else {
+            block.whole();
+            self.add_media(block);
+        }
+        Ok(())
     }
 
     fn add_labelled(&mut self, block: &mut Fields, name: &str, label: &str) -> Result<()> {
@@ -136,7 +171,12 @@ impl Content {
     }
 
     fn add_media(&mut self, block: &Fields) {
-        self.media.get_or_insert_with(|| block.invalid_type("is not supported: this server takes text only"));
+        let taken = match (block.model_takes_images(), self.may_hold_images) {
+            (false, _) => "this model takes text only",
+            (true, true) => "this model takes text and images only",
+            (true, false) => "this model takes text only, but for images from users and tools",
+        };
+        self.media.get_or_insert_with(|| block.invalid_type(format_args!("is not supported: {taken}")));
         self.push(placeholder(block.type_name()));
     }
 
@@ -169,7 +209,7 @@ impl Content {
             _ if role == Role::System && self.text.starts_with(ATTRIBUTION) => {
                 Ok(Message::system(self.text.split_once('\n').map_or("", |(_, rest)| rest)))
             }
-            _ => Ok(Message::new(role, self.text)),
+            _ => Ok(Message { images: self.images, ..Message::new(role, self.text) }),
         }
     }
 }

@@ -4,11 +4,13 @@
 //! kept field that no code then takes fails the request, so nothing can be lost in silence. Values stay slices of the
 //! body until they are taken, and every error names its place.
 
+use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
+use verbatim_core::Profile;
 
 use super::Spellings;
 use super::json::{self, Plain};
@@ -19,6 +21,8 @@ use crate::{Error, Result};
 const MAX_ITEMS: usize = 1 << 16;
 /// Of all that becomes a tree: schemas, calls' arguments, template arguments and quoted blocks.
 const MAX_TREE_VALUES: usize = 1 << 18;
+/// Of all that is taken but images, which alone may make a body larger than this. Each byte is copied several times.
+const MAX_TEXT_BYTES: usize = 64 << 20;
 /// About what a value of a tree takes, with its key.
 const TREE_VALUE_BYTES: usize = 128;
 /// Objects within objects, which are each scanned anew. No API goes beyond six.
@@ -39,8 +43,13 @@ pub struct Notes {
 }
 
 /// Reads a body, which is an `object` of the table, with `take`.
-pub(crate) fn read<T>(body: &[u8], object: &str, take: impl FnOnce(&mut Fields) -> Result<T>) -> Result<(T, Notes)> {
-    let (text, tally) = (json::text(body)?, Tally::default());
+pub(crate) fn read<T>(
+    profile: &Profile,
+    body: &[u8],
+    object: &str,
+    take: impl FnOnce(&mut Fields) -> Result<T>,
+) -> Result<(T, Notes)> {
+    let (text, tally) = (json::text(body)?, Tally { takes_images: profile.takes_images(), ..Tally::default() });
     let json = json::root(&text)?;
     let root = Node { tally: &tally, path: String::new(), json, object: Some(Object::named(object)), level: 0 };
     let taken = take(&mut root.open()?)?;
@@ -53,7 +62,10 @@ pub(crate) fn read<T>(body: &[u8], object: &str, take: impl FnOnce(&mut Fields) 
 /// What all the parts of one request add up to.
 #[derive(Default)]
 struct Tally {
+    /// Of the model.
+    takes_images: bool,
     items: Cell<usize>,
+    text_bytes: Cell<usize>,
     tree_values: Cell<usize>,
     notes: RefCell<Notes>,
     /// For the first field that was kept and never taken.
@@ -107,6 +119,10 @@ impl<'a> Node<'a> {
         self.json.get()
     }
 
+    pub(crate) fn path(&self) -> &str {
+        &self.path
+    }
+
     pub(crate) fn is_string(&self) -> bool {
         self.json().starts_with('"')
     }
@@ -135,8 +151,26 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn get<T: Plain>(&self) -> Result<T> {
-        self.tally.keep(self.json().len());
+        self.keep_text(self.json())?;
         T::read(self.json).ok_or_else(|| self.invalid(format_args!("must be {}", T::EXPECTED)))
+    }
+
+    /// A string that holds a file. It is copied only if it has escapes, and does not count against the limit on text.
+    pub(crate) fn bulk(&self) -> Result<Cow<'a, str>> {
+        self.tally.keep(self.json().len());
+        match self.json().strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            Some(plain) if !plain.contains('\\') => Ok(plain.into()),
+            _ => String::read(self.json).map(Cow::Owned).ok_or_else(|| self.invalid("must be a string")),
+        }
+    }
+
+    fn keep_text(&self, json: &str) -> Result<()> {
+        self.tally.keep(json.len());
+        self.tally.text_bytes.update(|bytes| bytes + json.len());
+        if self.tally.text_bytes.get() > MAX_TEXT_BYTES {
+            return Err(self.invalid(format_args!("a request may have {} MiB beside its images", MAX_TEXT_BYTES >> 20)));
+        }
+        Ok(())
     }
 
     pub(crate) fn items(&self) -> Result<Vec<Self>> {
@@ -159,9 +193,10 @@ impl<'a> Node<'a> {
 
     /// Counts JSON text from this value against the limit on trees, before anyone builds one from it.
     pub(crate) fn allow_tree(&self, json: &str) -> Result<()> {
+        self.keep_text(json)?;
         let values = json::measure(json).values;
         self.tally.tree_values.update(|count| count + values);
-        self.tally.keep(json.len() + values * TREE_VALUE_BYTES);
+        self.tally.keep(values * TREE_VALUE_BYTES);
         if self.tally.tree_values.get() > MAX_TREE_VALUES {
             return Err(self.invalid(format_args!(
                 "a request's schemas and arguments may have {MAX_TREE_VALUES} JSON values in all"
@@ -300,6 +335,10 @@ impl<'a> Fields<'a> {
 
     pub(crate) fn type_name(&self) -> &str {
         &self.type_name
+    }
+
+    pub(crate) fn model_takes_images(&self) -> bool {
+        self.node.tally.takes_images
     }
 
     /// `None` for a type that the table lacks.

@@ -5,6 +5,7 @@ pub(super) mod content;
 pub(super) mod conversation;
 mod fields;
 pub(super) mod formats;
+mod images;
 mod json;
 pub(super) mod settings;
 mod spellings;

@@ -31,7 +31,8 @@ impl Input {
         match item.type_name() {
             "message" => self.add_message(item)?,
             "reasoning" => {
-                let (content, summary) = (Content::read(item, "content")?.text, Content::read(item, "summary")?.text);
+                let mut text = |name| Content::read(Role::Assistant, item, name).map(|content| content.text);
+                let (content, summary) = (text("content")?, text("summary")?);
                 content::join(
                     &mut self.assistant_turn().reasoning,
                     if content.is_empty() { &summary } else { &content },
@@ -43,7 +44,7 @@ impl Input {
                 self.assistant_turn().calls.push(call);
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let result = self.history.push(Role::Tool, Content::read(item, "output")?)?;
+                let result = self.history.push(Role::Tool, Content::read(Role::Tool, item, "output")?)?;
                 result.call_id = item.or_default("call_id")?;
                 let namespace = item.take::<String>("namespace")?;
                 let name = item.take::<String>("name")?.map(|name| tools::flat_name(namespace.as_deref(), &name));
@@ -76,7 +77,7 @@ impl Input {
 
     fn add_message(&mut self, item: &mut Fields) -> Result<()> {
         let (role, name) = (content::role(item)?, item.or_default::<String>("name")?);
-        let content = Content::read(item, "content")?;
+        let content = Content::read(role, item, "content")?;
         if role == Role::Assistant && name.is_empty() {
             content::join_answer(self.assistant_turn(), &content.text);
         } else {
