@@ -9,6 +9,7 @@ mod goldens;
 mod packed;
 mod quantizing;
 mod random;
+mod repacked;
 mod settings;
 mod sparse;
 mod tensors;
