@@ -40,8 +40,10 @@ TEXTS = [
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|eot_id|>{% endfor %}assistant:"
 
 
-def convert(source: Path, out: Path, *, kind: str = "Q4_0", splitter: str = "", **options: Any) -> None:
-    """Matrices are of `kind`. Without the name of a `splitter` there is no vocabulary, which tiny models lack."""
+def convert(
+    source: Path, out: Path, *, kind: str = "Q4_0", splitter: str = "", set_vocab: Any = None, **options: Any
+) -> None:
+    """Matrices are of `kind`. Tiny models lack a vocabulary, so without a `splitter` only `set_vocab` writes one."""
     conversion: Any = importlib.import_module("conversion")
     base: Any = importlib.import_module("conversion.base")
 
@@ -64,7 +66,7 @@ def convert(source: Path, out: Path, *, kind: str = "Q4_0", splitter: str = "", 
     # The converter knows a splitter by a hash of a published vocabulary.
     changes["get_vocab_base_pre"] = lambda *_: splitter
     if not splitter and "target_model_dir" not in options:
-        changes["set_vocab"] = base.TextModel._set_vocab_none
+        changes["set_vocab"] = set_vocab or base.TextModel._set_vocab_none
     model = type(original.__name__, (original,), changes)(source, base.gguf.LlamaFileType.MOSTLY_F16, out, **options)
     if hasattr(model, "impl"):
         model.impl.set_vocab = model.impl._set_vocab_none

@@ -79,6 +79,8 @@ pub struct Checkpoint {
     places: HashMap<String, usize>,
     scheme: Scheme,
     skipped: Vec<String>,
+    /// Patterns for the tensors that are saved as they are stored.
+    pub(crate) carried: Vec<String>,
     /// Every name that a matrix was known by.
     pub(crate) aliases: Vec<String>,
 }
@@ -98,6 +100,7 @@ impl Checkpoint {
             used: Vec::new(),
             places: HashMap::new(),
             skipped: Vec::new(),
+            carried: Vec::new(),
             aliases: Vec::new(),
         })
     }
@@ -282,6 +285,11 @@ impl Checkpoint {
     /// Lets the tensors that match `pattern` go unused. Patterns are as in [`Quantization::overrides`].
     pub fn skip(&mut self, pattern: impl Into<String>) {
         self.skipped.push(pattern.into());
+    }
+
+    /// Makes [`save`](Self::save) copy the tensors that match `pattern`, none of which may be handed out.
+    pub fn carry(&mut self, pattern: impl Into<String>) {
+        self.carried.push(pattern.into());
     }
 
     /// Fails if a stored tensor was neither used nor skipped, or if a width was given for a module that is not there.

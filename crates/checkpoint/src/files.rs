@@ -48,7 +48,7 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// Opens a GGUF file, or a folder. A folder that holds no other model may hold one GGUF.
+    /// Opens a GGUF file, with any projector that it has, or a folder. A folder that holds no other model may hold one GGUF.
     pub fn open(location: &Path) -> Result<Self> {
         if location.is_file() {
             let gguf = Gguf::open(location)?;
@@ -113,6 +113,11 @@ impl ModelFiles {
             Some(_) => format!("{} as {name}", self.location.display()).into(),
             None => self.location.join(name),
         }
+    }
+
+    /// Whether it is a GGUF that could take images, and has found no projector.
+    pub(crate) fn lacks_projector(&self) -> bool {
+        self.gguf.as_ref().is_some_and(|gguf| gguf.lacks_projector())
     }
 
     pub(crate) fn names(&self) -> &[String] {
@@ -234,6 +239,20 @@ pub(crate) fn template_name(file: &str) -> Option<&str> {
 /// Whether `name` is a visible file directly inside a folder.
 pub(crate) fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
+}
+
+/// Of the files in `folder` and up to `depth` folders below it, from there.
+pub(crate) fn paths_in(folder: &Path, depth: usize) -> Vec<String> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.path().is_file() {
+            paths.push(name);
+        } else if depth > 0 {
+            paths.extend(paths_in(&entry.path(), depth - 1).into_iter().map(|path| format!("{name}/{path}")));
+        }
+    }
+    paths
 }
 
 /// The names of all that is in `folder` and is not a folder itself.

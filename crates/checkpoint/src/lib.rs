@@ -16,6 +16,7 @@ mod packed;
 mod peft;
 mod quantize;
 mod random;
+mod regrouped;
 mod safetensors;
 mod save;
 mod scheme;

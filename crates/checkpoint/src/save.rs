@@ -13,19 +13,21 @@ use verbatim_program::{FloatType, Format, Matrix, Progress, Rows};
 use crate::checkpoint::Used;
 use crate::error::At;
 use crate::files::{CONFIG, is_companion};
-use crate::names::Nesting;
-use crate::safetensors::{Entry, VERSION, VERSION_KEY, float_name};
+use crate::gguf::BlockType;
+use crate::names::{self, Nesting};
+use crate::safetensors::{Entry, Tensor, VERSION, VERSION_KEY, float_name};
 use crate::staging::Staging;
 use crate::weight_files::{INDEX, SINGLE};
 use crate::{Checkpoint, Error, Quantization, Result};
 
 /// A new file is begun once one holds this much.
 const SHARD_BYTES: u64 = 5 << 30;
-/// Weights in one thread's share of work.
+/// Weights in one thread's share of work, or bytes if they are only copied.
 const JOB_WEIGHTS: usize = 1 << 21;
 
 impl Checkpoint {
-    /// Writes the weights handed out so far, quantised, to the folder `out`, with the config, tokenizer and licence.
+    /// Writes the weights handed out so far, quantised, to the folder `out`, with the config, tokenizer and licence,
+    /// and any [carried](Self::carry) tensors.
     /// `out` must not exist, or be empty, and holds a model only once that is complete.
     /// `progress` is told of each matrix's stored bytes as they are written, and setting `stop` gives up.
     pub fn save(&self, out: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
@@ -41,11 +43,13 @@ impl Checkpoint {
     fn write_weights(&self, folder: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         let mut shards = vec![Plan::default()];
         for used in &self.used {
-            if shards.last().is_some_and(|shard| shard.bytes >= SHARD_BYTES) {
-                shards.push(Plan::default());
+            with_room(&mut shards).add(used, self.saved_nesting())?;
+        }
+        for (name, tensor) in self.stored.iter().flat_map(|stored| &stored.shards.tensors) {
+            let name = names::plain(name);
+            if self.carried.iter().any(|pattern| names::matches(pattern, &name)) {
+                with_room(&mut shards).add_copy(name, tensor)?;
             }
-            let last = shards.len() - 1;
-            shards[last].add(used, self.saved_nesting())?;
         }
         let mut weight_map = Map::new();
         for (index, shard) in shards.iter().enumerate() {
@@ -94,6 +98,15 @@ impl Checkpoint {
     }
 }
 
+/// The last file, which is a new one if that was full.
+fn with_room<'a, 'b>(shards: &'b mut Vec<Plan<'a>>) -> &'b mut Plan<'a> {
+    if shards.last().is_none_or(|shard| shard.bytes >= SHARD_BYTES) {
+        shards.push(Plan::default());
+    }
+    let last = shards.len() - 1;
+    &mut shards[last]
+}
+
 fn write_json(path: &Path, value: &Value) -> Result<()> {
     fs::write(path, format!("{value:#}\n")).at(path)
 }
@@ -115,6 +128,12 @@ enum Job<'a> {
     },
     Integers {
         values: &'a [i64],
+        offset: u64,
+    },
+    /// Some of a stored tensor's bytes, as they are.
+    Copy {
+        tensor: &'a Tensor,
+        bytes: Range<usize>,
         offset: u64,
     },
     /// The offsets are of the first row's codes, scales and biases.
@@ -172,9 +191,26 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
+    fn add_copy(&mut self, name: String, tensor: &'a Tensor) -> Result<()> {
+        if BlockType::of(tensor).is_some() {
+            return Err(tensor.wrong_type("BF16, F16 or F32, since a safetensors file cannot hold GGUF's blocks"));
+        }
+        let start = self.reserve_bytes(name, &tensor.dtype, tensor.shape.clone(), tensor.bytes);
+        for first in (0..tensor.bytes).step_by(JOB_WEIGHTS) {
+            let bytes = first..tensor.bytes.min(first + JOB_WEIGHTS);
+            self.jobs.push(Job::Copy { tensor, bytes, offset: start + first as u64 });
+        }
+        Ok(())
+    }
+
     fn reserve(&mut self, name: String, dtype: &str, shape: Vec<usize>, element_bytes: usize) -> u64 {
+        let bytes = shape.iter().product::<usize>() * element_bytes;
+        self.reserve_bytes(name, dtype, shape, bytes)
+    }
+
+    fn reserve_bytes(&mut self, name: String, dtype: &str, shape: Vec<usize>, bytes: usize) -> u64 {
         let start = self.bytes;
-        self.bytes += (shape.iter().product::<usize>() * element_bytes) as u64;
+        self.bytes += bytes as u64;
         self.header.insert(name, json!(Entry { dtype: dtype.to_owned(), shape, data_offsets: [start, self.bytes] }));
         start
     }
@@ -191,6 +227,7 @@ impl<'a> Plan<'a> {
             _ if stop.load(Ordering::Relaxed) => Err(Error::Stopped),
             Job::Floats { values, float, offset } => put(&narrowed(values, *float), *offset),
             Job::Integers { values, offset } => put(bytemuck::cast_slice(values), *offset),
+            Job::Copy { tensor, bytes, offset } => put(&tensor.read(bytes.clone())?, *offset),
             Job::Rows { matrix, rows, offsets } => {
                 matrix.read(rows.clone(), read)?;
                 put(&read.codes, offsets[0])?;

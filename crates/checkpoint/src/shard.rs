@@ -30,7 +30,7 @@ enum Contents {
         file: File,
         opened: Metadata,
     },
-    /// One tensor in a caller's memory.
+    /// One tensor that is in a caller's memory, or is put together from others.
     Held(Arc<dyn TensorBytes>),
 }
 

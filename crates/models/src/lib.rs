@@ -93,11 +93,13 @@ impl Model {
         if let Some(head) = family.head {
             checkpoint.skip((head.root)(&config.text()?)?);
         }
+        let tower = towers::find(name, &config);
+        tower.into_iter().flat_map(towers::Kind::modules).for_each(|module| checkpoint.carry(module));
         let text = families::text_settings(&config, name)?;
         let context = text.size_up_to("max_position_embeddings", usize::MAX)?;
         let mut net = Net::new(&mut checkpoint, &config, context, limits, Declared::new(name, family.revision))?;
         (net.reach, net.epsilon) = (reach, text.positive("rms_norm_eps", Some(net.epsilon.into()))? as f32);
-        net.takes_pictures = towers::find(name, &config).is_some();
+        net.takes_pictures = tower.is_some();
         let ends = (family.build)(&mut net, &text)?;
         let logits = net.spread(ends.logits, ends.head.rows());
         let Net { ops, taps, context: stretched, declared, epsilon, reach, .. } = net;
@@ -155,7 +157,7 @@ impl Model {
     }
 
     /// Writes a model that was loaded with a [`Quantization`] to the new folder `out`, as an MLX checkpoint with
-    /// exactly these weights. `progress` is told of the matrices' stored bytes as they are written, and
+    /// exactly these weights, and any [tower](Self::vision) as it is stored. `progress` is told of the matrices' stored bytes as they are written, and
     /// setting `stop` gives up and leaves nothing behind.
     pub fn save(&self, out: &Path, progress: Progress, stop: &AtomicBool) -> Result<()> {
         self.checkpoint.save(out, progress, stop)

@@ -1,14 +1,16 @@
 //! GGUF files, presented as the Hugging Face repository that they were converted from.
 //!
 //! [`header`] reads the container and [`blocks`] the tensors' types. [`architectures`] undoes what llama.cpp's converter
-//! did to settings and tensors, and [`tokenizer`] what it did to the text side. So no family, and nothing that reads a
-//! tokenizer, knows that there is such a format.
+//! did to settings and tensors, and [`tokenizer`] what it did to the text side. A [`projector`] adds a vision tower. So no
+//! family, and nothing that reads a tokenizer, knows that there is such a format.
 
 mod architectures;
 mod blocks;
 mod codebooks;
 pub(crate) mod file_names;
 mod header;
+pub(crate) mod ollama;
+mod projector;
 mod tokenizer;
 mod translation;
 
@@ -21,6 +23,7 @@ use serde_json::{Map, Value};
 pub(crate) use self::blocks::BlockType;
 use self::file_names::Part;
 use self::header::{Header, List, has_magic};
+use self::projector::Projector;
 use self::tokenizer::Vocabulary;
 use self::translation::Translation;
 use crate::files::{CONFIG, TEMPLATES, template_name};
@@ -42,17 +45,33 @@ pub(crate) struct Gguf {
     integer_lists: BTreeMap<String, Tensor>,
     tensors: BTreeMap<String, Tensor>,
     files: Vec<Arc<Shard>>,
+    projector: Option<Box<Projector>>,
 }
 
 impl Gguf {
     /// `path` is the file, or the first part of a split one. Its name may be any, as in Ollama's store.
     pub fn open(path: &Path) -> Result<Self> {
+        let model = Self::open_alone(path)?;
+        Ok(Self { projector: Projector::find(&model, path).map(Box::new), ..model })
+    }
+
+    /// Whether the model at `path` opens, and could use a projector.
+    pub fn may_take_images(path: &Path) -> bool {
+        Self::open_alone(path).is_ok_and(|model| model.lacks_projector())
+    }
+
+    pub fn lacks_projector(&self) -> bool {
+        self.projector.is_none() && Projector::may_serve(self)
+    }
+
+    fn open_alone(path: &Path) -> Result<Self> {
         let first = Arc::new(Shard::open(path.to_owned())?);
         if !has_magic(&first)? {
             return Err(Error::file(path, "it is not a GGUF file; any other model is a folder with config.json in it"));
         }
         let Header { keys, lists, integer_lists, tensors } = Header::read(&first)?;
-        let mut gguf = Self { keys: Config::new(path, keys), lists, integer_lists, tensors, files: vec![first] };
+        let keys = Config::new(path, keys);
+        let mut gguf = Self { keys, lists, integer_lists, tensors, files: vec![first], projector: None };
         for (index, path) in gguf.later_parts(path)?.into_iter().enumerate() {
             gguf.add_part(path, index + 1)?;
         }
@@ -100,28 +119,38 @@ impl Gguf {
             names.extend([TOKENIZER_FILE, TOKENIZER_CONFIG_FILE].map(str::to_owned));
         }
         names.extend(self.keys.entries().keys().filter_map(|key| template_file(key)));
+        names.extend(self.projector.iter().flat_map(|projector| projector.file_names()));
         names
     }
 
     /// The text of one of [`file_names`](Self::file_names).
     pub fn text(&self, name: &str) -> Result<String> {
         let json = match name {
-            CONFIG => Value::Object(Translation::of(self)?.config),
+            CONFIG => Value::Object(self.translation()?.config),
             GENERATION_FILE => self.generation_config()?,
             TOKENIZER_FILE => return Vocabulary::of(self)?.tokenizer(),
             TOKENIZER_CONFIG_FILE => Vocabulary::of(self)?.named_tokens()?,
-            _ => {
-                return self
-                    .keys
-                    .get(&template_name(name).map_or(TEMPLATE_KEY.into(), |own| format!("{TEMPLATE_KEY}.{own}")));
-            }
+            TEMPLATE_FILE => return self.keys.get(TEMPLATE_KEY),
+            _ => match template_name(name) {
+                Some(own) => return self.keys.get(&format!("{TEMPLATE_KEY}.{own}")),
+                None => self.translation()?.files.remove(name).unwrap_or_default(),
+            },
         };
         Ok(json.to_string())
     }
 
     pub fn shards(&self) -> Result<Shards> {
-        let Translation { named: tensors, spellings, .. } = Translation::of(self)?;
-        Ok(Shards { files: self.files.clone(), tensors, spellings })
+        let Translation { named: tensors, spellings, .. } = self.translation()?;
+        let files = self.files.iter().chain(self.projector.iter().flat_map(|projector| &projector.file.files));
+        Ok(Shards { files: files.cloned().collect(), tensors, spellings })
+    }
+
+    fn translation(&self) -> Result<Translation> {
+        let mut translation = Translation::of(self)?;
+        if let Some(projector) = &self.projector {
+            projector.join(&mut translation)?;
+        }
+        Ok(translation)
     }
 
     fn generation_config(&self) -> Result<Value> {

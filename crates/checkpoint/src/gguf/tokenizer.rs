@@ -177,6 +177,11 @@ impl<'a> Vocabulary<'a> {
         }
     }
 
+    /// The id of an added token.
+    pub fn id_of(&self, token: &str) -> Option<usize> {
+        self.entries().find(|&(_, text, kind)| text == token && is_added(text, kind)).map(|(id, ..)| id)
+    }
+
     /// Converters write -1, signed or not, for a token that there is not.
     fn id(&self, name: &str) -> Result<Option<usize>> {
         let key = format!("{PREFIX}{name}_token_id");

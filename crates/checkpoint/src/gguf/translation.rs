@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::{Gguf, architectures};
+use crate::regrouped::regrouped;
 use crate::safetensors::Tensor;
 use crate::shuffle::Shuffle;
 use crate::{Config, Error, Result};
@@ -50,6 +51,8 @@ pub(super) struct Translation {
     pub layers: usize,
     pub head_layers: usize,
     pub config: Map<String, Value>,
+    /// Other files of settings, by their names.
+    pub files: BTreeMap<&'static str, Value>,
     architecture: &'static str,
     integer_lists: BTreeMap<String, Tensor>,
     unnamed: BTreeMap<String, Tensor>,
@@ -59,34 +62,58 @@ pub(super) struct Translation {
 }
 
 impl Translation {
+    /// Of a model, without any projector.
     pub fn of(gguf: &Gguf) -> Result<Self> {
-        let file = gguf.keys.clone();
+        let file = &gguf.keys;
+        if file.value("general.architecture").is_some_and(|name| name == "clip") {
+            return Err(
+                file.wrong("general.architecture", "so this is a projector: name the model that lies beside it")
+            );
+        }
         file.only("general.type", &["model"])?;
         if let Some(key) = file.entries().keys().find(|key| key.starts_with("prism.hadamard.")) {
             return Err(file.error(key, "says that the weights are rotated, which is not supported"));
         }
-        let (name, translate) = architectures::find(&file)?;
-        let keys = file.with_prefix(&format!("{name}."));
+        let (name, translate) = architectures::find(file)?;
+        let mut translation = Self::new(gguf, name, &OTHER_MODALITIES)?;
+        translate(&mut translation)?;
+        translation.finish()
+    }
+
+    /// With nothing translated yet. The tensors whose names start with one of `unwanted` are left out.
+    pub fn new(gguf: &Gguf, architecture: &'static str, unwanted: &[&str]) -> Result<Self> {
+        let keys = gguf.keys.with_prefix(&format!("{architecture}."));
         let blocks = keys.size_up_to("block_count", MAX_LAYERS)?;
         // A drafter that is all head counts each of its blocks here.
         let head_layers = Some(keys.or("nextn_predict_layers", 0)?).filter(|&count| count < blocks).unwrap_or(0);
         let mut unnamed = gguf.tensors.clone();
-        unnamed.retain(|name, _| !OTHER_MODALITIES.iter().any(|prefix| name.starts_with(prefix)));
-        let (config, named, spellings) = Default::default();
-        let mut translation = Self {
-            file,
+        unnamed.retain(|name, _| !unwanted.iter().any(|prefix| name.starts_with(prefix)));
+        let (config, files, named, spellings) = Default::default();
+        Ok(Self {
+            file: gguf.keys.clone(),
             keys,
             layers: blocks - head_layers,
             head_layers,
             config,
-            architecture: name,
+            files,
+            architecture,
             integer_lists: gguf.integer_lists.clone(),
             unnamed,
             named,
             spellings,
-        };
-        translate(&mut translation)?;
-        translation.finish()
+        })
+    }
+
+    /// Takes the config and the files of a projector's translation, and adds its tensors, which must all be renamed.
+    pub fn adopt(&mut self, projector: Self) -> Result<()> {
+        if let Some(tensor) = projector.unnamed.values().next() {
+            let cause = format!("in {} is not part of a tower that is supported", tensor.shard.path.display());
+            return Err(Error::tensor(&tensor.name, cause));
+        }
+        (self.config, self.files) = (projector.config, projector.files);
+        self.named.extend(projector.named);
+        self.spellings.extend(projector.spellings);
+        Ok(())
     }
 
     /// What was not renamed keeps its name, so that loading reports it. Only the head is spoiled by what lies in it.
@@ -150,6 +177,12 @@ impl Translation {
     /// The shape of a tensor that has not been renamed yet.
     pub fn shape(&self, tensor: &str) -> Option<&[usize]> {
         Some(&self.unnamed.get(tensor)?.shape)
+    }
+
+    /// One of the sizes of such a tensor, which must be there.
+    pub fn size_of(&self, tensor: &str, axis: usize) -> Result<usize> {
+        let shape = self.shape(tensor).ok_or_else(|| Error::tensor(tensor, "is missing"))?;
+        shape.get(axis).copied().ok_or_else(|| Error::tensor(tensor, format!("has shape {shape:?}, with too few axes")))
     }
 
     /// Whether a block has weights for this module, which has not been renamed yet.
@@ -227,6 +260,14 @@ impl Translation {
             fitting(tensor, tensor.shape.last(), shuffle)?;
             tensor.alterations.columns = Some(shuffle);
         }
+        Ok(())
+    }
+
+    /// Makes one tensor of these `parts`, under the name of the first; see [`regrouped`].
+    pub fn regroup(&mut self, parts: &[&str], stored: &[usize], shuffle: Shuffle, shape: &[usize]) -> Result<()> {
+        let take = |name: &&str| self.unnamed.remove(*name).ok_or_else(|| Error::tensor(name, "is missing"));
+        let whole = regrouped(parts.iter().map(take).collect::<Result<_>>()?, stored, shuffle, shape)?;
+        self.unnamed.insert(parts[0].to_owned(), whole);
         Ok(())
     }
 

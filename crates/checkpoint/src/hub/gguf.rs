@@ -1,15 +1,15 @@
-//! Chooses one of a repository's GGUF models by its tag, as in `owner/name:Q4_K_M`, and fetches it.
-
-use std::fs;
-use std::path::Path;
+//! Chooses one of a repository's GGUF models by its tag, as in `owner/name:Q4_K_M`, and fetches it and its projector.
 
 use super::cache::Repository;
 use super::client::{Failure, Result};
 use super::download::Transfer;
-use crate::gguf::file_names::{USUAL_TAGS, models_among, parts_of, tagged};
+use crate::files::paths_in;
+use crate::gguf::file_names::{USUAL_TAGS, models_among, parts_of, projectors_for, tagged};
 
 /// How deep in a repository's folders a cached file is looked for.
 pub(super) const MAX_DEPTH: usize = 4;
+/// The name under which the cache notes that a commit has no projector.
+const ANY_PROJECTOR: &str = "mmproj";
 /// How many models a message lists.
 const SHOWN_MODELS: usize = 30;
 
@@ -29,20 +29,6 @@ pub(super) fn cached(repository: &Repository, commit: &str, tag: Option<&str>) -
     choose(&paths, tag).filter(is_whole).map(str::to_owned)
 }
 
-/// Of the files in `folder` and up to `depth` folders below it, from there.
-pub(super) fn paths_in(folder: &Path, depth: usize) -> Vec<String> {
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if entry.path().is_file() {
-            paths.push(name);
-        } else if depth > 0 {
-            paths.extend(paths_in(&entry.path(), depth - 1).into_iter().map(|path| format!("{name}/{path}")));
-        }
-    }
-    paths
-}
-
 /// Fetches the model that the repository's tag names among the `offered` files, and returns its first file.
 pub(super) fn fetch(transfer: &mut Transfer, offered: &[String]) -> Result<String> {
     let tag = transfer.repository.tag.as_deref();
@@ -60,4 +46,21 @@ pub(super) fn fetch(transfer: &mut Transfer, offered: &[String]) -> Result<Strin
     };
     transfer.fetch_weights(&parts_of(first), offered)?;
     Ok(first.to_owned())
+}
+
+/// Whether the snapshot has a projector for the model that starts with the file `first`, or the commit is known to have none.
+pub(super) fn accounts_for_projector(repository: &Repository, commit: &str, first: &str) -> bool {
+    let paths = paths_in(&repository.snapshot(commit), MAX_DEPTH);
+    !projectors_for(&paths, first).is_empty() || repository.accounts_for(commit, ANY_PROJECTOR)
+}
+
+/// Fetches the most wanted of that model's projectors among the `offered` files, or notes that there is none.
+pub(super) fn fetch_projector(transfer: &mut Transfer, offered: &[String], first: &str) -> Result<()> {
+    match projectors_for(offered, first).first() {
+        Some(projector) => transfer.fetch_weights(&parts_of(projector), offered),
+        None => {
+            transfer.repository.note_absent(transfer.commit, ANY_PROJECTOR);
+            Ok(())
+        }
+    }
 }

@@ -7,10 +7,10 @@ use std::path::PathBuf;
 
 use super::Hub;
 use super::cache::{Repository, is_hex};
-use super::gguf::{self, MAX_DEPTH, paths_in};
+use super::gguf::{self, MAX_DEPTH};
 use crate::error::At;
-use crate::files::CONFIG;
-use crate::gguf::file_names::{models_among, parts_of, shortest_tag};
+use crate::files::{CONFIG, paths_in};
+use crate::gguf::file_names::{models_among, parts_of, projectors_for, shortest_tag};
 use crate::{Error, Result};
 
 /// A model whose weights are all in the cache.
@@ -107,7 +107,14 @@ fn models_in(repository: &Repository) -> Vec<CachedModel> {
         let ggufs = models_among(&paths);
         for first in ggufs.iter().filter(|first| parts_of(first).iter().all(|part| paths.contains(part))) {
             if let Some(tag) = shortest_tag(&ggufs, first) {
-                add(format!(":{tag}"), snapshot.join(first), parts_of(first));
+                // Several quantisations share a projector, which goes with the last of them.
+                let projectors =
+                    projectors_for(&paths, first).into_iter().filter(|path| ggufs.len() == 1 && path != first);
+                add(
+                    format!(":{tag}"),
+                    snapshot.join(first),
+                    [*first].into_iter().chain(projectors).flat_map(parts_of).collect(),
+                );
             }
         }
     }

@@ -18,6 +18,7 @@ use self::client::{Client, Failure};
 use self::download::Transfer;
 pub use self::inventory::CachedModel;
 use crate::files::{ADAPTER, CONFIG, TEMPLATES, TEXT_SIDE, is_companion, template_name};
+use crate::gguf::Gguf;
 use crate::gguf::file_names::USUAL_TAGS;
 use crate::weight_files::{INDEX, WeightFiles};
 use crate::{Error, ModelFiles, Result};
@@ -92,8 +93,45 @@ impl Hub {
         };
         match found.map_err(|failure| failure.about(model))? {
             (commit, None) => repository.files(&commit),
-            (commit, Some(first)) => repository.gguf(&commit, &first),
+            (commit, Some(first)) => {
+                let files = repository.gguf(&commit, &first)?;
+                if !files.lacks_projector() || gguf::accounts_for_projector(&repository, &commit, &first) {
+                    return Ok(files);
+                }
+                self.add_projector(&repository, &commit, &first, progress).map_err(|failure| failure.about(model))?;
+                repository.gguf(&commit, &first)
+            }
         }
+    }
+
+    /// Fetches the projector of a cached GGUF that another tool fetched alone. The commit stays the same.
+    fn add_projector(
+        &self,
+        repository: &Repository,
+        commit: &str,
+        first: &str,
+        progress: &mut dyn FnMut(Download),
+    ) -> client::Result<()> {
+        match self.ask(repository, commit) {
+            Ok((offered, client)) => {
+                let mut transfer = Transfer { client: &client, repository, commit, verify: false, progress };
+                gguf::fetch_projector(&mut transfer, &offered, first)
+            }
+            Err(failure) => {
+                let id = &repository.id;
+                tracing::warn!("the cached {id} runs without a projector, which the hub may have: {failure}");
+                Ok(())
+            }
+        }
+    }
+
+    /// The names of a cached commit's files, with the client that listed them.
+    fn ask<'a>(&'a self, repository: &'a Repository, commit: &str) -> client::Result<(Vec<String>, Client<'a>)> {
+        if self.offline {
+            return Err(Failure::Refused(OFFLINE.to_owned()));
+        }
+        let client = Client::new(self, &repository.id)?;
+        Ok((client.list(commit)?.1, client))
     }
 
     /// Brings the cached copy of `model` up to date, and checks the hash of every file, also of those already there.
@@ -156,6 +194,10 @@ impl Hub {
         let has_safetensors = offered.iter().any(|name| name.ends_with(".safetensors"));
         if repository.tag.is_some() || !has_safetensors || !offered.iter().any(|name| name == CONFIG) {
             let first = gguf::fetch(&mut transfer, &offered)?;
+            // A file that cannot be opened gives its error once it is.
+            if Gguf::may_take_images(&repository.snapshot(&commit).join(&first)) {
+                gguf::fetch_projector(&mut transfer, &offered, &first)?;
+            }
             repository.point_at(&commit)?;
             return Ok((commit, Some(first)));
         }
@@ -185,11 +227,7 @@ impl Hub {
         if doubtful.is_empty() {
             return Ok(());
         }
-        let ask = || {
-            let client = Client::new(self, &repository.id)?;
-            Ok((client.list(commit)?.1, client))
-        };
-        let (offered, client) = match if self.offline { Err(Failure::Refused(OFFLINE.to_owned())) } else { ask() } {
+        let (offered, client) = match self.ask(repository, commit) {
             Ok(answer) => answer,
             Err(failure) => {
                 let is_usual = |name: &&str| USUAL_COMPANIONS.contains(name) || template_name(name).is_some();

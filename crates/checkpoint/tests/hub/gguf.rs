@@ -1,6 +1,7 @@
-//! GGUF models by their tags on the hub, and by their names in Ollama's store.
+//! GGUF models by their tags on the hub, and by their names in Ollama's store, with their projectors.
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::json;
 use verbatim_checkpoint::{Fetch, Hub};
@@ -32,6 +33,10 @@ impl Setup {
     fn chosen(&self, model: &str) -> String {
         let path = self.resolve(model, Fetch::Everything).unwrap();
         path.strip_prefix(self.repository().join("snapshots").join("a".repeat(40))).unwrap().display().to_string()
+    }
+
+    fn sees(&self, model: &str) -> bool {
+        self.hub.open(model, Fetch::Everything, &mut |_| ()).unwrap().config().unwrap().has("vision_config")
     }
 }
 
@@ -106,5 +111,50 @@ fn ollamas_models_are_found_by_its_names() {
     {
         assert!(setup.refusal(name).contains(expected), "{name}");
     }
+
+    let hashes = ["8", "9"].map(|digit| digit.repeat(64));
+    let [model, _] = [0, 1].map(|index| write(&format!("blobs/sha256-{}", hashes[index]), &seeing_model()[index]));
+    manifest("registry.ollama.ai/library/c/latest", &[("model", &hashes[0])]);
+    assert!(!setup.sees("c"));
+    manifest("registry.ollama.ai/library/c/latest", &[("model", &hashes[0]), ("projector", &hashes[1])]);
+    assert!(setup.sees("c") && setup.sees(model.to_str().unwrap()));
+    assert!(setup.mock.state().requests.is_empty());
+}
+
+/// A tiny Qwen3.5 and its projector.
+fn seeing_model() -> [Vec<u8>; 2] {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata/gguf/vision/qwen3_5_vl");
+    ["qwen3_5_vl-Q4_0.gguf", "mmproj-F16.gguf"].map(|name| fs::read(folder.join(name)).unwrap())
+}
+
+#[test]
+fn one_projector_comes_with_a_model_that_can_use_it() {
+    let ([model, projector], mut setup) = (seeing_model(), repository_of(&["m-Q8_0.gguf", "mmproj-Q8_0.gguf"]));
+    let bytes = model.len() + projector.len();
+    setup.mock.state().files.extend([("Q4_0/m-Q4_0.gguf".into(), model), ("mmproj-F16.gguf".into(), projector)]);
+    let snapshot = setup.repository().join("snapshots").join("a".repeat(40));
+    let fetched = || ["F16", "Q8_0"].map(|tag| snapshot.join(format!("mmproj-{tag}.gguf")).exists());
+    setup.chosen("owner/name:Q8_0");
+    assert_eq!(fetched(), [false, false]);
+    assert!(setup.sees("owner/name:Q4_0"));
+    assert_eq!(fetched(), [true, false]);
+
+    // As if another tool had fetched the model alone.
+    fs::remove_file(snapshot.join("mmproj-F16.gguf")).unwrap();
+    for (offline, sees) in [(true, false), (false, true), (true, true)] {
+        setup.hub.offline = offline;
+        assert_eq!(setup.sees("owner/name:Q4_0"), sees);
+    }
+    setup.hub.remove("owner/name:Q8_0").unwrap();
+    assert_eq!(setup.hub.cached().unwrap()[0].bytes, bytes as u64);
+}
+
+#[test]
+fn the_hub_is_asked_once_about_a_projector_that_it_lacks() {
+    let ([model, _], setup) = (seeing_model(), repository_of(&[]));
+    setup.mock.state().files.extend([("m-Q4_0.gguf".into(), model)]);
+    assert!(!setup.sees("owner/name:Q4_0"));
+    setup.mock.state().requests.clear();
+    assert!(!setup.sees("owner/name:Q4_0"));
     assert!(setup.mock.state().requests.is_empty());
 }

@@ -19,6 +19,7 @@ const BOUNDS: Range<f32> = 2.0..4.0;
 pub(super) const KIND: Kind = Kind {
     revision: 1,
     roots: &["model.vision_tower", "vision_tower"],
+    siblings: &["embed_vision"],
     landmark: "patch_embedder.position_embedding_table",
     build,
 };

@@ -14,6 +14,7 @@ pub(super) const BLOCK_SIDE: &str = "scale_factor";
 pub(super) const KIND: Kind = Kind {
     revision: 1,
     roots: &["model.vision_model", "vision_model"],
+    siblings: &["connector"],
     landmark: "embeddings.patch_embedding.weight",
     build,
 };

@@ -37,9 +37,18 @@ pub(crate) struct Kind {
     revision: usize,
     /// The modules under which libraries keep the tower.
     roots: &'static [&'static str],
+    /// The modules beside the root that belong to it too.
+    siblings: &'static [&'static str],
     /// A tensor under the root, which shows that the tower is there.
     landmark: &'static str,
     build: fn(Net, &Settings) -> Result<(Tower, Declared)>,
+}
+
+impl Kind {
+    /// Patterns for all of its tensors.
+    pub fn modules(self) -> impl Iterator<Item = &'static str> {
+        self.roots.iter().chain(self.siblings).copied()
+    }
 }
 
 /// What a tower is built from, besides its weights.

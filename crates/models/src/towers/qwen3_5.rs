@@ -19,6 +19,7 @@ const AXES: [u8; 2] = [1, 2];
 pub(super) const KIND: Kind = Kind {
     revision: 1,
     roots: &["model.visual", "visual", "vision_tower"],
+    siblings: &[],
     landmark: "patch_embed.proj.weight",
     build,
 };

@@ -40,7 +40,7 @@ fn listing(program: &Program) -> (Vec<String>, Vec<&Matrix>) {
 }
 
 /// The two programs are the same, but for the rounding of their matrices.
-fn compare(ours: &Program, original: &Program) -> Result<(), String> {
+pub fn compare(ours: &Program, original: &Program) -> Result<(), String> {
     let ((words, matrices), (expected, originals)) = (listing(ours), listing(original));
     let is_close = |a: &String, b: &String| match (a.parse::<f64>(), b.parse::<f64>()) {
         (Ok(a), Ok(b)) => a == b || (a - b).abs() <= 1e-6 * b.abs() + 1e-20,
@@ -79,6 +79,8 @@ fn every_converted_family_and_drafter_is_its_original() {
             let holder = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
             holder[key] = value.clone();
         }
+        // Without its projector a GGUF takes only text.
+        config["vision_config"] = Value::Null;
         let (original, options) = (edited(&source, config), DraftOptions::default());
         let program = |place: &Path| -> verbatim_models::Result<(Program, &str)> {
             if let Some(target) = case["target"].as_str() {

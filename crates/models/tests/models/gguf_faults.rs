@@ -14,7 +14,7 @@ use crate::gguf::{converted, first_part};
 use crate::testdata;
 
 /// The file, with `new` written `skip` bytes after the first `marker`.
-fn patched(file: &Path, marker: &str, skip: isize, new: &[u8]) -> tempfile::NamedTempFile {
+pub fn patched(file: &Path, marker: &str, skip: isize, new: &[u8]) -> tempfile::NamedTempFile {
     let mut bytes = fs::read(file).unwrap();
     let at = bytes.windows(marker.len()).position(|window| window == marker.as_bytes()).expect(marker);
     bytes[(at + marker.len()).strict_add_signed(skip)..][..new.len()].copy_from_slice(new);

@@ -7,6 +7,7 @@ mod gguf;
 mod gguf_faults;
 mod goldens;
 mod packed;
+mod projectors;
 mod quantizing;
 mod random;
 mod repacked;

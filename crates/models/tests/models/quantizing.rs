@@ -10,7 +10,7 @@ use verbatim_contract::reference_logits;
 use verbatim_models::{Error, LoadOptions, Quantization, load};
 use verbatim_program::{Matrix, Rows};
 
-use crate::{all_families, as_stored, edited, loaded, quantized, read_json, tiny, tiny_names, tokens};
+use crate::{all_families, as_stored, edited, loaded, quantized, read_json, testdata, tiny, tiny_names, tokens};
 
 fn contents(matrix: &Matrix) -> Rows {
     let mut rows = Rows::default();
@@ -47,6 +47,20 @@ fn a_saved_checkpoint_holds_exactly_the_weights_that_loading_gives() {
         families.insert(original.family);
     }
     assert_eq!(families, all_families());
+}
+
+#[test]
+fn a_saved_checkpoint_keeps_its_tower_as_it_was_stored() {
+    for name in ["qwen3_5_vl", "qwen4_exp_vl", "gemma4_vl", "gemma4_e_vl", "idefics3"] {
+        let (source, out) = (testdata("vision").join(name), tempfile::tempdir().unwrap());
+        let original = loaded(&source, &quantized(4, 32));
+        original.save(out.path(), &|_| (), &AtomicBool::default()).unwrap();
+        let saved = as_stored(out.path());
+        assert_eq!(original.digest(None).unwrap(), saved.digest(None).unwrap(), "{name}");
+        let towers =
+            [as_stored(&source), original, saved].map(|it| it.vision().unwrap().expect(name).digest(None).unwrap());
+        assert_eq!(towers, [towers[0]; 3], "{name}");
+    }
 }
 
 #[test]
