@@ -1,26 +1,10 @@
 // Float weights: `sum = fma(weight, input, sum)` for each column in order.
 //
-// A thread keeps ROWS x PANELS sums in registers. All threads of a workgroup read the same inputs, which the cache
-// broadcasts, so there is no workgroup memory and no barrier. A turn of the loop loads PIECES pieces of each panel before
-// it needs them: with few rows there is only one thread for each output, and that is what keeps memory busy.
+// The sums are those of `registers.wgsl`. A turn of the loop loads PIECES pieces of each panel before it needs them: with
+// few rows there is only one thread for each output, and that is what keeps memory busy.
 
 fn run(group: vec3u, thread: u32) {
-    lane = thread % LANES;
-    let tile = tile_at(group.x);
-    let first_panel = (group.y * THREADS + thread) / LANES * PANELS;
-    if tile.rows == 0u || first_panel >= parameters.panels { return; }
-    var panels: array<u32, PANELS>;
-    var inputs: array<u32, ROWS>;
-    var sums: array<array<f32, PANELS>, ROWS>;
-    for (var p = 0u; p < PANELS; p++) { // unrolled
-        panels[p] = panel_start(tile, first_panel + p);
-    }
-    for (var r = 0u; r < ROWS; r++) { // unrolled
-        inputs[r] = input_start(tile, r);
-        for (var p = 0u; p < PANELS; p++) { // unrolled
-            sums[r][p] = zero();
-        }
-    }
+    if !start_sums(group, thread) { return; }
     for (var first = 0u; first < parameters.blocks * PIECES_IN_BLOCK; first += PIECES) {
         var pieces: array<array<vec4u, PIECES>, PANELS>;
         var scales: array<f32, PANELS>;
@@ -43,11 +27,7 @@ fn run(group: vec3u, thread: u32) {
             }
         }
     }
-    for (var r = 0u; r < ROWS; r++) { // unrolled
-        for (var p = 0u; p < PANELS; p++) { // unrolled
-            finish(tile, r, first_panel + p, sums[r][p]);
-        }
-    }
+    finish_sums();
 }
 
 fn add_quad(weights: vec4f, x: vec4f, sum: f32) -> f32 {

@@ -23,28 +23,33 @@ fn run(group: vec3u, thread: u32) {
     let panel = panel_start(tile, group.y);
     let own = thread / LANES * BLOCKS;
     let blocks = parameters.blocks;
-    var fetched: array<Packed, BLOCKS>;
-    for (var i = 0u; i < BLOCKS; i++) { // unrolled
-        if own + i < blocks { fetched[i] = fetch_block(panel, own + i); }
-    }
+    var fetched = fetch_blocks(panel, own);
     var sum = zero();
     for (var first = 0u; first < blocks; first += ROUND) {
-        let current = fetched;
-        for (var i = 0u; i < BLOCKS; i++) { // unrolled
-            if first + ROUND + own + i < blocks { fetched[i] = fetch_block(panel, first + ROUND + own + i); }
-        }
-        for (var i = 0u; i < BLOCKS; i++) { // unrolled
-            if first + own + i < blocks {
-                share_block(tile, current[i], first + own + i, own + i);
-            } else if first + own + i < blocks + RUN {
-                share_nothing(own + i);
+        // The inputs are loaded before the next weights, so that they do not wait behind those.
+        if first + own < blocks {
+            for (var i = 0u; i < BLOCKS; i++) { // unrolled
+                share_block(tile, fetched[i], min(first + own + i, blocks - 1u), own + i);
             }
+        }
+        if first + ROUND + own < blocks { fetched = fetch_blocks(panel, first + ROUND + own); }
+        if first + own + BLOCKS > blocks && first + own < blocks + RUN {
+            for (var slot = max(own, blocks - first); slot < own + BLOCKS; slot++) { share_nothing(slot); }
         }
         workgroupBarrier();
         if thread < tile.rows * LANES { sum = extend_chain(sum, thread / LANES, min(ROUND, blocks - first)); }
         workgroupBarrier();
     }
     finish(tile, thread / LANES, group.y, sum);
+}
+
+// Those past the last block repeat it. A branch around each load would make them wait for one another.
+fn fetch_blocks(panel: u32, first: u32) -> array<Packed, BLOCKS> {
+    var fetched: array<Packed, BLOCKS>;
+    for (var i = 0u; i < BLOCKS; i++) { // unrolled
+        fetched[i] = fetch_block(panel, min(first + i, parameters.blocks - 1u));
+    }
+    return fetched;
 }
 
 // `slot` is the block's place in its round.

@@ -1,26 +1,11 @@
 // Quantised weights times many rows. The chain takes `fma(integer sum, weight scale * input scale, sum)` for each term,
 // and `fma(bias, sum of inputs, sum)` after each group.
 //
-// A thread keeps ROWS x PANELS sums in registers, so it unpacks a block once for ROWS rows and loads an input once for
-// PANELS outputs. All threads of a workgroup read the same inputs, which the cache broadcasts.
+// With the sums of `registers.wgsl`, a thread unpacks a block once for ROWS rows, and loads an input once for PANELS
+// outputs.
 
 fn run(group: vec3u, thread: u32) {
-    lane = thread % LANES;
-    let tile = tile_at(group.x);
-    let first_panel = (group.y * THREADS + thread) / LANES * PANELS;
-    if tile.rows == 0u || first_panel >= parameters.panels { return; }
-    var panels: array<u32, PANELS>;
-    var inputs: array<u32, ROWS>;
-    var sums: array<array<f32, PANELS>, ROWS>;
-    for (var p = 0u; p < PANELS; p++) { // unrolled
-        panels[p] = panel_start(tile, first_panel + p);
-    }
-    for (var r = 0u; r < ROWS; r++) { // unrolled
-        inputs[r] = input_start(tile, r);
-        for (var p = 0u; p < PANELS; p++) { // unrolled
-            sums[r][p] = zero();
-        }
-    }
+    if !start_sums(group, thread) { return; }
     for (var block = 0u; block < parameters.blocks; block++) {
         var weights: array<Quads, PANELS>;
         var scales: array<array<vec2f, TERMS>, PANELS>;
@@ -51,9 +36,5 @@ fn run(group: vec3u, thread: u32) {
             }
         }
     }
-    for (var r = 0u; r < ROWS; r++) { // unrolled
-        for (var p = 0u; p < PANELS; p++) { // unrolled
-            finish(tile, r, first_panel + p, sums[r][p]);
-        }
-    }
+    finish_sums();
 }

@@ -69,6 +69,7 @@ files! {
     ProductWide "product_wide",
     Ranking "ranking",
     Recur "recur",
+    Registers "registers",
     Route "route",
     Rowwise "rowwise",
     Sample "sample",

@@ -154,7 +154,7 @@ impl Lowering<'_> {
     fn tilings(&self, stack: &Stack) -> Vec<(RangeInclusive<usize>, Tiling)> {
         let most = self.settings.tuning.most_narrow_rows;
         let narrow = match stack.panels.integer_group() {
-            Some(_) => vec![(1..=1, 1), (2..=4, 4), (5..=most, 8)],
+            Some(_) => vec![(1..=1, 1), (2..=most.min(4), 4), (5..=most, 8)],
             None => vec![(1..=1, 1), (2..=most, 4)],
         };
         let narrow = narrow.into_iter().map(|(counts, rows)| (counts, self.narrow_tiling(stack, rows)));
@@ -187,7 +187,9 @@ impl Lowering<'_> {
     ) -> Dispatch {
         let Product { stack, rows, input, output } = product;
         let panels = stack.panels;
-        let mut dispatch = Dispatch::new(tiling.threads, &[tiles, File::Product, tiling.file], rows.set, grid)
+        let registers = (tiling.file != File::ProductNarrow).then_some(File::Registers);
+        let files: Vec<File> = [tiles, File::Product].into_iter().chain(registers).chain([tiling.file]).collect();
+        let mut dispatch = Dispatch::new(tiling.threads, &files, rows.set, grid)
             .with_count("ROWS", tiling.rows)
             .with_count("PANELS", tiling.panels)
             .bind("input", "vec4u", Resource::Buffer(input.buffer))
