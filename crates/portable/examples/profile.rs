@@ -45,13 +45,16 @@ fn step(program: &Program, case: &str) -> Result<Step> {
     Ok(Step { transfers: Vec::new(), segments: (0..streams as u32).map(segment).collect() })
 }
 
-/// The seconds of a step with another in flight, and those that the host spends on submitting it.
-fn time(executor: &mut PortableExecutor, step: &Step) -> Result<[f64; 2]> {
-    // An idle GPU takes a while to raise its clocks.
-    let warming = Instant::now();
-    while warming.elapsed().as_secs_f64() < 0.3 {
+/// The seconds of a step with another in flight, those that the host spends on submitting it, and those of a step alone.
+fn time(executor: &mut PortableExecutor, step: &Step) -> Result<[f64; 3]> {
+    // These also give an idle GPU the time to raise its clocks.
+    let mut alone = Vec::new();
+    while alone.iter().sum::<f64>() < 0.3 {
+        let start = Instant::now();
         executor.run(step)?;
+        alone.push(start.elapsed().as_secs_f64());
     }
+    alone.sort_by(f64::total_cmp);
     let (start, mut steps, mut submitting) = (Instant::now(), 1, 0.0);
     executor.submit(step)?;
     while steps < 2 || start.elapsed().as_secs_f64() < 0.1 {
@@ -62,7 +65,7 @@ fn time(executor: &mut PortableExecutor, step: &Step) -> Result<[f64; 2]> {
         steps += 1;
     }
     executor.collect()?;
-    Ok([start.elapsed().as_secs_f64() / f64::from(steps), submitting / f64::from(steps - 1)])
+    Ok([start.elapsed().as_secs_f64() / f64::from(steps), submitting / f64::from(steps - 1), alone[alone.len() / 2]])
 }
 
 fn list_kernels(mut times: &mut [KernelTime]) {
@@ -113,8 +116,8 @@ fn main() -> Result<()> {
             None => executor.insert(device.with_tuning(tuning).executor(&program, &LIMITS, &pools, &|_| ())?),
         };
         let step = step(&program, word)?;
-        let [seconds, submitting] = time(executor, &step)?;
-        println!("{word}: {:.3} ms, and {:.3} ms on the host", 1e3 * seconds, 1e3 * submitting);
+        let [queued, submitting, alone] = time(executor, &step)?.map(|seconds| 1e3 * seconds);
+        println!("{word}: {queued:.3} ms, with {submitting:.3} ms on the host; {alone:.3} ms if waited for");
         if word.contains('k') {
             list_kernels(&mut executor.profile(&step)?);
         }

@@ -65,7 +65,7 @@ impl Portable {
         let bytes = device.largest_binding();
         let settings = Settings {
             bindings: BindingLimits { weights: bytes, scratch: bytes, state: bytes },
-            tuning: Tuning::default(),
+            tuning: if device.is_software() { Tuning::SMALL } else { Tuning::default() },
             most_threads: device
                 .limits
                 .max_compute_invocations_per_workgroup
@@ -116,7 +116,8 @@ impl Portable {
         pools: &Pools,
         progress: Progress,
     ) -> Result<PortableExecutor> {
-        PortableExecutor::load(&self.device, &self.settings, self.fault, (program, limits, pools), progress)
+        let mut executor = PortableExecutor::load(self, program, limits, progress)?;
+        executor.reclaim(pools).map(|()| executor)
     }
 }
 

@@ -4,12 +4,13 @@ use std::borrow::Cow;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use verbatim_program::{Limits, Program, Rotary, RowSet, Value, Vector};
+use verbatim_program::{Error, Limits, Program, Result, Rotary, RowSet, Value, Vector};
 
 use crate::arithmetic::BLOCK;
 use crate::kernel::records::{NONE, OUTCOME_STRIDE};
 use crate::kernel::{Constant, Declaration, File, Kernel};
 use crate::layout::stacks::Stacks;
+use crate::layout::state::StateParts;
 
 /// Every device can bind a buffer at a multiple of this many words.
 pub const ALIGNMENT: usize = 64;
@@ -18,10 +19,35 @@ pub struct Plan {
     pub target: Pass,
     pub draft: Option<Pass>,
     pub stacks: Stacks,
+    pub parts: StateParts,
+    pub limits: Limits,
     pub capacity: Capacity,
     pub kept: Kept,
     /// The passes never run at once, so they place their buffers in the same scratch.
     pub scratch_words: usize,
+}
+
+impl Plan {
+    /// The target's, and then the draft pass.
+    pub fn passes(&self) -> impl Iterator<Item = &Pass> {
+        [&self.target].into_iter().chain(&self.draft)
+    }
+
+    pub fn pass(&self, is_draft: bool) -> Result<&Pass> {
+        let pass = if is_draft { self.draft.as_ref() } else { Some(&self.target) };
+        pass.ok_or_else(|| Error::InvalidStep("the program has no draft pass".to_owned()))
+    }
+}
+
+/// All that decides which dispatches run in a slice, and their grids.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Shape {
+    pub rows: usize,
+    pub picks: usize,
+    pub segments: usize,
+    pub has_adapters: bool,
+    /// For each table of the pass, the extent that it gives to a grid: tiles of queries, or parts.
+    pub extents: Vec<usize>,
 }
 
 /// The largest slice of a step. A wider step runs in several, which changes no bit.
@@ -115,6 +141,16 @@ pub enum List {
     /// One after another.
     Floats(Vec<Vector>),
     Words(Arc<[u32]>),
+}
+
+impl List {
+    /// In runs.
+    pub fn words(&self) -> Vec<&[u32]> {
+        match self {
+            Self::Floats(vectors) => vectors.iter().map(|vector| bytemuck::cast_slice(vector)).collect(),
+            Self::Words(words) => vec![words],
+        }
+    }
 }
 
 /// The value of a parameter.
@@ -284,6 +320,20 @@ impl Dispatch {
     pub fn on_scratch(mut self) -> Self {
         self.kernel.files.splice(..0, [File::Functions, File::Step, File::Scratch]);
         self.bind("scratch", "u32", Resource::Scratch).bind("constants", "u32", Resource::Constants)
+    }
+
+    /// Its grid, if it runs in a slice of this shape.
+    pub fn workgroups(&self, shape: &Shape) -> Option<[usize; 3]> {
+        let count = if self.rows == RowSet::All { shape.rows } else { shape.picks };
+        let runs = self.counts.contains(&count) && (shape.has_adapters || !self.is_for_adapters);
+        runs.then(|| match self.grid {
+            Grid::Fixed(workgroups) => workgroups,
+            Grid::Rows { across, times } => [across, count * times, 1],
+            Grid::Tiles { height, times, spare, across } => [(count * times).div_ceil(height) + spare, across, 1],
+            Grid::HeadTiles { height, heads, across } => [count.div_ceil(height) * heads, across, 1],
+            Grid::Segments { across } => [across, shape.segments, 1],
+            Grid::Attention { tiles, pages, heads } => [shape.extents[tiles], heads, shape.extents[pages]],
+        })
     }
 
     /// The buffers of the scratch that it reads or writes.

@@ -16,6 +16,7 @@ pub struct BindingLimits {
 pub struct Tuning {
     /// The most rows for which a workgroup shares the sums of one panel of quantised weights.
     pub most_narrow_rows: usize,
+    /// A multiple of 128.
     pub narrow_threads: usize,
     /// The blocks that a thread of that kernel takes in a round, if they are one term each.
     pub narrow_blocks: usize,
@@ -23,9 +24,24 @@ pub struct Tuning {
     pub wide_rows: usize,
     pub wide_panels: usize,
     pub wide_threads: usize,
+    /// At least 64.
     pub attention_threads: usize,
     /// The pieces of keys or values that a thread of attention loads at once.
     pub attention_loads: usize,
+}
+
+impl Tuning {
+    /// For software drivers, which compile these several times as fast as a GPU's tiles.
+    pub const SMALL: Self = Self {
+        most_narrow_rows: 1,
+        narrow_threads: 128,
+        narrow_blocks: 1,
+        wide_rows: 2,
+        wide_panels: 1,
+        wide_threads: 32,
+        attention_threads: 64,
+        attention_loads: 1,
+    };
 }
 
 impl Default for Tuning {
@@ -38,7 +54,7 @@ impl Default for Tuning {
             wide_panels: 4,
             wide_threads: 64,
             attention_threads: 256,
-            attention_loads: 8,
+            attention_loads: 4,
         }
     }
 }

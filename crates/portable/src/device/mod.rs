@@ -4,12 +4,13 @@ mod adapter;
 mod memory;
 mod pipelines;
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, OnceLock};
 
 use verbatim_program::{Error, Result};
-use wgpu::{Buffer, BufferUsages, CommandEncoder, SubmissionIndex};
+use wgpu::{Buffer, BufferUsages, CommandBuffer, CommandEncoder, DeviceType, SubmissionIndex};
 
 pub use self::adapter::{Api, Software};
 pub use self::pipelines::Pipeline;
@@ -67,6 +68,15 @@ impl Device {
         let wgpu::AdapterInfo { name, backend, driver_info, .. } = &self.info;
         let driver = if driver_info.is_empty() { String::new() } else { format!(", driver {driver_info}") };
         format!("{name} through {backend:?}{driver}")
+    }
+
+    /// Whether it is a GPU whose memory is the host's.
+    pub fn is_integrated(&self) -> bool {
+        self.info.device_type == DeviceType::IntegratedGpu
+    }
+
+    pub fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
     }
 
     pub fn largest_binding(&self) -> usize {
@@ -135,13 +145,19 @@ impl Device {
         self.scoped("an upload", || self.queue.write_buffer(buffer, offset as u64, bytes))
     }
 
-    pub fn encoder(&self) -> CommandEncoder {
-        self.raw.create_command_encoder(&Default::default())
+    pub fn commands(&self, record: impl FnOnce(&mut CommandEncoder)) -> CommandBuffer {
+        let mut encoder = self.raw.create_command_encoder(&Default::default());
+        record(&mut encoder);
+        encoder.finish()
     }
 
     /// Starts the commands. `results` is a [`results_buffer`](Self::results_buffer) with how many bytes they copy to it.
-    pub fn submit(&self, encoder: CommandEncoder, results: Option<(&Buffer, usize)>) -> Result<Pending> {
-        let submission = self.queue.submit([encoder.finish()]);
+    pub fn submit(
+        &self,
+        commands: impl IntoIterator<Item = CommandBuffer>,
+        results: Option<(&Buffer, usize)>,
+    ) -> Result<Pending> {
+        let submission = self.queue.submit(commands);
         self.check()?;
         let submission = submission.ok_or_else(|| self.lose())?;
         let results = results.filter(|&(_, bytes)| bytes > 0).map(|(buffer, bytes)| {
@@ -171,19 +187,32 @@ impl Device {
     }
 
     /// These runs of bytes, one after another, as they are after all that has been submitted.
-    pub fn read(&self, runs: &[(&Buffer, std::ops::Range<usize>)]) -> Result<Vec<u32>> {
+    pub fn read(&self, runs: &[(&Buffer, Range<usize>)]) -> Result<Vec<u32>> {
         let results = self.results_buffer(runs.iter().map(|(_, run)| run.len()).sum())?;
-        let (mut encoder, mut filled) = (self.encoder(), 0);
-        for (buffer, run) in runs {
-            encoder.copy_buffer_to_buffer(buffer, run.start as u64, &results, filled as u64, run.len() as u64);
-            filled += run.len();
-        }
-        self.finish(self.submit(encoder, Some((&results, filled)))?)
+        let mut filled = 0;
+        let copies = self.commands(|encoder| {
+            for (buffer, run) in runs {
+                copy(encoder, (buffer, run.clone()), (&results, filled));
+                filled += run.len();
+            }
+        });
+        self.finish(self.submit([copies], Some((&results, filled)))?)
     }
 
-    /// Waits for all that has been written or submitted, which frees its staging copies.
+    /// Waits for all that has been written or submitted, which frees its staging copies and the buffers that were dropped.
     pub fn drain(&self) -> Result<()> {
-        self.finish(self.submit(self.encoder(), None)?).map(drop)
+        self.finish(self.submit([], None)?).map(drop)
+    }
+}
+
+/// Copies a run of bytes, which may be empty, to a place in another buffer.
+pub fn copy(
+    encoder: &mut CommandEncoder,
+    (source, bytes): (&Buffer, Range<usize>),
+    (destination, start): (&Buffer, usize),
+) {
+    if !bytes.is_empty() {
+        encoder.copy_buffer_to_buffer(source, bytes.start as u64, destination, start as u64, bytes.len() as u64);
     }
 }
 

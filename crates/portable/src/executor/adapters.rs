@@ -9,8 +9,7 @@ use std::ops::Range;
 use verbatim_program::{Adapter, AdapterId, Error, LowRank, MAX_ADAPTERS, Matrix, Op, Program, Result};
 use wgpu::Buffer;
 
-use super::copy;
-use crate::device::Device;
+use crate::device::{Device, copy};
 use crate::layout::WORD_BYTES;
 
 pub struct Adapters {
@@ -42,15 +41,17 @@ impl Adapters {
         if bytes > most {
             return Err(Error::OutOfMemory(format!("the adapters take {bytes} bytes, and the GPU can bind {most}")));
         }
-        let (buffer, mut encoder) = (device.buffer(bytes, "adapters")?, device.encoder());
+        let buffer = device.buffer(bytes, "adapters")?;
         device.write(&buffer, 0, bytemuck::cast_slice(&words))?;
         let mut places: BTreeMap<_, _> = adapter.map(|_| (id, 0..end)).into_iter().collect();
-        for (&other, place) in kept() {
-            copy(&mut encoder, (&self.buffer, place.clone()), (&buffer, end));
-            places.insert(other, end..end + place.len());
-            end += place.len();
-        }
-        device.submit(encoder, None).map(|_| Self { buffer, places })
+        let copies = device.commands(|encoder| {
+            for (&other, place) in kept() {
+                copy(encoder, (&self.buffer, place.clone()), (&buffer, end));
+                places.insert(other, end..end + place.len());
+                end += place.len();
+            }
+        });
+        device.submit([copies], None).map(|_| Self { buffer, places })
     }
 }
 

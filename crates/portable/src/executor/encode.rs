@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use bytemuck::Pod;
-use verbatim_program::{AdapterId, NoPick, Outcome, Pick, Picked, Rotary, RowSet, SuppliedRows, Token};
+use verbatim_program::{AdapterId, NoPick, Outcome, Pick, Picked, Rotary, SuppliedRows, Token};
 
 use super::slices::Slice;
 use crate::arithmetic::SPAN;
 use crate::kernel::records::{self, Frame, NON_FINITE, NONE, OUTCOME_STRIDE, OUTCOME_WORDS, PICKED};
 use crate::layout::WORD_BYTES;
-use crate::plan::{Dispatch, Grid, Pass, Plan, StepTable};
+use crate::plan::{Pass, Plan, Shape, StepTable};
 
 /// The queries that one workgroup of attention has.
 const TILE_QUERIES: usize = 4;
@@ -18,12 +18,7 @@ const MOST_ROWS_WITH_PARTS: usize = 64;
 
 pub struct Encoded {
     pub words: Vec<u32>,
-    rows: usize,
-    picks: usize,
-    segments: usize,
-    has_adapters: bool,
-    /// For each table of the pass, the extent that it gives to a grid: tiles of queries, or parts.
-    extents: Vec<usize>,
+    pub shape: Shape,
 }
 
 /// What a step is to the executor.
@@ -43,7 +38,7 @@ impl Encoded {
         let (rows, picks, segments) = (slice.rows, slice.picks, slice.parts.len());
         let has_adapters = slice.parts.iter().any(|part| part.segment.adapter.is_some());
         let words = vec![0; size_of::<Frame>() / WORD_BYTES];
-        let mut encoded = Self { words, rows, picks, segments, has_adapters, extents: Vec::new() };
+        let mut encoded = Self { words, shape: Shape { rows, picks, segments, has_adapters, extents: Vec::new() } };
         let [row_records, pick_records, segment_records] = encoded.add_records(slice, turn);
         let tables: Vec<u32> =
             pass.tables.iter().map(|table| encoded.add_table(table, plan, pass, slice, turn)).collect();
@@ -65,20 +60,6 @@ impl Encoded {
         };
         encoded.words[..size_of::<Frame>() / WORD_BYTES].copy_from_slice(bytemuck::cast_slice(&[frame]));
         encoded
-    }
-
-    /// The workgroups of a dispatch, if it runs in this slice.
-    pub fn workgroups(&self, dispatch: &Dispatch) -> Option<[usize; 3]> {
-        let count = if dispatch.rows == RowSet::All { self.rows } else { self.picks };
-        let runs = dispatch.counts.contains(&count) && (self.has_adapters || !dispatch.is_for_adapters);
-        runs.then(|| match dispatch.grid {
-            Grid::Fixed(workgroups) => workgroups,
-            Grid::Rows { across, times } => [across, count * times, 1],
-            Grid::Tiles { height, times, spare, across } => [(count * times).div_ceil(height) + spare, across, 1],
-            Grid::HeadTiles { height, heads, across } => [count.div_ceil(height) * heads, across, 1],
-            Grid::Segments { across } => [across, self.segments, 1],
-            Grid::Attention { tiles, pages, heads } => [self.extents[tiles], heads, self.extents[pages]],
-        })
     }
 
     /// Returns where the list starts.
@@ -188,7 +169,7 @@ impl Encoded {
                 words[0] as usize
             }
         };
-        self.extents.push(extent);
+        self.shape.extents.push(extent);
         self.add(&words)
     }
 }

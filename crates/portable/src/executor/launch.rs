@@ -6,13 +6,14 @@ use std::ops::Range;
 
 use rayon::prelude::{IntoParallelIterator, ParallelIterator};
 use verbatim_program::{Error, Result};
-use wgpu::{BindGroup, BindingResource, Buffer, ComputePass};
+use wgpu::{BindGroup, BindingResource, Buffer, CommandEncoder, ComputePass, ComputePassTimestampWrites};
 
+use super::recordings::Recordings;
 use crate::device::{Device, Pipeline};
 use crate::kernel::records::Frame;
 use crate::kernel::{Edit, Kernel};
 use crate::layout::WORD_BYTES;
-use crate::plan::{ALIGNMENT, Dispatch, List, Resource, Word};
+use crate::plan::{ALIGNMENT, Dispatch, Resource, Word};
 
 /// The buffers that [`Resource`]s name.
 pub struct Memory {
@@ -26,7 +27,19 @@ pub struct Launch {
     buffers: BindGroup,
 }
 
+/// The words that a dispatch's parameters take.
+fn room(dispatch: &Dispatch) -> usize {
+    (dispatch.words.len() + 1).next_multiple_of(ALIGNMENT)
+}
+
 impl Launch {
+    /// Of a dispatch's parameters and constants on the device. Experts' biases are among those, and are not small.
+    pub fn bytes(dispatch: &Dispatch) -> usize {
+        let lists =
+            dispatch.words.iter().filter_map(|word| if let Word::List(list) = word { Some(list) } else { None });
+        (room(dispatch) + lists.flat_map(|list| list.words()).map(<[u32]>::len).sum::<usize>()) * WORD_BYTES
+    }
+
     /// `places` are those of the pass's buffers in the scratch.
     pub fn prepare_all(
         device: &Device,
@@ -38,7 +51,6 @@ impl Launch {
         let kernels: HashSet<Kernel> = dispatches.iter().map(|dispatch| dispatch.kernel.edited(edit)).collect();
         kernels.into_par_iter().try_for_each(|kernel| device.pipeline(&kernel).map(drop))?;
 
-        let room = |dispatch: &Dispatch| (dispatch.words.len() + 1).next_multiple_of(ALIGNMENT);
         let parameters = device.buffer(dispatches.iter().map(room).sum::<usize>() * WORD_BYTES, "parameters")?;
         let no_constants = device.buffer(0, "constants")?;
         let (mut words, mut launches) = (Vec::new(), Vec::new());
@@ -67,9 +79,8 @@ impl Launch {
         Ok(launches)
     }
 
-    pub fn record(&self, pass: &mut ComputePass, step: &StepBuffer, [x, y, z]: [usize; 3]) {
+    pub fn record(&self, pass: &mut ComputePass, [x, y, z]: [usize; 3]) {
         pass.set_pipeline(&self.pipeline.raw);
-        pass.set_bind_group(0, &step.bound, &[]);
         pass.set_bind_group(1, &self.buffers, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, z as u32);
     }
@@ -81,10 +92,7 @@ fn resolve(word: &Word, places: &[Range<usize>], constants: &mut Vec<u32>) -> u3
     match word {
         Word::Number(number) => return *number,
         Word::Start(view) => return (places[view.buffer.0].start + view.start) as u32,
-        Word::List(List::Words(words)) => constants.extend_from_slice(words),
-        Word::List(List::Floats(vectors)) => {
-            vectors.iter().for_each(|it| constants.extend_from_slice(bytemuck::cast_slice(it)))
-        }
+        Word::List(list) => list.words().into_iter().for_each(|words| constants.extend_from_slice(words)),
     }
     end
 }
@@ -99,6 +107,8 @@ pub struct StepBuffer {
     buffer: Buffer,
     adapters: Buffer,
     bound: BindGroup,
+    /// They bind this buffer and these adapters, and so go with them.
+    pub recordings: Recordings,
 }
 
 impl StepBuffer {
@@ -106,7 +116,18 @@ impl StepBuffer {
         let buffer = device.buffer(bytes.max(size_of::<Frame>()), "a step")?;
         let frame = part(&buffer, 0..size_of::<Frame>() / WORD_BYTES);
         let bound = device.bind_step([frame, buffer.as_entire_binding(), adapters.as_entire_binding()])?;
-        Ok(Self { buffer, adapters: adapters.clone(), bound })
+        Ok(Self { buffer, adapters: adapters.clone(), bound, recordings: Recordings::default() })
+    }
+
+    /// A pass for launches that read this buffer.
+    pub fn begin_pass<'a>(
+        &self,
+        encoder: &'a mut CommandEncoder,
+        timestamp_writes: Option<ComputePassTimestampWrites>,
+    ) -> ComputePass<'a> {
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+        pass.set_bind_group(0, &self.bound, &[]);
+        pass
     }
 
     /// Takes effect between what has been submitted and what will be.
@@ -147,10 +168,10 @@ impl<'a> Standalone<'a> {
 
     /// Runs it `times` times, and waits.
     pub fn run(&self, workgroups: usize, times: usize) -> Result<()> {
-        let mut encoder = self.device.encoder();
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        (0..times).for_each(|_| self.launch.record(&mut pass, &self.step, [workgroups, 1, 1]));
-        drop(pass);
-        self.device.finish(self.device.submit(encoder, None)?).map(drop)
+        let commands = self.device.commands(|encoder| {
+            let mut pass = self.step.begin_pass(encoder, None);
+            (0..times).for_each(|_| self.launch.record(&mut pass, [workgroups, 1, 1]));
+        });
+        self.device.finish(self.device.submit([commands], None)?).map(drop)
     }
 }

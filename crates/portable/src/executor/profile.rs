@@ -6,6 +6,7 @@ use wgpu::BufferUsages;
 use super::PortableExecutor;
 use super::encode::{Encoded, Turn};
 use super::slices::cut;
+use super::workspace::Workspace;
 
 #[derive(Debug, Clone)]
 pub struct KernelTime {
@@ -16,6 +17,12 @@ pub struct KernelTime {
 impl PortableExecutor {
     /// Runs the first slice of a step of the target, with each dispatch in a pass of its own. No step may be in flight.
     pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
+        self.workspace()?.profile(step)
+    }
+}
+
+impl Workspace {
+    fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
         let (device, pass) = (&self.device, &self.plan.target);
         if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Unsupported("timing kernels on this GPU".to_owned()));
@@ -30,7 +37,8 @@ impl PortableExecutor {
         );
         self.step_buffer.write(device, &encoded.words)?;
         let running = pass.dispatches.iter().zip(&self.launches[0]);
-        let running: Vec<_> = running.filter_map(|(it, launch)| Some((it, launch, encoded.workgroups(it)?))).collect();
+        let running: Vec<_> =
+            running.filter_map(|(it, launch)| Some((it, launch, it.workgroups(&encoded.shape)?))).collect();
 
         let count = 2 * running.len() as u32;
         let query_set = &device.raw.create_query_set(&wgpu::QuerySetDescriptor {
@@ -38,18 +46,20 @@ impl PortableExecutor {
             ty: wgpu::QueryType::Timestamp,
             count,
         });
-        let mut encoder = device.encoder();
-        for (index, &(_, launch, workgroups)) in (0..).zip(&running) {
-            let (beginning_of_pass_write_index, end_of_pass_write_index) = (Some(2 * index), Some(2 * index + 1));
-            let writes =
-                wgpu::ComputePassTimestampWrites { query_set, beginning_of_pass_write_index, end_of_pass_write_index };
-            let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes: Some(writes) };
-            launch.record(&mut encoder.begin_compute_pass(&descriptor), &self.step_buffer, workgroups);
-        }
         let bytes = count as usize * size_of::<u64>();
         let ticks = device.buffer_for(BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC, bytes, "timestamps")?;
-        encoder.resolve_query_set(query_set, 0..count, &ticks, 0);
-        device.submit(encoder, None)?;
+        let commands = device.commands(|encoder| {
+            for (index, &(_, launch, workgroups)) in (0..).zip(&running) {
+                let writes = wgpu::ComputePassTimestampWrites {
+                    query_set,
+                    beginning_of_pass_write_index: Some(2 * index),
+                    end_of_pass_write_index: Some(2 * index + 1),
+                };
+                launch.record(&mut self.step_buffer.begin_pass(encoder, Some(writes)), workgroups);
+            }
+            encoder.resolve_query_set(query_set, 0..count, &ticks, 0);
+        });
+        device.submit([commands], None)?;
 
         let tick_seconds = f64::from(device.queue.get_timestamp_period()) * 1e-9;
         let ticks = device.read(&[(&ticks, 0..bytes)])?;

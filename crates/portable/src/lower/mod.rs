@@ -24,7 +24,8 @@ use crate::arithmetic::{BLOCK, SPAN, require_kernels, unsupported};
 use crate::kernel::records::NONE;
 use crate::layout::WORD_BYTES;
 use crate::layout::stacks::Stacks;
-use crate::plan::{ALIGNMENT, BufferId, Capacity, Dispatch, Kept, List, Pass, Plan, StepTable, View};
+use crate::layout::state::StateParts;
+use crate::plan::{ALIGNMENT, BufferId, Capacity, Dispatch, Kept, List, Pass, Plan, Shape, StepTable, View};
 use crate::settings::Settings;
 
 /// Wider slices are hardly faster. They take more scratch, and on a small GPU long enough to freeze its display.
@@ -34,8 +35,10 @@ const MOST_PICKS: usize = 128;
 /// Steps of up to this many rows can give each span of attention a workgroup at any context.
 const ROWS_WITH_ALL_SPANS: usize = 8;
 const MOST_SUMMARIES: usize = 4096;
+/// Along one side of a grid. Many devices allow no more.
+const MOST_WORKGROUPS: usize = 65_535;
 
-/// The plan with the widest slices whose scratch fits in one binding.
+/// The plan with the widest slices whose scratch fits in one binding, and whose grids a device can launch.
 pub fn lower(program: &Program, limits: &Limits, settings: &Settings) -> Result<Plan> {
     // Tentative rows and a draft network's block must each be in one slice.
     let block = match program.draft_pass().map(|pass| pass.style) {
@@ -50,13 +53,18 @@ pub fn lower(program: &Program, limits: &Limits, settings: &Settings) -> Result<
         let plan =
             lower_for(program, limits, settings, Capacity { rows, picks, summaries: rows.max(all_spans >> shrink) })?;
         let (bytes, limit) = (plan.scratch_words * WORD_BYTES, settings.bindings.scratch);
-        if bytes <= limit {
+        let longest = plan.passes().map(|pass| longest_grid(pass, plan.capacity)).max().unwrap_or(0);
+        let refusal = if bytes > limit {
+            Error::OutOfMemory(format!(
+                "a step of {rows} rows needs {bytes} bytes of activations, and the GPU can bind {limit}"
+            ))
+        } else if longest > MOST_WORKGROUPS {
+            unsupported(format!("a step of {rows} rows that takes {longest} workgroups side by side"))
+        } else {
             return Ok(plan);
-        }
+        };
         if rows.max(picks) == fewest {
-            let cause =
-                format!("a step of {rows} rows needs {bytes} bytes of activations, and the GPU can bind {limit}");
-            return Err(Error::OutOfMemory(cause));
+            return Err(refusal);
         }
     }
     unreachable!("slices shrink to the fewest rows")
@@ -91,7 +99,19 @@ fn lower_for(program: &Program, limits: &Limits, settings: &Settings, capacity: 
     let target = lower_pass(program)?;
     let draft = program.draft_pass().map(|pass| lower_pass(&pass.program)).transpose()?;
     let ends = draft.iter().chain([&target]).flat_map(|pass| &pass.buffers).map(|buffer| buffer.end);
-    Ok(Plan { scratch_words: ends.fold(kept.words(), usize::max), target, draft, stacks, capacity, kept })
+    let (scratch_words, parts) = (ends.fold(kept.words(), usize::max), StateParts::new(program, limits));
+    Ok(Plan { target, draft, stacks, parts, limits: *limits, capacity, kept, scratch_words })
+}
+
+/// The longest side of any grid of a pass. Those of attention are short, since a tile has several queries.
+fn longest_grid(pass: &Pass, capacity: Capacity) -> usize {
+    let extents = vec![1; pass.tables.len()];
+    let sides = pass.dispatches.iter().filter_map(|dispatch| {
+        let count = capacity.of(dispatch.rows).min(*dispatch.counts.end());
+        let extents = extents.clone();
+        dispatch.workgroups(&Shape { rows: count, picks: count, segments: count, has_adapters: true, extents })
+    });
+    sides.flatten().max().unwrap_or(0)
 }
 
 /// The matrices that more than one node reads, in either pass.

@@ -51,3 +51,25 @@ fn portable_devices_that_are_lost_give_an_error() {
         assert!(matches!(&failure, Err(Error::Device(cause)) if cause.contains("the GPU was lost")), "{failure:?}");
     }
 }
+
+/// wgpu keeps no account of Metal's memory.
+#[cfg(not(target_vendor = "apple"))]
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn portable_releases_free_the_memory_that_they_name() {
+    use verbatim_program::{Limits, Pools, Release};
+
+    let (portable, program) = (open(), witness::program().unwrap());
+    let held = || portable.device.raw.generate_allocator_report().unwrap().total_allocated_bytes as usize;
+    let limits = Limits { rows: 64, picks: 64, segments: 1, tentative: 0, context: 64 };
+    let (footprint, pools) = (portable.footprint(&program, &limits).unwrap(), Pools { pages: vec![8], slots: 0 });
+    let idle = held();
+    let mut executor = portable.load(&program, &limits, &pools, &|_| {}).unwrap();
+    assert!(held() - idle >= footprint.weights + footprint.scratch + 8 * footprint.page[0]);
+    executor.release(Release::State).unwrap();
+    let weights = held() - idle;
+    assert!(weights.abs_diff(footprint.weights) < footprint.weights / 4, "{weights} of {footprint:?}");
+    executor.release(Release::StateAndWeights).unwrap();
+    assert_eq!(held().saturating_sub(idle), if portable.device.is_integrated() { weights } else { 0 });
+    assert!(matches!(executor.run(&Step::default()), Err(Error::InvalidStep(_))));
+}

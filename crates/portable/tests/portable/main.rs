@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use verbatim_contract::{Suite, Verdict, check_controls};
 use verbatim_cpu::{Cpu, PortableTwin};
-use verbatim_portable::{Api, Portable, Software};
+use verbatim_portable::{Api, Portable, Software, Tuning};
 use verbatim_program::Backend;
 
 static DEVICE: LazyLock<Portable> = LazyLock::new(|| Portable::new(Api::NATIVE, Software::Allowed).unwrap());
@@ -39,7 +39,7 @@ fn portable_kernels_pass_the_gates() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn portable_planted_faults_are_caught() {
-    let controls = DEVICE.controls();
+    let controls = DEVICE.with_tuning(Tuning::default()).controls();
     let report = check_controls(&controls, cores(), &show);
     assert!(report.passed() && controls.len() >= 10, "{report}");
 }

@@ -369,7 +369,12 @@ fn cuda_trained_drafter_is_as_good_as_in_its_oracle() {
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
-fn portable_drafts_are_the_oracles_and_the_promises_hold() {
+fn portable_drafts_are_the_oracles() {
     drafts_are_the_oracles(&portable(), 0.01);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_draft_networks_keep_the_promises() {
     promises(&portable(), Options::for_cpu);
 }
