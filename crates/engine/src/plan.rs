@@ -317,6 +317,11 @@ impl<'a> Sizing<'a> {
             models.push(ModelSizing { program, footprint, pages, slots });
         }
         let tower = programs.tower.map(|tower| TowerPlan::new(backend, tower, options, context)).transpose()?;
+        if let Some((Tower { program, .. }, TowerPlan { limits, pools, .. })) = programs.tower.zip(tower.as_ref())
+            && let Some(largest) = backend.largest_pools(program, limits)
+        {
+            is_possible &= pools.pages.iter().zip(&largest.pages).all(|(pages, largest)| pages <= largest);
+        }
         Ok(Self { limits, models, tower, is_possible })
     }
 

@@ -14,10 +14,11 @@ fn gelu(x: f32) -> f32 {
 
 // The series and its slope are `verbatim_program::ERFC_SERIES`.
 fn gelu_erf(x: f32) -> f32 {
-    let t = divide(1f, mad(select(x, sub(zero(), x), x < 0f), 0.2316419f, 1f));
+    let is_negative = is_less(x, zero());
+    let t = divide(1f, mad(select(x, negated(x), is_negative), 0.2316419f, 1f));
     let series = mad(mad(mad(mad(0.5307027f, t, -0.726576f), t, 0.7107069f), t, -0.14224837f), t, 0.1274148f);
     let tail = mul(mul(t, series), exponential(mul(mul(x, x), -0.5f)));
-    return mul(x, select(sub(1f, tail), tail, x < 0f));
+    return mul(x, select(sub(1f, tail), tail, is_negative));
 }
 
 fn relu_squared(x: f32) -> f32 {

@@ -60,6 +60,9 @@ fn run(group: vec3u, thread: u32) {
     let positions = segment.start + indices / parameters.sharers;
     let first_keys = max(first_visible(positions), vec4(parameters.first_key));
     var end_keys = select(positions + parameters.sees_own, vec4(segment.start + segment.rows), parameters.sees_segment != 0u);
+    if parameters.sees_picture != 0u {
+        end_keys = vec4(row_at(rows.x).picture_end, row_at(rows.y).picture_end, row_at(rows.z).picture_end, row_at(rows.w).picture_end);
+    }
     if IS_SPARSE {
         chosen_list = parameters.chosen + rows.x * parameters.chosen_stride;
         finished_blocks = end_keys.x / parameters.block;

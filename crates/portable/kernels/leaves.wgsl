@@ -89,6 +89,13 @@ fn segment_conv(input: u32, input_stride: u32, dynamic: u32, dynamic_stride: u32
 // The row of a node that the host has supplied in a table of the step.
 fn supplied(table: u32, width: u32, row: u32, column: u32) -> f32 { return as_float(words[step_table(table) + row * width + column]); }
 
+// The row that the step gives, if it gives this one. Its table has for each row where that starts, or NONE.
+fn given(table: u32, otherwise: f32, row: u32, column: u32) -> f32 {
+    let start = words[step_table(table) + row];
+    if start == NONE { return otherwise; }
+    return as_float(words[start + column]);
+}
+
 // From a buffer in which each row has its heads side by side, for one with a row for each head, and the reverse.
 fn split_by_head(start: u32, stride: u32, heads: u32, width: u32, row: u32, column: u32) -> f32 {
     return element(start, stride, row / heads, row % heads * width + column);

@@ -14,7 +14,7 @@ const fn fault(name: &'static str, cases: &'static str, file: File, [from, to]: 
     Fault { name, cases, edit: Edit { file, from, to } }
 }
 
-pub const FAULTS: [Fault; 14] = [
+pub const FAULTS: [Fault; 16] = [
     fault(
         "a dropped last block",
         "linear/bf16/50x72/accuracy",
@@ -63,6 +63,13 @@ pub const FAULTS: [Fault; 14] = [
         File::Leaves,
         ["sum = folded(fold, sum, fresh.z);", "sum = add(sum, fresh.z);"],
     ),
+    fault(
+        "a picture that sees no later key",
+        "picture/two-way/window20/pictures",
+        File::Attend,
+        ["parameters.sees_picture != 0u", "false"],
+    ),
+    fault("a block's first patch recalled for all", "tower/pooled", File::Sheet, [" + parameters.first)", ")"]),
     fault("a slot that is not cleared", "recur/delta/2x32x4x16/stale", File::Recur, ["segment.start == 0u", "false"]),
     fault(
         "tentative rows folded at once",

@@ -16,8 +16,8 @@ use crate::layout::state::StateParts;
 pub const ALIGNMENT: usize = 64;
 
 pub struct Plan {
-    pub target: Pass,
-    pub draft: Option<Pass>,
+    /// The program's own, and then any draft pass.
+    pub passes: Vec<Pass>,
     pub stacks: Stacks,
     pub parts: StateParts,
     pub limits: Limits,
@@ -27,15 +27,26 @@ pub struct Plan {
     pub scratch_words: usize,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PassId {
+    /// Among the program's own passes, of which only a tower has more than one.
+    Numbered(usize),
+    Draft,
+}
+
 impl Plan {
-    /// The target's, and then the draft pass.
-    pub fn passes(&self) -> impl Iterator<Item = &Pass> {
-        [&self.target].into_iter().chain(&self.draft)
+    pub fn program(&self) -> &Program {
+        &self.passes[0].program
     }
 
-    pub fn pass(&self, is_draft: bool) -> Result<&Pass> {
-        let pass = if is_draft { self.draft.as_ref() } else { Some(&self.target) };
-        pass.ok_or_else(|| Error::InvalidStep("the program has no draft pass".to_owned()))
+    /// A pass's place in `passes`.
+    pub fn index_of(&self, id: PassId) -> Result<usize> {
+        let own = self.program().passes().count();
+        let index = match id {
+            PassId::Numbered(index) => Some(index).filter(|&index| index < own),
+            PassId::Draft => self.program().draft_pass().map(|_| own),
+        };
+        index.ok_or_else(|| Error::InvalidStep("the program has no such pass".to_owned()))
     }
 }
 
@@ -102,7 +113,15 @@ pub struct Pass {
     /// The words of the scratch that each [`BufferId`] has.
     pub buffers: Vec<Range<usize>>,
     pub tables: Vec<StepTable>,
-    pub logits: View,
+    /// The logits of each pick, or in a tower's pass the last node's rows, which may be empty.
+    pub output: View,
+}
+
+impl Pass {
+    /// Of this many rows and picks, the ones that its output has a row for.
+    pub fn outputs(&self, rows: usize, picks: usize) -> usize {
+        if self.program.makes_picks() { picks } else { rows }
+    }
 }
 
 /// Numbers that the host works out for each slice.
@@ -116,6 +135,8 @@ pub enum StepTable {
     QueryTiles { sharers: usize, are_of_one_row: bool },
     /// The rows of an n-gram node.
     Supplied(Value),
+    /// For each row, where the numbers that the step gives it start, or [`NONE`].
+    Given,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -217,6 +238,8 @@ pub enum Resource {
     Piece(usize),
     /// A part of the state, by its index.
     State(usize),
+    /// A tower's.
+    Sheet,
 }
 
 /// The workgroups of a dispatch. The *count* is the number of its [`RowSet`]'s rows in the slice.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytemuck::Pod;
-use verbatim_program::{AdapterId, NoPick, Outcome, Pick, Picked, Rotary, SuppliedRows, Token};
+use verbatim_program::{AdapterId, NoPick, Outcome, Pick, Picked, Places, Rotary, SuppliedRows, Token};
 
 use super::slices::Slice;
 use crate::arithmetic::SPAN;
@@ -88,7 +88,8 @@ impl Encoded {
                     Token::Known(id) => (id, 0),
                     Token::Picked(pick) => (pick as u32, 1),
                 };
-                rows.push(records::Row { token, is_picked, position: position as u32, segment: index });
+                let picture_end = part.segment.imagery.end_of_two_way_sight(position) as u32;
+                rows.push(records::Row { token, is_picked, position: position as u32, picture_end, segment: index });
             }
             for (row, pick) in (rows.len() - part.picks().len()..).zip(part.picks()) {
                 picks.push(self.add_pick(pick, row as u32, rows[row].position.wrapping_add(turn.ahead as u32)));
@@ -130,10 +131,8 @@ impl Encoded {
         let extent = match *table {
             StepTable::Angles(ref rotary) => {
                 slice
-                    .parts
-                    .iter()
-                    .flat_map(|part| part.positions())
-                    .for_each(|position| add_angles(rotary, position, &mut words));
+                    .each_row()
+                    .for_each(|(imagery, position)| add_angles(rotary, position, &imagery.places, &mut words));
                 0
             }
             StepTable::QueryTiles { sharers, are_of_one_row } => {
@@ -153,11 +152,16 @@ impl Encoded {
                 words.extend_from_slice(bytemuck::cast_slice(&rows[slice.first_row * width..][..slice.rows * width]));
                 0
             }
+            StepTable::Given => {
+                let given = slice.each_row().map(|(imagery, position)| imagery.given_row(position));
+                words.extend(given.map(|numbers| numbers.map_or(NONE, |numbers| self.add(numbers))));
+                0
+            }
             StepTable::Pages { group, most_keys } => {
                 let (window, mut spans) = (pass.program.page_groups()[group], 1);
                 words.push(0);
                 for part in &slice.parts {
-                    let (table, positions) = (&part.segment.pages[group], part.positions());
+                    let (table, positions) = (&part.segment.pages[group], part.reach());
                     let needed = window.pages_for(positions.clone());
                     let list = self.add(&table.pages[needed.start - table.first..needed.end - table.first]);
                     words.push(list.wrapping_sub(needed.start as u32));
@@ -175,11 +179,11 @@ impl Encoded {
 }
 
 /// The host makes these, with the CPU back end's function.
-fn add_angles(rotary: &Rotary, position: usize, words: &mut Vec<u32>) {
+fn add_angles(rotary: &Rotary, position: usize, places: &Places, words: &mut Vec<u32>) {
     let (start, pairs, magnitude) = (words.len(), rotary.frequencies.len(), rotary.magnitude_at(position));
     words.resize(start + 2 * pairs, 0);
-    for (at, frequency) in (start..).zip(&rotary.frequencies) {
-        let (sine, cosine) = libm::sincosf(position.saturating_sub(rotary.lag) as f32 * frequency);
+    for (at, angle) in (start..).zip(rotary.angles(position, places)) {
+        let (sine, cosine) = libm::sincosf(angle);
         (words[at], words[at + pairs]) = ((cosine * magnitude).to_bits(), (sine * magnitude).to_bits());
     }
 }

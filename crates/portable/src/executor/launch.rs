@@ -20,6 +20,7 @@ pub struct Memory {
     pub scratch: Buffer,
     pub pieces: Vec<Buffer>,
     pub state: Vec<Buffer>,
+    pub sheet: Buffer,
 }
 
 pub struct Launch {
@@ -68,6 +69,7 @@ impl Launch {
                 Resource::Buffer(id) => part(&memory.scratch, places[id.0].clone()),
                 Resource::Constants => own_constants.as_entire_binding(),
                 Resource::Piece(index) => memory.pieces[index].as_entire_binding(),
+                Resource::Sheet => memory.sheet.as_entire_binding(),
                 Resource::State(index) => memory.state[index].as_entire_binding(),
             });
             let pipeline = device.pipeline(&dispatch.kernel.edited(edit))?;
@@ -102,7 +104,7 @@ fn part(buffer: &Buffer, words: Range<usize>) -> BindingResource<'_> {
     BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size })
 }
 
-/// The words that describe a slice. It grows with the masks and penalties that steps bring.
+/// The words that describe a slice. It grows with the masks, penalties and pictures that steps bring.
 pub struct StepBuffer {
     buffer: Buffer,
     adapters: Buffer,
@@ -135,7 +137,7 @@ impl StepBuffer {
         let (bytes, most) = (size_of_val(words), device.largest_binding());
         if bytes > most {
             return Err(Error::OutOfMemory(format!(
-                "a step has {bytes} bytes of masks and penalties, and the GPU can bind {most}"
+                "a step has {bytes} bytes of masks, penalties and pictures, and the GPU can bind {most}"
             )));
         }
         if bytes as u64 > self.buffer.size() {
@@ -155,8 +157,12 @@ pub struct Standalone<'a> {
 
 impl<'a> Standalone<'a> {
     pub fn new(device: &'a Device, dispatch: Dispatch, scratch_bytes: usize, edit: Option<Edit>) -> Result<Self> {
-        let memory =
-            Memory { scratch: device.buffer(scratch_bytes, "scratch")?, pieces: Vec::new(), state: Vec::new() };
+        let memory = Memory {
+            scratch: device.buffer(scratch_bytes, "scratch")?,
+            pieces: Vec::new(),
+            state: Vec::new(),
+            sheet: device.buffer(0, "a sheet")?,
+        };
         let launch = Launch::prepare_all(device, &[dispatch], &memory, &[], edit)?.remove(0);
         Ok(Self {
             device,

@@ -24,7 +24,7 @@ use self::workspace::Workspace;
 use crate::Portable;
 use crate::layout::state::Pool;
 use crate::lower::lower;
-use crate::plan::Plan;
+use crate::plan::{PassId, Plan};
 use crate::settings::Settings;
 
 pub struct PortableExecutor {
@@ -59,11 +59,15 @@ impl PortableExecutor {
 
 impl Executor for PortableExecutor {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.workspace()?.submit(step, false, 1)
+        self.submit_pass(0, step)
     }
 
     fn submit_draft(&mut self, step: &Step, ahead: usize) -> Result<()> {
-        self.workspace()?.submit(step, true, ahead)
+        self.workspace()?.submit(PassId::Draft, step, ahead)
+    }
+
+    fn submit_pass(&mut self, pass: usize, step: &Step) -> Result<()> {
+        self.workspace()?.submit(PassId::Numbered(pass), step, 1)
     }
 
     fn collect(&mut self) -> Result<StepOutput> {

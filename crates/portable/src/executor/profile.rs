@@ -5,7 +5,7 @@ use wgpu::BufferUsages;
 
 use super::PortableExecutor;
 use super::encode::{Encoded, Turn};
-use super::slices::cut;
+use super::slices::{Cuts, cut};
 use super::workspace::Workspace;
 
 #[derive(Debug, Clone)]
@@ -23,12 +23,12 @@ impl PortableExecutor {
 
 impl Workspace {
     fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
-        let (device, pass) = (&self.device, &self.plan.target);
+        let (device, pass) = (&self.device, &self.plan.passes[0]);
         if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Unsupported("timing kernels on this GPU".to_owned()));
         }
-        self.check(step, false)?;
-        let slices = cut(&step.segments, &self.plan.capacity, false)?;
+        self.check(pass, step)?;
+        let slices = cut(&step.segments, &self.plan.capacity, Cuts::OutsidePictures)?;
         let encoded = Encoded::new(
             &self.plan,
             pass,

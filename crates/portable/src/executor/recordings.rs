@@ -14,8 +14,8 @@ use crate::plan::Shape;
 /// Enough for every width of a check of drafts, and for the draft steps between.
 const MOST_SHAPES: usize = 32;
 
-/// Whether the step is of the draft pass, and its shape.
-type Key = (bool, Shape);
+/// The index of a step's pass, and its shape.
+type Key = (usize, Shape);
 
 /// The shapes of recent steps, with the latest first.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use verbatim_program::{Error, Pick, Result, Segment};
+use verbatim_program::{Error, Imagery, Pick, Result, Segment};
 
 use crate::plan::Capacity;
 
@@ -23,9 +23,46 @@ pub struct Slice<'a> {
     pub first_pick: usize,
 }
 
+/// Where a segment may be cut. None is cut among its tentative rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cuts {
+    /// An earlier pass of a tower has stored all the keys.
+    Anywhere,
+    /// A row in a two-way run needs the keys of the later ones.
+    OutsidePictures,
+    /// A draft pass's rows may see any later ones.
+    Nowhere,
+}
+
+impl Cuts {
+    /// The last row up to `row` before which the segment may be cut.
+    fn last_up_to(self, segment: &Segment, row: usize) -> usize {
+        let row = row.min(segment.tokens.len() - segment.tentative);
+        match self {
+            Self::Anywhere => row,
+            Self::OutsidePictures => {
+                segment.imagery.two_way_run(segment.start + row).map_or(row, |run| run.start - segment.start)
+            }
+            Self::Nowhere => 0,
+        }
+    }
+}
+
+impl Slice<'_> {
+    /// Each row's position, after what its segment says of pictures.
+    pub fn each_row(&self) -> impl Iterator<Item = (&Imagery, usize)> {
+        self.parts.iter().flat_map(|part| part.positions().map(|position| (&part.segment.imagery, position)))
+    }
+}
+
 impl Part<'_> {
     pub fn positions(&self) -> Range<usize> {
         self.segment.start + self.rows.start..self.segment.start + self.rows.end
+    }
+
+    /// Its positions, and any later ones whose keys its rows see.
+    pub fn reach(&self) -> Range<usize> {
+        self.positions().start..self.segment.imagery.end_of_two_way_sight(self.positions().end - 1)
     }
 
     /// One for each of its last rows.
@@ -44,25 +81,23 @@ impl Part<'_> {
     }
 }
 
-/// A segment is cut only before its tentative rows, and not at all if `are_whole`: a draft pass's rows may see later ones.
-pub fn cut<'a>(segments: &'a [Segment], capacity: &Capacity, are_whole: bool) -> Result<Vec<Slice<'a>>> {
+pub fn cut<'a>(segments: &'a [Segment], capacity: &Capacity, cuts: Cuts) -> Result<Vec<Slice<'a>>> {
     let (mut slices, mut slice) = (Vec::new(), Slice::default());
     for segment in segments {
         let length = segment.tokens.len();
-        let last_cut = if are_whole { 0 } else { length - segment.tentative };
         let mut start = 0;
         while start < length {
             let first_picked = start.max(length - segment.picks.len());
             let room = (start + capacity.rows - slice.rows).min(first_picked + capacity.picks - slice.picks);
-            let end = if room >= length { length } else { room.min(last_cut) };
+            let end = if room >= length { length } else { cuts.last_up_to(segment, room) };
             if end > start {
                 let part = Part { segment, rows: start..end };
                 (slice.rows, slice.picks, start) = (slice.rows + end - start, slice.picks + part.picks().len(), end);
                 slice.parts.push(part);
             } else if slice.parts.is_empty() {
                 return Err(Error::InvalidStep(format!(
-                    "a segment of {length} draft rows, over the limit of {}",
-                    capacity.picks
+                    "more rows must run together than the {} that fit, or more than {} of them are picked",
+                    capacity.rows, capacity.picks
                 )));
             }
             if start < length {
@@ -80,7 +115,7 @@ pub fn cut<'a>(segments: &'a [Segment], capacity: &Capacity, are_whole: bool) ->
 mod tests {
     use verbatim_program::{Folded, Pick, Segment, Token};
 
-    use super::cut;
+    use super::{Cuts, cut};
     use crate::plan::Capacity;
 
     #[test]
@@ -94,11 +129,28 @@ mod tests {
         };
         let (segments, capacity) =
             ([segment(11, 1, 0), segment(6, 6, 4)], Capacity { rows: 8, picks: 4, summaries: 8 });
-        let slices = cut(&segments, &capacity, false).unwrap();
+        let slices = cut(&segments, &capacity, Cuts::OutsidePictures).unwrap();
         let parts = slices.iter().flat_map(|slice| slice.parts.iter().map(move |part| (slice.first_pick, part)));
         let listing: Vec<_> =
             parts.map(|(first, it)| (first, it.rows.clone(), it.picks().len(), it.tentative(), it.kept())).collect();
         assert_eq!(listing, [(0, 0..8, 0, 0, 2), (0, 8..11, 1, 0, 0), (0, 0..2, 2, 0, 2), (3, 2..6, 4, 4, 0)]);
-        assert!(cut(&segments, &capacity, true).is_err());
+        assert!(cut(&segments, &capacity, Cuts::Nowhere).is_err());
+    }
+
+    #[test]
+    fn only_a_tower_cuts_a_picture() {
+        let mut segment = Segment { start: 100, tokens: vec![Token::Known(0); 20], ..Segment::default() };
+        segment.imagery.two_way = vec![103..110, 110..118];
+        let parts = |rows: usize, cuts: Cuts| {
+            let slices =
+                cut(std::slice::from_ref(&segment), &Capacity { rows, picks: 1, summaries: rows }, cuts).ok()?;
+            Some(
+                slices.iter().map(|slice| (slice.parts[0].positions(), slice.parts[0].reach().end)).collect::<Vec<_>>(),
+            )
+        };
+        let whole = [(100..103, 103), (103..110, 110), (110..118, 118), (118..120, 120)];
+        assert_eq!(parts(8, Cuts::OutsidePictures).unwrap(), whole);
+        assert_eq!(parts(7, Cuts::OutsidePictures), None);
+        assert_eq!(parts(8, Cuts::Anywhere).unwrap(), [(100..108, 110), (108..116, 118), (116..120, 120)]);
     }
 }

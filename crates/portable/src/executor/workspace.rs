@@ -15,12 +15,12 @@ use wgpu::{Buffer, CommandBuffer, CommandEncoder};
 use super::adapters::Adapters;
 use super::encode::{Encoded, Turn, decode_outcomes};
 use super::launch::{Launch, Memory, StepBuffer};
-use super::slices::cut;
+use super::slices::{Cuts, cut};
 use crate::Portable;
 use crate::device::{Device, Pending, copy};
 use crate::layout::WORD_BYTES;
 use crate::layout::state::Pool;
-use crate::plan::{Pass, Plan, Shape};
+use crate::plan::{Pass, PassId, Plan, Shape};
 
 pub struct Workspace {
     pub(super) device: Arc<Device>,
@@ -33,8 +33,8 @@ pub struct Workspace {
     adapters: Adapters,
     /// A buffer cannot be copied to itself, so pages and slots go through this one.
     in_transit: Buffer,
-    /// The logits of a step of several slices.
-    gathered_logits: Buffer,
+    /// The output of a step of several slices.
+    gathered_output: Buffer,
     /// Steps take these in turn for their outcomes.
     results: Vec<Buffer>,
     steps_run: usize,
@@ -46,34 +46,40 @@ pub struct Workspace {
 
 #[derive(Default)]
 struct LastStep {
-    is_draft: bool,
+    /// An index into the plan's passes.
+    pass: usize,
     picks: usize,
+    /// The rows of its output.
+    outputs: usize,
     was_sliced: bool,
 }
 
 fn gathered_bytes(plan: &Plan) -> usize {
     let Plan { limits, capacity, .. } = plan;
     let is_whole = limits.rows <= capacity.rows && limits.picks <= capacity.picks;
-    let stride = plan.passes().map(|pass| pass.logits.stride).max().unwrap_or(0);
-    if is_whole { 0 } else { limits.picks * stride * WORD_BYTES }
+    let words = plan.passes.iter().map(|pass| pass.outputs(limits.rows, limits.picks) * pass.output.stride);
+    if is_whole { 0 } else { words.max().unwrap_or(0) * WORD_BYTES }
 }
 
 fn outcome_bytes(plan: &Plan, picks: usize) -> usize {
     plan.kept.outcome(picks) * WORD_BYTES
 }
 
-/// The bytes of the scratch from the first logit of a slice to its last.
-fn logits_bytes(pass: &Pass, picks: usize) -> Range<usize> {
-    let start = pass.buffers[pass.logits.buffer.0].start + pass.logits.start;
-    let words = picks.checked_sub(1).map_or(0, |rows| rows * pass.logits.stride + pass.program.vocabulary());
+/// The bytes of the scratch from the first number of this many outputs to the last.
+fn output_bytes(pass: &Pass, outputs: usize) -> Range<usize> {
+    let start = pass.buffers[pass.output.buffer.0].start + pass.output.start;
+    let words = outputs.checked_sub(1).map_or(0, |rows| rows * pass.output.stride + pass.program.vocabulary());
     start * WORD_BYTES..(start + words) * WORD_BYTES
 }
 
 impl Workspace {
     pub fn bytes_besides_pools(plan: &Plan) -> usize {
-        let launches: usize = plan.passes().flat_map(|pass| &pass.dispatches).map(Launch::bytes).sum();
+        let launches: usize = plan.passes.iter().flat_map(|pass| &pass.dispatches).map(Launch::bytes).sum();
         let results = STEPS_IN_FLIGHT * outcome_bytes(plan, plan.limits.picks);
-        plan.scratch_words * WORD_BYTES + launches + plan.parts.largest_unit_bytes() + gathered_bytes(plan) + results
+        let given = plan.passes.iter().filter_map(|pass| pass.program.given_width()).max().unwrap_or(0);
+        let step = (plan.capacity.rows * given * WORD_BYTES).next_power_of_two();
+        let state = plan.parts.largest_unit_bytes() + plan.parts.sheet_bytes;
+        plan.scratch_words * WORD_BYTES + launches + step + state + gathered_bytes(plan) + results
     }
 
     /// `pieces` are those of the plan's stacks.
@@ -89,6 +95,7 @@ impl Workspace {
         let memory = Memory {
             scratch: device.buffer(plan.scratch_words * WORD_BYTES, "activations")?,
             pieces: pieces.to_vec(),
+            sheet: allocate(plan.parts.sheet_bytes)?,
             state: sizes.map(allocate).collect::<Result<_>>()?,
         };
         let prepare =
@@ -99,12 +106,12 @@ impl Workspace {
             device: Arc::clone(device),
             plan: Arc::clone(plan),
             pools: pools.clone(),
-            launches: plan.passes().map(prepare).collect::<Result<_>>()?,
+            launches: plan.passes.iter().map(prepare).collect::<Result<_>>()?,
             memory,
             step_buffer: StepBuffer::new(device, 0, &adapters.buffer)?,
             adapters,
             in_transit: device.buffer(plan.parts.largest_unit_bytes(), "stream state")?,
-            gathered_logits: device.buffer(gathered_bytes(plan), "logits")?,
+            gathered_output: device.buffer(gathered_bytes(plan), "outputs")?,
             results: results.collect::<Result<_>>()?,
             steps_run: 0,
             supplied: Vec::new(),
@@ -113,8 +120,7 @@ impl Workspace {
         })
     }
 
-    pub(super) fn check(&self, step: &Step, is_draft: bool) -> Result<()> {
-        let program = &self.plan.pass(is_draft)?.program;
+    pub(super) fn check(&self, Pass { program, .. }: &Pass, step: &Step) -> Result<()> {
         if self.waiting.len() == STEPS_IN_FLIGHT {
             return Err(Error::InvalidStep(format!("{STEPS_IN_FLIGHT} steps are already waiting to be collected")));
         }
@@ -122,7 +128,7 @@ impl Workspace {
         if program.ngrams().count() > self.supplied.len() {
             return Err(Error::InvalidStep("the step has no rows of its n-gram tables".to_owned()));
         }
-        if step.rows() > 0 && program.takes_carry() && self.plan.pass(self.last.is_draft)?.program.carry().is_none() {
+        if step.rows() > 0 && program.takes_carry() && self.plan.passes[self.last.pass].program.carry().is_none() {
             return Err(Error::InvalidStep("the step before carried nothing".to_owned()));
         }
         Ok(())
@@ -133,27 +139,35 @@ impl Workspace {
         named.map(|id| Ok((id, self.adapters.start_of(id)?))).collect()
     }
 
-    pub fn submit(&mut self, step: &Step, is_draft: bool, ahead: usize) -> Result<()> {
-        self.check(step, is_draft)?;
-        let (device, plan, adapters) = (Arc::clone(&self.device), Arc::clone(&self.plan), self.adapters_of(step)?);
-        let (pass, slices) = (plan.pass(is_draft)?, cut(&step.segments, &plan.capacity, is_draft)?);
-        let supplied = std::mem::take(&mut self.supplied);
+    pub fn submit(&mut self, id: PassId, step: &Step, ahead: usize) -> Result<()> {
+        let (device, plan) = (Arc::clone(&self.device), Arc::clone(&self.plan));
+        let index = plan.index_of(id)?;
+        let pass = &plan.passes[index];
+        self.check(pass, step)?;
+        let cuts = match id {
+            PassId::Draft => Cuts::Nowhere,
+            PassId::Numbered(_) if pass.program.makes_picks() => Cuts::OutsidePictures,
+            PassId::Numbered(_) => Cuts::Anywhere,
+        };
+        let (adapters, slices) = (self.adapters_of(step)?, cut(&step.segments, &plan.capacity, cuts)?);
+        let (supplied, was_sliced) = (std::mem::take(&mut self.supplied), slices.len() > 1);
         let turn = Turn { half: self.steps_run % 2, ahead, supplied: &supplied, adapters: &adapters };
         let mut transfers = (!step.transfers.is_empty()).then(|| {
             device.commands(|encoder| step.transfers.iter().for_each(|&it| self.record_transfer(encoder, it)))
         });
-        for (index, slice) in slices.iter().enumerate() {
+        for (number, slice) in (1..).zip(&slices) {
             let Encoded { words, shape } = Encoded::new(&plan, pass, slice, turn);
             self.step_buffer.write(&device, &words)?;
-            let key = (is_draft, shape);
+            let key = (index, shape);
             let (compute, has_come_before) = self.step_buffer.recordings.take(&key);
-            let compute = compute.unwrap_or_else(|| self.record(is_draft, pass, &key.1));
-            let results = (index + 1 == slices.len())
+            let compute = compute.unwrap_or_else(|| self.record(&key));
+            let results = (number == slices.len())
                 .then(|| (&self.results[self.steps_run % STEPS_IN_FLIGHT], outcome_bytes(&plan, step.picks())));
             let copies = device.commands(|encoder| {
-                if slices.len() > 1 {
-                    let to = slice.first_pick * pass.logits.stride * WORD_BYTES;
-                    copy(encoder, (&self.memory.scratch, logits_bytes(pass, slice.picks)), (&self.gathered_logits, to));
+                if was_sliced {
+                    let from = output_bytes(pass, pass.outputs(slice.rows, slice.picks));
+                    let to = pass.outputs(slice.first_row, slice.first_pick) * pass.output.stride * WORD_BYTES;
+                    copy(encoder, (&self.memory.scratch, from), (&self.gathered_output, to));
                 }
                 if let Some((results, bytes)) = results {
                     copy(encoder, (&self.memory.scratch, 0..bytes), (results, 0));
@@ -162,20 +176,21 @@ impl Workspace {
             let pending = device.submit(transfers.take().into_iter().chain([compute, copies]), results)?;
             if results.is_some() {
                 self.waiting.push_back((pending, step.pick_counts()));
-                let next = has_come_before.then(|| self.record(is_draft, pass, &key.1));
+                let next = has_come_before.then(|| self.record(&key));
                 self.step_buffer.recordings.keep(key, next);
             }
         }
-        self.last = LastStep { is_draft, picks: step.picks(), was_sliced: slices.len() > 1 };
+        let picks = step.picks();
+        self.last = LastStep { pass: index, picks, outputs: pass.outputs(step.rows(), picks), was_sliced };
         self.steps_run += 1;
         Ok(())
     }
 
-    /// The dispatches of any slice of this shape.
-    fn record(&self, is_draft: bool, pass: &Pass, shape: &Shape) -> CommandBuffer {
+    /// The dispatches of any slice of this pass and shape.
+    fn record(&self, (pass, shape): &(usize, Shape)) -> CommandBuffer {
         self.device.commands(|encoder| {
             let mut compute = self.step_buffer.begin_pass(encoder, None);
-            for (dispatch, launch) in pass.dispatches.iter().zip(&self.launches[usize::from(is_draft)]) {
+            for (dispatch, launch) in self.plan.passes[*pass].dispatches.iter().zip(&self.launches[*pass]) {
                 if let Some(workgroups) = dispatch.workgroups(shape) {
                     launch.record(&mut compute, workgroups);
                 }
@@ -212,12 +227,13 @@ impl Workspace {
     }
 
     pub fn logits(&self) -> Result<Vec<f32>> {
-        let pass = self.plan.pass(self.last.is_draft)?;
-        let bytes = logits_bytes(pass, self.last.picks);
+        let pass = &self.plan.passes[self.last.pass];
+        let bytes = output_bytes(pass, self.last.outputs);
         let run =
-            if self.last.was_sliced { (&self.gathered_logits, 0..bytes.len()) } else { (&self.memory.scratch, bytes) };
+            if self.last.was_sliced { (&self.gathered_output, 0..bytes.len()) } else { (&self.memory.scratch, bytes) };
         let words = self.device.read(&[run])?;
-        let rows = words.chunks(pass.logits.stride).map(|row| bytemuck::cast_slice(&row[..pass.program.vocabulary()]));
+        let rows =
+            words.chunks(pass.output.stride.max(1)).map(|row| bytemuck::cast_slice(&row[..pass.program.vocabulary()]));
         Ok(rows.collect::<Vec<&[f32]>>().concat())
     }
 
@@ -240,7 +256,7 @@ impl Workspace {
     }
 
     pub fn set_adapter(&mut self, id: AdapterId, adapter: Option<&Adapter>) -> Result<()> {
-        let adapters = self.adapters.with(&self.device, &self.plan.target.program, id, adapter)?;
+        let adapters = self.adapters.with(&self.device, self.plan.program(), id, adapter)?;
         (self.step_buffer, self.adapters) = (StepBuffer::new(&self.device, 0, &adapters.buffer)?, adapters);
         Ok(())
     }

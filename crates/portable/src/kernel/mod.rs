@@ -74,6 +74,7 @@ files! {
     Rowwise "rowwise",
     Sample "sample",
     Scratch "scratch",
+    Sheet "sheet",
     Step "step",
     TilesHeads "tiles_heads",
     TilesPlain "tiles_plain",

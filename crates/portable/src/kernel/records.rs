@@ -61,6 +61,8 @@ records! {
         token: u32,
         is_picked: u32,
         position: u32,
+        /// The first later position that it does not see in two-way attention.
+        picture_end: u32,
         segment: u32,
     }
 

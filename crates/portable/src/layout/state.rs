@@ -41,6 +41,9 @@ pub struct StateParts {
     /// Those of the caches, and then of the folds.
     pub parts: Vec<Part>,
     groups: usize,
+    /// A tower's sheet has a buffer too.
+    pub sheet_bytes: usize,
+    sheet_width: usize,
 }
 
 impl StateParts {
@@ -49,7 +52,12 @@ impl StateParts {
             |spec: &CacheSpec| Part { pool: Pool::Pages { group: spec.group }, bytes: page_words(spec) * WORD_BYTES };
         let fold = |spec: &FoldSpec| Part { pool: Pool::Slots, bytes: slot_words(spec, limits.tentative) * WORD_BYTES };
         let parts = program.caches().iter().map(cache).chain(program.folds().iter().map(fold)).collect();
-        Self { parts, groups: program.page_groups().len() }
+        Self {
+            parts,
+            groups: program.page_groups().len(),
+            sheet_bytes: program.sheet_bytes(limits),
+            sheet_width: program.sheet_width(),
+        }
     }
 
     /// A pool's parts, with their indices.
@@ -72,7 +80,12 @@ impl StateParts {
     /// The pools of which each part fits in `binding_bytes`.
     pub fn largest_pools(&self, binding_bytes: usize) -> Pools {
         let most = |pool| self.of(pool).map(|(_, part)| binding_bytes / part.bytes).min().unwrap_or(usize::MAX);
-        Pools { pages: (0..self.groups).map(|group| most(Pool::Pages { group })).collect(), slots: most(Pool::Slots) }
+        // A tower's sheet has a row for each position that its pages have.
+        let of_sheet = binding_bytes.checked_div(PAGE_TOKENS * self.sheet_width * WORD_BYTES).unwrap_or(usize::MAX);
+        Pools {
+            pages: (0..self.groups).map(|group| most(Pool::Pages { group }).min(of_sheet)).collect(),
+            slots: most(Pool::Slots),
+        }
     }
 }
 

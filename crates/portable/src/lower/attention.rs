@@ -85,6 +85,7 @@ impl Lowering<'_> {
             .with("first_key", sight.first)
             .with("sees_own", sight.last != LastKey::Previous)
             .with("sees_segment", sight.last == LastKey::SegmentEnd)
+            .with("sees_picture", sight.last == LastKey::PictureEnd)
             .with("chosen", chosen)
             .with("chosen_stride", chosen.map(|chosen| chosen.stride))
             .with("block", selection.map(|selection| selection.block))

@@ -10,12 +10,13 @@ mod products;
 mod sparse;
 mod stage;
 mod values;
+mod vision;
 
 use std::collections::{HashMap, HashSet};
 
 use verbatim_program::{
     Dataflow, DraftOp, DraftStyle, Error, Lifetime, Limits, Matrix, Op, Program, Result, UNSCORED_LOGIT, Value,
-    VisionOp, place_buffers,
+    place_buffers,
 };
 
 use self::formula::{Formula, call, float, leaf, listed, word};
@@ -46,14 +47,16 @@ pub fn lower(program: &Program, limits: &Limits, settings: &Settings) -> Result<
         Some(DraftStyle::Chain { .. }) | None => 1,
     };
     let fewest = block.max(limits.tentative);
+    // So must a picture whose rows see one another, and only the limits say how large one may be.
+    let fewest_rows = if has_two_way_pictures(program) { limits.rows.max(fewest) } else { fewest };
     let all_spans = (ROWS_WITH_ALL_SPANS * limits.context.div_ceil(SPAN)).min(MOST_SUMMARIES);
     for shrink in 0.. {
-        let [rows, picks] = [(limits.rows, MOST_ROWS), (limits.picks, MOST_PICKS)]
-            .map(|(limit, most)| (limit.min(most) >> shrink).max(fewest));
+        let rows = (limits.rows.min(MOST_ROWS) >> shrink).max(fewest_rows);
+        let picks = (limits.picks.min(MOST_PICKS) >> shrink).max(fewest);
         let plan =
             lower_for(program, limits, settings, Capacity { rows, picks, summaries: rows.max(all_spans >> shrink) })?;
         let (bytes, limit) = (plan.scratch_words * WORD_BYTES, settings.bindings.scratch);
-        let longest = plan.passes().map(|pass| longest_grid(pass, plan.capacity)).max().unwrap_or(0);
+        let longest = plan.passes.iter().map(|pass| longest_grid(pass, plan.capacity)).max().unwrap_or(0);
         let refusal = if bytes > limit {
             Error::OutOfMemory(format!(
                 "a step of {rows} rows needs {bytes} bytes of activations, and the GPU can bind {limit}"
@@ -63,17 +66,27 @@ pub fn lower(program: &Program, limits: &Limits, settings: &Settings) -> Result<
         } else {
             return Ok(plan);
         };
-        if rows.max(picks) == fewest {
+        if [rows, picks] == [fewest_rows, fewest] {
             return Err(refusal);
         }
     }
     unreachable!("slices shrink to the fewest rows")
 }
 
+fn has_two_way_pictures(program: &Program) -> bool {
+    let is_two_way = program.nodes().iter().any(|node| matches!(&node.op, Op::Attend(attend) if attend.is_two_way));
+    is_two_way && program.makes_picks() && program.given_width().is_some()
+}
+
+/// In the order of [`Plan::passes`].
+fn passes_of(program: &Program) -> impl Iterator<Item = &Program> {
+    program.passes().chain(program.draft_pass().map(|pass| &pass.program))
+}
+
 fn lower_for(program: &Program, limits: &Limits, settings: &Settings, capacity: Capacity) -> Result<Plan> {
     let (mut stacks, kept) = (Stacks::new(settings.bindings.weights), Kept::new(program, limits));
     let shared_matrices = shared_matrices(program);
-    let mut lower_pass = |program: &Program| {
+    let lower_pass = |program: &Program| {
         require_kernels(program)?;
         let count = program.nodes().len();
         let lowering = Lowering {
@@ -96,11 +109,10 @@ fn lower_for(program: &Program, limits: &Limits, settings: &Settings, capacity: 
         };
         lowering.run()
     };
-    let target = lower_pass(program)?;
-    let draft = program.draft_pass().map(|pass| lower_pass(&pass.program)).transpose()?;
-    let ends = draft.iter().chain([&target]).flat_map(|pass| &pass.buffers).map(|buffer| buffer.end);
+    let passes: Vec<Pass> = passes_of(program).map(lower_pass).collect::<Result<_>>()?;
+    let ends = passes.iter().flat_map(|pass| &pass.buffers).map(|buffer| buffer.end);
     let (scratch_words, parts) = (ends.fold(kept.words(), usize::max), StateParts::new(program, limits));
-    Ok(Plan { target, draft, stacks, parts, limits: *limits, capacity, kept, scratch_words })
+    Ok(Plan { passes, stacks, parts, limits: *limits, capacity, kept, scratch_words })
 }
 
 /// The longest side of any grid of a pass. Those of attention are short, since a tile has several queries.
@@ -114,17 +126,11 @@ fn longest_grid(pass: &Pass, capacity: Capacity) -> usize {
     sides.flatten().max().unwrap_or(0)
 }
 
-/// The matrices that more than one node reads, in either pass.
+/// The matrices that more than one node reads, in any passes.
 fn shared_matrices(program: &Program) -> HashSet<&Matrix> {
-    let draft_nodes = program.draft_pass().into_iter().flat_map(|pass| pass.program.nodes());
     let mut seen = HashSet::new();
-    program
-        .nodes()
-        .iter()
-        .chain(draft_nodes)
-        .flat_map(|node| node.op.matrices())
-        .filter(|&matrix| !seen.insert(matrix))
-        .collect()
+    let matrices = passes_of(program).flat_map(Program::nodes).flat_map(|node| node.op.matrices());
+    matrices.filter(|&matrix| !seen.insert(matrix)).collect()
 }
 
 /// The words from one row of floats to the next.
@@ -176,9 +182,14 @@ impl Lowering<'_> {
                 Lowered::Nothing => {}
             }
         }
-        let logits = self.pick()?;
-        let buffers = self.place(logits.buffer);
-        Ok(Pass { program: self.program.clone(), dispatches: self.dispatches, buffers, tables: self.tables, logits })
+        let output = match self.program.vocabulary() {
+            _ if self.program.makes_picks() => self.pick()?,
+            0 => self.buffer_of(0, 0),
+            _ => self.floats(self.program.logits()),
+        };
+        self.close_stages();
+        let buffers = self.place(output.buffer);
+        Ok(Pass { program: self.program.clone(), dispatches: self.dispatches, buffers, tables: self.tables, output })
     }
 
     fn node(&mut self, value: Value) -> Result<Lowered> {
@@ -193,8 +204,7 @@ impl Lowering<'_> {
             Op::Draft(op) => return self.draft_node(op, value),
             Op::Sparse(op) => return self.sparse_node(op, value),
             Op::Branch(op) => return self.branch_node(op, node.rows),
-            &Op::Vision(VisionOp::Given { input: Some(input) }) => Formula::Node(input),
-            Op::Vision(_) => return Err(unsupported("a vision tower")),
+            &Op::Vision(op) => return Ok(self.vision_node(op, node.width)),
             Op::Share(_) => return Err(unsupported("a rank's share of a model")),
             // It is a view of its input, which `floats` finds.
             Op::Columns { .. } => return Ok(Lowered::Nothing),
@@ -301,12 +311,12 @@ impl Lowering<'_> {
         }
     }
 
-    /// Shares the scratch between buffers. The logits are read after the last dispatch.
-    fn place(&self, logits: BufferId) -> Vec<std::ops::Range<usize>> {
+    /// Shares the scratch between buffers. The output is read after the last dispatch.
+    fn place(&self, output: BufferId) -> Vec<std::ops::Range<usize>> {
         let mut uses: Vec<Option<(usize, usize)>> = vec![None; self.buffer_words.len()];
         let touched =
             self.dispatches.iter().enumerate().flat_map(|(index, it)| it.buffers().map(move |id| (index, id)));
-        for (index, buffer) in touched.chain([(self.dispatches.len(), logits)]) {
+        for (index, buffer) in touched.chain([(self.dispatches.len(), output)]) {
             uses[buffer.0].get_or_insert((index, index)).1 = index;
         }
         let lifetime = |(&size, uses): (&usize, Option<(usize, usize)>)| match uses {

@@ -47,7 +47,7 @@ static KERNELS: LazyLock<Vec<Parsed>> = LazyLock::new(|| {
     let adaptable = ("adaptable".to_owned(), witness::program().unwrap().with_adapters());
     for (name, program) in Suite::programs().unwrap().into_iter().chain([adaptable]) {
         let plan = lower(&program, &limits, &settings()).unwrap_or_else(|error| panic!("{name}: {error}"));
-        dispatches.extend(plan.passes().flat_map(|pass| pass.dispatches.clone()));
+        dispatches.extend(plan.passes.into_iter().flat_map(|pass| pass.dispatches));
     }
     let kernels: HashSet<Kernel> = dispatches.into_iter().map(|dispatch| dispatch.kernel).collect();
     kernels.into_par_iter().map(parse).collect()

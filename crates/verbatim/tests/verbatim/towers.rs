@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, mpsc};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use verbatim_contract::{random_tokens, reference_logits_with, reference_picture_rows};
-use verbatim_cpu::Cpu;
+use verbatim_cpu::{Cpu, PortableTwin};
 use verbatim_cuda::Cuda;
 use verbatim_engine::{
     DiskCache, DraftPolicy, Engine, Event, Options, Picture, PictureLayout, Programs, Prompt, PromptPicture, Refusal,
     Reply, Request, Workload, check_promises,
 };
 use verbatim_models::{DraftOptions, LoadOptions, Model};
+use verbatim_portable::BindingLimits;
 use verbatim_program::{
     Backend, Ceilings, Executor, Footprint, GivenRows, Limits, Pools, Program, Progress, RankBackend, Result, Segment,
     Step, StepOutput, Token, Tower,
@@ -22,6 +23,7 @@ use verbatim_program::{
 use verbatim_ranks::Ranks;
 use verbatim_twin::Twin;
 
+use crate::portable::portable;
 use crate::support::{assert_mentions, copy_folder, testdata};
 
 const MODELS: [&str; 5] = ["qwen3_5_vl", "qwen4_exp_vl", "gemma4_vl", "gemma4_e_vl", "idefics3"];
@@ -222,6 +224,36 @@ fn cuda_gives_pictures_the_bits_of_its_twin() {
             |backend: &dyn Backend| bits(&ask(&model.start(backend, &small(Options::for_gpu)), &model.nine_pictures()));
         assert_eq!(on(&Cuda::new().unwrap()), on(&Twin::for_id("cuda1-sm90", None).unwrap()));
     }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_promises_hold_with_nine_pictures() {
+    engine_follows_the_oracles(&portable(), Options::for_cpu);
+    promises(&portable(), Options::for_cpu, &MODELS);
+}
+
+/// The bindings are small enough that towers' steps are cut into slices.
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_pictures_have_the_bits_of_the_twin() {
+    for model in MODELS.map(Seeing::tiny) {
+        let scratch = if model.tower.is_two_way { 4 << 20 } else { 512 << 10 };
+        let device = portable().with_binding_limits(BindingLimits { scratch, ..portable().binding_limits() });
+        let on =
+            |backend: &dyn Backend| bits(&ask(&model.start(backend, &small(Options::for_cpu)), &model.nine_pictures()));
+        assert_eq!(on(&device), on(&PortableTwin(cpu())));
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn portable_pictures_and_the_context_are_held_to_the_binding_limit() {
+    let (model, options) = (Seeing::tiny("qwen3_5_vl"), Options { context: 4096, ..small(Options::for_cpu) });
+    let device = portable().with_binding_limits(BindingLimits { state: 1 << 20, ..portable().binding_limits() });
+    let context = |programs| verbatim_engine::plan(&device, programs, &options).unwrap().context;
+    assert!(context(model.programs()) < context(Programs::alone(&model.program)));
+    ask(&model.start(&device, &options), &model.nine_pictures());
 }
 
 #[test]
