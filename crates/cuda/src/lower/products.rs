@@ -33,6 +33,15 @@ impl<'a> Lowering<'a, '_> {
             waiting.retain(|linear| linear.node != pair.gate.node && linear.node != pair.up.node);
             self.gated_product(input_for(self.class(&pair.gate)), pair, activation);
         }
+        if let [only] = waiting[..]
+            && let Some((output, activation)) = self.fusable_activation(only)
+        {
+            let pack =
+                Pack { fp8_inputs: self.class(&only).fp8_inputs, members: vec![member(&only)], interleaved: false };
+            let epilogue = Epilogue::Activated(activation, None, self.output_panels(output));
+            self.push_product(input, pack, input_for(self.class(&only)), epilogue);
+            return Ok(());
+        }
         while let Some(first) = waiting.first() {
             let class = self.class(first);
             let alike: Vec<Linear> = waiting.extract_if(.., |linear| self.class(linear) == class).collect();
@@ -56,6 +65,15 @@ impl<'a> Lowering<'a, '_> {
         let class = self.class(&gate);
         let fits = class == self.class(&pair.up) && !class.split && self.dataflow.feeds_only_products(pair.output);
         if fits { Some((pair, pair.activation?)) } else { None }
+    }
+
+    /// The same for a product that is only activated. A clamp's bounds may differ in each layer, and would each take a
+    /// kernel.
+    fn fusable_activation(&self, linear: Linear) -> Option<(Value, Activation)> {
+        let (output, activation) = self.dataflow.sole_activation(linear.node)?;
+        let fits =
+            !self.class(&linear).split && self.dataflow.feeds_only_products(output) && !self.program.takes_adapters();
+        (fits && !matches!(activation, Activation::Clamp { .. })).then_some((output, activation))
     }
 
     fn gated_product(&mut self, input: ProductInput, pair: GatedPair, activation: Activation) {
