@@ -103,6 +103,10 @@ struct Place {
     if constexpr (PAIRS % 8 == 0) {
       constexpr Move ANGLES = PAIRS % 16 == 0 && HEAD % 16 == 0 ? MOVE : Move::BY_HALVES;
       return Turn<ANGLES>{load_octet<ANGLES>(cosines + within % PAIRS), load_octet<ANGLES>(cosines + PAIRS + within % PAIRS)};
+    } else if constexpr (PAIRS % 4 == 0) {
+      const u32 low = within % PAIRS, high = (within + 4) % PAIRS;
+      return Turn<Move::BY_HALVES>{{join(load4(cosines + low), load4(cosines + high))},
+                                   {join(load4(cosines + PAIRS + low), load4(cosines + PAIRS + high))}};
     } else {
       return Turn<Move::BY_FLOATS>{{EACH(load(cosines + (within + i) % PAIRS))},
                                    {EACH(load(cosines + PAIRS + (within + i) % PAIRS))}};
@@ -122,6 +126,21 @@ struct Place {
   METHOD Octet partners(const Octet& x, u32 within) const {
     if constexpr (PAIRS >= 8 && PAIRS <= 128 && (PAIRS & (PAIRS - 1)) == 0 && HEAD % (2 * PAIRS) == 0) {
       return EACH(__shfl_xor_sync(ALL_LANES, x.at[i], PAIRS / 8));
+    } else if constexpr (PAIRS % 4 == 0) {
+      // Each half of an octet has one half as its partner. They are stored [half][thread].
+      float4* const halves = reinterpret_cast<float4*>(exchange);
+      UNROLL for (int half = 0; half < 2; half++) {
+        halves[half * THREADS + threadIdx.x] = make_float4(x.at[4 * half], x.at[4 * half + 1], x.at[4 * half + 2], x.at[4 * half + 3]);
+      }
+      __syncthreads();
+      float4 others[2];
+      UNROLL for (int half = 0; half < 2; half++) {
+        const u32 own = 2 * threadIdx.x + half, first = within + 4 * half;
+        const u32 partner = !live || first >= 2 * PAIRS ? own : first < PAIRS ? own + PAIRS / 4 : own - PAIRS / 4;
+        others[half] = halves[partner % 2 * THREADS + partner / 2];
+      }
+      __syncthreads();
+      return join(others[0], others[1]);
     } else {
       // Stored [element][thread], so that neighbouring threads use neighbouring banks.
       UNROLL for (int i = 0; i < 8; i++) exchange[i * THREADS + threadIdx.x] = x.at[i];

@@ -347,12 +347,13 @@ impl Stream {
     }
 
     pub fn read<T: Pod>(&self, from: &Memory, offset: usize, count: usize) -> Result<Vec<T>> {
-        let (mut values, bytes) = (vec![T::zeroed(); count], count * size_of::<T>());
-        let from = from.address(offset, bytes);
-        // SAFETY: both ranges are `bytes` long, and the copy is waited for.
-        let started = unsafe { sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, bytes, self.raw.0) };
-        check(started, "copying out")?;
-        self.wait().map(|()| values)
+        let mut values = vec![T::zeroed(); count];
+        self.read_into(from, offset, &mut values).map(|()| values)
+    }
+
+    pub fn read_into<T: Pod>(&self, from: &Memory, offset: usize, into: &mut [T]) -> Result<()> {
+        // SAFETY: `address` checks that as many bytes lie inside the memory.
+        unsafe { self.read_at(from.address(offset, size_of_val(into)), bytemuck::cast_slice_mut(into)) }
     }
 
     /// Copies from the device, to which `from` is any address.

@@ -149,6 +149,16 @@ pub trait Executor: Send {
     /// After a tower's pass, the output of all of the step's rows.
     fn logits(&mut self) -> Result<Vec<f32>>;
 
+    /// The same numbers, into memory that the caller has ready. Another length is an error.
+    fn read_logits(&mut self, into: &mut [f32]) -> Result<()> {
+        let logits = self.logits()?;
+        if logits.len() != into.len() {
+            return Err(Error::InvalidStep(format!("{} logits are read into room for {}", logits.len(), into.len())));
+        }
+        into.copy_from_slice(&logits);
+        Ok(())
+    }
+
     /// A unit's bytes, as they are after every submitted step. Their layout belongs to the
     /// [`arithmetic`](Backend::arithmetic), and depends besides only on the program and [`Limits::tentative`].
     fn save(&mut self, _unit: StateUnit) -> Result<Vec<u8>> {

@@ -36,6 +36,8 @@ pub fn subjects() -> Vec<Subject> {
         rope([3, 64, 32], 1.0, 0),
         rope([2, 256, 32], 1.0, 261_000),
         rope([5, 80, 40], 1.14, 32_700),
+        rope([3, 72, 36], 1.0, 0),
+        rope([2, 24, 6], 1.0, 0),
         growing_rope(),
         lagging_rope(),
         route([8, 2], RouteScore::Softmax, true),

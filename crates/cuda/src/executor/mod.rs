@@ -28,6 +28,7 @@ use self::upload::upload_weights;
 use crate::driver::{Call, Graph, Memory, Scalar, Stream};
 use crate::encode::{Encoder, PickSettings, SlotCounts};
 use crate::kernel::argument::Region;
+use crate::layout::scratch::Floats;
 use crate::library::Library;
 use crate::passes::{Pass, Passes};
 use crate::shape::StepShape;
@@ -259,6 +260,11 @@ impl CudaExecutor {
         Ok(calls)
     }
 
+    /// The rows of the last step that have logits, or a tower's output.
+    fn logit_rows(&self) -> Result<usize> {
+        Ok(if self.passes.plan(self.last_pass)?.program.makes_picks() { self.last_picks } else { self.last_rows })
+    }
+
     /// Waits for every submitted step. A share's may never end, so nothing else waits for its stream before this has.
     fn wait(&self) -> Result<()> {
         match &self.link {
@@ -319,20 +325,30 @@ impl Executor for CudaExecutor {
     }
 
     fn logits(&mut self) -> Result<Vec<f32>> {
+        let mut logits = vec![0.0; self.logit_rows()? * self.passes.plan(self.last_pass)?.program.vocabulary()];
+        self.read_logits(&mut logits).map(|()| logits)
+    }
+
+    fn read_logits(&mut self, into: &mut [f32]) -> Result<()> {
         self.library.gpu.bind()?;
         self.wait()?;
-        let plan = self.passes.plan(self.last_pass)?;
-        let Some(logits) = plan.logits else { return Ok(Vec::new()) };
-        let (first, stride) = (logits.first.location, logits.stride);
-        let Region::Scratch(buffer) = first.region else { unreachable!("values lie in scratch") };
-        let count = if plan.program.makes_picks() { self.last_picks } else { self.last_rows };
-        let rows: Vec<f32> = self.stream.read(&self.memory.scratch, plan.scratch.offset(buffer), count * stride)?;
-        // The logits may be some columns of a product that shares its launch.
-        let (first_column, vocabulary) = (first.offset / size_of::<f32>(), plan.program.vocabulary());
-        if vocabulary == stride {
-            return Ok(rows);
+        let (plan, rows) = (self.passes.plan(self.last_pass)?, self.logit_rows()?);
+        let width = plan.program.vocabulary();
+        if into.len() != rows * width {
+            return Err(Error::InvalidStep(format!("{} logits are read into room for {}", rows * width, into.len())));
         }
-        Ok(rows.chunks_exact(stride).flat_map(|row| &row[first_column..][..vocabulary]).copied().collect())
+        let Some(Floats { first, stride, .. }) = plan.logits else { return Ok(()) };
+        let Region::Scratch(buffer) = first.location.region else { unreachable!("values lie in scratch") };
+        let start = plan.scratch.offset(buffer);
+        if stride == width {
+            return self.stream.read_into(&self.memory.scratch, start, into);
+        }
+        // The logits are some columns of a product that shares its launch, or are padded.
+        let wider: Vec<f32> = self.stream.read(&self.memory.scratch, start, rows * stride)?;
+        for (into, row) in into.chunks_exact_mut(width).zip(wider.chunks_exact(stride)) {
+            into.copy_from_slice(&row[first.location.offset / size_of::<f32>()..][..width]);
+        }
+        Ok(())
     }
 
     /// A slot's bytes are followed by the count that the encoder keeps for it.

@@ -11,6 +11,8 @@ use crate::{
 };
 
 const CHANNELS: usize = 3;
+/// Of a step of the first pass, so that its pixels stay in the host's caches on their way to the device.
+const MOST_PIXEL_ROWS: usize = 1024;
 /// The fewest patches that are worth waking another thread for.
 const TASK_PATCHES: usize = 64;
 
@@ -167,6 +169,7 @@ pub struct Encoding {
     round: usize,
     next_row: usize,
     output: Vec<f32>,
+    output_width: usize,
 }
 
 impl Encoding {
@@ -175,7 +178,9 @@ impl Encoding {
         let terms = (0..patches.positions.terms()).map(|term| (1, Some(term)));
         let others = (2..program.passes().count()).map(|pass| (pass, None));
         let rounds = [(0, None)].into_iter().chain(terms).chain(others).collect();
-        Ok(Self { patches, blocks, rounds, round: 0, next_row: 0, output: Vec::new() })
+        let output_width = program.passes().last().map_or(0, Program::vocabulary);
+        let output = Vec::with_capacity(blocks[0] * blocks[1] * output_width);
+        Ok(Self { patches, blocks, rounds, round: 0, next_row: 0, output, output_width })
     }
 
     /// Runs one step of up to `step_rows` rows, and more for as long as `goes_on`. None is in flight afterwards.
@@ -195,9 +200,10 @@ impl Encoding {
             }
             executor.submit_pass(pass, &step)?;
             in_flight += 1;
+            self.grow_output();
             if pass == self.rounds[self.rounds.len() - 1].0 {
-                let rows = executor.logits()?;
-                if self.output.is_empty() { self.output = rows } else { self.output.extend(rows) }
+                let Range { start, end } = step.segments[0].positions();
+                executor.read_logits(&mut self.output[start * self.output_width..end * self.output_width])?;
             }
             if !goes_on() {
                 break;
@@ -207,12 +213,22 @@ impl Encoding {
         Ok((self.round == self.rounds.len()).then(|| std::mem::take(&mut self.output)))
     }
 
+    /// Fresh memory is slow to touch, which for a screenshot can take as long as a GPU's whole work. So it is touched a
+    /// part at a time, while steps run.
+    fn grow_output(&mut self) {
+        let (whole, rounds) = (self.blocks[0] * self.blocks[1] * self.output_width, self.rounds.len() - 1);
+        let feeding = 1 + self.patches.positions.terms();
+        let (done, all) = (self.round.min(rounds).saturating_sub(feeding), rounds.saturating_sub(feeding));
+        self.output.resize((whole * done).checked_div(all).unwrap_or(whole), 0.0);
+    }
+
     /// The next step, after the index of its pass.
     pub fn next_step(&mut self, pixels: Pixels, step_rows: usize) -> Option<(usize, Step)> {
         let &(pass, term) = self.rounds.get(self.round)?;
         let (block_side, [lines, blocks_across]) = (self.patches.block_side, self.blocks);
         let patches = lines * blocks_across * block_side.pow(2);
         let rows = if self.round + 1 == self.rounds.len() { lines * blocks_across } else { patches };
+        let step_rows = if pass == 0 { step_rows.min(MOST_PIXEL_ROWS) } else { step_rows };
         // Equal steps, so that the last is not a sliver.
         let step_rows = rows.div_ceil(rows.div_ceil(step_rows));
         let positions = self.next_row..rows.min(self.next_row + step_rows);

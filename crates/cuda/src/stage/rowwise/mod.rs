@@ -74,7 +74,7 @@ impl Rowwise {
         let function = format!(
             r#"extern "C" __global__ void __launch_bounds__(THREADS) rowwise(STEP_PARAMETERS{signature}) {{
   const Launch launch(trace);
-  __shared__ float exchange[8 * THREADS];
+  __shared__ __align__(16) float exchange[8 * THREADS];
   if (blockIdx.x >= step->count({picked})) return;
 {body}}}
 "#
