@@ -19,7 +19,7 @@
 constexpr u32 SLICE_PANELS = PANELS % 2 == 0 ? 2 : 1, SLICES = PANELS / SLICE_PANELS;
 constexpr u32 SLICE_BYTES = SLICE_PANELS * TILE_BYTES, COUNT = SUMMED_COLUMNS / 2;
 // The steps of a score. Those past the head's end would add only zeros.
-constexpr u32 STEPS = (HEAD + 15) / 16;
+constexpr u32 STEPS = (HEAD + STEP_COLUMNS - 1) / STEP_COLUMNS;
 constexpr u32 QUERY_PANEL_BYTES = WARPGROUPS * TILE_BYTES;
 constexpr u32 RING_AT = PANELS * QUERY_PANEL_BYTES, BARRIERS_AT = RING_AT + SLOTS * SLICE_BYTES;
 

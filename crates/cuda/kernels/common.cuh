@@ -14,6 +14,8 @@ typedef unsigned long long u64;
 #define NAN __uint_as_float(0x7fc00000u)
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+// What one tensor-core step sums. Attention reads no further into a head's padding.
+constexpr u32 STEP_COLUMNS = 16;
 
 // The host writes these three from `src/kernel`, which also says what each constant, field and parameter means.
 #include "constants.cuh"

@@ -291,20 +291,20 @@ struct Place {
 
   METHOD void write(const Octet& x, float* to) const { write_row(x, to, row); }
 
-  // Writes column `within` of a row of EXTENT columns in panels. The last thread fills the last panel with zeros.
-  template <u32 EXTENT>
+  // Writes column `within` of a row of EXTENT columns in panels. The last thread adds zeros up to a multiple of READ.
+  template <u32 EXTENT, u32 READ>
   METHOD void write_panels(uint4 bits, u8* to, u32 panel_rows, u32 panel_row, u32 within) const {
     if (!live) return;
     *reinterpret_cast<uint4*>(to + panel_offset(panel_rows, panel_row, within)) = bits;
-    if (EXTENT % PANEL_COLUMNS != 0 && within + 8 >= EXTENT) {
-      for (within += 8; within % PANEL_COLUMNS != 0; within += 8) {
+    if (EXTENT % READ != 0 && within + 8 >= EXTENT) {
+      for (within += 8; within % READ != 0; within += 8) {
         *reinterpret_cast<uint4*>(to + panel_offset(panel_rows, panel_row, within)) = make_uint4(0, 0, 0, 0);
       }
     }
   }
 
   METHOD void write_operand(const Octet& x, u8* to, u32 panel_rows) const {
-    write_panels<WIDTH>(to_bf16(trimmed(x)), to, panel_rows, row, column);
+    write_panels<WIDTH, PANEL_COLUMNS>(to_bf16(trimmed(x)), to, panel_rows, row, column);
   }
 
   // The chunk is the whole row.
@@ -319,14 +319,14 @@ struct Place {
     constexpr u32 PANELS = (HEAD + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
     const u32 head = column / HEAD, queries = panel_rows * SHARERS;
     to += u64(head / SHARERS * PANELS) * queries * PANEL_ROW_BYTES;
-    write_panels<HEAD>(to_bf16(x), to, queries, row * SHARERS + head % SHARERS, column % HEAD);
+    write_panels<HEAD, STEP_COLUMNS>(to_bf16(x), to, queries, row * SHARERS + head % SHARERS, column % HEAD);
   }
 
   // Latents are [head][panel][position][64]. They are only ever gathered, which leaves masked positions out.
   template <u32 HEAD>
   METHOD void write_latent(const Octet& x, u8* page, u32 position) const {
     constexpr u32 BYTES = (HEAD + PANEL_COLUMNS - 1) / PANEL_COLUMNS * PAGE_TOKENS * PANEL_ROW_BYTES;
-    write_panels<HEAD>(to_bf16(x), page + column / HEAD * BYTES, PAGE_TOKENS, position % PAGE_TOKENS, column % HEAD);
+    write_panels<HEAD, STEP_COLUMNS>(to_bf16(x), page + column / HEAD * BYTES, PAGE_TOKENS, position % PAGE_TOKENS, column % HEAD);
   }
 
   // The row that ends a block writes its key; indexer.cu has the layout.
@@ -347,9 +347,9 @@ struct Place {
     constexpr u32 BYTES = (HEAD + PANEL_COLUMNS - 1) / PANEL_COLUMNS * PAGE_TOKENS * PANEL_ROW_BYTES;
     const Octet rounded = EACH(low_bf16(pack_bf16(value.at[i], 0.0f)));
     u8* to = page + column / HEAD * 2 * BYTES;
-    write_panels<HEAD>(to_bf16(EACH(is_finite(rounded.at[i]) ? key.at[i] : NAN)), to, PAGE_TOKENS,
+    write_panels<HEAD, STEP_COLUMNS>(to_bf16(EACH(is_finite(rounded.at[i]) ? key.at[i] : NAN)), to, PAGE_TOKENS,
                        position % PAGE_TOKENS, column % HEAD);
-    write_panels<HEAD>(to_bf16(EACH(is_finite(rounded.at[i]) ? rounded.at[i] : 0.0f)), to + BYTES, PAGE_TOKENS,
+    write_panels<HEAD, STEP_COLUMNS>(to_bf16(EACH(is_finite(rounded.at[i]) ? rounded.at[i] : 0.0f)), to + BYTES, PAGE_TOKENS,
                        position % PAGE_TOKENS, column % HEAD);
   }
 };
