@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{assert_mentions, text_model};
+use crate::support::{assert_mentions, copy_folder, testdata, text_model};
 
 /// The editor turns bracketed paste on each time that it begins to read.
 const READING: &str = "\x1b[?2004h";
@@ -31,7 +31,12 @@ struct Terminal {
 impl Terminal {
     fn open(flags: &[&str]) -> Self {
         let scratch = tempfile::tempdir().unwrap();
-        let model = text_model(scratch.path());
+        text_model(scratch.path());
+        Self::on_model_in(scratch, flags)
+    }
+
+    fn on_model_in(scratch: TempDir, flags: &[&str]) -> Self {
+        let model = scratch.path().display().to_string();
         let others: Vec<u8> = (0..=u8::MAX).filter(|&byte| byte != b'z').collect();
         fs::write(scratch.path().join("generation_config.json"), json!({"suppress_tokens": others}).to_string())
             .unwrap();
@@ -154,4 +159,27 @@ fn a_reply_that_is_cut_off_says_what_to_do() {
     assert_mentions(&terminal.enter("more"), "[Not sent");
     terminal.enter("/clear");
     assert_mentions(&terminal.enter("more"), "zzz");
+}
+
+#[test]
+fn an_image_goes_with_the_next_message_and_stays_in_the_conversation() {
+    let scratch = tempfile::tempdir().unwrap();
+    for part in ["vision/qwen3_5_vl", "vision-text/tokenizer", "vision-text/qwen3_5_vl"] {
+        copy_folder(testdata().join(part).to_str().unwrap(), scratch.path());
+    }
+    let (image, receipt) = (scratch.path().join("a shot.jpg"), scratch.path().join("receipt.json"));
+    fs::copy(testdata().join("images/files/exif-6.jpg"), &image).unwrap();
+    let pictures = || {
+        let receipt: Value = serde_json::from_slice(&fs::read(&receipt).unwrap()).unwrap();
+        receipt["prompt_pictures"].as_array().map_or(0, Vec::len)
+    };
+    let mut terminal = Terminal::on_model_in(scratch, &["--max-tokens", "2"]);
+    assert_mentions(&terminal.enter("/image missing.png"), "cannot read missing.png");
+    for (count, typed) in [(1, format!("'{}'", image.display())), (2, image.display().to_string().replace(' ', "\\ "))]
+    {
+        assert_mentions(&terminal.enter(&format!("/image {typed}")), "21 x 35");
+        terminal.enter("What is it?");
+        terminal.enter("Sure?");
+        assert_eq!(pictures(), count);
+    }
 }

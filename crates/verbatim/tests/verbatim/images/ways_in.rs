@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use verbatim::{BackendChoice, Conversation, ErrorKind, Message, Model, Options, Role, Settings};
 
 use super::{CHAT, QWEN, Seer, about, ask, bits, file, part, path_of, text, user, with};
-use crate::support::{assert_mentions, text_model, verbatim};
+use crate::support::{Server, assert_mentions, text_model, verbatim};
 
 fn bits_of_receipt(receipt: &Value) -> [Value; 4] {
     bits(&json!({"verbatim": {"receipt": receipt}}))
@@ -76,7 +76,8 @@ fn a_quantised_checkpoint_keeps_its_settings_for_images() {
     let seer = Seer::new(QWEN);
     let written = format!("{}-q8", seer.model);
     verbatim(0, &["quantize", &seer.model, &written, "--bits", "8"]);
-    let settings =
-        [&seer.model, &written].map(|folder| fs::read(format!("{folder}/preprocessor_config.json")).unwrap());
-    assert_eq!(settings[0], settings[1]);
+    let request = about(&file("rgb.png"));
+    let replies = [Server::start(&[&written]), seer.serve(&["--bits", "8"])].map(|server| server.post(CHAT, &request));
+    assert_eq!(bits(&replies[0]), bits(&replies[1]));
+    assert_eq!(replies[0]["system_fingerprint"], replies[1]["system_fingerprint"]);
 }
