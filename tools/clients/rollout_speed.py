@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-from loopback import COMPLETIONS, post, serving
+from loopback import COMPLETIONS, post, send, serving
 
 RANK, ADAPTERS, PROMPT, REPLY = 16, 8, 128, 128
+UPDATE = "/update_weights_from_disk"
 Shapes = dict[str, list[int]]
 
 
@@ -77,7 +78,7 @@ def speed(url: str, requests: list[dict[str, Any]], clients: int) -> float:
 
 
 def time_adapters(url: str) -> None:
-    for streams in (1, 8, 128):
+    for streams in (1, 8, 32, 128):
         speeds = {}
         for label, names in [("none", ["base"]), ("one", ["0"]), ("eight", list(map(str, range(ADAPTERS))))][
             : 1 + min(streams, 2)
@@ -89,11 +90,30 @@ def time_adapters(url: str) -> None:
         print(f"{streams} streams, tokens/s with adapters:", ", ".join(shown), flush=True)
 
 
+def time_route(url: str, route: str, folder: Path, note: str = "") -> None:
+    # A file that was just written has no remembered digest, as a trainer's has none.
+    next((folder / "model").glob("*.safetensors")).touch()
+    started = time.monotonic()
+    post(url + route, {"model_path": "model"})
+    print(f"{route}{note}: {time.monotonic() - started:.2f} s", flush=True)
+
+
+def time_updates(url: str, folder: Path) -> None:
+    """This unloads the adapters."""
+    for _ in range(2):
+        time_route(url, UPDATE, folder, f" with {ADAPTERS} adapters loaded")
+    for index in range(ADAPTERS):
+        send(url + "/v1/unload_lora_adapter", {"lora_name": str(index)}).close()
+    for _ in range(3):
+        time_route(url, UPDATE, folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("verbatim", "config", "scratch"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--lines", type=int, default=1024)
+    parser.add_argument("--brief", action="store_true", help="time only the adapters and the updates")
     args, flags = parser.parse_known_args()
     loading = [str(args.config), "--random-weights", "--no-drafts", "--name", "base", *flags]
     lines = [request(1000 + index) for index in range(args.lines)]
@@ -103,14 +123,13 @@ def main() -> None:
         loras = [f"--lora={index}={folder / str(index)}" for index in range(ADAPTERS)]
         with serving([args.verbatim, "serve", *loading, "--port", "0", "--admin-dir", name, *loras]) as (url, _):
             time_adapters(url)
+            time_updates(url, folder)
+            if args.brief:
+                return
             print(f"serving {len(lines)} requests: {speed(url, lines, len(lines) // 2):.0f} tokens/s", flush=True)
-            for route in ["/update_weights_from_disk"] * 2 + ["/sleep", "/wake_up"]:
-                # A file that was just written has no remembered digest, as a trainer's has none.
-                next((folder / "model").glob("*.safetensors")).touch()
-                started = time.monotonic()
-                post(url + route, {"model_path": "model"})
-                print(f"{route}: {time.monotonic() - started:.2f} s", flush=True)
-            print(f"after that, one stream: {speed(url, [request(0, '0')], 1):.0f} tokens/s")
+            for route in ["/sleep", "/wake_up"]:
+                time_route(url, route, folder)
+            print(f"after that, one stream: {speed(url, [request(0)], 1):.0f} tokens/s")
 
         batch = [{"custom_id": str(index), "url": COMPLETIONS, "body": body} for index, body in enumerate(lines)]
         (folder / "in").write_text("\n".join(map(json.dumps, batch)))

@@ -2,8 +2,9 @@
 //!
 //! `profile FOLDER[+DRAFTER] BITS CASE...`, where BITS is 0 for the config's own formats, and a case such as `8x1@128` is
 //! 8 streams of 1 row after 128 positions. Letters may follow a case: `k` lists the kernels, `t` samples with top-p,
-//! `l` asks for logprobs, and `d` runs a block drafter's pass. A single case such as `1920by1088` times the
-//! model's vision tower on a picture of that size.
+//! `l` asks for logprobs, and `d` runs a block drafter's pass. With `8x1@128+2`, the streams are divided between two
+//! adapters of rank 16, which change every product but the head. A single case such as `1920by1088` times the model's
+//! vision tower on a picture of that size.
 
 use std::error::Error;
 use std::path::Path;
@@ -12,14 +13,17 @@ use std::time::Instant;
 use verbatim_cuda::{Cuda, CudaExecutor, KernelTime};
 use verbatim_models::{DraftOptions, LoadOptions, Quantization};
 use verbatim_program::{
-    Encoding, Executor, Folded, Limits, Matrix, PAGE_TOKENS, PageTable, Pick, Pixels, Pools, Program, Sampler, Segment,
-    Step, Token, Tower,
+    Adapter, Encoding, Executor, FloatType, Folded, Limits, LowRank, Matrix, PAGE_TOKENS, PageTable, Pick, Pixels,
+    Pools, Program, Sampler, Segment, Step, Token, Tower,
 };
+
+const ADAPTER_RANK: usize = 16;
 
 struct Case {
     streams: usize,
     rows: usize,
     depth: usize,
+    adapters: usize,
     lists_kernels: bool,
     samples: bool,
     logprobs: bool,
@@ -28,8 +32,9 @@ struct Case {
 
 impl Case {
     fn parse(text: &str) -> Result<Self, Box<dyn Error>> {
-        let numbers: Vec<usize> =
-            text.trim_end_matches(['k', 't', 'l', 'd']).split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
+        let sizes = text.trim_end_matches(['k', 't', 'l', 'd']);
+        let (sizes, adapters) = sizes.split_once('+').unwrap_or((sizes, "0"));
+        let numbers: Vec<usize> = sizes.split(['x', '@']).map(str::parse).collect::<Result<_, _>>()?;
         let [streams, rows, depth] = numbers[..] else {
             return Err(format!("{text} is not STREAMSxROWS@DEPTH").into());
         };
@@ -37,6 +42,7 @@ impl Case {
             streams,
             rows,
             depth,
+            adapters: adapters.parse()?,
             lists_kernels: text.contains('k'),
             samples: text.contains('t'),
             logprobs: text.contains('l'),
@@ -64,11 +70,26 @@ impl Case {
                     .then_some(Folded { slot: stream as u32, kept: 0 }),
                 tentative: if self.rows <= 16 { self.rows - 1 } else { 0 },
                 picks: vec![pick.clone(); if self.rows <= 16 { self.rows } else { 1 }],
+                adapter: (self.adapters > 0).then_some((stream * self.adapters / self.streams) as u32),
                 ..Segment::default()
             }
         };
         Step { transfers: Vec::new(), segments: (0..self.streams).map(segment).collect() }
     }
+}
+
+fn random_adapter(program: &Program) -> Result<Adapter, Box<dyn Error>> {
+    let matrix = |shape: [usize; 2]| {
+        let values: Vec<f32> = (0..shape[0] * shape[1]).map(|at| (at * 7919 % 201) as f32 / 4096.0 - 0.025).collect();
+        Matrix::from_values("random", shape, FloatType::Bf16, &values)
+    };
+    let mut adapter = Adapter::default();
+    let whole_weights = program.adaptable_weights().filter_map(|part| program.adaptable_weight(part.name()));
+    for weight in whole_weights.filter(|weight| weight.rows() != program.vocabulary()) {
+        let (down, up) = (matrix([ADAPTER_RANK, weight.columns()])?, matrix([weight.rows(), ADAPTER_RANK])?);
+        adapter.insert(weight.name(), LowRank { down, up })?;
+    }
+    Ok(adapter)
 }
 
 fn seconds_per_step(executor: &mut CudaExecutor, steps: &[Step], drafts: bool) -> Result<f64, Box<dyn Error>> {
@@ -147,9 +168,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         Limits { rows, picks: rows.min(256), segments, tentative: 15, context: most(|case| case.depth + case.rows) };
     let pools =
         Pools { pages: vec![most(|case| case.streams * case.pages()); program.page_groups().len()], slots: segments };
+    let adapters = most(|case| case.adapters);
+    let program = if adapters > 0 { program.with_adapters() } else { program };
     let start = Instant::now();
     let mut executor = Cuda::new()?.executor(&program, &limits, &pools, &|_| ())?;
     println!("{folder} {bits}: {active_bytes} bytes a row, loaded in {:.1} s", start.elapsed().as_secs_f64());
+    if adapters > 0 {
+        let adapter = random_adapter(&program)?;
+        (0..adapters as u32).try_for_each(|id| executor.set_adapter(id, Some(&adapter)))?;
+    }
     for (text, case) in texts.iter().zip(cases) {
         let steps: Vec<_> = (0..40).map(|seed| case.step(&program, seed)).collect();
         let seconds = seconds_per_step(&mut executor, &steps, case.drafts)?;

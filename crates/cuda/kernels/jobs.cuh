@@ -18,6 +18,9 @@ struct Problem {
   // Tiles are dealt evenly into `groups` groups of at most WARPGROUPS.
   u32 tiles, blocks, groups;
   u32 rows, row_tiles, panel_rows;
+  // With adapters, these panels follow the inputs of a sum's first part. See expand.cuh.
+  const u8* shrunk;
+  u32 shrunk_panels;
 
   METHOD u32 jobs() const { return row_tiles * PLANES * groups; }
   METHOD u32 part_start(u32 part) const { return part * blocks / PARTS; }

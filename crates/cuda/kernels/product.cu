@@ -33,14 +33,18 @@ struct Producer {
   const u32 shared;
   Slots ring;
 
-  // Calls `fill(job, block, count)` for each slot.
-  template <typename Fill>
-  METHOD void run(Fill fill) {
+  // Calls `fill(job, block, count)` for each slot, but `fill_shrunk(job, panel)` for one that takes shrunk rows.
+  template <typename Fill, typename FillShrunk>
+  METHOD void run(Fill fill, FillShrunk fill_shrunk) {
     for_each_job(p, [&](const Job& job) {
       _Pragma("unroll 1") for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
         const u32 end = p.part_start(part + 1);
         _Pragma("unroll 1") for (u32 block = p.part_start(part); block < end; block += SLOT_BLOCKS) {
           fill(job, block, min(SLOT_BLOCKS, end - block));
+          ring.close();
+        }
+        _Pragma("unroll 1") for (u32 panel = 0; ADAPTED && part == 0 && panel < p.shrunk_panels; panel++) {
+          fill_shrunk(job, panel);
           ring.close();
         }
       }
@@ -64,7 +68,7 @@ struct Producer {
       UNROLL for (u32 tile = 0; tile < WARPGROUPS; tile++) {
         if (tile < job.tiles) ring.copy<WEIGHT_REUSE>(to + tile * SLOT_TILE_BYTES, from + tile * tile_bytes, count * BLOCK_BYTES);
       }
-    });
+    }, [&](const Job&, u32) { ring.open(0); });
   }
 
   // Each block of a cluster asks for its share of the bytes, on behalf of all.
@@ -77,7 +81,7 @@ struct Producer {
     }
   }
 
-  METHOD void stream_input() {
+  METHOD void stream_input(const Launch& launch) {
     run([&](const Job& job, u32 block, u32 count) {
       const u32 to = shared + ring.slot * SLOT_PANEL_BYTES;
       ring.open(count * PANEL_BYTES);
@@ -89,6 +93,11 @@ struct Producer {
           if (i < count) copy_input(to + i * PANEL_BYTES, from, PANEL_BYTES);
         }
       }
+    }, [&](const Job& job, u32 panel) {
+      launch.wait();
+      ring.open(PANEL_BYTES);
+      const u8* from = p.shrunk + (u64(panel) * p.panel_rows + job.first_row) * PANEL_ROW_BYTES;
+      copy_input(shared + ring.slot * SLOT_PANEL_BYTES, from, PANEL_BYTES);
     });
   }
 };
@@ -181,10 +190,21 @@ struct Consumer {
     UNROLL for (int i = 0; i < COUNT; i += 2) sums[i] *= own[i / 4 * 4].x, sums[i + 1] *= own[i / 4 * 4].y;
   }
 
+  METHOD void add_adapters(float (&total)[COUNT]) {
+    _Pragma("unroll 1") for (u32 panel = 0, at = 0; panel < p.shrunk_panels; panel++) {
+      ring.acquire();
+      const u8* shrunk = shared + ring.slot * SLOT_PANEL_BYTES;
+      _Pragma("unroll 1") for (; expansion.panel_of(at) == panel; at++) expansion.add_step(total, at, shrunk);
+      ring.release(ring.slot);
+      ring.advance();
+    }
+  }
+
   METHOD void skip(const Job& job) {
     for (u32 part = job.first_part; part < job.first_part + PARTS_IN_JOB; part++) {
       for (u32 block = p.part_start(part); block < p.part_start(part + 1); block += SLOT_BLOCKS) ring.skip();
     }
+    for (u32 panel = 0; ADAPTED && job.first_part == 0 && panel < p.shrunk_panels; panel++) ring.skip();
     if constexpr (FP8_INPUTS) scales.skip();
   }
 
@@ -192,9 +212,7 @@ struct Consumer {
     if (warpgroup >= job.tiles) return skip(job);
     const u32 output = (job.stored_tile(p) + warpgroup) * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
     const float2 finish[2] = {p.finishes[output], p.finishes[output + 8]};
-    // With few rows there are registers to spare, and no time to look for the adapters' weights later.
-    constexpr bool FINDS_EARLY = TILE_ROWS <= 64;
-    if (ADAPTED && FINDS_EARLY && job.first_part == 0) expansion.find(job, job.first_tile + warpgroup);
+    if (ADAPTED && job.first_part == 0) expansion.find(job, job.first_tile + warpgroup);
     // Adding to minus zero changes no bit.
     float total[COUNT];
     UNROLL for (int i = 0; i < COUNT; i++) total[i] = -0.0f;
@@ -208,9 +226,9 @@ struct Consumer {
         total[i] += fmaf(sums[i], own.x, part == 0 ? own.y : 0.0f);
       }
       if (ADAPTED && part == 0) {
-        if constexpr (!FINDS_EARLY) expansion.find(job, job.first_tile + warpgroup);
-        launch.wait();
-        expansion.add(total, job);
+        // For a profile. The producer has done the waiting.
+        launch.stamp(1);
+        add_adapters(total);
       }
     }
     if constexpr (FP8_INPUTS) scales.release(0), scales.advance();
@@ -241,7 +259,8 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) pro
   if constexpr (FP8_INPUTS) scales.initialise(1, WARPGROUPS * 4);
   if constexpr (STAGED) staging.initialise(WARPGROUPS * 4, 1);
   Problem p{weights, finishes, input, input_scales, output, batches, tiles, blocks, groups, 0, MIXTURE ? most_batches : 1,
-            panel_rows};
+            panel_rows, shrunk};
+  if constexpr (ADAPTED) p.shrunk_panels = (shrunk_column(step->adapter_steps, members, 0) - 1) / PANEL_COLUMNS + 1;
   if constexpr (!MIXTURE) {
     p.rows = step->count(picked);
     if constexpr (WIDE) p.row_tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -267,7 +286,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) pro
     } else if (warp == WARPGROUPS * 4 + 1 && produces()) {
       if constexpr (ADAPTED) await_input(step, first_change);
       else launch.wait();
-      producer.stream_input();
+      producer.stream_input(launch);
     } else if ((FP8_INPUTS || STAGED) && warp == WARPGROUPS * 4 + 2 && produces()) {
       launch.wait();
       stream_ends(p, shared_address(shared), scales, staging);
@@ -276,7 +295,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_EACH) pro
     become_consumer();
     // Consumers touch activations only once input has come, which the producer asks for after its wait.
     if (trace && !ADAPTED) launch.wait();
-    Consumer consumer{p, shared, warp / 4, ring, scales, staging, launch, {step, shrunk, picked, first_change, members}};
+    Consumer consumer{p, shared, warp / 4, ring, scales, staging, launch, {step, picked, first_change, members}};
     for_each_job(p, [&](const Job& job) { consumer.run(job); });
   }
 }

@@ -7,6 +7,7 @@ use verbatim_program::{AdapterId, Adjustment, Pick, Places, Segment, SlotId, Ste
 
 use crate::kernel::constants::{NONE, OCTET};
 use crate::kernel::records::{AdapterBatch, AdjustmentRecord, List, PickRecord, RowRecord, SegmentRecord, StepHeader};
+use crate::layout::adapters::PlacedAdapter;
 use crate::layout::scratch::supplied_stride;
 use crate::layout::state::MOST_WAITING_ROWS;
 use crate::passes::Passes;
@@ -24,8 +25,8 @@ pub struct Encoder {
     slots: HashMap<SlotId, SlotCounts>,
     /// For the next step. What is missing is zero.
     pub supplied: SuppliedRows,
-    /// For the next step: those that it names, each with its address.
-    pub adapters: Vec<(AdapterId, u64)>,
+    /// For the next step: those that it names.
+    pub adapters: Vec<(AdapterId, PlacedAdapter)>,
 }
 
 /// The part of a slot's state that is kept on the host, as it is after the slot's last segment.
@@ -112,8 +113,8 @@ impl Encoder {
 
     fn append_adapters(&mut self, step: &Step, header: &mut StepHeader) {
         let adapters = std::mem::take(&mut self.adapters);
-        header.adapters =
-            self.append(adapters.iter().flat_map(|&(_, address)| [address as u32, (address >> 32) as u32]));
+        header.adapters = self.append(adapters.iter().flat_map(|(_, placed)| placed.address_words()));
+        header.adapter_steps = adapters.iter().map(|(_, placed)| placed.steps as u32).max().unwrap_or(0);
         let counts: [fn(&Segment) -> usize; 2] = [|segment| segment.tokens.len(), |segment| segment.picks.len()];
         for (set, count) in counts.into_iter().enumerate() {
             let mut owners: Vec<u8> = Vec::new();
@@ -122,9 +123,10 @@ impl Encoder {
                 owners.resize(owners.len() + count(segment), index.map_or(u8::MAX, |index| index as u8));
             }
             let mut batches = Vec::new();
-            for adapter in 0..adapters.len() as u32 {
+            for (index, (_, placed)) in (0..).zip(&adapters) {
+                let adapter = placed.address_words();
                 let own: Vec<u32> =
-                    (0..).zip(&owners).filter(|(_, owner)| adapter == u32::from(**owner)).map(|(row, _)| row).collect();
+                    (0..).zip(&owners).filter(|(_, owner)| **owner == index).map(|(row, _)| row).collect();
                 let padded = |rows: &[u32]| std::array::from_fn(|index| rows.get(index).copied().unwrap_or(NONE));
                 batches.extend(own.chunks(OCTET).map(|rows| AdapterBatch { adapter, rows: padded(rows) }));
             }

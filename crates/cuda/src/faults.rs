@@ -37,8 +37,8 @@ pub const FAULTS: [Fault; 21] = [
         name: "one row's adapter for its neighbour too",
         cases: "gated/bf16+bf16/adapters",
         file: "expand.cuh",
-        right: "owners[j] >> k % 2 * 8 & 0xff",
-        wrong: "owners[j] & 0xff",
+        right: "own_rows >> (j % 4 * 8 + k % 2) & 1",
+        wrong: "own_rows >> (j % 4 * 8) & 1",
     },
     Fault {
         name: "a split chosen by row count",

@@ -24,10 +24,11 @@ use self::mailbox::Mailbox;
 use self::memory::Allocations;
 pub use self::profile::KernelTime;
 use self::profile::{Trace, kernel_times};
-use self::upload::upload_weights;
+use self::upload::{upload_adapter, upload_weights};
 use crate::driver::{Call, Graph, Memory, Scalar, Stream};
 use crate::encode::{Encoder, PickSettings, SlotCounts};
 use crate::kernel::argument::Region;
+use crate::layout::adapters::PlacedAdapter;
 use crate::layout::scratch::Floats;
 use crate::library::Library;
 use crate::passes::{Pass, Passes};
@@ -69,7 +70,7 @@ pub struct CudaExecutor {
     last_picks: usize,
     arithmetic: Arithmetic,
     weights: Memory,
-    adapters: AdapterTable<Memory>,
+    adapters: AdapterTable<(Memory, PlacedAdapter)>,
     memory: Allocations,
     /// From a release until the memory is reclaimed.
     released: Option<Released>,
@@ -157,7 +158,7 @@ impl CudaExecutor {
         }
         step.check(&plan.program, &self.passes.limits, &self.memory.pools, self.last_picks)?;
         let adapters = self.adapters.used_by(step)?;
-        self.encoder.adapters = adapters.into_iter().map(|(id, memory)| (id, memory.address(0, 0))).collect();
+        self.encoder.adapters = adapters.into_iter().map(|(id, &(_, placed))| (id, placed)).collect();
         self.library.gpu.bind()?;
         let Some(mut mailbox) = self.idle.pop() else {
             return Err(Error::InvalidStep(format!("more than {STEPS_IN_FLIGHT} steps in flight")));
@@ -383,9 +384,7 @@ impl Executor for CudaExecutor {
         self.library.gpu.bind()?;
         self.wait()?;
         self.adapters.set(&self.passes.plan(Pass::Target)?.program, id, adapter, |adapter| {
-            let packed = self.passes.weights.adapters.pack(adapter)?;
-            let memory = Memory::zeroed(&self.stream, size_of_val(&packed[..]))?;
-            self.stream.write(&memory, 0, &packed).map(|()| memory)
+            upload_adapter(&self.stream, &self.passes.weights.adapters, adapter)
         })
     }
 

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::iter::{ParallelBridge, ParallelIterator};
-use verbatim_program::{Progress, Result};
+use verbatim_program::{Adapter, Progress, Result};
 
 use crate::driver::{Gpu, Memory, Pinned, Stream};
 use crate::kernel::records::Finish;
+use crate::layout::adapters::{AdapterLayout, PlacedAdapter};
 use crate::layout::pack::{Pack, TILE, Workspace};
 use crate::layout::weights::WeightLayout;
 
@@ -35,6 +36,19 @@ pub fn upload_weights(gpu: &Arc<Gpu>, stream: &Stream, weights: &WeightLayout, p
         uploader.upload(gpu, &run, &memory, most_words).map(progress)
     })?;
     Ok(memory)
+}
+
+/// Allocates an adapter's memory and fills it.
+pub fn upload_adapter(stream: &Stream, layout: &AdapterLayout, adapter: &Adapter) -> Result<(Memory, PlacedAdapter)> {
+    let pieces = layout.pack(adapter)?;
+    let memory = Memory::zeroed(stream, pieces.iter().map(|piece| size_of_val(&piece[..])).sum())?;
+    let mut offset = 0;
+    for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+        stream.write(&memory, offset, piece)?;
+        offset += size_of_val(&piece[..]);
+    }
+    let placed = PlacedAdapter::new(adapter, memory.address(0, 0));
+    Ok((memory, placed))
 }
 
 /// Some neighbouring tiles of one pack.

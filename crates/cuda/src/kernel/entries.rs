@@ -168,6 +168,7 @@ parameters! {
         panel_rows: usize,
         shrunk: Pointer<u8> as Written,
         first_change: usize,
+        members: usize,
     }
 
     AttentionArguments as ATTENTION_PARAMETERS {

@@ -63,20 +63,23 @@ records! {
         row_adapters: [List; 2],
         adapter_batches: [List; 2],
         /// The one word that kernels write. See `announce_input` in `kernels/adapter.cuh`.
-        announced: u64,
+        announced: u32,
+        /// The largest rank among the step's adapters, in sixteens.
+        adapter_steps: u32,
         /// For each kind of attention, its [`Piece`]s and then its [`Merge`]s.
         attention: [List; 2 * MOST_ATTENTION_KINDS],
     }
 
     /// Some rows that have one adapter. The places that are left hold [`NONE`](super::constants::NONE).
     AdapterBatch as AdapterBatch {
-        adapter: u32,
+        /// Its address, with the low half first.
+        adapter: [u32; 2],
         rows: [u32; 8],
     }
 
     /// An adapter's change to one member of a pack.
     ChangeRecord as Change {
-        /// Where its two matrices lie in the adapter's memory, in units of 16 bytes.
+        /// Where its two matrices lie in the adapter's memory, in units of 16 bytes. An interleaved pair has one `up`.
         down: u32,
         up: u32,
         /// Its rank in sixteens, or 0 if there is no change.

@@ -13,6 +13,12 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// Of the row at `place` in a tile.
+    #[inline]
+    pub fn of(place: usize) -> Self {
+        Self { quad: place / 16 * 8 + place % 8, half: place / 8 % 2 }
+    }
+
     /// Where word `word` of the quad's thread `t` lies in a plane with `words` for each thread.
     #[inline]
     pub fn place_of_word(self, words: usize, t: usize, word: usize) -> usize {

@@ -11,6 +11,9 @@ use crate::kernel::constants::WARPGROUP;
 use crate::kernel::records::Finish;
 use crate::kernel::source::Defines;
 
+/// So few rows of a large model are still in a core's own cache when they have been read.
+const BF16_ROWS_AT_ONCE: usize = 16;
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Member {
     pub matrix: Matrix,
@@ -84,17 +87,49 @@ impl Pack {
             }
             let rows = (tile * TILE / together).min(count)..((tile + 1) * TILE / together).min(count);
             for (side, Member { matrix, bias }) in members.iter().enumerate() {
-                matrix.read(rows.clone(), &mut work.rows)?;
+                let place = |row: usize| ((row - rows.start) / 8 * together + side) * 8 + row % 8;
+                let is_plain =
+                    matrix.format() == Format::Float(FloatType::Bf16) && matrix.columns().is_multiple_of(TILE);
+                if is_plain {
+                    for first in rows.clone().step_by(BF16_ROWS_AT_ONCE) {
+                        matrix.read(first..rows.end.min(first + BF16_ROWS_AT_ONCE), &mut work.rows)?;
+                        write_bf16_rows(&work.rows.codes, matrix.columns(), |index| place(first + index), words);
+                    }
+                } else {
+                    matrix.read(rows.clone(), &mut work.rows)?;
+                }
                 read += rows.len() * matrix.format().stored_bytes(matrix.columns());
                 for (index, row) in rows.clone().enumerate() {
-                    let place = (index / 8 * together + side) * 8 + index % 8;
-                    let scale = self.encoding().write_row(work, index, matrix.columns(), place, words);
-                    finishes[place] = Finish { scale, bias: bias.as_ref().map_or(0.0, |bias| bias[row]) };
+                    let scale = if is_plain {
+                        1.0
+                    } else {
+                        self.encoding().write_row(work, index, matrix.columns(), place(row), words)
+                    };
+                    finishes[place(row)] = Finish { scale, bias: bias.as_ref().map_or(0.0, |bias| bias[row]) };
                 }
             }
             break;
         }
         Ok(read)
+    }
+}
+
+/// What [`Encoding::write_row`] makes of each of some rows of bf16 that fill whole blocks, with no copy between. A trainer
+/// waits for this at every step.
+fn write_bf16_rows(stored: &[u8], columns: usize, place: impl Fn(usize) -> usize, tile: &mut [u32]) {
+    const WORDS: usize = TILE * TILE / 2;
+    let block_rows: &[[[u8; 4]; TILE / 2]] = stored.as_chunks().0.as_chunks().0;
+    for (block, words) in tile.as_chunks_mut::<WORDS>().0.iter_mut().enumerate() {
+        for (index, pairs) in block_rows.iter().skip(block).step_by(columns / TILE).enumerate() {
+            let owner = Owner::of(place(index) % TILE);
+            for eighth in 0..8 {
+                for t in 0..4 {
+                    // The pair `2 * eighth + half`, in a form whose first part is constant.
+                    words[owner.place_of_word(16, t, 2 * eighth) + owner.half] =
+                        u32::from_le_bytes(pairs[4 * eighth + t]);
+                }
+            }
+        }
     }
 }
 
@@ -173,7 +208,7 @@ impl Encoding {
                 codes.iter_mut().for_each(|code| *code = if scale == 0.0 { 0 } else { *code ^ 8 });
             }
         }
-        let owner = Owner { quad: place / 16 * 8 + place % 8, half: place / 8 % 2 };
+        let owner = Owner::of(place);
         let blocks = tile.chunks_exact_mut(self.block_bytes() / 4).zip(codes.as_chunks().0);
         for (block, (words, codes)) in blocks.enumerate() {
             let (planes, records) = words.split_at_mut(self.code_words());
@@ -271,4 +306,33 @@ impl Encoding {
 /// The width of the first plane of codes narrower than a byte.
 fn low_bits(bits: usize) -> usize {
     if bits >= 4 { 4 } else { 2 }
+}
+
+#[cfg(test)]
+mod tests {
+    use verbatim_program::{FloatType, Matrix};
+
+    use super::{Finish, Pack, TILE, Workspace};
+
+    /// The same values as f32 take the general path.
+    #[test]
+    fn bf16_is_packed_as_any_float_is() {
+        let shape = [TILE + 11, 3 * TILE];
+        for interleaved in [false, true] {
+            let packed = |float| {
+                let values =
+                    |first: u32| Vec::from_iter((first..).take(shape[0] * shape[1]).map(|at| f32::from_bits(at << 16)));
+                let members =
+                    [128, 16_000].map(|first| Matrix::from_values("w", shape, float, &values(first)).unwrap());
+                let pack = Pack { interleaved, ..Pack::stacked(members) };
+                let tile = |tile| {
+                    let (mut words, mut finishes) = (vec![0; pack.tile_bytes() / 4], [Finish::default(); TILE]);
+                    pack.write_tile(tile, &mut Workspace::default(), &mut words, &mut finishes).unwrap();
+                    (words, finishes.map(|finish| finish.scale))
+                };
+                Vec::from_iter((0..pack.tiles()).map(tile))
+            };
+            assert!(packed(FloatType::Bf16) == packed(FloatType::F32), "{interleaved}");
+        }
+    }
 }

@@ -120,32 +120,56 @@ pub struct WarpRoles {
     /// The registers that each consumer thread has once a whole producer warpgroup has given up its own.
     /// With 0, every thread keeps an even share.
     pub shifted_registers: usize,
+    /// The threads that the compiler is told of, which limits each one's registers.
+    bound: usize,
 }
 
 impl WarpRoles {
+    /// A processor's 64K registers over a warpgroup's threads. A quarter of them serves every fourth warp, so a
+    /// producer warp costs as much as a warpgroup.
+    const REGISTERS: usize = (64 << 10) / WARPGROUP;
+    /// What a producer keeps; see `become_producer` in `kernels/ring.cuh`.
+    const PRODUCER_REGISTERS: usize = 40;
+    const MOST_REGISTERS: usize = 256;
+
     /// `wanted_registers` is what a consumer thread needs so as not to spill.
     pub fn new(gpu: &GpuSpec, warpgroups: usize, producers: usize, wanted_registers: usize) -> Self {
-        /// A processor's 64K registers over a warpgroup's threads. A quarter of them serves every fourth warp, so a
-        /// producer warp costs as much as a warpgroup.
-        const REGISTERS: usize = (64 << 10) / WARPGROUP;
-        /// What a producer keeps; see `become_producer` in `kernels/ring.cuh`.
-        const PRODUCER_REGISTERS: usize = 40;
-        /// Registers are handed out in eights.
-        fn round_down(registers: usize) -> usize {
-            registers / 8 * 8
-        }
+        Self::within(Self::REGISTERS, gpu, warpgroups, producers, wanted_registers).0
+    }
 
-        let with_producers = warpgroups + 1;
-        let even_share = round_down(REGISTERS / with_producers);
-        if !gpu.hopper || wanted_registers <= even_share {
-            return Self { threads: warpgroups * WARPGROUP + producers * WARP, shifted_registers: 0 };
+    /// The same, but leaving `spare` registers to each thread of another block's warpgroup, if there are enough.
+    pub fn leaving(spare: usize, gpu: &GpuSpec, warpgroups: usize, producers: usize, wanted_registers: usize) -> Self {
+        match Self::within(Self::REGISTERS - spare, gpu, warpgroups, producers, wanted_registers) {
+            (roles, registers) if registers >= wanted_registers => roles,
+            _ => Self::new(gpu, warpgroups, producers, wanted_registers),
         }
-        let for_consumers = even_share * with_producers - PRODUCER_REGISTERS;
-        Self { threads: with_producers * WARPGROUP, shifted_registers: round_down(for_consumers / warpgroups) }
+    }
+
+    /// For warpgroups that have `total` registers between them. It also gives those of a consumer thread.
+    fn within(total: usize, gpu: &GpuSpec, warpgroups: usize, producers: usize, wanted: usize) -> (Self, usize) {
+        // Registers are handed out in eights.
+        let round_down = |registers: usize| registers / 8 * 8;
+        let with_producers = warpgroups + 1;
+        // The bound is a count of warpgroups, so only these shares can be had.
+        let share_under = |bounding: usize| round_down(Self::REGISTERS / bounding);
+        let mut bounding = with_producers;
+        while share_under(bounding) * with_producers > total {
+            bounding += 1;
+        }
+        let even_share = share_under(bounding);
+        let bound = |threads| if bounding == with_producers { threads } else { bounding * WARPGROUP };
+        if !gpu.hopper || wanted <= even_share {
+            let threads = warpgroups * WARPGROUP + producers * WARP;
+            return (Self { threads, shifted_registers: 0, bound: bound(threads) }, even_share);
+        }
+        let shifted_registers = round_down((even_share * with_producers - Self::PRODUCER_REGISTERS) / warpgroups);
+        let shifted_registers = shifted_registers.min(Self::MOST_REGISTERS);
+        let threads = with_producers * WARPGROUP;
+        (Self { threads, shifted_registers, bound: bound(threads) }, shifted_registers)
     }
 
     /// Adds what `kernels/ring.cuh` and a kernel's launch bounds need.
     pub fn define(&self, defines: Defines) -> Defines {
-        defines.with("THREADS", self.threads).with("SHIFT_REGISTERS", self.shifted_registers)
+        defines.with("THREADS", self.bound).with("SHIFT_REGISTERS", self.shifted_registers)
     }
 }

@@ -6,6 +6,7 @@ use verbatim_program::{Result, Segment, Token};
 
 use super::Scheduler;
 use super::batch::{Batch, Purpose};
+use crate::adapters::LoadedAdapter;
 use crate::draft::{DraftRoom, Proposal};
 use crate::event::Finish;
 use crate::masks::{DraftMasks, Mask};
@@ -100,6 +101,8 @@ impl Scheduler {
         let mut ids = decoding.iter().peekable();
         let mut streams: Vec<_> =
             self.running.values_mut().filter(|stream| ids.next_if_eq(&&stream.id).is_some()).collect();
+        // A GPU adds an adapter's changes to many rows at a time, so the rows of each should lie together.
+        streams.sort_by_key(|stream| stream.terms.adapter.as_ref().map(LoadedAdapter::id));
         if !self.in_flight.is_empty() {
             // Drafts follow tokens that the host knows, so there are none while it runs ahead.
             for stream in streams {

@@ -31,8 +31,9 @@ const BAND_ROWS: usize = 2048;
 const CACHE_LINE_BYTES: usize = 128;
 /// A bulk copy's addresses and sizes are multiples of this.
 const COPY_ALIGNMENT: usize = 16;
-/// The registers that a consumer thread needs besides its sums.
+/// The registers that a consumer thread needs besides its sums, and those that adapters add.
 const OTHER_REGISTERS: usize = 60;
+const ADAPTER_REGISTERS: usize = 16;
 /// A slot of the ring takes as many blocks as it can, up to the most, while the ring still has the fewest slots.
 const MOST_SLOT_BLOCKS: usize = 4;
 const FEWEST_RING_SLOTS: usize = 3;
@@ -135,11 +136,13 @@ impl Product {
         gpu.hopper && self.pack.interleaved && tiling.is_wide
     }
 
-    fn ring(&self, tiling: &Tiling, gpu: &GpuSpec) -> Ring {
+    fn ring(&self, tiling: &Tiling, is_adapted: bool, gpu: &GpuSpec) -> Ring {
         let shared_bytes = if tiling.blocks_each > 1 {
             gpu.shared_bytes / tiling.blocks_each - SHARED_OVERHEAD
         } else if tiling.tile_rows <= MOST_SYNC_MMA_ROWS {
             gpu.shared_bytes.min(FEW_ROWS_SHARED_BYTES)
+        } else if is_adapted && gpu.hopper {
+            gpu.shared_bytes - shrink::SHARED_BYTES
         } else {
             gpu.shared_bytes
         };
@@ -154,14 +157,18 @@ impl Product {
         Ring { shared_bytes, slots: (room / (slot_blocks * block_bytes)).min(MOST_RING_SLOTS), slot_blocks }
     }
 
-    fn roles(&self, tiling: &Tiling, gpu: &GpuSpec) -> WarpRoles {
+    fn roles(&self, tiling: &Tiling, is_adapted: bool, gpu: &GpuSpec) -> WarpRoles {
         // A block that computes all the parts of a sum keeps their total beside the current one.
         let sets_of_sums = if tiling.planes == self.parts() { 1 } else { 2 };
         // A warpgroup's 128 threads share the sums of 64 outputs for each row.
         let registers = sets_of_sums * tiling.tile_rows / 2 + OTHER_REGISTERS;
         // One warp streams weights, one inputs, and a third the scales and the staged output.
         let producers = if self.pack.fp8_inputs || self.is_staged(tiling, gpu) { 3 } else { 2 };
-        WarpRoles::new(gpu, tiling.warpgroups, producers, registers)
+        if is_adapted && gpu.hopper {
+            WarpRoles::leaving(shrink::REGISTERS, gpu, tiling.warpgroups, producers, registers + ADAPTER_REGISTERS)
+        } else {
+            WarpRoles::new(gpu, tiling.warpgroups, producers, registers)
+        }
     }
 
     fn defines(&self, tiling: &Tiling, experts: Option<ExpertBatches>, gpu: &GpuSpec) -> Defines {
@@ -202,8 +209,8 @@ impl Product {
     }
 
     fn launch(&self, tiling: Tiling, experts: Option<ExpertBatches>, context: &LaunchContext) -> Launch {
-        let gpu = context.gpu;
-        let (roles, ring) = (self.roles(&tiling, gpu), self.ring(&tiling, gpu));
+        let (gpu, shrink) = (context.gpu, self.shrink_in(context));
+        let (roles, ring) = (self.roles(&tiling, shrink.is_some(), gpu), self.ring(&tiling, shrink.is_some(), gpu));
         let blocks = (tiling.blocks_each * gpu.processors / tiling.cluster * tiling.cluster).min(tiling.jobs());
         let grid = Grid { blocks: [blocks, 1], threads: roles.threads, shared_bytes: ring.shared_bytes };
 
@@ -221,7 +228,6 @@ impl Product {
         };
         let prefetch_per_run = PREFETCH_BYTES / upcoming.count.max(1) / CACHE_LINE_BYTES * CACHE_LINE_BYTES;
 
-        let shrink = self.shrink_in(context);
         let tiles = self.pack.tiles() / experts.map_or(1, |experts| experts.experts);
         let arguments = ProductArguments {
             weights: self.weights.codes,
@@ -244,7 +250,7 @@ impl Product {
             upcoming_runs: upcoming.count,
             upcoming_stride: upcoming.bytes,
             upcoming_bytes: upcoming.bytes.min(prefetch_per_run),
-            shrunk: shrink.map(|shrink| shrink.shrunk),
+            shrunk: shrink.map(|shrink| shrink.shrunk.0),
             first_change: shrink.map_or(0, |shrink| shrink.first_change),
             members: shrink.map_or(0, |shrink| shrink.members),
         };
@@ -264,8 +270,9 @@ impl Stage for Product {
     }
 
     fn launches(&self, context: &LaunchContext) -> Vec<Launch> {
-        let tiling = Tiling::choose(context.shape.count(self.rows), self.pack.tiles(), self.parts(), context.gpu);
-        let shrink = self.shrink_in(context).map(|shrink| shrink.launch(context));
+        let (rows, shrink) =
+            (context.shape.count(self.rows), self.shrink_in(context).map(|shrink| shrink.launch(context)));
+        let tiling = Tiling::choose(rows, self.pack.tiles(), self.parts(), shrink.is_some(), context.gpu);
         shrink.into_iter().chain([self.launch(tiling, None, context)]).collect()
     }
 

@@ -47,7 +47,7 @@ pub struct Tiling {
 
 impl Tiling {
     /// For `rows` rows and `tiles` tiles of outputs, whose sums are in `parts`.
-    pub fn choose(rows: usize, tiles: usize, parts: usize, gpu: &GpuSpec) -> Self {
+    pub fn choose(rows: usize, tiles: usize, parts: usize, is_adapted: bool, gpu: &GpuSpec) -> Self {
         let planes = if rows <= MOST_SPLIT_ROWS { parts } else { 1 };
         let in_tiles_of = |tile_rows: usize| {
             Self { planes, is_wide: true, ..Self::usual(tile_rows, rows.div_ceil(tile_rows), tiles) }.clustered(gpu)
@@ -56,7 +56,7 @@ impl Tiling {
             return in_tiles_of(PORTABLE_TILE_ROWS);
         }
         if rows <= MOST_SPLIT_ROWS {
-            return Self::one_tile_of_rows(rows, tiles, planes, gpu);
+            return Self::one_tile_of_rows(rows, tiles, planes, is_adapted, gpu);
         }
         let [tall, short] = if parts == 1 { WHOLE_SUM_HEIGHTS } else { SPLIT_SUM_HEIGHTS };
         let time = |height: TileHeight| {
@@ -91,14 +91,15 @@ impl Tiling {
     }
 
     /// A block for each processor, with as few idle warpgroups as rounds of equal size allow.
-    fn one_tile_of_rows(rows: usize, tiles: usize, planes: usize, gpu: &GpuSpec) -> Self {
+    fn one_tile_of_rows(rows: usize, tiles: usize, planes: usize, is_adapted: bool, gpu: &GpuSpec) -> Self {
         let blocks_per_plane = (gpu.processors / planes).max(1);
         let tiles_per_block = tiles.div_ceil(blocks_per_plane);
         let most_warpgroups = match rows {
             _ if !gpu.hopper => USUAL_WARPGROUPS,
             0..=32 if tiles_per_block == 3 => 3,
-            33..=64 => 4,
-            65..=128 => 3,
+            // Four would leave no registers for a block of `shrink`.
+            33..=64 if !is_adapted => 4,
+            33..=128 => 3,
             _ => USUAL_WARPGROUPS,
         };
         let fewest_rounds = tiles_per_block.div_ceil(most_warpgroups);
