@@ -20,7 +20,7 @@ use crate::terms::Terms;
 /// A submission gives up a seat only if it has this many times as many as the other would then have. A pause may cost
 /// rows, and lesser differences even out as choices end.
 const UNFAIR_RATIO: usize = 2;
-/// A shared prefix shorter than this is worth neither a snapshot nor a wait.
+/// A shared prefix shorter than this is not worth a snapshot.
 const WORTHWHILE_ROWS: usize = PAGE_TOKENS;
 
 /// A seat that should change hands.
@@ -85,6 +85,12 @@ impl Scheduler {
     /// Whether a running prompt is about to leave state or scores that would save a new choice more rows than it waits for.
     fn gains_by_waiting(&self, id: StreamId, terms: &Terms, cached_rows: usize) -> bool {
         let reads_cache = terms.read_cache && self.target.store.has_cache();
+        // A wait costs about one more step, which takes as long as `doubling_rows` rows.
+        let least_saving = if self.target.store.cuts_anywhere() {
+            self.settings.doubling_rows.min(WORTHWHILE_ROWS)
+        } else {
+            WORTHWHILE_ROWS
+        };
         self.running.values().filter(|other| !other.has_replied()).any(|other| {
             if other.id.request == id.request {
                 return true;
@@ -96,7 +102,7 @@ impl Scheduler {
                 return false;
             }
             let saved_rows = terms.key.as_prefix().shared_with(other.text()).saturating_sub(cached_rows);
-            saved_rows >= WORTHWHILE_ROWS.max(other.unread())
+            saved_rows >= least_saving.max(other.unread())
         })
     }
 

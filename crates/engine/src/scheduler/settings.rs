@@ -19,6 +19,7 @@ pub struct StepSettings {
     pub prefill_chunk_solo: usize,
     pub rush_chunk: usize,
     pub tile_rows: usize,
+    pub doubling_rows: usize,
     pub max_drafts: usize,
     /// The server is busy when this many submissions decode or have a prompt to fill.
     pub busy_clients: usize,
@@ -34,6 +35,7 @@ impl StepSettings {
             prefill_chunk_solo: facts.plan.prefill_chunk_solo,
             rush_chunk: options.rush_chunk,
             tile_rows: options.tile_rows,
+            doubling_rows: options.doubling_rows,
             max_drafts: options.max_drafts,
             busy_clients: BUSY_CLIENTS,
             mask_patience: (options.policy != DraftPolicy::Measured).then_some(ENDLESS_PATIENCE),

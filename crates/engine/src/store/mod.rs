@@ -54,6 +54,11 @@ impl Store {
         self.ledger.has_folded_state
     }
 
+    /// Whether a cached state serves every prompt that shares any of it, with no snapshot where they part.
+    pub fn cuts_anywhere(&self) -> bool {
+        self.ledger.cuts_anywhere()
+    }
+
     pub fn has_cache(&self) -> bool {
         self.cache_bytes > 0
     }

@@ -36,6 +36,25 @@ fn the_options_of_an_evaluation_fill_their_shots_once() {
 }
 
 #[test]
+fn short_shots_are_filled_once_where_rows_cost_more_than_a_step() {
+    const SHORT: usize = 40;
+    let option = |seed: u64| {
+        let prompt = [text(1, SHORT), vec![seed as u32], text(seed, OPTION - 1)].concat();
+        Request { prompt_logprobs: Some(1), ..plain(prompt, 1) }
+    };
+    for (doubling_rows, rows) in [(10, SHORT + OPTION + 3 * (OPTION + 1)), (80, 4 * (SHORT + OPTION))] {
+        let mut setup = Setup::new(Layout::DENSE);
+        setup.options.doubling_rows = doubling_rows;
+        (setup.options.prefill_chunk, setup.options.prefill_chunk_solo) = (256, 256);
+        let mut rig = setup.start();
+        let ids = rig.add_all((2..6).map(option));
+        rig.finish();
+        (2..6).zip(ids).for_each(|(seed, id)| rig.expect(&option(seed)).check(&rig.replies[id]));
+        assert_eq!(rig.take_rows(), rows, "{doubling_rows}");
+    }
+}
+
+#[test]
 fn cached_scores_have_the_likeliest_tokens_that_cold_ones_have() {
     let mut rig = Setup::new(Layout::DENSE).start();
     for top_logprobs in [1, 3, 0] {
