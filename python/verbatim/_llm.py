@@ -2,6 +2,7 @@
 
 import json
 import numbers
+import operator
 import os
 import queue
 import threading
@@ -162,7 +163,7 @@ def _prompt(prompt: Any) -> str | list[int]:
         if len(prompt) != 1 or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
             raise ValueError(f"a prompt takes either prompt or prompt_token_ids, and this has {list(prompt)}")
         (prompt,) = prompt.values()
-    return prompt if isinstance(prompt, str) else [int(token) for token in prompt]
+    return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
 
 
 def _one_for_each(given: Any, count: int, name: str) -> list[Any]:

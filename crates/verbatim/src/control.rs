@@ -15,7 +15,7 @@ use verbatim_engine::{Keep, PictureLimits, RowCheck, StartError};
 use verbatim_server::{Control, Halt, WakeTags};
 
 use crate::adapters::{Adapters, ReadAdapter};
-use crate::device::Device;
+use crate::device::{Device, rounds_inputs};
 use crate::ranks::Opened;
 use crate::source::{Source, Sources};
 use crate::{Options, digest, model, progress};
@@ -70,6 +70,11 @@ impl Controller {
     pub fn update_tensors(&self, tensors: Vec<HeldTensor>) -> Result<()> {
         let mut state = self.lock();
         let prepare = || {
+            let has_table = state.weights.sources.target.model.program.ngrams().next().is_some();
+            ensure!(
+                !has_table,
+                "this model reads its n-gram table as it runs, so it takes new weights only from a folder"
+            );
             ensure!(self.device.alarm().is_none(), "ranks that are processes take new weights only from a folder");
             let Weights { sources, alone, .. } = &state.weights;
             let sources = self.open(TENSORS, sources.target.files().with_tensors(tensors)?, false, &state.weights)?;
@@ -94,6 +99,11 @@ impl Controller {
         keep_tower_unless_replaced(&mut sources.target, &now.sources.target)?;
         check_same_geometry(&sources.target, &now.sources.target)?;
         now.adapters.check_fit(&sources.target.model.program)?;
+        let rounds = |sources: &Sources| rounds_inputs(self.options.device.precision, &sources.target.model.program);
+        ensure!(
+            rounds(&sources)? == rounds(&now.sources)?,
+            "under --precision checkpoint, the new weights and the old must both ask for FP8 inputs, or neither"
+        );
         Ok(sources.with_adapters())
     }
 

@@ -186,15 +186,9 @@ impl Device {
     /// This device with the arithmetic that `precision` gives `program`. Where the checkpoint asks for no rounding, that
     /// is the device's usual one, so that fingerprints and receipts are those of `full`.
     pub fn at_precision(self, precision: Option<Precision>, program: &Program) -> Result<Self> {
-        let asking: Vec<&Matrix> = program.matrices().into_iter().filter(|matrix| matrix.wants_fp8_inputs()).collect();
-        if precision != Some(Precision::Checkpoint) || asking.is_empty() {
-            return Ok(self);
-        }
-        let rounding = || match asking.iter().find(|matrix| !Arithmetic::CUDA_1_FP8.takes_fp8_inputs(matrix)) {
-            Some(matrix) => bail!("no back end rounds the inputs of {} weights to FP8", matrix.format()),
-            None => self.with_fp8_inputs(),
-        };
-        rounding().context("cannot use --precision checkpoint with this model; use --precision full")
+        let device =
+            rounds_inputs(precision, program).and_then(|rounds| if rounds { self.with_fp8_inputs() } else { Ok(self) });
+        device.context("cannot use --precision checkpoint with this model; use --precision full")
     }
 
     /// The same device with the arithmetic that rounds inputs to FP8.
@@ -244,6 +238,18 @@ impl Device {
             Saturation::FewRows => verbatim_engine::Options::for_cpu(context),
             Saturation::HundredsOfRows => verbatim_engine::Options::for_gpu(context),
         }
+    }
+}
+
+/// Whether `precision` has the inputs of any of the products of `program` rounded to FP8.
+pub fn rounds_inputs(precision: Option<Precision>, program: &Program) -> Result<bool> {
+    if precision != Some(Precision::Checkpoint) {
+        return Ok(false);
+    }
+    let asking: Vec<&Matrix> = program.matrices().into_iter().filter(|matrix| matrix.wants_fp8_inputs()).collect();
+    match asking.iter().find(|matrix| !Arithmetic::CUDA_1_FP8.takes_fp8_inputs(matrix)) {
+        Some(matrix) => bail!("no back end rounds the inputs of {} weights to FP8", matrix.format()),
+        None => Ok(!asking.is_empty()),
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
@@ -19,6 +19,9 @@ const MAX_LINE_BYTES: usize = verbatim_server::MAX_BODY_BYTES;
 /// What a prompt is made of in the four APIs, from what divides the cache to what a template puts last.
 const PROMPT_FIELDS: [&str; 8] =
     ["model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"];
+/// How files begin whose every line would get an error that hides the cause. Windows PowerShell's `>` writes UTF-16.
+const NOT_LINES: [(&[u8], &str); 3] =
+    [(b"\xff\xfe", "in UTF-16"), (b"\xfe\xff", "in UTF-16"), (b"\x1f\x8b", "compressed")];
 
 pub struct Input {
     reader: BufReader<File>,
@@ -46,7 +49,12 @@ type Fields<'a> = HashMap<String, &'a RawValue>;
 impl Input {
     pub fn open(path: &Path) -> Result<Self> {
         ensure!(path.metadata()?.is_file(), "it is not a regular file, and must be read twice");
-        Ok(Self { reader: BufReader::new(File::open(path)?), number: 0, ids: HashSet::new(), window: Vec::new() })
+        let mut reader = BufReader::new(File::open(path)?);
+        let start = reader.fill_buf()?;
+        if let Some((_, kind)) = NOT_LINES.iter().find(|(mark, _)| start.starts_with(mark)) {
+            bail!("it is {kind}; save it as plain UTF-8");
+        }
+        Ok(Self { reader, number: 0, ids: HashSet::new(), window: Vec::new() })
     }
 
     /// Fails unless each line that was answered is still there as it was. Then it goes back to the start.

@@ -105,6 +105,15 @@ fn a_file_that_is_not_its_output_is_left_as_it_is() {
     }
 }
 
+#[test]
+fn an_input_in_utf_16_is_refused_by_name() {
+    let files = Files::new([]);
+    let text = format!("\u{feff}{}\r\n", line("a", rollout(1, json!({}))));
+    fs::write(&files.input, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    assert_mentions(&verbatim(1, &files.arguments()), "UTF-16");
+    assert!(!Path::new(&files.output).exists());
+}
+
 /// The cache has room for only a few of the prompts, which come round in turn.
 #[test]
 fn lines_are_ordered_to_share_their_beginnings() {

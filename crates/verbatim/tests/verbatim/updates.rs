@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use serde_json::{Value, json};
+use verbatim::embedded::Embedded;
 use verbatim_cpu::Cpu;
 use verbatim_engine::{Engine, Keep, Options, Programs, Request};
 use verbatim_program::{Builder, FloatType, Matrix, MatrixSource, Rows};
@@ -100,6 +101,26 @@ fn a_failed_update_leaves_the_old_weights_serving() {
     }
     let plain = Server::start(&[&old]);
     assert!([UPDATE, "/pause", "/sleep"].iter().all(|route| plain.exchange("POST", route, "{}").0 == 404));
+}
+
+/// A fresh start on them would round their inputs, or be refused as here on a CPU.
+#[test]
+fn weights_that_ask_for_another_arithmetic_are_refused() {
+    let models = testdata().join("models").display().to_string();
+    let update = |flags: &[&str]| {
+        let server = Server::start(&[&[&tiny_model("nemotron_h")[..], "--admin-dir", &models], flags].concat());
+        server.exchange("POST", UPDATE, &json!({"model_path": "nemotron_h-modelopt"}).to_string())
+    };
+    assert_eq!(update(&[]).0, 200);
+    assert_mentions(&update(&["--precision", "checkpoint"]).1, "must both ask for FP8 inputs");
+}
+
+/// The tensors are given back after the call, and the table would be read from them at each step.
+#[test]
+fn a_model_with_an_n_gram_table_takes_no_tensors() {
+    let flags = ["--backend=cpu", "--context=64"].map(String::from);
+    let model = Embedded::load(&tiny_model("qwen4_exp"), &flags).unwrap();
+    assert_mentions(&model.controller.update_tensors(Vec::new()).unwrap_err().to_string(), "only from a folder");
 }
 
 /// The command finds most faults while it hashes. This one comes later, when the engine has already stopped.
