@@ -191,13 +191,14 @@ fn largest(mut low: usize, mut high: usize, fits: impl Fn(usize) -> bool) -> usi
 
 /// The largest step that the scheduler will build.
 fn limits(options: &Options, tower: Option<&Tower>, context: usize) -> Limits {
+    // Such a picture is never cut, and must find room whatever else a step holds.
     let whole_picture = tower.filter(|tower| tower.is_two_way).map_or(0, |tower| tower.most_rows.min(context));
     // Drafts that would make a step five times as long never pay.
     let useful_drafts = options.max_drafts.max(4 * options.doubling_rows);
     let decode_rows = options.parallel + (options.parallel * options.max_drafts).min(useful_drafts);
     let picks = decode_rows.max(SCORED_ROWS.min(options.prefill_chunk_solo)).max(2 * ROW_CHECK_ROWS);
     Limits {
-        rows: options.prefill_chunk_solo.max(decode_rows + options.prefill_chunk.max(whole_picture)).max(picks),
+        rows: (options.prefill_chunk_solo.max(decode_rows + options.prefill_chunk) + whole_picture).max(picks),
         picks,
         segments: options.parallel,
         tentative: options.max_drafts.max(ROW_CHECK_ROWS),

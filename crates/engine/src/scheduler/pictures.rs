@@ -52,6 +52,11 @@ impl Encoder {
         programs.tower.is_some_and(has_same_weights) && plan.tower.as_ref() == Some(&self.plan)
     }
 
+    /// Drops the picture of a stream that has ended, if that is the one being encoded.
+    pub(super) fn forget(&mut self, stream: StreamId) {
+        self.job.take_if(|job| job.stream == stream);
+    }
+
     pub fn release(&mut self, what: Release) -> Result<()> {
         self.job = None;
         self.executor.release(what)

@@ -252,6 +252,7 @@ impl Scheduler {
             let waiting = self.queue.remove(id).expect("a choice that has not ended runs or waits");
             waiting.paused.map_or_else(DraftCounts::default, |stream| stream.draft_counts)
         };
+        self.encoder.iter_mut().for_each(|encoder| encoder.forget(id));
         self.is_crowded = false;
         self.counters.finished += 1;
         self.counters.failed += u64::from(has_failed);

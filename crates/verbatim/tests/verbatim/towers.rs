@@ -12,7 +12,7 @@ use verbatim_cpu::{Cpu, PortableTwin};
 use verbatim_cuda::Cuda;
 use verbatim_engine::{
     DiskCache, DraftPolicy, Engine, Event, Options, Picture, PictureLayout, Programs, Prompt, PromptPicture, Refusal,
-    Reply, Request, Workload, check_promises,
+    Reply, Request, Sink, Workload, check_promises,
 };
 use verbatim_models::{DraftOptions, LoadOptions, Model};
 use verbatim_portable::BindingLimits;
@@ -301,6 +301,48 @@ fn the_cache_knows_a_picture_by_its_pixels() {
         }
         // The same placeholders with no picture are only tokens.
         assert!(complete(&engine, &original.tokens.to_vec().into()).1 <= 5);
+    }
+}
+
+/// With no prompt cache, a stream that loses its seat must encode its pictures again.
+#[test]
+fn streams_that_are_paused_or_stopped_among_pictures_change_no_reply() {
+    for model in ["qwen3_5_vl", "gemma4_vl"].map(Seeing::tiny) {
+        let options = Options {
+            parallel: 2,
+            prompt_cache_bytes: Some(0),
+            prefill_chunk: 9,
+            prefill_chunk_solo: 9,
+            ..small(Options::for_cpu)
+        };
+        let (engine, prompt) = (model.start(&cpu(), &options), model.nine_pictures());
+        let request = || Request { max_tokens: Some(200), ..Request::new(prompt.clone()) };
+        let wanted = bits(&engine.complete(request()).unwrap());
+
+        // The engine waits at each event until it is taken, so the pair cannot end before the third request comes.
+        let (sender, events) = mpsc::sync_channel(0);
+        let sink = |index: usize| -> Sink {
+            let sender = sender.clone();
+            Box::new(move |event| drop(sender.send((index, event))))
+        };
+        let before = engine.statistics().pictures;
+        let _pair = engine.submit_all(vec![(request(), sink(0)), (request(), sink(1))]).unwrap();
+        let (mut third_sink, mut third) = (Some(sink(2)), None);
+        drop(sender);
+        let mut replies = [(); 3].map(|()| Reply::default());
+        for (index, event) in events {
+            match (index, &event) {
+                (1, Event::Tokens { .. }) if third_sink.is_some() => {
+                    third = third_sink.take().map(|sink| engine.submit(request(), sink).unwrap());
+                }
+                (2, Event::Started { .. }) => drop(third.take()),
+                _ => {}
+            }
+            replies[index].record(event);
+        }
+        assert_eq!([bits(&replies[0]), bits(&replies[1])], [wanted.clone(), wanted]);
+        let after = engine.statistics();
+        assert!(after.pauses > 0 && after.pictures > before + 18, "{after:?}");
     }
 }
 
