@@ -106,6 +106,12 @@ pub unsafe trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// Asks for a cache line that will be read before the first-level cache could lose it.
+    #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        self.prefetch(address);
+    }
+
     /// Asks for a cache line that is about to be written.
     #[inline(always)]
     fn prefetch_for_writing(self, _address: *mut f32) {}

@@ -116,14 +116,14 @@ impl<C: GroupedCodes, const HALVES: bool> Chain for Groups<C, HALVES> {
                 if tile.columns - start < STRETCH {
                     stretch = Stretch::new(*format, tile.columns - start);
                 }
-                ahead.fetch(v, panels, stretch.codes / VECTOR_BYTES);
+                ahead.fetch_codes::<V, R, P>(v, panels, stretch.codes / VECTOR_BYTES);
                 // A copy is lent, so that `at` can stay in registers.
                 let (headers, into) = (at, [widened.scales.as_flattened_mut(), widened.biases.as_flattened_mut()]);
                 widen(v, format, &stretch, &headers, into);
                 at = advanced(at, stretch.codes);
                 for index in 0..stretch.blocks {
                     let block = start / BLOCK + index;
-                    ahead.fetch(v, panels, C::BITS);
+                    ahead.fetch_codes::<V, R, P>(v, panels, C::BITS);
                     if HALVES {
                         dots.add_half::<0, P>(block, at, widened.factors(2 * index, is_biased), sums);
                         dots.add_half::<1, P>(block, at, widened.factors(2 * index + 1, is_biased), sums);

@@ -68,12 +68,12 @@ impl<const BITS: usize> Chain for Affine<BITS> {
             while block < tile.columns / BLOCK {
                 let (scales, biases) = (load_each(v, scale_type, at, 0), load_each(v, scale_type, at, float_bytes));
                 at = advanced(at, 2 * float_bytes);
-                ahead.fetch(v, panels, 1);
+                ahead.fetch_codes::<V, R, P>(v, panels, 1);
                 if scale_type == FloatType::F32 {
-                    ahead.fetch(v, panels, 1);
+                    ahead.fetch_codes::<V, R, P>(v, panels, 1);
                 }
                 for later_blocks in (0..group / BLOCK).rev() {
-                    ahead.fetch(v, panels, BITS);
+                    ahead.fetch_codes::<V, R, P>(v, panels, BITS);
                     let factors = Factors { scales: &scales, biases: (later_blocks == 0).then_some(&biases) };
                     dots.add_block(block, at, factors, sums);
                     (at, block) = (advanced(at, BITS * VECTOR_BYTES), block + 1);
@@ -98,7 +98,7 @@ impl Chain for Nvfp4 {
         unsafe {
             for block in 0..tile.columns.div_ceil(BLOCK) {
                 // A block is four and a half lines.
-                ahead.fetch(v, panels, 5);
+                ahead.fetch_codes::<V, R, P>(v, panels, 5);
                 ahead.offset = ahead.offset.wrapping_sub(ahead.step / 2);
                 let codes = advanced(at, 2 * LANES);
                 dots.add_half::<0, P>(block, codes, Factors { scales: &e4m3_scales(v, at, 0), biases: None }, sums);

@@ -61,9 +61,25 @@ pub struct Ahead {
 impl Ahead {
     #[inline(always)]
     fn fetch<V: Simd, const P: usize>(&mut self, v: V, panels: [*const u8; P], lines: usize) {
+        self.fetch_by(|line| v.prefetch(line), panels, lines);
+    }
+
+    /// For an integer tile with room for `R` rows. Where there are tall tiles, any other is the only one of its product,
+    /// and what it asks for is its own next lines.
+    #[inline(always)]
+    fn fetch_codes<V: Simd, const R: usize, const P: usize>(&mut self, v: V, panels: [*const u8; P], lines: usize) {
+        if const { V::HAS_TALL_TILES && R < TALL_ROWS } {
+            self.fetch_by(|line| v.prefetch_near(line), panels, lines);
+        } else {
+            self.fetch(v, panels, lines);
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_by<const P: usize>(&mut self, prefetch: impl Fn(*const u8), panels: [*const u8; P], lines: usize) {
         for _ in 0..lines {
             for p in 0..P {
-                v.prefetch(panels[0].wrapping_add(self.offset).wrapping_add(p * self.across));
+                prefetch(panels[0].wrapping_add(self.offset).wrapping_add(p * self.across));
             }
             self.offset = self.offset.wrapping_add(self.step);
         }
@@ -71,8 +87,8 @@ impl Ahead {
 }
 
 /// The most rows in a tile that is not tall, given how many vectors fit in registers.
-const fn max_rows(registers: usize, integer: bool) -> usize {
-    match registers {
+const fn max_rows<V: Simd>(integer: bool) -> usize {
+    match V::REGISTERS {
         1 => 1,
         8 if integer => 4,
         _ => MAX_ROWS,
@@ -80,12 +96,13 @@ const fn max_rows(registers: usize, integer: bool) -> usize {
 }
 
 /// The panels that a tile works on at once: enough chains to hide the latency of a multiply-add.
-const fn panels_at_once(registers: usize, integer: bool, rows: usize) -> usize {
-    match (registers, integer) {
+const fn panels_at_once<V: Simd>(integer: bool, rows: usize) -> usize {
+    match (V::REGISTERS, integer) {
         (32, false) => 4,
         (32, true) => 2,
         (8, false) if rows <= 2 => 2,
-        (8, true) if rows == 1 => 2,
+        // With near prefetches, one long stream of codes reads memory faster than two.
+        (8, true) if rows == 1 && !V::HAS_TALL_TILES => 2,
         _ => 1,
     }
 }
@@ -104,19 +121,18 @@ pub struct Tiling {
 
 impl Tiling {
     pub fn new(vectors: Vectors, format: Format, rows: usize) -> Self {
-        fn traits<V: Simd>(_: V) -> (usize, bool) {
-            (V::REGISTERS, V::HAS_TALL_TILES)
-        }
-        let (registers, has_tall_tiles) = with_token!(vectors, v => traits(v));
-        let integer = BlockKind::of(format).is_some();
-        let height = match max_rows(registers, integer) {
-            most if rows > most && integer && has_tall_tiles => rows.div_ceil(rows.div_ceil(TALL_ROWS)),
+        with_token!(vectors, v => Self::on(v, BlockKind::of(format).is_some(), rows))
+    }
+
+    fn on<V: Simd>(_: V, integer: bool, rows: usize) -> Self {
+        let height = match max_rows::<V>(integer) {
+            most if rows > most && integer && V::HAS_TALL_TILES => rows.div_ceil(rows.div_ceil(TALL_ROWS)),
             most => most,
         };
         let tiles = rows.div_ceil(height);
-        let panels = panels_at_once(registers, integer, rows - (tiles - 1) * height);
+        let panels = panels_at_once::<V>(integer, rows - (tiles - 1) * height);
         // Several panels keep more reads in flight than one. Servers, which have AVX-512, are further from memory.
-        let lead = match (registers, panels) {
+        let lead = match (V::REGISTERS, panels) {
             (_, 1) => 8192,
             (32, _) => 2048,
             _ => 1024,
@@ -225,8 +241,8 @@ impl Tile {
             ($($rows:literal),+) => {$(shapes!($rows by 1); shapes!($rows by 2); shapes!($rows by 4);)+};
             ($rows:literal by $panels:literal) => {
                 if const {
-                    $rows <= max_rows(V::REGISTERS, C::INTEGER)
-                        && $panels == panels_at_once(V::REGISTERS, C::INTEGER, $rows)
+                    $rows <= max_rows::<V>(C::INTEGER)
+                        && $panels == panels_at_once::<V>(C::INTEGER, $rows)
                 } {
                     if self.rows == $rows {
                         // SAFETY: the promise of `multiply`.
