@@ -50,7 +50,7 @@ pub use engine::{Engine, Ticket};
 pub use event::{DraftCounts, Event, Failure, Finish, Scored, Sink};
 pub use options::{DiskCache, DraftPolicy, Options, Programs, RowCheck, StartError};
 pub use picture::{Picture, PictureLayout, PictureLimits, PromptPicture};
-pub use plan::{MemoryPlan, plan};
+pub use plan::{MemoryPlan, TowerPlan, plan};
 pub use promises::{Promise, Report, Workload, check_promises};
 pub use prompt::{Identity, Prompt};
 pub use replay::picks_along;

@@ -60,16 +60,16 @@ pub struct MemoryPlan {
     pub bytes_per_stream: usize,
     /// The target's, then the drafter's.
     pub(crate) models: Vec<ModelPlan>,
-    pub(crate) tower: Option<TowerPlan>,
+    pub tower: Option<TowerPlan>,
 }
 
 /// A tower's part of the plan. Its pages serve one picture at a time, so they count as scratch.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct TowerPlan {
-    pub limits: Limits,
-    pub pools: Pools,
-    weight_bytes: usize,
-    scratch_bytes: usize,
+pub struct TowerPlan {
+    pub(crate) limits: Limits,
+    pub(crate) pools: Pools,
+    pub weight_bytes: usize,
+    pub scratch_bytes: usize,
 }
 
 impl TowerPlan {

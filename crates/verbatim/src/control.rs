@@ -78,7 +78,8 @@ impl Controller {
             ensure!(self.device.alarm().is_none(), "ranks that are processes take new weights only from a folder");
             let Weights { sources, alone, .. } = &state.weights;
             let sources = self.open(TENSORS, sources.target.files().with_tensors(tensors)?, false, &state.weights)?;
-            let weights_digest = sources.target.weights_digest(None)?;
+            let weights_digest =
+                sources.target.weights_digest(sources.target.model.digest(None)?, &alone.chat, None)?;
             let mut provenance =
                 Provenance { model: TENSORS.to_owned(), commit: None, weights_digest, ..alone.provenance.clone() };
             provenance.load.random_weights = false;
@@ -113,16 +114,14 @@ impl Controller {
         let is_random = self.options.weights.random_weights && !files.has_weights();
         let sources = self.open(&name, files, is_random, now)?;
         let arithmetic = now.alone.provenance.arithmetic.clone();
-        let (chat, mut provenance) = model::read_and_hash(&name, &sources.target, &self.options, arithmetic)?;
+        let kept = (!sources.target.files().has("tokenizer.json")).then_some(&now.alone);
+        let (chat, mut provenance) = model::read_and_hash(&name, &sources.target, &self.options, arithmetic, kept)?;
         provenance.load.random_weights = is_random;
         let Options { device, engine, .. } = &self.options;
         let weights = &crate::WeightOptions { random_weights: is_random, ..self.options.weights.clone() };
         self.device.open_on_every_rank(Opened { name: &name, sources: &sources, device, weights, engine })?;
-        if sources.target.files().has("tokenizer.json") {
-            return Ok((sources, Profile { chat: chat.into(), provenance, ..now.alone.clone() }));
-        }
-        provenance.text_digests = now.alone.provenance.text_digests.clone();
-        Ok((sources, Profile { provenance, ..now.alone.clone() }))
+        let chat = kept.map_or_else(|| chat.with_context(now.alone.context).into(), |kept| kept.chat.clone());
+        Ok((sources, Profile { chat, provenance, ..now.alone.clone() }))
     }
 
     fn replace(&self, state: &mut State, sources: Sources, alone: Profile, aborts: bool) -> Result<()> {

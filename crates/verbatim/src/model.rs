@@ -66,7 +66,8 @@ impl Prepared {
     /// What a server with this `context` would give, if it passed the row check.
     pub fn fingerprint(&self, options: &Options, sampling: SamplingDefaults, context: usize) -> anyhow::Result<String> {
         let target = &self.sources.target;
-        let (chat, mut provenance) = read_and_hash(&self.base, target, options, self.device.backend().arithmetic())?;
+        let arithmetic = self.device.backend().arithmetic();
+        let (chat, mut provenance) = read_and_hash(&self.base, target, options, arithmetic, None)?;
         provenance.adapter =
             self.adapters.iter().find(|(name, _)| name.is_none()).map(|(_, read)| read.recorded.clone());
         let profile =
@@ -94,7 +95,7 @@ impl Model {
         if options.weights.random_weights {
             tracing::warn!("the weights are random, so replies mean nothing");
         }
-        let (chat, provenance) = read_and_hash(model, &sources.target, options, device.backend().arithmetic())
+        let (chat, provenance) = read_and_hash(model, &sources.target, options, device.backend().arithmetic(), None)
             .map_err(|cause| ErrorKind::Checkpoint.of(cause))?;
         let Options { weights, engine, .. } = options;
         let device = device
@@ -142,25 +143,32 @@ impl Model {
 }
 
 /// The text side of the model called `name`, and what receipts say of the model. The weights are hashed meanwhile.
+/// With `kept`, receipts speak of that profile's text side, which is to serve in place of the model's own.
 pub(crate) fn read_and_hash(
     name: &str,
     source: &Source,
     options: &Options,
     arithmetic: String,
+    kept: Option<&Profile>,
 ) -> anyhow::Result<(Chat, Provenance)> {
+    let memo = remembered::digests();
     let (text_side, weights) = std::thread::scope(|scope| {
-        let weights = scope.spawn(|| source.weights_digest(remembered::digests().as_deref()));
+        let weights = scope.spawn(|| source.model.digest(memo.as_deref()));
         (
             source.chat_and_digests(options.chat.chat_template.as_deref(), !options.engine.no_images),
             weights.join().expect("hashing does not panic"),
         )
     });
     let (chat, text_digests) = text_side?;
+    let (serving, text_digests) = match kept {
+        Some(kept) => (&*kept.chat, kept.provenance.text_digests.clone()),
+        None => (&chat, text_digests),
+    };
     let mut provenance = Provenance {
         model: Hub::from_env().id_of(name),
         commit: source.files().commit().map(str::to_owned),
         load: Load { long_reach: source.model.has_long_reach, ..(&options.weights).into() },
-        weights_digest: weights?,
+        weights_digest: source.weights_digest(weights?, serving, memo.as_deref())?,
         adapter: None,
         arithmetic,
         release: digest::RELEASE.to_owned(),

@@ -62,12 +62,12 @@ impl Source {
         Ok(Self { model, vision: vision.map(sized), options })
     }
 
-    /// Names the model's weights and settings, with its tower's. `memo` is as for [`Model::digest`].
-    pub fn weights_digest(&self, memo: Option<&Path>) -> Result<String> {
-        let text = self.model.digest(memo)?;
-        Ok(match &self.vision {
-            Some(vision) => digest::sha256([text, vision.digest(memo)?]),
-            None => digest::hex(&text),
+    /// Names the weights and settings that serve `chat`, given the [`Model::digest`] of the language model. The tower
+    /// counts only if `chat` takes images, so a text-only server's receipts are checked without it.
+    pub fn weights_digest(&self, of_model: [u8; 32], chat: &Chat, memo: Option<&Path>) -> Result<String> {
+        Ok(match self.vision.as_ref().filter(|_| chat.preprocessor().is_some()) {
+            Some(vision) => digest::sha256([of_model, vision.digest(memo)?]),
+            None => digest::hex(&of_model),
         })
     }
 

@@ -36,6 +36,8 @@ struct Info {
     vocabulary: usize,
     model_context: usize,
     drafter: Option<DrafterInfo>,
+    /// `None` if it takes text only.
+    images: Option<ImageInfo>,
     device: String,
     arithmetic: String,
     fits: bool,
@@ -57,7 +59,15 @@ struct DrafterInfo {
     parameters: usize,
 }
 
-/// In bytes, with the drafter's.
+#[derive(Serialize)]
+struct ImageInfo {
+    /// Of the vision tower, which the model's own do not count.
+    parameters: usize,
+    /// The tower's part of the weights and the scratch, in bytes.
+    memory: usize,
+}
+
+/// In bytes, with the drafter's and the tower's.
 #[derive(Serialize)]
 struct Memory {
     weights: usize,
@@ -112,6 +122,10 @@ impl Command {
             vocabulary: program.vocabulary(),
             model_context: model.context,
             drafter: sources.drafter.as_ref().map(|it| DrafterInfo { kind: it.kind, parameters: own_parameters }),
+            images: sources.tower().zip(plan.tower.as_ref()).map(|(tower, plan)| ImageInfo {
+                parameters: tower.program.matrices().into_iter().map(Matrix::parameters).sum(),
+                memory: plan.weight_bytes + plan.scratch_bytes,
+            }),
             device: device.backend().describe(),
             arithmetic: device.backend().arithmetic(),
             fits,
@@ -162,6 +176,11 @@ impl RankMemory {
                 rank.pools = rank.total - rank.weights - rank.scratch;
             }
         }
+        if let (Some(tower), Some(first)) = (&plan.tower, ranks.first_mut()) {
+            first.weights += tower.weight_bytes;
+            first.scratch += tower.scratch_bytes;
+            first.total += tower.weight_bytes + tower.scratch_bytes;
+        }
         Ok(ranks)
     }
 }
@@ -178,6 +197,9 @@ impl Info {
             false => "no: try fewer --bits, or a smaller --context or --prefill-chunk-solo".to_owned(),
         };
         let drafter = self.drafter.as_ref().map(|it| format!("{}, {} parameters", it.kind, count(it.parameters)));
+        let images = self.images.as_ref().map(|ImageInfo { parameters, memory }| {
+            format!("yes, with {} more parameters; --no-images frees {}", count(*parameters), bytes(*memory))
+        });
         let lines = [
             ("model", self.model.clone()),
             ("family", self.family.to_owned()),
@@ -186,6 +208,7 @@ impl Info {
             ("vocabulary", count(self.vocabulary).to_string()),
             ("context", count(self.model_context).to_string()),
             ("drafter", drafter.unwrap_or_else(|| "none".to_owned())),
+            ("images", images.unwrap_or_else(|| "no".to_owned())),
             ("device", self.device.clone()),
             ("arithmetic", self.arithmetic.clone()),
             ("weights", bytes(weights).to_string()),

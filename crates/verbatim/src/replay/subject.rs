@@ -57,13 +57,15 @@ impl Subject {
         needs_digest: bool,
     ) -> Result<Self> {
         let (chat, text_digests) = source.chat_and_digests(template, takes_images)?;
+        let weights_digest =
+            if needs_digest { source.weights_digest(source.model.digest(None)?, &chat, None)? } else { String::new() };
         Ok(Self {
             place: place.to_owned(),
             chat: Arc::new(chat),
             vocabulary: source.model.program.vocabulary(),
             context: source.model.context,
             adapter_digest: None,
-            weights_digest: if needs_digest { source.weights_digest(None)? } else { String::new() },
+            weights_digest,
             text_digests,
         })
     }

@@ -1,13 +1,13 @@
 //! The contract, with images.
 
-use std::thread;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 
 use super::{
     CHAT, FAMILIES, QWEN, Seer, about, ask, bits, cached, file, metric, part, pictures, stripes, text, user, with,
 };
-use crate::support::{assert_mentions, command, verbatim};
+use crate::support::{Server, assert_mentions, command, verbatim};
 
 const NINE: [&str; 9] = [
     "rgb.png",
@@ -143,6 +143,50 @@ fn a_server_without_images_has_its_own_fingerprint_and_its_receipts_replay() {
     assert_ne!(replies[0]["system_fingerprint"], replies[1]["system_fingerprint"]);
     assert_eq!(replies.each_ref().map(|reply| pictures(reply).len()), [1, 0]);
     assert_eq!(verdicts(&seer, &replies, &[]), ["confirmed"; 2]);
+}
+
+/// The new folder has no tokenizer, so the server's own stays, and takes images.
+#[test]
+fn a_new_tower_gives_the_replies_and_the_fingerprint_of_a_fresh_start() {
+    let (seer, other) = (Seer::new(QWEN), Seer::new(QWEN));
+    let mut weights = fs::read(format!("{}/model.safetensors", other.model)).unwrap();
+    let header_end = 8 + u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
+    let header: Value = serde_json::from_slice(&weights[8..header_end]).unwrap();
+    let [start, end] = [0, 1].map(|side| header["model.visual.merger.linear_fc2.bias"]["data_offsets"][side].as_u64());
+    weights[header_end..][start.unwrap() as usize..end.unwrap() as usize].fill(0);
+    fs::write(format!("{}/model.safetensors", other.model), &weights).unwrap();
+    fs::copy(format!("{}/config.json", other.model), seer.scratch.path().join("config.json")).unwrap();
+    seer.save("model.safetensors", weights);
+
+    let (request, folder) = (about(&file("rgb.png")), seer.scratch.path().to_str().unwrap());
+    let served = |server: &Server| {
+        let reply = server.post(CHAT, &request);
+        (bits(&reply), reply["system_fingerprint"].clone())
+    };
+    let server = seer.serve(&["--admin-dir", folder]);
+    let before = served(&server);
+    server.post("/update_weights_from_disk", &json!({"model_path": folder}));
+    let after = served(&server);
+    assert!(before.0 != after.0 && before.1 != after.1);
+    assert_eq!(after, served(&other.serve(&[])));
+
+    let text_only = |seer: &Seer| seer.serve(&["--no-images"]).post(CHAT, &ask([user([text("So?")])]));
+    assert_eq!(text_only(&seer)["system_fingerprint"], text_only(&other)["system_fingerprint"]);
+}
+
+#[test]
+fn info_says_what_the_tower_takes() {
+    let seer = Seer::new(QWEN);
+    let info = |flags: &[&str]| -> Value {
+        let arguments = [&["info", &seer.model, "--json", "--backend", "cpu", "--tp", "2"], flags].concat();
+        serde_json::from_str(&verbatim(0, &arguments)).unwrap()
+    };
+    let (with, without) = (info(&[]), info(&["--no-images"]));
+    assert!(with["images"]["parameters"].as_u64() > Some(0) && without["images"].is_null(), "{with}");
+    let added = |rank: usize| {
+        with["ranks"][rank]["total"].as_u64().unwrap() - without["ranks"][rank]["total"].as_u64().unwrap()
+    };
+    assert_eq!([added(0), added(1)], [with["images"]["memory"].as_u64().unwrap(), 0]);
 }
 
 #[test]
