@@ -5,7 +5,7 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::ensure;
@@ -114,7 +114,7 @@ impl Controller {
         let is_random = self.options.weights.random_weights && !files.has_weights();
         let sources = self.open(&name, files, is_random, now)?;
         let arithmetic = now.alone.provenance.arithmetic.clone();
-        let kept = (!sources.target.files().has("tokenizer.json")).then_some(&now.alone);
+        let kept = (!brings_text_side(&sources.target)).then_some(&now.alone);
         let (chat, mut provenance) = model::read_and_hash(&name, &sources.target, &self.options, arithmetic, kept)?;
         provenance.load.random_weights = is_random;
         let Options { device, engine, .. } = &self.options;
@@ -314,8 +314,18 @@ fn failure(result: &str, cause: &StartError) -> Error {
 
 /// Trainers often hand over the language model alone.
 fn keep_tower_unless_replaced(new: &mut Source, old: &Source) -> anyhow::Result<()> {
+    if !brings_text_side(new)
+        && let (Some(new), Some(old)) = (new.vision.as_mut().and_then(Arc::get_mut), &old.vision)
+    {
+        new.tower.most_rows = old.tower.most_rows;
+    }
     new.vision = new.vision.take().or_else(|| old.vision.clone());
     let limits = |source: &Source| source.vision.as_ref().map(|vision| PictureLimits::from(&vision.tower));
     ensure!(limits(new) == limits(old), "its vision tower takes other pictures than the served model's");
     Ok(())
+}
+
+/// Whether new weights come with a tokenizer, and so with their own templates, defaults and settings for images.
+fn brings_text_side(new: &Source) -> bool {
+    new.files().has("tokenizer.json")
 }

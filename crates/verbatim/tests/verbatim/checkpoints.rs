@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::saved_files::chat_model;
-use crate::support::{Server, assert_mentions, command, copy_folder, testdata, tiny_model, verbatim};
+use crate::support::{Server, assert_mentions, command, copy_folder, tensors_in, testdata, tiny_model, verbatim};
 
 fn fingerprint(arguments: &[&str]) -> String {
     let reply = Server::start(arguments).post("/v1/completions", &json!({"prompt": [5, 6, 7], "max_tokens": 1}));
@@ -55,8 +55,13 @@ fn a_checkpoint_and_a_draft_vocabulary_of_the_first_release_open_whole() {
     let scratch = tempfile::tempdir().unwrap();
     let anew = scratch.path().join("anew").display().to_string();
     verbatim(0, &[&["quantize", &path("drafters/qwen3_5-mtp"), &anew], &flags[..]].concat());
-    let [old, new] = [&model, &anew].map(|folder| fs::read(format!("{folder}/model.safetensors")).unwrap());
-    assert!(old == new, "the quantiser writes other weights than it did");
+    // The first release left a checkpoint's vision tower out.
+    let [old, new] = [&model, &anew].map(|folder| {
+        let file = fs::read(format!("{folder}/model.safetensors")).unwrap();
+        let of_text = tensors_in(&file).into_iter().filter(|(name, _)| !name.contains("visual."));
+        Vec::from_iter(of_text.map(|(name, (form, bytes))| (name, form, file[bytes].to_vec())))
+    });
+    assert!(!old.is_empty() && old == new, "the quantiser writes other weights than it did");
 }
 
 #[test]

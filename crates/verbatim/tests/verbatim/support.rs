@@ -1,7 +1,9 @@
 //! Test data, and the command as a child process.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{fs, thread};
@@ -57,6 +59,17 @@ pub fn verbatim(status: i32, arguments: &[&str]) -> String {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(output.status.code(), Some(status), "verbatim {arguments:?}\n{stdout}{stderr}");
     if status == 0 { stdout } else { stderr }
+}
+
+/// Each tensor of a safetensors file: its type and shape, and where in the file its bytes lie.
+pub fn tensors_in(file: &[u8]) -> BTreeMap<String, (Value, Range<usize>)> {
+    let data = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+    let header: BTreeMap<String, Value> = serde_json::from_slice(&file[8..data]).unwrap();
+    let placed = |(name, entry): (String, Value)| {
+        let [start, end]: [usize; 2] = serde_json::from_value(entry.get("data_offsets")?.clone()).unwrap();
+        Some((name, (Value::from([entry["dtype"].clone(), entry["shape"].clone()]), data + start..data + end)))
+    };
+    header.into_iter().filter_map(placed).collect()
 }
 
 #[track_caller]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     CHAT, FAMILIES, QWEN, Seer, about, ask, bits, cached, file, metric, part, pictures, stripes, text, user, with,
 };
-use crate::support::{Server, assert_mentions, command, verbatim};
+use crate::support::{Server, assert_mentions, command, tensors_in, verbatim};
 
 const NINE: [&str; 9] = [
     "rgb.png",
@@ -150,10 +150,8 @@ fn a_server_without_images_has_its_own_fingerprint_and_its_receipts_replay() {
 fn a_new_tower_gives_the_replies_and_the_fingerprint_of_a_fresh_start() {
     let (seer, other) = (Seer::new(QWEN), Seer::new(QWEN));
     let mut weights = fs::read(format!("{}/model.safetensors", other.model)).unwrap();
-    let header_end = 8 + u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
-    let header: Value = serde_json::from_slice(&weights[8..header_end]).unwrap();
-    let [start, end] = [0, 1].map(|side| header["model.visual.merger.linear_fc2.bias"]["data_offsets"][side].as_u64());
-    weights[header_end..][start.unwrap() as usize..end.unwrap() as usize].fill(0);
+    let (_, bias) = tensors_in(&weights).remove("model.visual.merger.linear_fc2.bias").unwrap();
+    weights[bias].fill(0);
     fs::write(format!("{}/model.safetensors", other.model), &weights).unwrap();
     fs::copy(format!("{}/config.json", other.model), seer.scratch.path().join("config.json")).unwrap();
     seer.save("model.safetensors", weights);

@@ -1,6 +1,6 @@
 //! Times steps of a model with random weights, kernel by kernel.
 //!
-//! `profile FOLDER BITS WORD...`, where BITS is 0 for the config's own formats. A word such as `8x1@128` times 8 streams of
+//! `profile_portable FOLDER BITS WORD...`, where BITS is 0 for the config's own formats. A word such as `8x1@128` times 8 streams of
 //! 1 row after 128 positions, with greedy picks. An `s` after it samples with top-p, and a `k` lists the kernels. A word such
 //! as `wide_rows=16` changes a field of [`Tuning`] for the cases after it.
 
@@ -97,7 +97,9 @@ fn field<'a>(tuning: &'a mut Tuning, name: &str) -> Result<&'a mut usize> {
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [folder, bits, words @ ..] = &arguments[..] else { return Err("usage: profile FOLDER BITS WORD...".into()) };
+    let [folder, bits, words @ ..] = &arguments[..] else {
+        return Err("usage: profile_portable FOLDER BITS WORD...".into());
+    };
     let quantization = Some(bits.parse()?).filter(|&bits| bits > 0).map(|bits| Quantization::new(bits, 64));
     let program =
         verbatim_models::load(Path::new(folder), &LoadOptions { quantization, random_weights: true })?.program;
