@@ -137,8 +137,9 @@ fn cuda_twin_equals_the_gpu_on_the_subjects() {
 fn two_layers(name: &str, bits: Option<usize>) -> Program {
     let text = fs::read_to_string(root().join("benchmarks").join(name).join("config.json")).unwrap();
     let mut config: Value = serde_json::from_str(&text).unwrap();
+    let section = if config.get("text_config").is_some() { "/text_config" } else { "" };
     for (key, value) in [("num_hidden_layers", 2), ("full_attention_interval", 2), ("vocab_size", 9216)] {
-        if let Some(setting) = config.get_mut(key) {
+        if let Some(setting) = config.pointer_mut(&format!("{section}/{key}")) {
             *setting = json!(value);
         }
     }

@@ -310,6 +310,7 @@ fn streams_that_are_paused_or_stopped_among_pictures_change_no_reply() {
     for model in ["qwen3_5_vl", "gemma4_vl"].map(Seeing::tiny) {
         let options = Options {
             parallel: 2,
+            max_drafts: 0,
             prompt_cache_bytes: Some(0),
             prefill_chunk: 9,
             prefill_chunk_solo: 9,
