@@ -128,9 +128,11 @@ fn profile_tower(tower: &Tower, [width, height]: [usize; 2]) -> Result<(), Box<d
     let rgb: Vec<u8> = (0..3 * width * height).map(|index| (index % 251) as u8).collect();
     let (pixels, (limits, pools)) = (Pixels { width, height, rgb: &rgb }, tower.sizes(STEP_ROWS, usize::MAX));
     let mut executor = Cuda::new()?.executor(&tower.program, &limits, &pools, &|_| ())?;
+    let mut spent = Vec::new();
     for _ in 0..6 {
         let start = Instant::now();
-        Encoding::new(&tower.program, tower.patches, pixels)?.advance(&mut executor, pixels, STEP_ROWS, || true)?;
+        let mut encoding = Encoding::new(&tower.program, tower.patches, pixels)?.reusing(spent);
+        spent = encoding.advance(&mut executor, pixels, STEP_ROWS, || true)?.unwrap_or_default();
         println!("{width} by {height}: {:.2} ms", 1e3 * start.elapsed().as_secs_f64());
     }
     let (mut encoding, mut times) = (Encoding::new(&tower.program, tower.patches, pixels)?, Vec::new());

@@ -23,6 +23,8 @@ pub struct Encoder {
     executor: Box<dyn Executor>,
     plan: TowerPlan,
     job: Option<Job>,
+    /// The last picture's rows. Once its stream has passed them, the next picture takes their memory.
+    last_rows: Option<Arc<Vec<f32>>>,
 }
 
 /// The picture that is on the tower's sheet.
@@ -43,7 +45,7 @@ impl Encoder {
     ) -> Result<Option<Self>> {
         let (Some(tower), Some(plan)) = (programs.tower, &plan.tower) else { return Ok(None) };
         let executor = backend.load(&tower.program, &plan.limits, &plan.pools, progress)?;
-        Ok(Some(Self { tower: tower.clone(), executor, plan: plan.clone(), job: None }))
+        Ok(Some(Self { tower: tower.clone(), executor, plan: plan.clone(), job: None, last_rows: None }))
     }
 
     /// Whether loading for `programs` and `plan` would give another like it.
@@ -58,7 +60,7 @@ impl Encoder {
     }
 
     pub fn release(&mut self, what: Release) -> Result<()> {
-        self.job = None;
+        (self.job, self.last_rows) = (None, None);
         self.executor.release(what)
     }
 
@@ -101,18 +103,21 @@ impl Scheduler {
         let deadline = (self.clock)() + seconds;
         while let Some(stream) = self.stream_for_tower() {
             let (id, (positions, picture)) = (stream.id, self.awaited_picture(stream).expect("it wants one").clone());
-            let Encoder { tower, executor, plan, job } = self.encoder.as_mut().expect("it has work");
+            let Encoder { tower, executor, plan, job, last_rows } = self.encoder.as_mut().expect("it has work");
             let mut current = match job.take().filter(|job| job.stream == id && job.positions == positions) {
                 Some(begun) => begun,
                 None => {
-                    let encoding = Encoding::new(&tower.program, tower.patches, picture.pixels())?;
+                    let spent = last_rows.take().and_then(Arc::into_inner).unwrap_or_default();
+                    let encoding = Encoding::new(&tower.program, tower.patches, picture.pixels())?.reusing(spent);
                     Job { stream: id, positions, picture, encoding }
                 }
             };
             let has_time = || (self.clock)() < deadline;
             match current.encoding.advance(&mut **executor, current.picture.pixels(), plan.limits.rows, has_time)? {
                 Some(numbers) => {
+                    let is_kept = Encoding::is_worth_keeping(&numbers);
                     let rows = GivenRows { positions: current.positions, numbers: Arc::new(numbers) };
+                    *last_rows = is_kept.then(|| Arc::clone(&rows.numbers));
                     self.running.get_mut(&id).expect("it is running").encoded.push(rows);
                     self.counters.pictures += 1;
                 }

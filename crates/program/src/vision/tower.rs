@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::prelude::{IndexedParallelIterator, ParallelIterator, ParallelSliceMut};
-
 use super::{GivenRows, Imagery, Places};
 use crate::{
     Error, Executor, Limits, PAGE_TOKENS, PageTable, Pools, Program, Result, STEPS_IN_FLIGHT, Segment, Step, Token,
@@ -12,9 +10,9 @@ use crate::{
 
 const CHANNELS: usize = 3;
 /// Of a step of the first pass, so that its pixels stay in the host's caches on their way to the device.
-const MOST_PIXEL_ROWS: usize = 1024;
-/// The fewest patches that are worth waking another thread for.
-const TASK_PATCHES: usize = 64;
+const MOST_PIXEL_ROWS: usize = 256;
+/// The most host memory that is kept from one picture for the next: enough for a screenshot of 1920 by 1080.
+const MOST_KEPT_BYTES: usize = 64 << 20;
 
 /// Its passes come in this order.
 ///
@@ -183,6 +181,21 @@ impl Encoding {
         Ok(Self { patches, blocks, rounds, round: 0, next_row: 0, output, output_width })
     }
 
+    /// The same, writing its rows over `spent` ones if those have the room. That saves touching fresh memory.
+    pub fn reusing(self, mut spent: Vec<f32>) -> Self {
+        spent.truncate(self.output_length());
+        if spent.capacity() >= self.output_length() { Self { output: spent, ..self } } else { self }
+    }
+
+    /// Whether a picture's rows are few enough to be held for [`reusing`](Self::reusing).
+    pub fn is_worth_keeping(rows: &Vec<f32>) -> bool {
+        rows.capacity() * size_of::<f32>() <= MOST_KEPT_BYTES
+    }
+
+    fn output_length(&self) -> usize {
+        self.blocks[0] * self.blocks[1] * self.output_width
+    }
+
     /// Runs one step of up to `step_rows` rows, and more for as long as `goes_on`. None is in flight afterwards.
     /// Once the last has run, it returns the picture's rows. `pixels` are those that it was made for.
     pub fn advance(
@@ -216,10 +229,11 @@ impl Encoding {
     /// Fresh memory is slow to touch, which for a screenshot can take as long as a GPU's whole work. So it is touched a
     /// part at a time, while steps run.
     fn grow_output(&mut self) {
-        let (whole, rounds) = (self.blocks[0] * self.blocks[1] * self.output_width, self.rounds.len() - 1);
+        let (whole, rounds) = (self.output_length(), self.rounds.len() - 1);
         let feeding = 1 + self.patches.positions.terms();
         let (done, all) = (self.round.min(rounds).saturating_sub(feeding), rounds.saturating_sub(feeding));
-        self.output.resize((whole * done).checked_div(all).unwrap_or(whole), 0.0);
+        let length = (whole * done).checked_div(all).unwrap_or(whole);
+        self.output.resize(length.max(self.output.len()), 0.0);
     }
 
     /// The next step, after the index of its pass.
@@ -260,16 +274,34 @@ impl Encoding {
     }
 
     fn pixel_rows(&self, pixels: Pixels, places: &Places, positions: Range<usize>) -> Vec<f32> {
-        let (side, width) = (self.patches.side, self.patches.numbers());
-        let levels: [f32; 256] = std::array::from_fn(|byte| (2 * byte as i32 - 255) as f32 / 255.0);
-        let mut numbers = vec![0.0; positions.len() * width];
-        numbers.par_chunks_mut(width).with_min_len(TASK_PATCHES).zip(positions).for_each(|(patch, position)| {
-            let [_, y, x] = places.at(position);
-            for (line, numbers) in patch.chunks_mut(CHANNELS * side).enumerate() {
-                let bytes = &pixels.rgb[CHANNELS * ((y * side + line) * pixels.width + x * side)..];
-                numbers.iter_mut().zip(bytes).for_each(|(number, &byte)| *number = levels[usize::from(byte)]);
+        let side = self.patches.side;
+        let mut numbers = Vec::with_capacity(positions.len() * self.patches.numbers());
+        for [_, y, x] in positions.map(|position| places.at(position)) {
+            for line in y * side..(y + 1) * side {
+                let bytes = &pixels.rgb[CHANNELS * (line * pixels.width + x * side)..][..CHANNELS * side];
+                numbers.extend(bytes.iter().copied().map(level));
             }
-        });
+        }
         numbers
+    }
+}
+
+/// `2 * byte / 255 - 1`, correctly rounded. A GPU waits for millions of these, and neither a division nor a table is as
+/// quick as two products that become vectors. The first is exact.
+#[inline]
+fn level(byte: u8) -> f32 {
+    const MOST: f32 = 257.0 / 65_536.0;
+    const REST: f32 = 1.0 / (255.0 * 65_536.0);
+    let centred = (2 * i32::from(byte) - 255) as f32;
+    centred * MOST + centred * REST
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_level_is_the_rounded_quotient() {
+        for byte in 0..=u8::MAX {
+            assert_eq!(super::level(byte), (2.0 * f32::from(byte) - 255.0) / 255.0, "{byte}");
+        }
     }
 }

@@ -47,11 +47,13 @@ pub fn time(
     let (pixels, (limits, pools)) =
         (Pixels { width, height, rgb: &rgb }, tower.sizes(options.prefill_chunk_solo, tokens));
     let mut executor = backend.load(&tower.program, &limits, &pools, &|_| {})?;
-    let mut seconds = Vec::new();
+    let (mut seconds, mut spent) = (Vec::new(), Vec::new());
     for _ in 0..WARM_UPS + repeats {
         let started = Instant::now();
-        let mut encoding = Encoding::new(&tower.program, tower.patches, pixels).context("cannot time that image")?;
-        encoding.advance(&mut *executor, pixels, limits.rows, || true)?;
+        let encoding = Encoding::new(&tower.program, tower.patches, pixels).context("cannot time that image")?;
+        let rows = encoding.reusing(spent).advance(&mut *executor, pixels, limits.rows, || true)?;
+        // As the engine does.
+        spent = rows.filter(Encoding::is_worth_keeping).unwrap_or_default();
         seconds.push(started.elapsed().as_secs_f64());
     }
     Ok(ImageFigure { width, height, tokens, milliseconds: 1e3 * median(seconds.split_off(WARM_UPS)) })
