@@ -116,22 +116,64 @@ struct Block {
     return offset == 0 ? tiny * gain : fmaf(tiny, gain, -offset * power_of_two(exponent));
   }
 
-  METHOD void widen(u32 (&a)[4][4]) const {
+  // An entry is `2 * group + row`. With more than one group, all the pairs of an entry have one raise.
+  METHOD static int raise_of_entry(int entry) { return raise_of(entry / 2 * 16 / GROUPS + entry % 2); }
+
+  // The bias of a format that stores none, which takes a code's offset away.
+  METHOD static float offset_bias(float scale, int raise) {
+    return -scale * __uint_as_float((LEVELS == TABLE ? 128 : 1 << BITS - 1) << raise);
+  }
+
+  // The scale times 2^(85 - raise). Like the bias over 2^64, it does not round.
+  METHOD float scale(int entry, int raise) const {
+    if constexpr (!NESTED) return unit(entry / 2, entry % 2) * power_of_two(85 - raise);
+    return unit(0, entry % 2) * power_of_two(107) * multiple(entry, HAS_BIASES ? 0 : 128, -22 - raise - SHIFT);
+  }
+
+  METHOD float stored_bias(int entry) const {
+    return -unit(NESTED ? 1 : entry / 2, entry % 2) * multiple(NESTED * 2 * GROUPS + entry, 0, -64);
+  }
+
+  // `scale_of(entry, raise)` and `bias_of(entry)` give this block's `scale` and `stored_bias`.
+  template <typename Scale, typename Bias>
+  METHOD void widen_with(u32 (&a)[4][4], Scale scale_of, Bias bias_of) const {
     UNROLL for (int pair = 0; pair < 16; pair++) {
-      const int row = pair % 2, group = pair * GROUPS / 16, raise = raise_of(pair), entry = 2 * group + row;
-      // The scale times 2^(85 - raise), and the bias over 2^64. Neither rounds.
-      float scale, bias;
-      if constexpr (NESTED) {
-        scale = unit(0, row) * power_of_two(107) * multiple(entry, HAS_BIASES ? 0 : 128, -22 - raise - SHIFT);
-      } else {
-        scale = unit(group, row) * power_of_two(85 - raise);
-      }
-      if constexpr (HAS_BIASES) {
-        bias = -unit(NESTED ? 1 : group, row) * multiple(NESTED * 2 * GROUPS + entry, 0, -64);
-      } else {
-        bias = -scale * __uint_as_float((LEVELS == TABLE ? 128 : 1 << BITS - 1) << raise);
-      }
+      const int raise = raise_of(pair), entry = 2 * (pair * GROUPS / 16) + pair % 2;
+      const float scale = scale_of(entry, raise);
+      const float bias = HAS_BIASES ? bias_of(entry) : offset_bias(scale, raise);
       a[pair / 4][pair % 4] = pack_bf16(fmaf(code(pair, 0), scale, bias), fmaf(code(pair, 1), scale, bias));
     }
   }
+
+  METHOD void widen(u32 (&a)[4][4]) const {
+    widen_with(a, [&](int entry, int raise) { return scale(entry, raise); }, [&](int entry) { return stored_bias(entry); });
+  }
 };
+
+// Nested scales take a quarter of a block's instructions, and four threads need the same ones. So in a slot of several
+// blocks each of the four works out those of one block, and hands them to the others.
+#if SCALE_TYPE == MULTIPLES && GROUPS > 1 && SLOT_BLOCKS > 1 && TILE_ROWS <= 32
+#define SHARES_FACTORS
+
+struct SlotFactors {
+  float scales[2 * GROUPS], biases[2 * GROUPS];
+
+  METHOD void read(const u8* slot, u32 thread) {
+    Block own;
+    own.read(slot + thread % SLOT_BLOCKS * BLOCK_BYTES, thread);
+    UNROLL for (int entry = 0; entry < 2 * GROUPS; entry++) {
+      scales[entry] = own.scale(entry, Block::raise_of_entry(entry));
+      if constexpr (Block::HAS_BIASES) biases[entry] = own.stored_bias(entry);
+    }
+  }
+
+  METHOD void widen(u32 (&a)[4][4], const Block& block, u32 index) const {
+    SlotFactors its;
+    UNROLL for (int entry = 0; entry < 2 * GROUPS; entry++) {
+      its.scales[entry] = __shfl_sync(ALL_LANES, scales[entry], index, 4);
+      if constexpr (Block::HAS_BIASES) its.biases[entry] = __shfl_sync(ALL_LANES, biases[entry], index, 4);
+    }
+    block.widen_with(a, [&](int entry, int) { return its.scales[entry]; }, [&](int entry) { return its.biases[entry]; });
+  }
+};
+#endif

@@ -126,18 +126,25 @@ struct Consumer {
   Ring<1> scales, staging;
   const Launch& launch;
   Expansion expansion;
+  SlotFactors factors;
+
+  METHOD const u8* own_weights() const { return shared + WEIGHTS_AT + (ring.slot * WARPGROUPS + warpgroup) * SLOT_TILE_BYTES; }
+
+  METHOD void acquire_slot() {
+    ring.acquire();
+    factors.read(own_weights(), threadIdx.x % WARPGROUP);
+  }
 
   METHOD Block read(u32 index) const {
     Block block;
-    const u8* tile = shared + WEIGHTS_AT + (ring.slot * WARPGROUPS + warpgroup) * SLOT_TILE_BYTES;
-    block.read(tile + index * BLOCK_BYTES, threadIdx.x % WARPGROUP);
+    block.read(own_weights() + index * BLOCK_BYTES, threadIdx.x % WARPGROUP);
     return block;
   }
 
   // Starts the products of block `index` of the ring's slot. The other set of registers is still in use by the
   // products of the block before, so widening overlaps them.
   METHOD void start_block(float (&sums)[COUNT], u32 (&a)[4][4], const Block& block, u32 index) const {
-    block.widen(a);
+    factors.widen(a, block, index);
     const u32 panel = shared_address(shared) + ring.slot * SLOT_PANEL_BYTES + index * PANEL_BYTES;
     pin(a);
     begin_products();
@@ -161,7 +168,7 @@ struct Consumer {
       Block next;
       UNROLL for (u32 block = 0; block < ROUND; block++) {
         const u32 index = block % SLOT_BLOCKS;
-        if (index == 0) ring.acquire();
+        if (index == 0) acquire_slot();
         const Block stored = READS_AHEAD && index > 0 ? next : read(index);
         if (READS_AHEAD && index + 1 < SLOT_BLOCKS) next = read(index + 1);
         start_block(sums, a[block % 2], stored, index);
@@ -172,7 +179,7 @@ struct Consumer {
     await_products<0>();
     if (in_use != NONE) ring.release(in_use);
     if (blocks > 0) {
-      ring.acquire();
+      acquire_slot();
       _Pragma("unroll 1") for (u32 index = 0; index < blocks; index++) {
         start_block(sums, a[0], read(index), index);
         await_products<0>();

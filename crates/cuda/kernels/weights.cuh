@@ -206,3 +206,11 @@ struct Block {
 };
 
 #endif
+
+// What the blocks of one slot of a product's ring share, which for most formats is nothing. Whole warps use it.
+#ifndef SHARES_FACTORS
+struct SlotFactors {
+  METHOD void read(const u8*, u32) {}
+  METHOD void widen(u32 (&a)[4][4], const Block& block, u32) const { block.widen(a); }
+};
+#endif
