@@ -206,7 +206,8 @@ impl Encoding {
         mut goes_on: impl FnMut() -> bool,
     ) -> Result<Option<Vec<f32>>> {
         let mut in_flight = 0;
-        while let Some((pass, step)) = self.next_step(pixels, step_rows) {
+        let rows_in = |round: usize| if round == 0 { step_rows.min(MOST_PIXEL_ROWS) } else { step_rows };
+        while let Some((pass, step)) = self.next_step(pixels, rows_in(self.round)) {
             if in_flight == STEPS_IN_FLIGHT {
                 executor.collect()?;
                 in_flight -= 1;
@@ -242,7 +243,6 @@ impl Encoding {
         let (block_side, [lines, blocks_across]) = (self.patches.block_side, self.blocks);
         let patches = lines * blocks_across * block_side.pow(2);
         let rows = if self.round + 1 == self.rounds.len() { lines * blocks_across } else { patches };
-        let step_rows = if pass == 0 { step_rows.min(MOST_PIXEL_ROWS) } else { step_rows };
         // Equal steps, so that the last is not a sliver.
         let step_rows = rows.div_ceil(rows.div_ceil(step_rows));
         let positions = self.next_row..rows.min(self.next_row + step_rows);
