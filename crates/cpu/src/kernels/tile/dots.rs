@@ -64,8 +64,7 @@ impl<V: Simd, C: Codes, const R: usize> Dots<V, C, R> {
         factors: Factors<V, P>,
         sums: &mut [[V::Floats; P]; R],
     ) {
-        let v = self.v;
-        // SAFETY: the caller's promise. The second loop over rows reads just what the first one wrote.
+        // SAFETY: the caller's promise. The first half parks every row's sums.
         unsafe {
             if const { R < TALL_ROWS } {
                 let mut dots = self.start(block, 0);
@@ -73,23 +72,11 @@ impl<V: Simd, C: Codes, const R: usize> Dots<V, C, R> {
                 self.add_quads::<1, P>(block, codes, &mut dots);
                 return self.finish(block, 0, dots, factors, sums);
             }
-            let mut parked = [[MaybeUninit::uninit(); P]; R];
+            let mut parked = [MaybeUninit::uninit(); R];
             for p in 0..P {
-                let weights = self.half_of::<0>(codes[p]);
-                for r in 0..self.height() {
-                    let input = self.input(r, block);
-                    let mut dot = Dot::<V, C>::new(v, input, 0);
-                    for_each_quad!(quad => { dot.add(v, weights[quad], input, quad) });
-                    parked[r][p].write(*dot.running());
-                }
-                let weights = self.half_of::<1>(codes[p]);
-                for r in 0..self.height() {
-                    let input = self.input(r, block);
-                    let mut dot = Dot::<V, C>::new(v, input, 0);
-                    *dot.running() = parked[r][p].assume_init();
-                    for_each_quad!(quad => { dot.add(v, weights[quad], input, HALF_QUADS + quad) });
-                    sums[r][p] = factors.biased(v, p, input, 0, dot.scaled(v, factors.scales[p], input, sums[r][p]));
-                }
+                self.park_half::<0, false>(block, codes[p], &mut parked);
+                self.park_half::<1, true>(block, codes[p], &mut parked);
+                self.finish_parked(block, 0, &parked, (factors, p), sums);
             }
         }
     }
@@ -106,21 +93,72 @@ impl<V: Simd, C: Codes, const R: usize> Dots<V, C, R> {
         factors: Factors<V, P>,
         sums: &mut [[V::Floats; P]; R],
     ) {
-        let v = self.v;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise. The half parks every row's sums.
         unsafe {
             if const { R < TALL_ROWS } {
                 let mut dots = self.start(block, HALF);
                 self.add_quads::<HALF, P>(block, codes, &mut dots);
                 return self.finish(block, HALF, dots, factors, sums);
             }
+            let mut parked = [MaybeUninit::uninit(); R];
             for p in 0..P {
-                let weights = self.half_of::<HALF>(codes[p]);
+                self.park_half::<HALF, false>(block, codes[p], &mut parked);
+                self.finish_parked(block, HALF, &parked, (factors, p), sums);
+            }
+        }
+    }
+
+    /// Takes each row of a tall tile through half a block of one panel, and parks its [running](Dot::running) sums. If it
+    /// `GOES_ON`, they start from those of the block's first half, which must be parked.
+    #[inline(always)]
+    unsafe fn park_half<const HALF: usize, const GOES_ON: bool>(
+        &self,
+        block: usize,
+        codes: *const u8,
+        parked: &mut [MaybeUninit<V::Ints>; R],
+    ) {
+        // SAFETY: the caller passes a block of codes and a block of the tile, and has parked what is read.
+        unsafe {
+            let weights = self.half_of::<HALF>(codes);
+            for r in 0..self.height() {
+                let input = self.input(r, block);
+                let mut dot = if GOES_ON {
+                    Dot::<V, C>::resumed(self.v, input, 0, parked[r].assume_init())
+                } else {
+                    Dot::new(self.v, input, HALF)
+                };
+                for_each_quad!(quad => { dot.add(self.v, weights[quad], input, HALF * HALF_QUADS + quad) });
+                parked[r].write(*dot.running());
+            }
+        }
+    }
+
+    /// Adds the parked sums of panel `p`, which began at `half`. In one loop with the products, a row's chain of
+    /// instructions is so long that too few rows overlap.
+    #[inline(always)]
+    unsafe fn finish_parked<const P: usize>(
+        &self,
+        block: usize,
+        half: usize,
+        parked: &[MaybeUninit<V::Ints>; R],
+        (factors, p): (Factors<V, P>, usize),
+        sums: &mut [[V::Floats; P]; R],
+    ) {
+        let (v, scales) = (self.v, factors.scales[p]);
+        // Two loops, since the compiler would leave the branch in one.
+        // SAFETY: the caller passes a block of the tile, and has parked every row.
+        unsafe {
+            if let Some(&biases) = factors.biases.map(|biases| &biases[p]) {
                 for r in 0..self.height() {
                     let input = self.input(r, block);
-                    let mut dot = Dot::<V, C>::new(v, input, HALF);
-                    for_each_quad!(quad => { dot.add(v, weights[quad], input, HALF * HALF_QUADS + quad) });
-                    sums[r][p] = factors.biased(v, p, input, HALF, dot.scaled(v, factors.scales[p], input, sums[r][p]));
+                    let dot = Dot::<V, C>::resumed(v, input, half, parked[r].assume_init());
+                    sums[r][p] = biased(v, biases, input, half, dot.scaled(v, scales, input, sums[r][p]));
+                }
+            } else {
+                for r in 0..self.height() {
+                    let input = self.input(r, block);
+                    let dot = Dot::<V, C>::resumed(v, input, half, parked[r].assume_init());
+                    sums[r][p] = dot.scaled(v, scales, input, sums[r][p]);
                 }
             }
         }
@@ -197,10 +235,10 @@ impl<V: Simd, C: Codes, const R: usize> Dots<V, C, R> {
                     sums[r][p] = dots[r][p].scaled(self.v, factors.scales[p], self.input(r, block), sums[r][p]);
                 }
             }
-            if factors.biases.is_some() {
+            if let Some(biases) = factors.biases {
                 for r in 0..R {
                     for p in 0..P {
-                        sums[r][p] = factors.biased(self.v, p, self.input(r, block), half, sums[r][p]);
+                        sums[r][p] = biased(self.v, biases[p], self.input(r, block), half, sums[r][p]);
                     }
                 }
             }
@@ -208,15 +246,10 @@ impl<V: Simd, C: Codes, const R: usize> Dots<V, C, R> {
     }
 }
 
-impl<V: Simd, const P: usize> Factors<'_, V, P> {
-    /// `sum` plus any biases of a panel, times entry `half` of the input's sums.
-    #[inline(always)]
-    fn biased(self, v: V, panel: usize, input: &Block, half: usize, sum: V::Floats) -> V::Floats {
-        match self.biases {
-            Some(biases) => v.fma(biases[panel], v.splat(input.group_sums[half]), sum),
-            None => sum,
-        }
-    }
+/// `sum` plus `biases` times entry `half` of the input's sums.
+#[inline(always)]
+fn biased<V: Simd>(v: V, biases: V::Floats, input: &Block, half: usize, sum: V::Floats) -> V::Floats {
+    v.fma(biases, v.splat(input.group_sums[half]), sum)
 }
 
 /// The integer sums of one row and one panel, over some quads of a block.
@@ -246,6 +279,14 @@ impl<V: Simd, C: Codes> Dot<V, C> {
         Self { whole: v.splat_int(start), short: v.splat_int(0), coding: PhantomData }
     }
 
+    /// One that began so, and has come to these [running](Self::running) sums.
+    #[inline(always)]
+    fn resumed(v: V, input: &Block, half: usize, running: V::Ints) -> Self {
+        let mut dot = Self::new(v, input, half);
+        *dot.running() = running;
+        dot
+    }
+
     #[inline(always)]
     fn add(&mut self, v: V, weights: V::Ints, input: &Block, quad: usize) {
         let four = v.splat_int(input.quads[quad]);
@@ -261,7 +302,7 @@ impl<V: Simd, C: Codes> Dot<V, C> {
         }
     }
 
-    /// The one sum that is no longer as it started, after half a block.
+    /// The one sum that is no longer as it started, after one half of a block or both.
     #[inline(always)]
     fn running(&mut self) -> &mut V::Ints {
         if Self::SHORT_QUADS == QUADS { &mut self.short } else { &mut self.whole }
