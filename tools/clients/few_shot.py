@@ -2,8 +2,8 @@
 
 usage: few_shot.py MODEL_DIR VERBATIM OTHER_VERBATIM      (needs: pip install 'lm-eval[api]' transformers)
 
-The questions are those of harness.py, in the two forms that lm-eval's tasks have. As in ARC, each has five examples of its
-own, which only its four choices share. As in MMLU, all have the same five examples, and a choice is a letter.
+The questions are those of harness.py, in the two forms that lm-eval's tasks have. As in ARC, each has five examples of
+its own, which only its four choices share. As in MMLU, all have the same five examples, and a choice is a letter.
 """
 
 import argparse

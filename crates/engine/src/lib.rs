@@ -15,6 +15,7 @@ mod bans;
 mod clock;
 mod disk;
 mod draft;
+mod encoder;
 mod engine;
 mod event;
 mod history;

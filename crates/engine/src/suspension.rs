@@ -7,11 +7,11 @@ use verbatim_program::{Backend, Error, Executor, Progress, Release};
 
 use crate::adapters::AdapterPlaces;
 use crate::clock::wall_clock;
+use crate::encoder::Encoder;
 use crate::model::Model;
 use crate::options::{Options, Programs, StartError};
 use crate::plan::{MemoryPlan, plan};
 use crate::scheduler::Scheduler;
-use crate::scheduler::pictures::Encoder;
 use crate::status::{Facts, Statistics};
 
 /// Where a suspended engine keeps its weights.

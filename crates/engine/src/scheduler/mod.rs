@@ -11,7 +11,7 @@ mod decode;
 mod open_request;
 mod pace;
 mod persist;
-pub mod pictures;
+mod pictures;
 mod prefill;
 mod queue;
 mod seating;
@@ -27,6 +27,7 @@ use verbatim_program::{Adapter, AdapterId, Backend, Error, Executor, Progress, R
 use crate::clock::Clock;
 use crate::disk::Disk;
 use crate::draft::{Drafter, Drafting, Network, SmallModel};
+use crate::encoder::Encoder;
 use crate::event::Event;
 use crate::model::Model;
 use crate::options::{Options, Programs, RowCheck, StartError};
@@ -39,7 +40,6 @@ use crate::terms::Terms;
 use batch::{Batch, Purpose, StepInFlight};
 use open_request::OpenRequest;
 use pace::Pace;
-use pictures::Encoder;
 use queue::Queue;
 use settings::StepSettings;
 
