@@ -25,7 +25,8 @@ pub fn tiny_models() -> Vec<String> {
     let patterns = std::env::var("VERBATIM_MODELS").unwrap_or_default();
     let entries = fs::read_dir(testdata().join("models")).unwrap().map(Result::unwrap);
     let folders = entries.filter(|entry| entry.path().is_dir()).map(|entry| entry.file_name().into_string().unwrap());
-    let mut names: Vec<_> = folders.filter(|name| patterns.split(',').any(|pattern| name.contains(pattern))).collect();
+    let mut names: Vec<_> =
+        folders.filter(|name| patterns.split(',').any(|pattern| format!("{name}/").contains(pattern))).collect();
     names.sort();
     assert!(!names.is_empty(), "no tiny models");
     names
