@@ -112,6 +112,8 @@ class Package(unittest.TestCase):
         self.assertEqual(outputs, outputs[:1] * 20)
 
     def test_ctrl_c_ends_a_long_call_from_which_other_threads_are_not_shut_out(self) -> None:
+        # A shell's background job inherits an ignored SIGINT.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
         llm, started = load(LLAMA), time.monotonic()
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with self.assertRaises(KeyboardInterrupt):
