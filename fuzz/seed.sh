@@ -19,6 +19,9 @@ done
 for file in ../testdata/gguf/{families,tokenizers}/*.gguf; do
     head -c 12000 "$file" >"corpus/gguf/$(basename "$file")"
 done
+for file in ../testdata/gguf/vision/*/mmproj-*.gguf; do
+    head -c 12000 "$file" >"corpus/gguf/$(basename "$(dirname "$file")")-mmproj"
+done
 
 {
     printf 'verbatim prompt cache\n\2\0\0\0'
